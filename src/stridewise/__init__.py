@@ -1,0 +1,30 @@
+"""Convolution, pooling and their gradients on NumPy arrays, at any rank and on any strides."""
+
+from stridewise.backends.cpu import show_config
+from stridewise.core.settings import config
+from stridewise.graph.transforms import vjp
+from stridewise.ops.avg_pool import adaptive_avg_pool, avg_pool
+from stridewise.ops.conv import conv, conv_transpose, conv_weight_grad, separable_conv
+from stridewise.ops.lp_pool import lp_pool
+from stridewise.ops.max_pool import adaptive_max_pool, max_pool
+from stridewise.ops.pooling import output_size
+from stridewise.ops.unpool import max_unpool
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "avg_pool",
+    "config",
+    "conv",
+    "conv_transpose",
+    "conv_weight_grad",
+    "lp_pool",
+    "max_pool",
+    "max_unpool",
+    "output_size",
+    "separable_conv",
+    "show_config",
+    "vjp",
+]

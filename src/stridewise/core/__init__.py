@@ -1,0 +1,1 @@
+"""Geometry, shapes and the op protocol. Nothing here imports from the layers above."""

@@ -1,0 +1,105 @@
+"""Checks of the plain arguments that many ops share. Every error names the op and the argument."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numpy as np
+
+from stridewise.core.dims import Dim, Shape, known
+
+# Far above real use, and low enough that a product of two such numbers fits 64 bits.
+MAX_ARGUMENT = 2**31 - 1
+MAX_RANK = 16
+
+PerAxis: TypeAlias = int | Sequence[int]
+SizeArgument: TypeAlias = int | Dim | Sequence[int | Dim]
+
+Parser = TypeVar("Parser", bound=Callable[..., Any])
+
+
+def integer(op: str, name: str, value: Any, least: int = 1, most: int = MAX_ARGUMENT) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
+        raise TypeError(f"{op}: {name} takes whole numbers, but got {value!r}")
+    number = operator.index(value)
+    if number < least:
+        raise ValueError(f"{op}: {name} must be at least {least}, but is {number}")
+    if number > most:
+        raise ValueError(f"{op}: {name} must be at most {most}, but is {number}")
+    return number
+
+
+def real(op: str, name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{op}: {name} must be a real number, but got {value!r}")
+    return float(value)
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer):
+        raise TypeError(f"{op}: {name} must be True or False, but got {value!r}")
+    return bool(value)
+
+
+def choice(op: str, name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{op}: {name} must be one of {', '.join(map(repr, choices))}, but got {value!r}")
+    return value
+
+
+def is_sequence(value: Any) -> bool:
+    return (isinstance(value, Sequence) and not isinstance(value, str | bytes)) or np.ndim(value) > 0
+
+
+def entries(op: str, name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    """One entry for each spatial axis, from a sequence of that length or from a single value."""
+    if not is_sequence(value):
+        return (value,) * rank
+    if len(value) != rank:
+        raise ValueError(
+            f"{op}: {name} has {len(value)} entries, {value!r}, but there are {rank} spatial axes; "
+            "give one int, or one entry per spatial axis"
+        )
+    return tuple(value)
+
+
+def per_axis(op: str, name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:
+    return known(integer(op, name, entry, least) for entry in entries(op, name, value, rank))
+
+
+def sizes(op: str, name: str, value: Any, rank: int) -> Shape:
+    """A spatial shape, in which sizes may still be unknown."""
+    return tuple(
+        entry if isinstance(entry, Dim) else integer(op, name, entry, most=2**48)
+        for entry in entries(op, name, value, rank)
+    )
+
+
+def spatial_rank(op: str, name: str, shape: Shape) -> int:
+    """The number of spatial axes of an array with batch and channel axes."""
+    if len(shape) < 3:
+        raise ValueError(
+            f"{op}: {name} has shape {shape}, but needs a batch axis, a channel axis and at least one "
+            f"spatial axis; for a single signal or image, pass {name}[None, None]"
+        )
+    if len(shape) - 2 > MAX_RANK:
+        raise ValueError(f"{op}: {name} has {len(shape) - 2} spatial axes, but the limit is {MAX_RANK}")
+    return len(shape) - 2
+
+
+def parsed_once(parse: Parser) -> Parser:
+    """Remember the op that `parse` makes of its positional arguments; parsing outweighs a tiny call."""
+    remembered = functools.lru_cache(maxsize=512, typed=True)(parse)
+
+    @functools.wraps(parse)
+    def lookup(*arguments: Any) -> Any:
+        try:
+            return remembered(*arguments)
+        except TypeError:
+            pass  # Lists and arrays cannot be keys. A real TypeError is raised again below.
+        return parse(*arguments)
+
+    return cast(Parser, lookup)

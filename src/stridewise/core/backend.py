@@ -1,0 +1,131 @@
+"""What a device offers to the ops: kernels prepared from resolved integers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from stridewise.core.dtypes import DType
+from stridewise.core.window import Axis
+
+# An array on some device.
+Array: TypeAlias = Any
+
+# What an average divides by: a window's cells inside the input, those inside the input and its
+# padding, all of its taps, or a fixed number.
+Divisor: TypeAlias = Literal["real", "padded", "kernel"] | float
+
+
+class Kernel(ABC):
+    """An op prepared for fixed shapes and types. It holds no array, and threads may share it."""
+
+    algorithm = "numpy"
+
+    @abstractmethod
+    def __call__(self, *inputs: Array) -> Any:
+        """The result, or a tuple of results, for inputs in any memory layout."""
+
+    def into(self, out: Array, *inputs: Array) -> Any:
+        """The same with `out` as the first result. It may have any strides, and may overlap an input."""
+        results = self(*inputs)
+        several = isinstance(results, tuple)
+        out[...] = results[0] if several else results
+        return (out, *results[1:]) if several else out
+
+
+class FunctionKernel(Kernel):
+    def __init__(self, function: Callable[..., Any], algorithm: str = "numpy") -> None:
+        self.function, self.algorithm = function, algorithm
+
+    def __call__(self, *inputs: Array) -> Any:
+        return self.function(*inputs)
+
+
+class ConvProblem(NamedTuple):
+    """A convolution from x to y. Its gradients are described by the same problem."""
+
+    batch: int
+    groups: int
+    x_channels: int  # In one group, as is y_channels.
+    y_channels: int
+    axes: tuple[Axis, ...]
+    channels_last: bool
+    dtype: DType  # Of the result; inputs are converted.
+
+
+class PoolProblem(NamedTuple):
+    """A pooling from x to y. Its gradient is described by the same problem."""
+
+    batch: int
+    channels: int
+    axes: tuple[Axis, ...]
+    channels_last: bool
+    dtype: DType
+
+
+class Backend(ABC):
+    """A device. Ops with no method here compute with `xp`, the device's NumPy-like module."""
+
+    name: str
+    xp: ModuleType
+
+    @abstractmethod
+    def conv(self, problem: ConvProblem, biased: bool) -> Kernel:
+        """(x, w, [bias]) -> y"""
+
+    @abstractmethod
+    def conv_input_grad(self, problem: ConvProblem, biased: bool) -> Kernel:
+        """(dy, w, [bias]) -> dx"""
+
+    @abstractmethod
+    def conv_weight_grad(self, problem: ConvProblem) -> Kernel:
+        """(x, dy) -> dw"""
+
+    @abstractmethod
+    def matmul(self, batch: int, rows: int, depth: int, columns: int, dtype: DType) -> Kernel:
+        """(a[batch, rows, depth], b[batch, depth, columns]) -> c[batch, rows, columns], for a float dtype."""
+
+    @abstractmethod
+    def max_pool(self, problem: PoolProblem, index_dtype: DType | None) -> Kernel:
+        """x -> y, or with an index type, x -> (y, indices)"""
+
+    @abstractmethod
+    def unpool(self, problem: PoolProblem, accumulate: bool, from_window: bool) -> Kernel:
+        """(y, indices) -> x, skipping -1. `from_window` promises that each index lies in its own window.
+
+        Without that promise, an index out of range is a ValueError.
+        """
+
+    @abstractmethod
+    def avg_pool(self, problem: PoolProblem, divisor: Divisor) -> Kernel:
+        """x -> y"""
+
+    @abstractmethod
+    def avg_pool_grad(self, problem: PoolProblem, divisor: Divisor) -> Kernel:
+        """dy -> dx"""
+
+    @abstractmethod
+    def lp_pool(self, problem: PoolProblem, p: float) -> Kernel:
+        """x -> y"""
+
+    @abstractmethod
+    def lp_pool_grad(self, problem: PoolProblem, p: float) -> Kernel:
+        """(dy, y, x) -> dx"""
+
+
+# Filled by stridewise.backends, keyed by the top-level package that defines a device's array type.
+BACKENDS: dict[str, Callable[[], Backend]] = {}
+
+
+def array_package(array: Any) -> str:
+    return type(array).__module__.partition(".")[0]
+
+
+def backend_for(op: str, arrays: Sequence[Array]) -> Backend:
+    """The back end of the device that holds `arrays`."""
+    packages = {array_package(array) for array in arrays} or {"numpy"}
+    if len(packages) > 1:
+        raise TypeError(f"{op}: got arrays of {' and '.join(sorted(packages))}; move them to one device first")
+    return BACKENDS[packages.pop()]()

@@ -1,0 +1,36 @@
+"""Which element types are accepted, and which type a result has."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+DType: TypeAlias = np.dtype[Any]
+
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+
+
+def is_float(dtype: DType) -> bool:
+    # bfloat16 is recognised by name, so that ml_dtypes need not be installed.
+    return dtype.char in "efd" or (dtype.kind == "V" and dtype.name == "bfloat16")
+
+
+def is_supported(dtype: DType) -> bool:
+    return dtype.kind in "biu" or is_float(dtype)
+
+
+def native_order(dtype: DType) -> DType:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def float_result(*dtypes: DType) -> DType:
+    """NumPy's common type, or float64 where all are integers."""
+    common = np.result_type(*dtypes)
+    return common if is_float(common) else FLOAT64
+
+
+def accumulator(dtype: DType) -> DType:
+    """The type in which a float result is computed: the half-width types use float32."""
+    return FLOAT64 if dtype == FLOAT64 else FLOAT32

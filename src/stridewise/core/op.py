@@ -1,0 +1,149 @@
+"""The one door: calling an op computes on arrays and records on nodes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, ClassVar, TypeVar, dataclass_transform
+
+import numpy as np
+
+from stridewise.core.backend import BACKENDS, Array, Backend, FunctionKernel, Kernel, array_package, backend_for
+from stridewise.core.dims import known
+from stridewise.core.dtypes import native_order
+from stridewise.core.node import Node, Value
+from stridewise.core.settings import current_settings
+from stridewise.core.spec import Spec
+from stridewise.core.values import spec_of
+
+MAX_RESULT_BYTES = 2**42
+MAX_CACHED_KERNELS = 1024
+
+# Every op class by its name, which is also what saved files call it.
+OPS: dict[str, type[Op]] = {}
+
+OpClass = TypeVar("OpClass", bound="type[Op]")
+
+_kernels: dict[tuple[Any, ...], Kernel] = {}
+
+
+class Op:
+    """An operation with its attributes fixed. Subclasses are declared with `register`.
+
+    An op gives `infer`, one of `prepare` and `compute`, and `grad`. Its inputs are arrays or nodes;
+    the public function round it has already parsed and converted what the user passed.
+    """
+
+    name: ClassVar[str]
+
+    # Whether a result may share memory with the first input.
+    is_view: ClassVar[bool] = False
+
+    def infer(self, *inputs: Any) -> Spec | tuple[Spec, ...]:
+        """The result's spec from the inputs' specs; a plain tuple if there are several. Sizes may be unknown."""
+        raise NotImplementedError
+
+    def prepare(self, backend: Backend, *inputs: Any) -> Kernel:
+        """The kernel for inputs of these specs, which `infer` has accepted and whose sizes are known."""
+        return FunctionKernel(functools.partial(self.compute, backend.xp))
+
+    def compute(self, xp: ModuleType, *inputs: Any) -> Any:
+        """The result, computed with the device's NumPy-like module."""
+        raise NotImplementedError
+
+    def grad(self, wanted: Sequence[bool], dy: Any, y: Any, *inputs: Any) -> Sequence[Value | None]:
+        """One gradient per input, written in ops so that it can itself be differentiated.
+
+        Only the `wanted` ones are read, and None means zero. A gradient may be left broadcast, or in
+        a wider type; the caller reduces it. With several results, `y` and `dy` are tuples, and `dy`
+        holds None where no gradient arrived.
+        """
+        raise TypeError(f"{self.name} has no gradient")
+
+    def for_gradient(self) -> Op:
+        """The op to run when a gradient will follow: this one's results, then any that `grad` reuses."""
+        return self
+
+    def flops(self, *inputs: Any) -> int:
+        """Floating-point operations on inputs of these known specs: by default, one per result element."""
+        return sum(math.prod(known(spec.shape)) for spec in as_tuple(self.infer(*inputs)))
+
+    def __call__(self, *inputs: Value, out: Array | None = None) -> Any:
+        key = [self, current_settings()]
+        for value in inputs:
+            if isinstance(value, Node):
+                return self._record(inputs, out)
+            key += type(value), value.shape, value.dtype
+        kernel = _kernels.get(signature := tuple(key))
+        if kernel is None:
+            kernel = self.kernel_for(backend_for(self.name, inputs), [spec_of(value) for value in inputs])
+            if len(_kernels) >= MAX_CACHED_KERNELS:
+                _kernels.clear()  # Cheap to refill, and safe between threads without a lock.
+            _kernels[signature] = kernel
+        if out is None:
+            return kernel(*inputs)
+        self._check_out(out, inputs)
+        return kernel.into(out, *inputs)
+
+    def kernel_for(self, backend: Backend, inputs: Sequence[Spec]) -> Kernel:
+        """Check inputs of known sizes, and prepare for them."""
+        for spec in as_tuple(self.infer(*inputs)):
+            if math.prod(size or 1 for size in known(spec.shape)) * spec.dtype.itemsize > MAX_RESULT_BYTES:
+                raise ValueError(
+                    f"{self.name}: the result would have shape {spec.shape}, which is over the limit of "
+                    f"{MAX_RESULT_BYTES >> 40} TiB; check the sizes, stride and padding"
+                )
+        return self.prepare(backend, *inputs)
+
+    def _record(self, inputs: Sequence[Value], out: Array | None) -> Any:
+        if out is not None:
+            raise TypeError(f"{self.name}: out= cannot be used on nodes or under vjp; use the returned value")
+        recorders = (value.recorder for value in inputs if isinstance(value, Node))
+        return max(recorders, key=lambda recorder: recorder.level).record(self, inputs)
+
+    def _check_out(self, out: Array, inputs: Sequence[Array]) -> None:
+        on_device = array_package(out) in BACKENDS and array_package(out) == array_package(inputs[0]) != "numpy"
+        on_host = isinstance(out, np.ndarray) and isinstance(inputs[0], np.ndarray) and not hasattr(out, "mask")
+        if not (on_host or on_device):
+            raise TypeError(f"{self.name}: out must be an array like the input, but is a {type(out).__name__}")
+        result = as_tuple(self.infer(*map(spec_of, inputs)))[0]
+        if out.shape != result.shape:
+            raise ValueError(f"{self.name}: out has shape {out.shape}, but the result has shape {result.shape}")
+        if native_order(out.dtype) != result.dtype:
+            raise TypeError(f"{self.name}: out has dtype {out.dtype}, but the result has dtype {result.dtype}")
+        if on_host and not out.flags.writeable:
+            raise ValueError(f"{self.name}: out is read-only")
+        if out.size and any(stride == 0 and size > 1 for stride, size in zip(out.strides, out.shape, strict=True)):
+            raise ValueError(f"{self.name}: out has strides {out.strides}, so its elements share memory")
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    """An op's specs or results as a tuple, whether it has one or several."""
+    return results if type(results) is tuple else (results,)
+
+
+@dataclass_transform(frozen_default=True)
+def register(name: str) -> Callable[[OpClass], OpClass]:
+    """Declare an op: a frozen dataclass of hashable attributes, known to saved files as `name`."""
+
+    def declare(cls: Any) -> Any:
+        if name in OPS:
+            raise ValueError(f"there are two ops named {name}")
+        cls = dataclasses.dataclass(frozen=True)(cls)
+        hash_fields = cls.__hash__
+
+        def hash_once(self: Any) -> int:
+            # Every eager call looks its kernel up by the op.
+            try:
+                return self._hash  # type: ignore[no-any-return]
+            except AttributeError:
+                return vars(self).setdefault("_hash", hash((name, hash_fields(self))))  # type: ignore[no-any-return]
+
+        cls.name, cls.__hash__ = name, hash_once
+        OPS[name] = cls
+        return cls
+
+    return declare

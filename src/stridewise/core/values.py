@@ -1,0 +1,37 @@
+"""From whatever a user passes to an array or a node."""
+
+from typing import Any
+
+import numpy as np
+
+from stridewise.core.backend import BACKENDS, array_package
+from stridewise.core.dtypes import is_supported, native_order
+from stridewise.core.node import Node, Value
+from stridewise.core.spec import Spec
+
+_COMMON_DTYPES = frozenset(map(np.dtype, "fd"))
+
+
+def as_value(op: str, name: str, value: Any) -> Value:
+    """`value` as a node or as an array of real numbers, without a copy."""
+    if (type(value) is np.ndarray and value.dtype in _COMMON_DTYPES) or isinstance(value, Node):
+        return value
+    package = array_package(value)
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise TypeError(f"{op}: {name} is a masked array, whose mask would be ignored; pass {name}.filled(value)")
+    if package == "numpy" or package not in BACKENDS:
+        only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+        try:
+            value = np.from_dlpack(value) if only_dlpack else np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{op}: {name} is not an array: {error}") from None
+    if not is_supported(value.dtype):
+        raise TypeError(
+            f"{op}: {name} has dtype {value.dtype}, but must hold real numbers: "
+            "float16, bfloat16, float32, float64, integers or bools"
+        )
+    return value
+
+
+def spec_of(value: Value) -> Spec:
+    return value.spec if isinstance(value, Node) else Spec(value.shape, native_order(value.dtype))

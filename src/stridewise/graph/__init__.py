@@ -1,0 +1,1 @@
+"""Recording ops: gradients, graphs, their execution and their storage."""

@@ -1,0 +1,1 @@
+"""One module per family of ops: public functions, shape rules, kernel choice and gradient rules."""

@@ -1,0 +1,72 @@
+"""What the pooling ops share: their shape rule, their problem, and `output_size`."""
+
+import math
+from typing import Any
+
+from stridewise.core import arguments
+from stridewise.core.arguments import PerAxis, SizeArgument
+from stridewise.core.backend import PoolProblem
+from stridewise.core.dims import Shape, known, shapes_differ
+from stridewise.core.dtypes import DType
+from stridewise.core.op import Op
+from stridewise.core.spec import Spec, join_shape, split_shape
+from stridewise.core.window import Bins, PaddingArgument, Window
+
+
+class PoolOp(Op):
+    """An op between an array x and its pooled form y, in either direction."""
+
+    window: Window | Bins
+    channels_last: bool
+
+    def space(self, shape: Shape) -> Shape:
+        return split_shape(shape, self.channels_last)[2]
+
+    def pooled_shape(self, x: Shape) -> Shape:
+        if len(x) != self.window.rank + 2:
+            raise ValueError(f"{self.name}: x has shape {x}, but the window has {self.window.rank} spatial axes")
+        batch, channels, space = split_shape(x, self.channels_last)
+        return join_shape(batch, channels, self.window.output(space, self.name), self.channels_last)
+
+    def unpooled_shape(self, y: Shape, size: Shape) -> Shape:
+        batch, channels, _ = split_shape(y, self.channels_last)
+        x = join_shape(batch, channels, size, self.channels_last)
+        if shapes_differ(pooled := self.pooled_shape(x), y):
+            raise ValueError(f"{self.name}: got shape {y}, but pooling an input of shape {x} gives {pooled}")
+        return x
+
+    def problem(self, x: Shape, dtype: DType) -> PoolProblem:
+        batch, channels, space = split_shape(x, self.channels_last)
+        return PoolProblem(int(batch), int(channels), self.window.resolve(space), self.channels_last, dtype)
+
+    def window_flops(self, x: Spec) -> int:
+        if isinstance(self.window, Bins):
+            return math.prod(known(x.shape))
+        return math.prod(known(self.pooled_shape(x.shape))) * math.prod(self.window.kernel)
+
+
+def parse_window(
+    name: str, x: Shape, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any, channels_last: Any
+) -> tuple[Window, bool]:
+    window = Window.parse(name, arguments.spatial_rank(name, "x", x), kernel, stride, padding, dilation, ceil_mode)
+    return window, arguments.flag(name, "channels_last", channels_last)
+
+
+def parse_bins(name: str, x: Shape, size: Any, channels_last: Any) -> tuple[Bins, bool]:
+    bins = Bins(arguments.sizes(name, "size", size, arguments.spatial_rank(name, "x", x)))
+    return bins, arguments.flag(name, "channels_last", channels_last)
+
+
+def output_size(
+    size: SizeArgument,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    padding: PaddingArgument = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> tuple[Any, ...]:
+    """The spatial shape that a window op gives on an input of spatial shape `size`."""
+    rank = len(size) if arguments.is_sequence(size) else 1  # type: ignore[arg-type]
+    window = Window.parse("output_size", rank, kernel, stride, padding, dilation, ceil_mode)
+    return window.output(arguments.sizes("output_size", "size", size, rank), "output_size")

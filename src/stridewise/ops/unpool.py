@@ -1,0 +1,119 @@
+"""Placing values at flat positions within each channel, and its adjoint, picking them up again."""
+
+import math
+from collections.abc import Sequence
+from types import ModuleType
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stridewise.core import arguments
+from stridewise.core.arguments import SizeArgument
+from stridewise.core.backend import Array, Backend, Kernel, PoolProblem
+from stridewise.core.dims import Shape, known, shapes_differ
+from stridewise.core.dtypes import float_result
+from stridewise.core.node import Value
+from stridewise.core.op import Op, register
+from stridewise.core.spec import Spec, join_shape, split_shape
+from stridewise.core.values import as_value
+from stridewise.core.window import Bins, Window
+
+
+@register("max_unpool")
+class Unpool(Op):
+    """(y, indices) -> x of spatial `size`, zero where no index points. An index of -1 is skipped.
+
+    Where indices repeat, `repeats` decides: "add" sums the values; "last" keeps the last one;
+    "last_shared" keeps it too, but gives each of them the gradient. `window` is the pooling that
+    found the indices, if it is known, and lets one channel be split between threads.
+    """
+
+    size: Shape
+    channels_last: bool = False
+    repeats: str = "last"
+    window: Window | Bins | None = None
+
+    def infer(self, y: Spec, indices: Spec) -> Spec:
+        if indices.dtype.kind not in "iu":
+            raise TypeError(f"max_unpool: indices must be integers, as max_pool returns them, but are {indices.dtype}")
+        if shapes_differ(y.shape, indices.shape):
+            raise ValueError(f"max_unpool: x has shape {y.shape} and indices {indices.shape}, but they must agree")
+        batch, channels, _ = split_shape(y.shape, self.channels_last)
+        return Spec(join_shape(batch, channels, self.size, self.channels_last), float_result(y.dtype))
+
+    def prepare(self, backend: Backend, y: Spec, indices: Spec) -> Kernel:
+        batch, channels, space = split_shape(y.shape, self.channels_last)
+        axes = (self.window or Bins(space)).resolve(self.size)
+        problem = PoolProblem(int(batch), int(channels), axes, self.channels_last, float_result(y.dtype))
+        return backend.unpool(problem, self.repeats == "add", self.window is not None)
+
+    def grad(self, wanted: Sequence[bool], dx: Value, x: Value, y: Value, indices: Value) -> list[Value | None]:
+        if self.repeats == "last":
+            indices = LastIndices(self.channels_last)(indices)
+        return [Pick(self.channels_last)(dx, indices), None]
+
+
+@register("pick")
+class Pick(Op):
+    """(x, indices) -> the cells of x at those flat positions within each channel, and 0 at -1."""
+
+    channels_last: bool = False
+
+    def infer(self, x: Spec, indices: Spec) -> Spec:
+        return Spec(indices.shape, x.dtype)
+
+    def compute(self, xp: ModuleType, x: Array, indices: Array) -> Array:
+        cells, axis = _flatten_space(x, self.channels_last)
+        positions, _ = _flatten_space(indices, self.channels_last)
+        picked = xp.take_along_axis(cells, xp.maximum(positions, 0), axis)
+        picked[positions < 0] = 0
+        return xp.ascontiguousarray(picked, x.dtype.newbyteorder("=")).reshape(indices.shape)
+
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value, indices: Value) -> list[Value | None]:
+        size = split_shape(x.shape, self.channels_last)[2]
+        return [Unpool(size, self.channels_last, "add")(dy, indices), None]
+
+
+@register("last_indices")
+class LastIndices(Op):
+    """Indices with -1 in place of each one that comes again later in its channel."""
+
+    channels_last: bool = False
+
+    def infer(self, indices: Spec) -> Spec:
+        return Spec(indices.shape, np.dtype(np.int64))
+
+    def compute(self, xp: ModuleType, indices: Array) -> Array:
+        positions, axis = _flatten_space(indices.astype(np.int64), self.channels_last)
+        rows = xp.moveaxis(positions, axis, -1)
+        order = xp.argsort(rows, axis=-1, kind="stable")
+        ranked = xp.take_along_axis(rows, order, -1)
+        ranked[..., :-1][ranked[..., :-1] == ranked[..., 1:]] = -1
+        xp.put_along_axis(rows, order, ranked, -1)
+        return positions.reshape(indices.shape)
+
+
+def max_unpool(
+    x: ArrayLike,
+    indices: ArrayLike,
+    size: SizeArgument,
+    *,
+    accumulate: bool = False,
+    channels_last: bool = False,
+    out: Array | None = None,
+) -> Value:
+    """Place `x` at `indices` in zeros of spatial shape `size`. Of equal indices the last wins, or they `accumulate`."""
+    name = "max_unpool"
+    values = as_value(name, "x", x)
+    op = Unpool(
+        arguments.sizes(name, "size", size, arguments.spatial_rank(name, "x", values.shape)),
+        arguments.flag(name, "channels_last", channels_last),
+        "add" if arguments.flag(name, "accumulate", accumulate) else "last",
+    )
+    return op(values, as_value(name, "indices", indices), out=out)
+
+
+def _flatten_space(array: Array, channels_last: bool) -> tuple[Array, int]:
+    batch, channels, space = split_shape(array.shape, channels_last)
+    flat = join_shape(batch, channels, (math.prod(known(space)),), channels_last)
+    return array.reshape(flat), 1 if channels_last else 2
