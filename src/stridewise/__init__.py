@@ -2,7 +2,7 @@
 
 from stridewise.backends.cpu import show_config
 from stridewise.core.settings import config
-from stridewise.graph.transforms import vjp
+from stridewise.graph.transforms import grad, value_and_grad, vjp
 from stridewise.ops.avg_pool import adaptive_avg_pool, avg_pool
 from stridewise.ops.conv import conv, conv_transpose, conv_weight_grad, separable_conv
 from stridewise.ops.lp_pool import lp_pool
@@ -20,11 +20,13 @@ __all__ = [
     "conv",
     "conv_transpose",
     "conv_weight_grad",
+    "grad",
     "lp_pool",
     "max_pool",
     "max_unpool",
     "output_size",
     "separable_conv",
     "show_config",
+    "value_and_grad",
     "vjp",
 ]

@@ -34,6 +34,13 @@ class Tape(Recorder):
 
     def __init__(self) -> None:
         self.level = _next_level()
+        self._finished = False
+
+    def __enter__(self) -> "Tape":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._finished = True
 
     def watch(self, primal: Value) -> Traced:
         return Traced(self, Call(None), 0, primal)
@@ -45,6 +52,11 @@ class Tape(Recorder):
         return value.primal if self.owns(value) else value
 
     def record(self, op: Op, inputs: Sequence[Value]) -> Any:
+        if self._finished:
+            raise TypeError(
+                f"{op.name}: got a traced value that outlived its call of vjp or grad, as happens when the function "
+                "stores one in a list, a global or an attribute; return it instead, with has_aux=True"
+            )
         operands = [self.unwrap(value) for value in inputs]
         saving = op.for_gradient()
         returned = saving(*operands)

@@ -1,21 +1,143 @@
 """Gradients of functions."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from stridewise.core.node import Value
+import numpy as np
+
+from stridewise.core import arguments
+from stridewise.core.dims import shapes_differ
+from stridewise.core.dtypes import is_float, native_order
+from stridewise.core.node import Node, Value
 from stridewise.core.values import as_value
 from stridewise.graph.backprop import backpropagate
+from stridewise.graph.ownership import owned
 from stridewise.graph.tape import Tape
+from stridewise.graph.trees import flatten, map_leaves
 
 
-def vjp(f: Callable[..., Any], *arrays: Any) -> Any:
-    """Run `f` once, giving its result and a pullback from the result's cotangent to the gradients."""
-    tape = Tape()
-    leaves = [tape.watch(as_value("vjp", f"argument {i}", array)) for i, array in enumerate(arrays)]
-    y = f(*leaves)
+def vjp(f: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """Run `f` once, giving `(y, pullback)`, where `pullback(dy)` is a tuple of one gradient per argument.
 
-    def pullback(dy: Any) -> tuple[Value, ...]:
-        return tuple(backpropagate([(y, tape.lift(as_value("vjp", "dy", dy), y))], leaves))
+    Arguments and results may be nested in dicts, lists and tuples, and `dy` is nested as `y` is. With
+    `has_aux`, `f` returns `(y, aux)` and this returns `(y, pullback, aux)`; no gradient flows through `aux`.
+    The pullback may be called many times. It borrows the arguments and `y`, which must not change before then.
+    """
+    return _vjp("vjp", f, arrays, range(len(arrays)), has_aux)
 
-    return tape.unwrap(y), pullback
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """A function that gives `f`'s scalar result and its gradient for the arguments at `argnums`.
+
+    With `has_aux`, `f` returns `(y, aux)` and the new function `((y, aux), gradient)`.
+    """
+    return _value_and_grad("value_and_grad", f, argnums, has_aux)
+
+
+def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False) -> Callable[..., Any]:
+    """A function that gives the gradient of `f`'s scalar result for the arguments at `argnums`.
+
+    With `has_aux`, `f` returns `(y, aux)` and the new function `(gradient, aux)`.
+    """
+    both = _value_and_grad("grad", f, argnums, has_aux)
+
+    @functools.wraps(f, updated=())
+    def gradient_of_f(*args: Any, **kwargs: Any) -> Any:
+        value, gradient = both(*args, **kwargs)
+        return (gradient, value[1]) if has_aux else gradient
+
+    return gradient_of_f
+
+
+def _value_and_grad(
+    op: str, f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool
+) -> Callable[..., tuple[Any, Any]]:
+    if not callable(f):
+        raise TypeError(f"{op}: f must be a function, but is a {type(f).__name__}; for a graph, use Graph.gradients")
+    several = arguments.is_sequence(argnums)
+    given: Any = argnums if several else [argnums]
+    numbers = [arguments.integer(op, "argnums", number, least=-arguments.MAX_ARGUMENT) for number in given]
+
+    @functools.wraps(f, updated=())
+    def value_and_gradient_of_f(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if not all(-len(args) <= number < len(args) for number in numbers):
+            raise ValueError(f"{op}: argnums is {argnums}, but the call has {len(args)} positional arguments")
+        positions = [number % len(args) for number in numbers]
+        if len(set(positions)) < len(positions):
+            raise ValueError(f"{op}: argnums {argnums} names an argument twice")
+
+        def f_of_chosen(*chosen: Any) -> Any:
+            replaced = dict(zip(positions, chosen, strict=True))
+            return f(*(replaced.get(position, value) for position, value in enumerate(args)), **kwargs)
+
+        y, pullback, *aux = _vjp(op, f_of_chosen, tuple(args[position] for position in positions), positions, has_aux)
+        _check_scalar(op, y)
+        gradients = pullback(np.ones_like(y))
+        return (y, *aux) if has_aux else y, gradients if several else gradients[0]
+
+    return value_and_gradient_of_f
+
+
+def _vjp(op: str, f: Callable[..., Any], trees: tuple[Any, ...], positions: Sequence[int], has_aux: bool) -> Any:
+    given, structure = flatten(trees)
+    primals = [as_value(op, "an argument", leaf) for leaf in given]
+    for number, primal in enumerate(primals):
+        if not is_float(primal.dtype):
+            pairs = zip(positions, structure.children, strict=True)
+            path = [path for position, tree in pairs for path in tree.paths(f"argument {position}")][number]
+            raise TypeError(
+                f"{op}: {path} has dtype {primal.dtype}, and only floats have gradients; "
+                "convert it with astype(float), or close over it instead of passing it"
+            )
+    with Tape() as tape:
+        leaves = [tape.watch(primal) for primal in primals]
+        returned = f(*structure.build(leaves))
+    if has_aux:
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise TypeError(f"{op}: with has_aux=True the function must return a pair, (result, aux)")
+        returned, aux = returned
+    results, result_structure = flatten(returned)
+    if not results:
+        raise TypeError(f"{op}: the function returned {returned!r}, which holds no array")
+    results = [as_value(op, "the function's result", result) for result in results]
+
+    def pullback(dy: Any) -> tuple[Any, ...]:
+        seeds = []
+        for number, (y, cotangent) in enumerate(zip(results, result_structure.leaves_of(dy, op, "dy"), strict=True)):
+            if cotangent is None or not is_float(y.dtype):
+                continue
+            cotangent = as_value(op, "dy", cotangent)
+            if cotangent.shape != y.shape and shapes_differ(cotangent.shape, y.shape):
+                path = result_structure.paths("dy")[number]
+                raise ValueError(f"{op}: {path} has shape {cotangent.shape}, but must have its result's, {y.shape}")
+            if tape.owns(y):
+                seeds.append((y, cotangent if isinstance(cotangent, Node) else tape.lift(cotangent, y)))
+        found = backpropagate(seeds, leaves)
+        gradients = [_zeros(x) if dx is None else dx for x, dx in zip(primals, found, strict=True)]
+        return structure.build(owned(gradients, borrowed=[cotangent for _, cotangent in seeds]))
+
+    y = result_structure.build(map(tape.unwrap, results))
+    return (y, pullback, map_leaves(tape.unwrap, aux)) if has_aux else (y, pullback)
+
+
+def _zeros(like: Value) -> Value:
+    if isinstance(like, Node):
+        return np.zeros_like(like)
+    return np.zeros_like(like, dtype=native_order(like.dtype), order="C", subok=False)
+
+
+def _check_scalar(op: str, y: Any) -> None:
+    if isinstance(y, tuple | list | dict):
+        raise TypeError(
+            f"{op}: the function must return one scalar, but returned a {type(y).__name__}; "
+            "to return more beside it, pass has_aux=True"
+        )
+    if y.shape != ():
+        raise ValueError(
+            f"{op}: the function must return a scalar, but its result has shape {y.shape}; sum it, or use vjp"
+        )
+    if not is_float(y.dtype):
+        raise TypeError(f"{op}: the function must return a float, but its result has dtype {y.dtype}")

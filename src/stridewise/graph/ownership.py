@@ -1,0 +1,35 @@
+"""Handing arrays to the user, so that writing into one changes nothing else."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from stridewise.core.node import Node, Value
+
+
+def owned(results: Iterable[Value], borrowed: Iterable[Value]) -> list[Value]:
+    """`results` as writable, C-contiguous arrays that share no memory with `borrowed` or each other.
+
+    Only those that are not so already are copied. Nodes pass through.
+    """
+    taken = {id(_owner(array)) for array in borrowed}
+    kept = []
+    for result in results:
+        if isinstance(result, np.generic):
+            result = np.array(result)
+        elif not isinstance(result, Node):
+            owner, flags = id(_owner(result)), result.flags
+            if owner in taken or not (flags.c_contiguous and getattr(flags, "writeable", True)):
+                result = result.copy(order="C")
+            else:
+                taken.add(owner)
+        kept.append(result)
+    return kept
+
+
+def _owner(array: Any) -> Any:
+    """The object whose memory `array` views."""
+    while (base := getattr(array, "base", None)) is not None:
+        array = base
+    return array
