@@ -4,10 +4,14 @@ from stridewise.backends.cpu import show_config
 from stridewise.core.settings import config
 from stridewise.graph.transforms import grad, value_and_grad, vjp
 from stridewise.ops.avg_pool import adaptive_avg_pool, avg_pool
+from stridewise.ops.columns import col2im, im2col
 from stridewise.ops.conv import conv, conv_transpose, conv_weight_grad, separable_conv
 from stridewise.ops.lp_pool import lp_pool
 from stridewise.ops.max_pool import adaptive_max_pool, max_pool
+from stridewise.ops.morphology import grey_dilation, grey_erosion
 from stridewise.ops.pooling import output_size
+from stridewise.ops.resample import upsample
+from stridewise.ops.response_norm import local_response_norm
 from stridewise.ops.unpool import max_unpool
 
 __version__ = "0.1.0"
@@ -16,17 +20,23 @@ __all__ = [
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "avg_pool",
+    "col2im",
     "config",
     "conv",
     "conv_transpose",
     "conv_weight_grad",
     "grad",
+    "grey_dilation",
+    "grey_erosion",
+    "im2col",
+    "local_response_norm",
     "lp_pool",
     "max_pool",
     "max_unpool",
     "output_size",
     "separable_conv",
     "show_config",
+    "upsample",
     "value_and_grad",
     "vjp",
 ]

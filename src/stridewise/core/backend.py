@@ -7,7 +7,11 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from stridewise.core.dtypes import DType
+import numpy as np
+
+from stridewise.core.dtypes import DType, accumulator
+from stridewise.core.spec import join_shape
+from stridewise.core.taps import channels_first, columns_first, columns_shape, real_taps
 from stridewise.core.window import Axis
 
 # An array on some device.
@@ -113,6 +117,35 @@ class Backend(ABC):
     @abstractmethod
     def lp_pool_grad(self, problem: PoolProblem, p: float) -> Kernel:
         """(dy, y, x) -> dx"""
+
+    def im2col(self, problem: PoolProblem, fill: float) -> Kernel:
+        """x -> (N, C, *kernel, *out), or channels last (N, *out, *kernel, C), with `fill` for padding."""
+        xp, (batch, channels, axes, last, dtype) = self.xp, problem
+        kernel, out = tuple(axis.kernel for axis in axes), tuple(axis.out for axis in axes)
+
+        def gather(x: Array) -> Array:
+            result = xp.full(columns_shape(batch, channels, kernel, out, last), fill, dtype)
+            columns, image = columns_first(xp, result, last), channels_first(xp, x, last)
+            for tap in real_taps(axes) if result.size else ():
+                columns[..., *tap.position, *tap.outputs] = image[..., *tap.cells]
+            return result
+
+        return FunctionKernel(gather)
+
+    def col2im(self, problem: PoolProblem) -> Kernel:
+        """columns -> x, summing where windows overlap."""
+        xp, (batch, channels, axes, last, dtype) = self.xp, problem
+        shape = join_shape(batch, channels, tuple(axis.size for axis in axes), last)
+
+        def scatter(given: Array) -> Array:
+            result = xp.zeros(shape, accumulator(dtype))
+            columns, image = columns_first(xp, given, last), channels_first(xp, result, last)
+            with np.errstate(all="ignore"):
+                for tap in real_taps(axes) if result.size else ():
+                    image[..., *tap.cells] += columns[..., *tap.position, *tap.outputs]
+                return result.astype(dtype, copy=False)
+
+        return FunctionKernel(scatter)
 
 
 # Filled by stridewise.backends, keyed by the top-level package that defines a device's array type.

@@ -18,6 +18,7 @@ from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec, join_shape, spatial_axes, split_shape
 from stridewise.core.values import as_value
 from stridewise.core.window import PaddingArgument, Window
+from stridewise.ops.pooling import parse_sliding_window
 
 PADDING_MODES = ("zeros", "reflect", "edge", "wrap")
 
@@ -247,9 +248,7 @@ def _parse(name: str, x: Shape, w: Shape, stride: Any, padding: Any, dilation: A
             f"{name}: x has shape {x} and the weights {w}, but their ranks must agree: "
             "weights have two channel axes, then one axis per spatial axis of x"
         )
-    if stride is None:
-        raise TypeError(f"{name}: stride takes whole numbers, but got None")
-    window = Window.parse(name, rank, w[2:], stride, padding, dilation)
+    window = parse_sliding_window(name, rank, w[2:], stride, padding, dilation)
     return Conv(window, arguments.integer(name, "groups", groups), arguments.flag(name, "channels_last", last))
 
 

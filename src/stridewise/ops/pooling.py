@@ -52,6 +52,13 @@ def parse_window(
     return window, arguments.flag(name, "channels_last", channels_last)
 
 
+def parse_sliding_window(name: str, rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Window:
+    """The window of an op that is no pool, where a stride of None has no meaning."""
+    if stride is None:
+        raise TypeError(f"{name}: stride takes whole numbers, but got None")
+    return Window.parse(name, rank, kernel, stride, padding, dilation)
+
+
 def parse_bins(name: str, x: Shape, size: Any, channels_last: Any) -> tuple[Bins, bool]:
     bins = Bins(arguments.sizes(name, "size", size, arguments.spatial_rank(name, "x", x)))
     return bins, arguments.flag(name, "channels_last", channels_last)

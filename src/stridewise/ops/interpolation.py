@@ -1,0 +1,75 @@
+"""The weights that resample one axis: where each output falls in the input, and which cells it blends."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.floating[Any]]
+
+MODES = ("nearest", "linear", "cubic")
+
+# Where output o lies among n input cells. `width` is n * scale, which the output's size may round.
+COORDINATES: dict[str, Callable[[Floats, int, float], Floats]] = {
+    "half_pixel": lambda o, n, width: (o + 0.5) * n / width - 0.5,
+    "half_pixel_symmetric": lambda o, n, width: (o + 0.5 + (width - len(o)) / 2) * n / width - 0.5,
+    "half_pixel_or_first": lambda o, n, width: (o + 0.5) * n / width - 0.5 if len(o) > 1 else o,
+    "half_pixel_unshifted": lambda o, n, width: (o + 0.5) * n / width,
+    "align_corners": lambda o, n, width: o * (n - 1) / (width - 1) if len(o) > 1 else o,
+    "asymmetric": lambda o, n, width: o * n / width,
+}
+
+# Which cell "nearest" takes.
+ROUNDINGS: dict[str, Callable[[Floats], Floats]] = {
+    "half_down": lambda at: np.ceil(at - 0.5),
+    "half_up": lambda at: np.floor(at + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+class Blend(NamedTuple):
+    """A sparse matrix in rows of equal length: output o is the sum of weights[o] * x[cells[o]]."""
+
+    cells: NDArray[np.intp]
+    weights: Floats
+
+    def transposed(self, size: int) -> "Blend":
+        """The adjoint for an input of `size` cells. It gathers too, so that its sums have a fixed order."""
+        outputs, taps = np.nonzero(self.weights)
+        order = np.argsort(self.cells[outputs, taps], kind="stable")
+        outputs, taps = outputs[order], taps[order]
+        rows = self.cells[outputs, taps]
+        slots = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        shape = (size, slots.max(initial=0) + 1)
+        adjoint = Blend(np.zeros(shape, np.intp), np.zeros(shape))
+        adjoint.cells[rows, slots], adjoint.weights[rows, slots] = outputs, self.weights[outputs, taps]
+        return adjoint
+
+
+def nearest(at: Floats, size: int, rounding: str) -> Blend:
+    cells = np.clip(ROUNDINGS[rounding](at), 0, size - 1).astype(np.intp)[:, None]
+    return Blend(cells, np.ones(cells.shape))
+
+
+def filtered(at: Floats, size: int, cubic: float | None, stretch: float, exclude_outside: bool) -> Blend:
+    """A linear filter, or Keys's cubic with that coefficient, `stretch` times as wide as usual.
+
+    Taps past an end read the end cell, or are dropped.
+    """
+    reach = math.ceil((1 if cubic is None else 2) * stretch)
+    cells = np.floor(at).astype(np.intp)[:, None] + np.arange(1 - reach, reach + 1)
+    distance = np.abs(cells - at[:, None]) / stretch
+    weights = np.maximum(1 - distance, 0) if cubic is None else _keys(distance, cubic)
+    if exclude_outside:
+        weights[(cells < 0) | (cells >= size)] = 0
+    totals = weights.sum(axis=1, keepdims=True)
+    return Blend(np.clip(cells, 0, size - 1), weights / np.where(totals == 0, 1, totals))
+
+
+def _keys(distance: Floats, a: float) -> Floats:
+    inner = (distance - 1) * ((a + 2) * distance**2 - distance - 1)
+    outer = a * (distance - 1) * (distance - 2) ** 2
+    return np.select([distance <= 1, distance < 2], [inner, outer])
