@@ -2,6 +2,7 @@
 
 from stridewise.backends.cpu import show_config
 from stridewise.core.settings import config
+from stridewise.graph.jit import jit
 from stridewise.graph.transforms import grad, value_and_grad, vjp
 from stridewise.ops.avg_pool import adaptive_avg_pool, avg_pool
 from stridewise.ops.columns import col2im, im2col
@@ -13,10 +14,12 @@ from stridewise.ops.pooling import output_size
 from stridewise.ops.resample import upsample
 from stridewise.ops.response_norm import local_response_norm
 from stridewise.ops.unpool import max_unpool
+from stridewise.train.graph import Graph
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Graph",
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "avg_pool",
@@ -29,6 +32,7 @@ __all__ = [
     "grey_dilation",
     "grey_erosion",
     "im2col",
+    "jit",
     "local_response_norm",
     "lp_pool",
     "max_pool",

@@ -26,7 +26,7 @@ class Structure(NamedTuple):
         children = [child._build(leaves) for child in self.children]
         if issubclass(self.kind, Mapping):
             return self.kind(zip(self.keys, children, strict=True))  # type: ignore[call-arg]
-        return self.kind(*children) if hasattr(self.kind, "_fields") else self.kind(children)
+        return getattr(self.kind, "_make", self.kind)(children)
 
     def paths(self, name: str) -> list[str]:
         """How a user would spell each leaf of a tree called `name`."""

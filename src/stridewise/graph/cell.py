@@ -1,0 +1,26 @@
+"""Where a graph keeps the array of a variable, a constant or a piece of state."""
+
+import numpy as np
+
+from stridewise.core.backend import Array
+
+
+class Cell:
+    """An array that is replaced and never edited, so that a run in progress keeps a consistent one.
+
+    Whatever is derived from the array, such as packed weights, holds until `version` changes.
+    """
+
+    __slots__ = ("array", "version")
+
+    def __init__(self, array: Array) -> None:
+        self.version = -1
+        self.replace(array)
+
+    def replace(self, array: Array) -> None:
+        """Take `array`, to which nobody else may write."""
+        if isinstance(array, np.ndarray | np.generic):
+            array = np.asarray(array)
+            array.flags.writeable = False
+        self.array = array
+        self.version += 1

@@ -1,0 +1,48 @@
+"""From what a user feeds or assigns to an array of a node's dtype."""
+
+from typing import Any
+
+import numpy as np
+
+from stridewise.core.backend import Array
+from stridewise.core.dtypes import DType, is_float, is_supported, native_order
+from stridewise.core.node import Node
+from stridewise.core.values import as_value
+
+
+def as_array(op: str, name: str, value: Any) -> Array:
+    if isinstance(value, Node):
+        raise TypeError(f"{op}: {name} must be an array, but is the node {value!r}; evaluate it first")
+    return as_value(op, name, value)
+
+
+def as_dtype(op: str, dtype: Any) -> DType:
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        import ml_dtypes
+
+        dtype = ml_dtypes.bfloat16
+    parsed = np.dtype(dtype)
+    if not is_supported(parsed):
+        raise TypeError(f"{op}: dtype must be a float, integer or bool type, but is {parsed}")
+    return native_order(parsed)
+
+
+def cast(what: str, array: Array, dtype: DType) -> Array:
+    """`array` in `dtype`. A float may be rounded, but an integer type must hold every value exactly."""
+    if array.dtype == dtype:
+        return array
+    if is_float(dtype) or np.can_cast(array.dtype, dtype):
+        return array.astype(dtype)
+    with np.errstate(invalid="ignore"):
+        converted = array.astype(dtype)
+    if (lost := converted != array).any():
+        raise ValueError(
+            f"{what} holds {array[lost][0]}, which the declared dtype {dtype} cannot hold; "
+            "convert the array yourself, or declare another dtype"
+        )
+    return converted
+
+
+def private_copy(what: str, array: Array, dtype: DType) -> Array:
+    converted = cast(what, array, dtype)
+    return converted.copy(order="C") if converted is array or not converted.flags.c_contiguous else converted

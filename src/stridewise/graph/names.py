@@ -1,0 +1,76 @@
+"""Unique names and scopes for the nodes of one graph."""
+
+import difflib
+import itertools
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from stridewise.graph.nodes import GraphNode
+
+MAX_LISTED = 8
+MAX_SEARCHED = 5000
+
+
+class Names:
+    """Any non-empty string is a name. An automatic name gives way to a node that asks for it."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[str, GraphNode] = {}
+        self.prefix = ""
+        self._next_suffix: dict[str, int] = {}
+
+    @contextmanager
+    def scope(self, name: str) -> Iterator[None]:
+        outer, self.prefix = self.prefix, f"{self.prefix}{checked_name(name)}/"
+        try:
+            yield
+        finally:
+            self.prefix = outer
+
+    def give(self, node: GraphNode, name: str) -> None:
+        name = self.prefix + checked_name(name)
+        holder = self.nodes.get(name, node)
+        if holder is not node:
+            if holder.is_named:
+                raise ValueError(
+                    f"the name {name!r} already belongs to {holder!r}; "
+                    "choose another, or build inside `with graph.scope(...)`"
+                )
+            self._set(holder, self._unused(name), is_named=False)
+        self._set(node, name, is_named=True)
+
+    def give_automatic(self, node: GraphNode, stem: str) -> None:
+        self._set(node, self._unused(self.prefix + stem), is_named=False)
+
+    def _unused(self, stem: str) -> str:
+        name, suffix = stem, self._next_suffix.get(stem, 1)
+        while name in self.nodes:
+            name, suffix = f"{stem}_{suffix}", suffix + 1
+        self._next_suffix[stem] = suffix
+        return name
+
+    def _set(self, node: GraphNode, name: str, is_named: bool) -> None:
+        if hasattr(node, "_name"):
+            del self.nodes[node._name]
+        node._name, node.is_named = name, is_named
+        self.nodes[name] = node
+
+
+def checked_name(name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"a name must be a string, but got a {type(name).__name__}; the name is the first argument")
+    if not name:
+        raise ValueError("a name cannot be empty")
+    return str(name)
+
+
+def listing(names: Collection[str]) -> str:
+    """A few names for an error message."""
+    shown = ", ".join(map(repr, itertools.islice(names, MAX_LISTED))) or "none"
+    return shown if len(names) <= MAX_LISTED else f"{shown} and {len(names) - MAX_LISTED} more"
+
+
+def suggestion(name: str, names: Collection[str]) -> str:
+    searched = list(itertools.islice(names, MAX_SEARCHED))
+    close = [other for other in searched if other.endswith(f"/{name}")] or difflib.get_close_matches(name, searched, 1)
+    return f"did you mean {close[0]!r}? " if close else ""

@@ -1,0 +1,87 @@
+"""Finding a graph's unknown sizes from the shapes of its feeds, and putting them into ops."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from stridewise.core.dims import Dim, Shape, Size, substitute
+from stridewise.graph.nodes import GraphNode
+
+
+def symbol_name(size: Size) -> str | None:
+    """The name of a size that is one bare symbol."""
+    match size:
+        case Dim(terms=(((factor,), 1),)) if factor.kind == "symbol":
+            return factor.text
+    return None
+
+
+def symbols_in(size: Size) -> Iterator[str]:
+    for monomial, _ in size.terms if isinstance(size, Dim) else ():
+        for factor in monomial:
+            if factor.kind == "symbol":
+                yield factor.text
+            for operand in factor.operands:
+                yield from symbols_in(operand)
+
+
+def bind_sizes(shapes: Mapping[GraphNode, Shape]) -> dict[str, Size]:
+    """The value of each symbol, from the shapes fed to placeholders. A shape that does not fit is an error."""
+    sizes: dict[str, Size] = {}
+    source: dict[str, GraphNode] = {}
+    for node, shape in shapes.items():
+        if len(shape) != node.ndim:
+            fix = "add the batch axis, as in array[None]" if _fits(node.shape[1:], shape) else "reshape the array"
+            raise _misshapen(node, shape, f"that is {node.ndim} axes, not {len(shape)}; {fix}")
+        for declared, size in zip(node.shape, shape, strict=True):
+            if (name := symbol_name(declared)) and name not in sizes:
+                sizes[name], source[name] = size, node
+    for node, shape in shapes.items():
+        for axis, (declared, size) in enumerate(zip(node.shape, shape, strict=True)):
+            expected = substitute(declared, sizes)
+            if isinstance(expected, int) and expected != size:
+                setters = sorted({repr(source[name].name) for name in symbols_in(declared) if name in source})
+                fix = (
+                    f", to agree with the feed for {' and '.join(setters)}"
+                    if setters
+                    else "; reshape or transpose the array, or declare that axis as None"
+                )
+                raise _misshapen(node, shape, f"axis {axis} must be {expected}, not {size}{fix}")
+    return sizes
+
+
+class Substitution:
+    """Replaces the sizes inside ops, shapes and whatever they nest, noting the symbols that have no value."""
+
+    def __init__(self, sizes: Mapping[str, Size]) -> None:
+        self.sizes = sizes
+        self.unbound: set[str] = set()
+        self._known: dict[Dim, Size] = {}
+
+    def __call__(self, value: Any) -> Any:
+        """`value` itself where it holds no unknown size."""
+        if isinstance(value, Dim):
+            if (size := self._known.get(value)) is None:
+                size = self._known[value] = substitute(value, self.sizes)
+            self.unbound.update(symbols_in(size))
+            return size
+        if isinstance(value, tuple):
+            items = [item if type(item) is int else self(item) for item in value]
+            if all(new is old for new, old in zip(items, value, strict=True)):
+                return value
+            return getattr(value, "_make", tuple)(items)
+        if hasattr(value, "__dataclass_fields__"):
+            fields = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+            changes = {name: new for name, old in fields if (new := self(old)) is not old}
+            return dataclasses.replace(value, **changes) if changes else value
+        return value
+
+
+def _fits(declared: Shape, shape: Shape) -> bool:
+    return len(declared) == len(shape) and all(
+        isinstance(a, Dim) or a == b for a, b in zip(declared, shape, strict=True)
+    )
+
+
+def _misshapen(node: GraphNode, shape: Shape, reason: str) -> ValueError:
+    return ValueError(f"the feed for {node.name!r} has shape {shape}, but the placeholder is {node.shape}: {reason}")

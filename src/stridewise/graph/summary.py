@@ -1,0 +1,117 @@
+"""A graph as a table, for a terminal or a notebook."""
+
+import html
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from stridewise.core.dims import Shape, known
+from stridewise.core.node import Call
+from stridewise.graph.mode import ancestors
+from stridewise.graph.nodes import GraphNode
+from stridewise.graph.sizes import Substitution, bind_sizes, symbol_name
+
+HEADINGS = ("name", "op", "shape", "dtype", "parameters", "flops", "inputs")
+NUMERIC = ("parameters", "flops")
+MAX_HTML_ROWS = 1000
+MAX_PADDED_WIDTH = 48  # One very long cell must not widen every row.
+
+
+class Summary(str):
+    """The table as text, which also shows itself as a table at a prompt and in a notebook."""
+
+    rows: Sequence[Sequence[str]]
+    totals: Sequence[str]
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[str]], totals: Sequence[str]) -> Self:
+        widths = [min(max(map(len, column)), MAX_PADDED_WIDTH) for column in zip(HEADINGS, *rows, strict=True)]
+        aligners = [str.rjust if heading in NUMERIC else str.ljust for heading in HEADINGS]
+        lines = [
+            "  ".join(align(cell, width) for align, cell, width in zip(aligners, row, widths, strict=True)).rstrip()
+            for row in (HEADINGS, ["-" * width for width in widths], *rows)
+        ]
+        summary = cls("\n".join([*lines, "", *totals]))
+        summary.rows, summary.totals = rows, totals
+        return summary
+
+    __repr__ = str.__str__
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, row: Sequence[str]) -> str:
+            sides = ("right" if heading in NUMERIC else "left" for heading in HEADINGS)
+            cells = zip(sides, map(html.escape, row), strict=True)
+            return (
+                "<tr>" + "".join(f'<{tag} style="text-align:{side}">{text}</{tag}>' for side, text in cells) + "</tr>"
+            )
+
+        hidden = len(self.rows) - MAX_HTML_ROWS
+        notes = [*([f"{hidden:,} more rows; print(graph.summary()) shows all"] if hidden > 0 else []), *self.totals]
+        body = "\n".join(line("td", row) for row in self.rows[:MAX_HTML_ROWS])
+        footer = "<br>".join(map(html.escape, notes))
+        return f"<table><thead>{line('th', HEADINGS)}</thead><tbody>\n{body}\n</tbody></table>\n<p>{footer}</p>"
+
+
+def summarise(
+    calls: Sequence[Call], shapes: Mapping[GraphNode, Shape], ends: Sequence[GraphNode], training: bool
+) -> Summary:
+    """The table of `calls`. The total counts the flops that `ends` need, for a batch of 1 unless `shapes` says more."""
+    nodes: list[GraphNode] = [node for call in calls for node in call.results]
+    given = bind_sizes(shapes)
+    batches = (symbol_name(node.shape[0]) for node in nodes if node.kind == "placeholder" and node.ndim)
+    assumed = {name: 1 for name in batches if name and name not in given}
+    with_given, with_all = Substitution(given), Substitution(assumed | given)
+    flops = {call: _flops(call, with_all) for call in calls if call.op is not None}
+    read = {node for call in calls for node in call.inputs}
+
+    def row(node: GraphNode) -> list[str]:
+        count = flops.get(node.call, 0) if node.index == 0 else 0
+        cells = (
+            node.name,
+            node.call.op.name if node.call.op else node.kind,
+            str(with_given(node.shape)),
+            str(node.dtype),
+            f"{node.size:,}" if node.kind == "variable" else "",
+            "?" if count is None else f"{count:,}" if count else "",
+            ", ".join(
+                f"{source.value.item():g}" if _is_literal(source) else source.name for source in node.call.inputs
+            ),
+        )
+        return [printable(cell) for cell in cells]
+
+    elements: Counter[str] = Counter()
+    for node in nodes:
+        if node.cell is not None and not _is_literal(node):
+            elements[node.kind] += math.prod(known(node.shape))
+    counts = [flops[call] for call in ancestors(ends, training) if call in flops]
+    if None in counts:
+        cost = "flops: unknown until sizes are given, as in summary({name: shape})"
+    else:
+        where = " with " + ", ".join(f"{name} = 1" for name in assumed) if assumed else ""
+        cost = f"flops: {sum(count or 0 for count in counts):,}{printable(where)}"
+    totals = [
+        f"nodes: {len(nodes):,}; ops: {len(flops):,}; mode: {'training' if training else 'inference'}",
+        f"parameters: {elements['variable']:,} trainable, {elements['constant'] + elements['state']:,} other",
+        cost,
+    ]
+    return Summary.of([row(node) for node in nodes if not (_is_literal(node) and node in read)], totals)
+
+
+def printable(text: str) -> str:
+    """`text` with escapes in place of the characters that a terminal would act on."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _is_literal(node: GraphNode) -> bool:
+    """Whether `node` is a number written in an expression, which the table shows in its reader's row."""
+    return node.kind == "constant" and not node.is_named and node.ndim == 0
+
+
+def _flops(call: Call, substitution: Substitution) -> int | None:
+    substitution.unbound.clear()
+    op, specs = substitution(call.op), [substitution(node.spec) for node in call.inputs]
+    try:
+        return None if substitution.unbound else op.flops(*specs)
+    except ValueError:
+        return None  # The op cannot run on the assumed batch of 1.

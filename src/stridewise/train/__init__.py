@@ -1,0 +1,1 @@
+"""Training a graph: layers, optimisers, `fit`, checkpoints and MPI."""
