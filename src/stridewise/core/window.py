@@ -89,22 +89,11 @@ class Window:
         """The cells before and after each axis of an input of `size`, without any ceil-mode overhang."""
         if not isinstance(self.padding, str):
             return self.padding
-        pairs = []
-        for n, span, stride in zip(size, self.span, self.stride, strict=True):
-            total = (ceil_div(n, stride) - 1) * stride + span - n
-            surplus = maximum(total, 0)
-            before = (surplus + 1) // 2 if self.padding == "same_lower" else surplus // 2
-            if self.padding == "same_signed":
-                before, surplus = before - (surplus - total) // 2, total
-            pairs.append((before, surplus - before))
-        return tuple(pairs)
+        return tuple(map(self._split, self._overhang(size, self._counts(size))))
 
     def output(self, size: Shape, op: str = "window") -> Shape:
         """The number of windows along each axis of an input of `size`."""
-        if isinstance(self.padding, str):
-            counts = [ceil_div(n, stride) for n, stride in zip(size, self.stride, strict=True)]
-        else:
-            counts = list(map(self._count, size, self.span, self.stride, self.padding))
+        counts = self._counts(size)
         for axis, count in enumerate(counts):
             if isinstance(count, int) and count < 1:
                 raise ValueError(
@@ -112,7 +101,33 @@ class Window:
                     f"{self.pads(size)[axis]}, but kernel {self.kernel[axis]} at dilation {self.dilation[axis]} spans "
                     f"{self.span[axis]}; add padding, use a smaller kernel, or check channels_last"
                 )
-        return tuple(counts)
+        return counts
+
+    def fitted(self, size: Shape, out: Shape) -> Window:
+        """This window with its end padded or cut, so that an input of `size` holds exactly `out` windows."""
+        if self._counts(size) == out:
+            return self
+        totals = self._overhang(size, out)
+        pairs = map(self._split, totals) if isinstance(self.padding, str) else self.padding
+        padding = tuple((before, total - before) for (before, _), total in zip(pairs, totals, strict=True))
+        return Window(self.kernel, self.stride, self.dilation, padding)
+
+    def _overhang(self, size: Shape, out: Shape) -> Shape:
+        """By how many cells `out` windows are longer than the input."""
+        axes = zip(size, out, self.span, self.stride, strict=True)
+        return tuple((count - 1) * stride + span - n for n, count, span, stride in axes)
+
+    def _split(self, total: Size) -> tuple[Size, Size]:
+        surplus = maximum(total, 0)
+        before = (surplus + 1) // 2 if self.padding == "same_lower" else surplus // 2
+        if self.padding == "same_signed":
+            before, surplus = before - (surplus - total) // 2, total
+        return before, surplus - before
+
+    def _counts(self, size: Shape) -> Shape:
+        if isinstance(self.padding, str):
+            return tuple(ceil_div(n, stride) for n, stride in zip(size, self.stride, strict=True))
+        return tuple(map(self._count, size, self.span, self.stride, self.padding))
 
     def _count(self, n: Size, span: int, stride: int, pair: tuple[Size, Size]) -> Size:
         slack = n + pair[0] + pair[1] - span
