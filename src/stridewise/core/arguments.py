@@ -100,6 +100,14 @@ def parsed_once(parse: Parser) -> Parser:
             return remembered(*arguments)
         except TypeError:
             pass  # Lists and arrays cannot be keys. A real TypeError is raised again below.
+        try:
+            return remembered(*map(_without_lists, arguments))
+        except TypeError:
+            pass
         return parse(*arguments)
 
     return cast(Parser, lookup)
+
+
+def _without_lists(value: Any) -> Any:
+    return tuple(map(_without_lists, value)) if type(value) in (list, tuple) else value
