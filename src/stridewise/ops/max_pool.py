@@ -16,17 +16,23 @@ from stridewise.core.op import Op, as_tuple, register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
 from stridewise.core.window import Bins, PaddingArgument, Window
+from stridewise.ops.max_indices import PaddedIndices
 from stridewise.ops.pooling import PoolOp, parse_bins, parse_window
 from stridewise.ops.unpool import Unpool
 
 
 @register("max_pool")
 class MaxPool(PoolOp):
-    """x -> y, or (y, indices). `indices` is "int64", or "compact" for the narrowest type that holds them."""
+    """x -> y, or (y, indices). `indices` is "int64", or "compact" for the narrowest type that holds them.
+
+    With `padding_ties`, padding counts as cells of -inf when the gradient goes to the first maximum, so a
+    window that starts in padding and holds only -inf passes none.
+    """
 
     window: Window | Bins
     channels_last: bool = False
     indices: str | None = None
+    padding_ties: bool = False
 
     def infer(self, x: Spec) -> Spec | tuple[Spec, ...]:
         y = Spec(self.pooled_shape(x.shape), x.dtype)
@@ -44,8 +50,11 @@ class MaxPool(PoolOp):
         return self if self.indices else replace(self, indices="compact")
 
     def grad(self, wanted: Sequence[bool], dy: Any, y: Any, x: Value) -> list[Value | None]:
-        dy, indices = (dy[0], y[1]) if self.indices else (dy, self.for_gradient()(x)[1])
-        return [Unpool(self.space(x.shape), self.channels_last, "add", self.window)(dy, indices)]
+        dy, (y, indices) = (dy[0], y) if self.indices else (dy, self.for_gradient()(x))
+        size = self.space(x.shape)
+        if self.padding_ties:
+            indices = PaddedIndices(self.window, size, self.channels_last)(indices, y)
+        return [Unpool(size, self.channels_last, "add", self.window)(dy, indices)]
 
     def flops(self, x: Spec) -> int:
         return self.window_flops(x)
