@@ -83,7 +83,7 @@ class Resample(Op):
         return FunctionKernel(run)
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
-        attributes = {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
+        attributes = {field.name: getattr(self, field.name) for field in fields(self)}
         attributes["size"] = tuple(x.shape[axis] for axis in self.axes)
         return [(Resample if self.is_adjoint else ResampleGrad)(**attributes)(dy)]
 

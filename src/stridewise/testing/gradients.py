@@ -1,0 +1,201 @@
+"""Checking a function's gradients against finite differences."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stridewise.core import arguments
+from stridewise.core.dtypes import FLOAT64, is_float, native_order
+from stridewise.core.node import Value
+from stridewise.core.values import as_value
+from stridewise.graph.transforms import vjp
+from stridewise.graph.trees import flatten
+from stridewise.testing.differences import Differences, Floats, random_weights
+
+_NAME = "check_gradients"
+
+# Each kink costs several calls. Past this many in one argument, the rest is judged at a nearby point only.
+_MOST_KINKS = 32
+
+# Float arrays in, float arrays out.
+Function = Callable[..., list[Value]]
+
+
+class GradientReport(NamedTuple):
+    """How many elements were confirmed, and how many kinks were met, over all orders."""
+
+    checked: int
+    kinks: int
+
+
+class Argument(NamedTuple):
+    name: str
+    value: Floats
+    elements: NDArray[np.intp]  # The flat positions to check.
+
+
+def check_gradients(
+    f: Callable[..., Any],
+    *arrays: Any,
+    order: int = 1,
+    masks: Sequence[Any] | None = None,
+    samples: int | None = None,
+    seed: int = 0,
+    eps: float = 1e-5,
+    rtol: float = 1e-5,
+    atol: float = 1e-7,
+) -> GradientReport:
+    """Compare the gradients of `f` at `arrays` with finite differences; raise AssertionError if one is wrong.
+
+    Floats are checked in float64, in the layout given; integer arguments are held fixed. Arguments and
+    results may be nested in dicts, lists and tuples. `order=2` also checks the gradient's own gradient.
+    `masks` has an entry per argument: None for all of it, or bools that broadcast to it and are true
+    where to check. `samples` checks at most so many random elements of each array.
+
+    At a kink, such as a tie or ReLU at zero, any finite gradient passes, and the check is run
+    again at a nearby point, where a wrong rule cannot hide.
+    """
+    order = arguments.integer(_NAME, "order", order)
+    check = Check(np.random.default_rng(seed), samples, eps, rtol, atol)
+    if masks is not None and len(masks) != len(arrays):
+        raise ValueError(f"{_NAME}: masks has {len(masks)} entries, but needs one per argument, so {len(arrays)}")
+    leaves, structure = flatten(arrays)
+    values = [as_value(_NAME, "an argument", leaf) for leaf in leaves]
+    names = [path for i, tree in enumerate(structure.children) for path in tree.paths(f"argument {i}")]
+    chosen = structure.leaves_of(masks, _NAME, "masks")
+    varied = [i for i, value in enumerate(values) if is_float(value.dtype)]
+
+    def function(*floats: Value) -> list[Value]:
+        given = dict(zip(varied, floats, strict=True))
+        results = flatten(f(*structure.build(given.get(i, leaf) for i, leaf in enumerate(leaves))))[0]
+        results = [as_value(_NAME, "the function's result", result) for result in results]
+        return [result for result in results if is_float(result.dtype)]
+
+    return check.run(function, [check.argument(names[i], values[i], chosen[i]) for i in varied], order)
+
+
+@dataclass
+class Check:
+    """The settings of one gradient check, and its source of randomness."""
+
+    rng: np.random.Generator
+    samples: int | None = None
+    eps: float = 1e-5
+    rtol: float = 1e-5
+    atol: float = 1e-7
+
+    def __post_init__(self) -> None:
+        if self.samples is not None:
+            arguments.integer(_NAME, "samples", self.samples)
+        eps, rtol, atol = (arguments.real(_NAME, name, getattr(self, name)) for name in ("eps", "rtol", "atol"))
+        if not (eps > 0 and rtol >= 0 and atol >= 0):
+            raise ValueError(f"{_NAME}: eps must be above 0, and rtol and atol not below it: got {eps}, {rtol}, {atol}")
+
+    def argument(self, name: str, value: Any, mask: Any = None) -> Argument:
+        value = value if native_order(value.dtype) == FLOAT64 else value.astype(FLOAT64)
+        try:
+            chosen = np.broadcast_to(np.asarray(True if mask is None else mask, bool), value.shape)
+        except ValueError:
+            raise ValueError(f"{_NAME}: {name} has shape {value.shape}, but its mask {np.shape(mask)}") from None
+        elements = np.flatnonzero(chosen & np.isfinite(value))
+        if self.samples is not None and self.samples < len(elements):
+            elements = np.sort(self.rng.choice(elements, self.samples, replace=False))
+        return Argument(name, value, elements)
+
+    def run(self, function: Function, inputs: list[Argument], order: int) -> GradientReport:
+        if not any(len(argument.elements) for argument in inputs):
+            raise ValueError(f"{_NAME}: there is nothing to check: no argument has a finite, unmasked float")
+        reports = []
+        with np.errstate(all="ignore"):
+            for level in range(1, order + 1):
+                what = "gradient" if level == 1 else f"gradient of order {level}"
+                cotangents = self._cotangents(function(*_values(inputs)))
+                reports.append(self._one_order(function, inputs, cotangents, what))
+                function = functools.partial(_gradients, function, len(inputs))
+                inputs = inputs + [self.argument(f"cotangent {i}", dy, dy != 0) for i, dy in enumerate(cotangents)]
+        return GradientReport(*map(sum, zip(*reports, strict=True)))
+
+    def _one_order(
+        self, function: Function, inputs: list[Argument], cotangents: list[Floats], what: str
+    ) -> GradientReport:
+        report = self._compare(function, inputs, cotangents, what)
+        if not report.kinks:
+            return report
+        nearby = self._compare(function, self._nudged(function, inputs), cotangents, f"{what}, just off a kink,")
+        if not nearby.checked or nearby.kinks >= _MOST_KINKS:
+            raise AssertionError(
+                f"the {what} cannot be judged: the function is not smooth at this point nor near it; "
+                "does it round, draw random numbers, or compute in less than float64?"
+            )
+        return GradientReport(max(report.checked, nearby.checked), report.kinks)
+
+    def _compare(
+        self, function: Function, inputs: list[Argument], cotangents: list[Floats], what: str
+    ) -> GradientReport:
+        values = _values(inputs)
+        gradients = _gradients(function, len(values), *values, *cotangents)
+        y, dy = _joined(function(*values)), _joined(cotangents)
+        checked = kinks = 0
+        for position, ((name, value, elements), gradient) in enumerate(zip(inputs, gradients, strict=True)):
+            varied = functools.partial(_with_argument, function, values, position)
+            differences = Differences(varied, np.array(value, FLOAT64), y, dy, self.eps, self.rtol, self.atol)
+            limit = kinks + _MOST_KINKS
+            for verdict, group, numeric in differences.judge(gradient, elements, self.rng):
+                if verdict == "wrong":
+                    index = tuple(map(int, np.unravel_index(group[0], value.shape)))
+                    raise AssertionError(
+                        f"wrong {what} for {name} at element {index}, which holds {value[index]:.9g}: "
+                        f"the pullback gives {gradient[index]:.9g}, but finite differences give {numeric:.9g}"
+                    )
+                checked += len(group) * (verdict == "right")
+                kinks += verdict == "kink"
+                if kinks == limit:
+                    break
+        return GradientReport(checked, kinks)
+
+    def _cotangents(self, results: list[Floats]) -> list[Floats]:
+        """Random and not contiguous, and zero where a result is not finite, as a window of padding's maximum is."""
+        if narrow := [result.dtype for result in results if native_order(result.dtype) != FLOAT64]:
+            raise ValueError(f"{_NAME}: the function returns {narrow[0]} for float64, too coarse for differences")
+        if not any(np.isfinite(result).any() for result in results):
+            raise ValueError(f"{_NAME}: there is nothing to check: the function returns no finite float")
+        cotangents = []
+        for result in results:
+            dy = random_weights(self.rng, 2 * result.size)[::-2].reshape(result.shape[::-1]).T
+            np.copyto(dy, 0, where=~np.isfinite(result))
+            cotangents.append(dy)
+        return cotangents
+
+    def _nudged(self, function: Function, inputs: list[Argument]) -> list[Argument]:
+        """A nearby point without ties, moved to one side only if that keeps it inside the function's domain."""
+        finite = np.isfinite(_joined(function(*_values(inputs))))
+        for shape_of_move in (np.positive, np.abs, lambda move: -np.abs(move)):
+            nudged = []
+            for name, value, elements in inputs:
+                moved = value.astype(FLOAT64, order="K")
+                moved.flat[elements] += 100 * self.eps * shape_of_move(random_weights(self.rng, len(elements)))
+                nudged.append(Argument(name, moved, elements))
+            if np.isfinite(_joined(function(*_values(nudged))))[finite].all():
+                break
+        return nudged
+
+
+def _values(inputs: list[Argument]) -> list[Floats]:
+    return [argument.value for argument in inputs]
+
+
+def _gradients(function: Function, count: int, *values: Value) -> list[Value]:
+    """The gradients for the first `count` values, which the function takes; the rest are its cotangents."""
+    return list(vjp(function, *values[:count])[1](list(values[count:])))
+
+
+def _with_argument(function: Function, values: list[Floats], position: int, value: Floats) -> Floats:
+    return _joined(function(*values[:position], value, *values[position + 1 :]))
+
+
+def _joined(arrays: Sequence[Floats]) -> Floats:
+    return np.concatenate([np.ravel(array) for array in arrays], dtype=FLOAT64)
