@@ -14,7 +14,7 @@ from stridewise.ops.pooling import output_size
 from stridewise.ops.resample import upsample
 from stridewise.ops.response_norm import local_response_norm
 from stridewise.ops.unpool import max_unpool
-from stridewise.train.graph import Graph
+from stridewise.train.graph import Graph, load
 
 __version__ = "0.1.0"
 
@@ -33,6 +33,7 @@ __all__ = [
     "grey_erosion",
     "im2col",
     "jit",
+    "load",
     "local_response_norm",
     "lp_pool",
     "max_pool",

@@ -46,3 +46,7 @@ def cast(what: str, array: Array, dtype: DType) -> Array:
 def private_copy(what: str, array: Array, dtype: DType) -> Array:
     converted = cast(what, array, dtype)
     return converted.copy(order="C") if converted is array or not converted.flags.c_contiguous else converted
+
+
+def to_host(array: Array) -> Array:
+    return np.asarray(array) if isinstance(array, np.ndarray | np.generic) else array.get()

@@ -26,7 +26,8 @@ class Structure(NamedTuple):
         children = [child._build(leaves) for child in self.children]
         if issubclass(self.kind, Mapping):
             return self.kind(zip(self.keys, children, strict=True))  # type: ignore[call-arg]
-        return getattr(self.kind, "_make", self.kind)(children)
+        make: Any = getattr(self.kind, "_make", self.kind)  # A named tuple's constructor takes no list.
+        return make(children)
 
     def paths(self, name: str) -> list[str]:
         """How a user would spell each leaf of a tree called `name`."""

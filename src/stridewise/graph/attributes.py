@@ -1,0 +1,145 @@
+"""Ops as JSON: the registered name, and the fields of the dataclass."""
+
+import dataclasses
+import functools
+import math
+import types
+import typing
+from typing import Any, Literal
+
+import numpy as np
+
+from stridewise.core.dims import Dim, Factor, Size, maximum, product, symbol
+from stridewise.core.op import OPS, Op
+from stridewise.core.window import Window
+from stridewise.graph.conversion import as_dtype
+
+
+def encode_op(op: Op) -> dict[str, Any]:
+    return {"name": op.name, "attributes": _encode_fields(op)}
+
+
+def decode_op(entry: dict[str, Any]) -> Op:
+    if entry["name"] not in OPS:
+        raise ValueError(
+            f"it uses the op {entry['name']!r}, which is unknown; import the module that defines it, "
+            "or upgrade stridewise if a newer version wrote the file"
+        )
+    cls = OPS[entry["name"]]
+    return _decode_fields(cls, entry["attributes"], _records_in(cls))
+
+
+def encode(value: Any) -> Any:
+    """An attribute or a shape in JSON's types. Lists are tuples, and objects are all that JSON lacks."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, np.dtype):
+        return {"dtype": value.name}
+    if isinstance(value, Dim):
+        return {"size": [[count, *map(_encode_factor, monomial)] for monomial, count in value.terms]}
+    if _is_record(type(value)):
+        return {"record": type(value).__name__, "fields": _encode_fields(value)}
+    if isinstance(value, tuple):
+        return [encode(item) for item in value]
+    raise TypeError(f"an op's attribute of type {type(value).__name__} cannot be saved")
+
+
+def decode(value: Any, records: dict[str, type]) -> Any:
+    """The inverse of `encode`. It constructs no class but those in `records`."""
+    match value:
+        case list():
+            return tuple(decode(item, records) for item in value)
+        case {"float": "inf" | "-inf" | "nan" as text}:
+            return float(text)
+        case {"dtype": str(name)}:
+            return as_dtype("load", name)
+        case {"size": list(terms)}:
+            return sum(_size(count) * product(map(_decode_factor, factors)) for count, *factors in terms)
+        case {"record": str(name), "fields": dict(fields)} if name in records:
+            return _decode_fields(records[name], fields, records)
+        case dict():
+            raise ValueError(f"{value} is not an attribute")
+    return value
+
+
+def _encode_factor(factor: Factor) -> Any:
+    return factor.text if factor.kind == "symbol" else {factor.kind: encode(factor.operands)}
+
+
+def _decode_factor(factor: Any) -> Size:
+    match factor:
+        case str():
+            return symbol(factor)
+        case {"floordiv": [dividend, divisor]}:
+            return _size(dividend) // _size(divisor)
+        case {"max": [_, *_] as operands}:
+            return maximum(*map(_size, operands))
+    raise ValueError(f"{factor} is not part of a size")
+
+
+def _size(encoded: Any) -> Size:
+    size = decode(encoded, {})
+    if not isinstance(size, int | Dim):
+        raise ValueError(f"{encoded} is not a size")
+    return size
+
+
+def _is_record(cls: Any) -> bool:
+    return isinstance(cls, type) and (dataclasses.is_dataclass(cls) or hasattr(cls, "_fields"))
+
+
+@functools.cache
+def _field_types(cls: Any) -> dict[str, Any]:
+    names = cls._fields if hasattr(cls, "_fields") else [field.name for field in dataclasses.fields(cls)]
+    hints = typing.get_type_hints(cls)
+    return {name: hints.get(name, Any) for name in names}
+
+
+def _records_in(cls: type) -> dict[str, type]:
+    """The dataclasses and named tuples that the annotations of `cls` mention, at any depth."""
+    found: dict[str, type] = {}
+    pending = list(_field_types(cls).values())
+    while pending:
+        hint = pending.pop()
+        pending += typing.get_args(hint)
+        if _is_record(hint) and hint is not Dim and hint.__name__ not in found:
+            found[hint.__name__] = hint
+            pending += _field_types(hint).values()
+    return found
+
+
+def _encode_fields(record: Any) -> dict[str, Any]:
+    cls: type = type(record)
+    return {name: encode(getattr(record, name)) for name in _field_types(cls)}
+
+
+def _decode_fields(cls: type, encoded: dict[str, Any], records: dict[str, type]) -> Any:
+    fields = {name: decode(value, records) for name, value in encoded.items()}
+    for name, value in fields.items():
+        if name not in _field_types(cls) or not _conforms(value, _field_types(cls)[name]):
+            raise ValueError(f"{cls.__name__} cannot have {name}={value!r}")
+    record = cls(**fields)
+    # Shape rules trust a window, since the public functions have checked theirs.
+    if isinstance(record, Window) and min((*record.kernel, *record.stride, *record.dilation), default=1) < 1:
+        raise ValueError(f"{record} has a kernel, stride or dilation below 1")
+    return record
+
+
+def _conforms(value: Any, hint: Any) -> bool:
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return any(_conforms(value, part) for part in parts)
+    if origin is Literal:
+        return value in parts
+    if origin is tuple:
+        if not isinstance(value, tuple):
+            return False
+        parts = parts[:1] * len(value) if parts[-1:] == (...,) else parts
+        return len(parts) == len(value) and all(map(_conforms, value, parts))
+    if hint is float:
+        return isinstance(value, int | float)
+    return hint is Any or not isinstance(origin or hint, type) or isinstance(value, origin or hint)

@@ -1,0 +1,162 @@
+"""A graph in one safetensors file. docs/file-format.md describes it."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from stridewise.core.backend import Array
+from stridewise.core.dims import Dim
+from stridewise.core.dtypes import is_float
+from stridewise.core.op import Op, as_tuple
+from stridewise.core.spec import Spec
+from stridewise.graph.attributes import decode, decode_op, encode, encode_op
+from stridewise.graph.base import BaseGraph
+from stridewise.graph.cell import Cell
+from stridewise.graph.conversion import as_dtype
+from stridewise.graph.files import FilePath, read_tensors, write_tensors
+from stridewise.graph.nodes import GraphNode
+
+FORMAT = "stridewise"
+FORMAT_VERSION = 1
+
+
+class Attachment(NamedTuple):
+    """What a checkpoint keeps beside the graph."""
+
+    facts: dict[str, Any]  # In JSON's types.
+    arrays: dict[str, Array]
+
+
+def save_graph(graph: BaseGraph, path: FilePath, attachment: Attachment | None = None) -> None:
+    tensors: dict[str, Array] = {}
+    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "graph": _json(describe(graph, tensors))}
+    if attachment is not None:
+        keys = {name: _add_tensor(tensors, f"checkpoint/{name}", array) for name, array in attachment.arrays.items()}
+        metadata["checkpoint"] = _json({"facts": attachment.facts, "tensors": keys})
+    write_tensors(path, tensors, metadata)
+
+
+def load_graph(graph: BaseGraph, path: FilePath) -> Attachment | None:
+    """Fill the empty `graph` from a file."""
+    tensors, metadata = read_tensors(path)
+    if metadata.get("format") != FORMAT:
+        raise ValueError(
+            f"{os.fspath(path)} is not a stridewise graph: it is a foreign safetensors file, with arrays but no "
+            "structure; read those with safetensors.numpy.load_file, and give them to Graph.variable"
+        )
+    with checking(path):
+        if (version := int(metadata["format_version"])) < 1:
+            raise ValueError(f"there is no format version {version}")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{os.fspath(path)} is from a newer stridewise: its format version is {version}, and this release "
+            f"reads up to {FORMAT_VERSION}; upgrade stridewise"
+        )
+    with checking(path):
+        rebuild(graph, json.loads(metadata["graph"]), tensors)
+        if "checkpoint" not in metadata:
+            return None
+        checkpoint = json.loads(metadata["checkpoint"])
+        return Attachment(checkpoint["facts"], {name: tensors[key] for name, key in checkpoint["tensors"].items()})
+
+
+@contextmanager
+def checking(path: FilePath) -> Iterator[None]:
+    """Report whatever goes wrong in making sense of a file's contents as that file's fault."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        reason = f"it lacks {error}" if type(error) is KeyError else error
+        raise ValueError(f"{os.fspath(path)} is inconsistent: {reason}") from error
+
+
+def describe(graph: BaseGraph, tensors: dict[str, Array]) -> dict[str, Any]:
+    """The structure of `graph` in JSON's types. Its arrays are added to `tensors`."""
+    numbers = {node: number for number, node in enumerate(graph.nodes.values())}
+    op_numbers: dict[str, int] = {}  # By text, since equal ops can differ: 0.0 == -0.0.
+    entries = []
+    for call in graph.calls:
+        if call.op is None:
+            entries.append(_describe_leaf(call.results[0], tensors))
+        else:
+            op = op_numbers.setdefault(_json(encode_op(call.op)), len(op_numbers))
+            inputs = [numbers[node] for node in call.inputs]
+            entries.append({"op": op, "inputs": inputs, "names": [node.name for node in call.results]})
+    return {
+        "ops": [json.loads(text) for text in op_numbers],
+        "nodes": entries,
+        "named": [number for node, number in numbers.items() if node.is_named],
+        "outputs": [numbers[node] for node in graph.outputs],
+        "updates": [[numbers[node] for node in update] for update in graph.updates],
+        "training": bool(graph.training),
+    }
+
+
+def rebuild(graph: BaseGraph, structure: dict[str, Any], tensors: dict[str, Array]) -> None:
+    """Fill the empty `graph` from what `describe` gave. Recording each op again checks it."""
+    ops: list[Op] = [decode_op(entry) for entry in structure["ops"]]
+    nodes: list[GraphNode] = []
+    for entry in structure["nodes"]:
+        if "op" not in entry:
+            nodes.append(_rebuild_leaf(graph, entry, tensors))
+            continue
+        try:
+            (op,) = _pick(ops, [entry["op"]], "op")
+            results = as_tuple(graph.record(op, _pick(nodes, entry["inputs"], "earlier node")))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"node {entry['names'][0]!r}: {error}") from error
+        if len(results) != len(entry["names"]):
+            raise ValueError(f"{op.name} has {len(results)} results, but its names are {entry['names']}")
+        nodes += map(GraphNode.named, results, entry["names"])
+    for node in set(nodes).difference(_pick(nodes, structure["named"], "node")):
+        node.is_named = False
+    graph.outputs = _pick(nodes, structure["outputs"], "node")
+    for update in structure["updates"]:
+        state, value, trigger = _pick(nodes, update, "node")
+        graph.update(state, value, after=trigger)
+    graph.training = structure["training"] is True
+
+
+def _describe_leaf(node: GraphNode, tensors: dict[str, Array]) -> dict[str, Any]:
+    entry = {"kind": node.kind, "name": node.name, "dtype": node.dtype.name, "shape": encode(node.shape)}
+    if node.cell is not None and (key := _add_tensor(tensors, node.name, node.cell.array)) != node.name:
+        entry["tensor"] = key
+    return entry
+
+
+def _rebuild_leaf(graph: BaseGraph, entry: dict[str, Any], tensors: dict[str, Array]) -> GraphNode:
+    kind, name = entry["kind"], entry["name"]
+    spec = Spec(decode(list(entry["shape"]), {}), as_dtype(f"node {name!r}", str(entry["dtype"])))
+    if not all(isinstance(size, Dim) or (type(size) is int and size >= 0) for size in spec.shape):
+        raise ValueError(f"node {name!r} has the shape {spec.shape}")
+    if kind == "placeholder":
+        return graph.add_leaf(kind, name, spec)
+    if kind not in ("variable", "constant", "state") or (kind == "variable" and not is_float(spec.dtype)):
+        raise ValueError(f"node {name!r} cannot be a {kind} of dtype {spec.dtype}")
+    if (array := tensors.get(entry.get("tensor", name))) is None:
+        raise ValueError(f"the tensor of {kind} {name!r} is missing")
+    if (array.shape, array.dtype) != spec:
+        raise ValueError(f"{kind} {name!r} is {spec.dtype} {spec.shape}, but its tensor is {array.dtype} {array.shape}")
+    return graph.add_leaf(kind, name, Spec(array.shape, spec.dtype), Cell(array))
+
+
+def _pick(items: list[Any], numbers: list[int], what: str) -> list[Any]:
+    for number in numbers:
+        if type(number) is not int or not 0 <= number < len(items):
+            raise ValueError(f"there is no {what} with the number {number!r}")
+    return [items[number] for number in numbers]
+
+
+def _add_tensor(tensors: dict[str, Array], name: str, array: Array) -> str:
+    """Keep `array` under a key as near to `name` as safetensors allows."""
+    key = name.encode(errors="backslashreplace").decode()
+    while key in tensors or key == "__metadata__":
+        key += "_"
+    tensors[key] = array
+    return key
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
