@@ -4,9 +4,12 @@ from stridewise.backends.cpu import show_config
 from stridewise.core.settings import config
 from stridewise.graph.jit import jit
 from stridewise.graph.transforms import grad, value_and_grad, vjp
+from stridewise.ops.activations import erf, gelu, hard_swish, log_softmax, relu, sigmoid, silu, softmax
 from stridewise.ops.avg_pool import adaptive_avg_pool, avg_pool
+from stridewise.ops.casts import stop_gradient
 from stridewise.ops.columns import col2im, im2col
 from stridewise.ops.conv import conv, conv_transpose, conv_weight_grad, separable_conv
+from stridewise.ops.gather import embedding
 from stridewise.ops.lp_pool import lp_pool
 from stridewise.ops.max_pool import adaptive_max_pool, max_pool
 from stridewise.ops.morphology import grey_dilation, grey_erosion
@@ -28,19 +31,29 @@ __all__ = [
     "conv",
     "conv_transpose",
     "conv_weight_grad",
+    "embedding",
+    "erf",
+    "gelu",
     "grad",
     "grey_dilation",
     "grey_erosion",
+    "hard_swish",
     "im2col",
     "jit",
     "load",
     "local_response_norm",
+    "log_softmax",
     "lp_pool",
     "max_pool",
     "max_unpool",
     "output_size",
+    "relu",
     "separable_conv",
     "show_config",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "stop_gradient",
     "upsample",
     "value_and_grad",
     "vjp",

@@ -71,6 +71,9 @@ class Dim:
     def __mod__(self, other: Size) -> Size:
         return self - self // other * other if isinstance(other, Dim | Integral) else NotImplemented
 
+    def __rmod__(self, other: Size) -> Size:
+        return other - other // self * self
+
     def _refuse(self, *_: Any) -> NoReturn:
         raise TypeError(
             f"the size {self} is unknown until the graph is fed, so it cannot be compared or used as a "

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -24,6 +26,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # NumPy's ufuncs and functions, and `operator.getitem`, with what each does on nodes. The ops fill it.
 NUMPY_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+# NumPy hands these to the node given as `like=`, and drops that argument on the way.
+_CREATORS = (np.arange, np.zeros, np.ones, np.full)
 
 _next_order = itertools.count().__next__
 
@@ -51,6 +56,10 @@ class Recorder(ABC):
     def lift(self, array: Value, like: Node) -> Value:
         """`array` in a form that ops can combine with the unknown sizes of `like`."""
 
+    def unwrap(self, value: Any) -> Any:
+        """What `value` stands for, if this recorder holds that; otherwise `value` itself."""
+        return value
+
 
 class Call:
     """One application of an op; a leaf has none.
@@ -66,6 +75,16 @@ class Call:
     ) -> None:
         self.op, self.inputs, self.operands, self.results = op, inputs, operands, results
         self.order = _next_order()  # Inputs are made before their readers, so this sorts topologically.
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., Value]:
+    """The method that does what NumPy's `function` does."""
+
+    def method(self: Node, *args: Any, **kwargs: Any) -> Value:
+        return _dispatch(function, (self, *args), kwargs)
+
+    method.__name__, method.__doc__ = function.__name__, f"As `numpy.{function.__name__}`."
+    return method
 
 
 class Node(NDArrayOperatorsMixin):
@@ -94,18 +113,90 @@ class Node(NDArrayOperatorsMixin):
     def size(self) -> Size:
         return product(self.spec.shape)
 
+    @property
+    def T(self) -> Value:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Value:
+        return _dispatch(np.matrix_transpose, (self,), {})
+
+    def reshape(self, *shape: Any, **options: Any) -> Value:
+        return _dispatch(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
+
+    def transpose(self, *axes: Any) -> Value:
+        return _dispatch(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
+
+    all = _method(np.all)
+    any = _method(np.any)
+    argmax = _method(np.argmax)
+    argmin = _method(np.argmin)
+    astype = _method(np.astype)
+    clip = _method(np.clip)
+    copy = _method(np.copy)
+    cumsum = _method(np.cumsum)
+    diagonal = _method(np.diagonal)
+    dot = _method(np.dot)
+    flatten = ravel = _method(np.ravel)
+    max = _method(np.max)
+    mean = _method(np.mean)
+    min = _method(np.min)
+    prod = _method(np.prod)
+    repeat = _method(np.repeat)
+    round = __round__ = _method(np.round)
+    squeeze = _method(np.squeeze)
+    std = _method(np.std)
+    sum = _method(np.sum)
+    swapaxes = _method(np.swapaxes)
+    take = _method(np.take)
+    trace = _method(np.trace)
+    var = _method(np.var)
+
+    def __getitem__(self, index: Any) -> Value:
+        return NUMPY_FUNCTIONS[operator.getitem](self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise TypeError(f"{self!r} cannot be changed in place; build a new value with np.where or np.concatenate")
+
+    def _rebind(self, other: Any) -> Any:
+        return NotImplemented  # Python then reads `a += b` as `a = a + b`.
+
+    __iadd__ = __isub__ = __imul__ = __imatmul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _rebind
+    __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _rebind
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of a node with no axes")
         return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Value]:
-        return (self[position] for position in range(len(self)))  # type: ignore[index]
+        return (self[position] for position in range(len(self)))
+
+    def __format__(self, specification: str) -> str:
+        value = unwrapped(self)
+        return format(value, specification) if specification and not isinstance(value, Node) else str(self)
+
+    def __int__(self) -> int:
+        # Rounding has no gradient to lose.
+        value = unwrapped(self)
+        return self._refuse("a number") if isinstance(value, Node) else int(value)
+
+    def __float__(self) -> float:
+        self._refuse("a number")
+
+    item = __float__
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        self._refuse("a plain array")
+
+    def _refuse(self, kind: str) -> NoReturn:
+        if isinstance(unwrapped(self), Node):
+            reason, fix = "it has no value until its graph runs", "evaluate it first"
+        else:
+            reason, fix = "its gradient would be lost", "take its value with sw.stop_gradient"
         raise TypeError(
-            f"{self!r} stands for a value that is being recorded, and turning it into a plain array would lose "
-            "that; use stridewise's ops and NumPy's functions on it directly"
+            f"{self!r} cannot become {kind}, since {reason}; use stridewise's ops and NumPy's functions on it "
+            f"directly, or {fix}"
         )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -115,13 +206,34 @@ class Node(NDArrayOperatorsMixin):
             raise TypeError(
                 f"numpy.{ufunc.__name__}: a node cannot be written into an array; write a = a + b, not a += b"
             )
-        return _implementation(ufunc)(*inputs, **options)
+        return _dispatch(ufunc, inputs, options)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
-        return _implementation(function)(*args, **kwargs)
+        return _dispatch(function, args, {**kwargs, "like": self} if function in _CREATORS else kwargs)
 
 
-def _implementation(function: Callable[..., Any]) -> Callable[..., Any]:
-    if function not in NUMPY_FUNCTIONS:
-        raise TypeError(f"{getattr(function, '__module__', 'numpy')}.{function.__name__} is not supported on nodes")
-    return NUMPY_FUNCTIONS[function]
+def unwrapped(value: Value) -> Value:
+    """`value` without any gradient's tape: an array, or a graph's node."""
+    while isinstance(value, Node) and (inner := value.recorder.unwrap(value)) is not value:
+        value = inner
+    return value
+
+
+def _dispatch(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    implementation = NUMPY_FUNCTIONS.get(function)
+    if implementation is None:
+        raise TypeError(f"{_full_name(function)} is not supported on nodes")
+    if "out" in kwargs and kwargs["out"] is None:
+        kwargs = {name: value for name, value in kwargs.items() if name != "out"}
+    try:
+        return implementation(*args, **kwargs)
+    except TypeError:
+        try:
+            inspect.signature(implementation).bind(*args, **kwargs)
+        except TypeError as mismatch:
+            raise TypeError(f"{_full_name(function)} does not take these arguments on nodes: {mismatch}") from None
+        raise
+
+
+def _full_name(function: Callable[..., Any]) -> str:
+    return f"{getattr(function, '__module__', 'numpy')}.{function.__name__}"

@@ -54,7 +54,7 @@ class Op:
         """The result, computed with the device's NumPy-like module."""
         raise NotImplementedError
 
-    def grad(self, wanted: Sequence[bool], dy: Any, y: Any, *inputs: Any) -> Sequence[Value | None]:
+    def grad(self, wanted: Sequence[bool], dy: Any, y: Any, /, *inputs: Any) -> Sequence[Value | None]:
         """One gradient per input, written in ops so that it can itself be differentiated.
 
         Only the `wanted` ones are read, and None means zero. A gradient may be left broadcast, or in

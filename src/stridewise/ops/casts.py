@@ -1,0 +1,79 @@
+"""Ops that keep every value: a change of type, and the stop to a gradient."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stridewise.core.backend import Array
+from stridewise.core.dtypes import DType, accumulator, float_result, native_order
+from stridewise.core.node import Node, Value, implements, unwrapped
+from stridewise.core.op import register
+from stridewise.core.spec import Spec
+from stridewise.core.values import as_value
+from stridewise.ops.general import MovementOp, parse_dtype
+
+
+@register("cast")
+class Cast(MovementOp):
+    """x -> a copy of x in `dtype`"""
+
+    dtype: DType
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(x.shape, parse_dtype(self.name, self.dtype))
+
+    def compute(self, xp: ModuleType, x: Array) -> Array:
+        return x.astype(self.dtype)
+
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
+        return [dy]
+
+
+@register("stop_gradient")
+class StopGradient(MovementOp):
+    """x -> x"""
+
+    is_view = True
+
+    def infer(self, x: Spec) -> Spec:
+        return x
+
+    def compute(self, xp: ModuleType, x: Array) -> Array:
+        return x
+
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
+        return [None]
+
+
+def stop_gradient(x: ArrayLike) -> Value:
+    """`x` as a constant to every gradient. Under `vjp` and `grad` this is the plain array."""
+    value = unwrapped(as_value("stop_gradient", "x", x))
+    return StopGradient()(value) if isinstance(value, Node) else value
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    """`x` in `dtype`, which is `x` itself if it has that type in either byte order."""
+    return x if native_order(x.dtype) == dtype else Cast(dtype)(x)
+
+
+def widened(x: Value) -> Value:
+    """`x` in the type in which float results are computed."""
+    return cast(x, accumulator(float_result(x.dtype)))
+
+
+def narrowed(result: Value, x: Value) -> Value:
+    """A `result` computed from `widened(x)`, in the float type that belongs to `x`."""
+    return cast(result, float_result(x.dtype))
+
+
+@implements(np.astype)
+def _astype(x: Value, dtype: Any, *, copy: bool = True) -> Value:
+    return cast(x, parse_dtype("astype", dtype))
+
+
+@implements(np.copy)
+def _copy(a: Value) -> Value:
+    return Cast(a.dtype)(a)

@@ -1,0 +1,147 @@
+"""Reading elements at positions held in arrays, and the adjoint that adds them back."""
+
+import math
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stridewise.core import arguments
+from stridewise.core.backend import Array
+from stridewise.core.dims import Shape, Size, known, shapes_differ
+from stridewise.core.dtypes import FLOAT64, INT64
+from stridewise.core.node import Node, Value, implements
+from stridewise.core.op import register
+from stridewise.core.spec import Spec
+from stridewise.core.values import as_value
+from stridewise.ops.casts import cast
+from stridewise.ops.creation import positions
+from stridewise.ops.elementwise import clip, elementwise
+from stridewise.ops.general import GeneralOp, MovementOp, OutOfRangeError, broadcast_shapes, parse_axis, replaced
+from stridewise.ops.reshape import ravel, reshape
+from stridewise.ops.slicing import stack
+
+
+@register("gather")
+class Gather(MovementOp):
+    """(x, *indices) -> x[:, ..., :, *indices], the first index on `axis`. The indices are broadcast together.
+
+    With `from_end`, a negative index counts from the end; without, it is out of range.
+    """
+
+    axis: int
+    from_end: bool = True
+
+    def infer(self, x: Spec, *indices: Spec) -> Spec:
+        return Spec(_gathered_shape(self.axis, x.shape, indices), x.dtype)
+
+    def compute(self, xp: ModuleType, x: Array, *indices: Array) -> Array:
+        _check_ranges(self.axis, x.shape, indices, self.from_end)
+        if len(indices) == 1:
+            return xp.take(x, indices[0].astype(INT64, copy=False), axis=self.axis)
+        # An index with no axes would make this a view.
+        shape = np.broadcast_shapes(*(index.shape for index in indices))
+        picked = x[(slice(None),) * self.axis + tuple(map(xp.atleast_1d, indices))]
+        return picked if shape else picked.squeeze(self.axis)
+
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value, *indices: Value) -> list[Value | None]:
+        return [ScatterAdd(self.axis, x.shape)(dy, *indices), *(None for _ in indices)]
+
+
+@register("scatter_add")
+class ScatterAdd(GeneralOp):
+    """(dy, *indices) -> zeros of `shape`, with dy added where `Gather(axis)` would read it"""
+
+    axis: int
+    shape: Shape
+
+    def infer(self, dy: Spec, *indices: Spec) -> Spec:
+        if shapes_differ(dy.shape, expected := _gathered_shape(self.axis, self.shape, indices)):
+            raise ValueError(f"scatter_add: got values of shape {dy.shape}, but the indices select {expected}")
+        return Spec(self.shape, dy.dtype)
+
+    def compute(self, xp: ModuleType, dy: Array, *indices: Array) -> Array:
+        shape, end = known(self.shape), self.axis + len(indices)
+        _check_ranges(self.axis, shape, indices, True)
+        if dy.size == 0:
+            return xp.zeros(shape, dy.dtype)
+        outer, inner = math.prod(shape[: self.axis]), math.prod(shape[end:])
+        place = xp.arange(outer).reshape(outer, *(1,) * max(index.ndim for index in indices))
+        for index, size in zip(indices, shape[self.axis : end], strict=True):
+            place = place * size + index.astype(INT64) % size
+        place = place[..., None] * inner + xp.arange(inner)
+        # bincount adds in float64, so that many hits on one cell do not drift.
+        return xp.bincount(place.ravel(), dy.astype(FLOAT64).ravel(), math.prod(shape)).reshape(shape)
+
+    def grad(self, wanted: Sequence[bool], ddx: Value, dx: Value, dy: Value, *indices: Value) -> list[Value | None]:
+        return [Gather(self.axis)(ddx, *indices), *(None for _ in indices)]
+
+    def flops(self, dy: Spec, *indices: Spec) -> int:
+        return math.prod(known(dy.shape))
+
+
+def _gathered_shape(axis: int, shape: Shape, indices: Sequence[Spec]) -> Shape:
+    if not indices or not 0 <= axis <= len(shape) - len(indices):
+        raise ValueError(f"gather: shape {shape} has no room for {len(indices)} indices from axis {axis}")
+    if any(index.dtype.kind not in "iu" for index in indices):
+        raise TypeError(f"gather: indices must be integers, but have dtypes {[str(i.dtype) for i in indices]}")
+    selected = broadcast_shapes("indexing", *(index.shape for index in indices))
+    return (*shape[:axis], *selected, *shape[axis + len(indices) :])
+
+
+def _check_ranges(axis: int, shape: tuple[int, ...], indices: Sequence[Array], from_end: bool) -> None:
+    for index, size in zip(indices, shape[axis:], strict=False):
+        if (bad := first_outside(index, -size if from_end else 0, size)) is not None:
+            raise OutOfRangeError(f"gather: index {bad} is out of range for an axis of size {size} in shape {shape}")
+
+
+def first_outside(index: Array, low: int, high: int) -> int | None:
+    """An entry of `index` that is not in range(low, high), if there is one."""
+    extremes = (int(index.min()), int(index.max())) if index.size else ()
+    return next((entry for entry in extremes if not low <= entry < high), None)
+
+
+def as_indices(op: str, name: str, indices: Any) -> Value:
+    """An integer array or node, also from an empty list or a list that holds nodes."""
+    if isinstance(indices, list | tuple) and any(isinstance(entry, Node) for entry in indices):
+        indices = stack(indices)
+    value = as_value(op, name, indices)
+    if isinstance(indices, list | tuple) and value.size == 0:
+        return cast(value, INT64)
+    if value.dtype.kind not in "iu":
+        raise TypeError(f"{op}: {name} must be integers, but has dtype {value.dtype}")
+    return value
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Value:
+    x, index = as_value("take", "a", a), as_indices("take", "indices", indices)
+    x, axis = (ravel(x), 0) if axis is None else (x, parse_axis("take", axis, x.ndim))
+    if arguments.choice("take", "mode", mode, ("raise", "wrap", "clip")) != "raise":
+        index, size = cast(index, INT64), x.shape[axis]
+        index = elementwise("remainder", index, size) if mode == "wrap" else clip(index, 0, size - 1)
+    return Gather(axis)(x, index)
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Value:
+    name = "take_along_axis"
+    x, index = as_value(name, "arr", arr), as_indices(name, "indices", indices)
+    x, axis = (ravel(x), 0) if axis is None else (x, parse_axis(name, axis, x.ndim))
+    if index.ndim != x.ndim:
+        raise ValueError(f"{name}: arr has shape {x.shape} and indices {index.shape}, but their ranks must agree")
+
+    def along(other: int, size: Size) -> Value:
+        return reshape(positions(size, x), replaced((1,) * x.ndim, other, size))
+
+    return Gather(0)(x, *(index if other == axis else along(other, size) for other, size in enumerate(x.shape)))
+
+
+def embedding(table: ArrayLike, indices: ArrayLike) -> Value:
+    """The rows of `table` that `indices` name, of shape (*indices.shape, *table.shape[1:]). None may be negative."""
+    rows = as_value("embedding", "table", table)
+    if rows.ndim == 0:
+        raise ValueError("embedding: table must have one row per index, but has no axes")
+    return Gather(0, from_end=False)(rows, as_indices("embedding", "indices", indices))

@@ -1,0 +1,162 @@
+"""What the general ops share: their base class, and the rules for axes, broadcasting and types."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stridewise.core import arguments
+from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel
+from stridewise.core.dims import Dim, Shape, Size, maximum
+from stridewise.core.dtypes import FLOAT32, DType, is_float, is_supported, native_order
+from stridewise.core.node import Node, Value
+from stridewise.core.op import Op
+from stridewise.core.spec import Spec
+
+Axes: TypeAlias = int | tuple[int, ...] | None
+
+BOOL: DType = np.dtype(bool)
+
+
+class OutOfRangeError(ValueError, IndexError):
+    """A bad argument, which code written for NumPy catches as an IndexError."""
+
+
+class GeneralOp(Op):
+    """An op whose `compute` may return any type or byte order: each result is converted to the inferred one.
+
+    As in the native kernels, overflow and invalid operations give inf and NaN without a warning.
+    """
+
+    def prepare(self, backend: Backend, *inputs: Any) -> Kernel:
+        xp, inferred = backend.xp, self.infer(*inputs)
+
+        @np.errstate(all="ignore")
+        def run(*arrays: Array) -> Any:
+            results = self.compute(xp, *arrays)
+            if isinstance(inferred, Spec):
+                return xp.asarray(results, inferred.dtype)
+            return tuple(xp.asarray(result, spec.dtype) for result, spec in zip(results, inferred, strict=True))
+
+        return FunctionKernel(run)
+
+
+class MovementOp(GeneralOp):
+    """An op that only moves elements."""
+
+    def flops(self, *inputs: Any) -> int:
+        return 0
+
+
+def parse_axis(op: str, axis: Any, ndim: int) -> int:
+    """`axis` counted from the front."""
+    number = arguments.integer(op, "axis", axis, least=-arguments.MAX_ARGUMENT)
+    if not -ndim <= number < ndim:
+        raise np.exceptions.AxisError(number, ndim, op)
+    return number % ndim
+
+
+def parse_axes(op: str, axes: Any, ndim: int) -> tuple[int, ...]:
+    """Distinct axes in the order given. None means all."""
+    if axes is None:
+        return tuple(range(ndim))
+    parsed = tuple(parse_axis(op, axis, ndim) for axis in (axes if arguments.is_sequence(axes) else (axes,)))
+    if len(set(parsed)) != len(parsed):
+        raise ValueError(f"{op}: axis {axes} names an axis twice")
+    return parsed
+
+
+def check_axes(op: str, axes: Iterable[int], x: Spec) -> None:
+    """For shape rules, whose attributes may come from a file."""
+    if any(not 0 <= axis < x.ndim for axis in axes):
+        raise ValueError(f"{op}: an array of shape {x.shape} does not have the axes {tuple(axes)}")
+
+
+def parse_size(op: str, name: str, size: Any) -> Size:
+    """A whole number of either sign, or an unknown size."""
+    if isinstance(size, Dim) or type(size) is int:
+        return size
+    if isinstance(size, Node):
+        raise TypeError(f"{op}: {name} must be known when the op is recorded, so it cannot be the node {size!r}")
+    try:
+        return operator.index(size)
+    except TypeError:
+        raise TypeError(f"{op}: {name} takes whole numbers, but got {size!r}") from None
+
+
+def parse_shape(op: str, name: str, shape: Any) -> Shape:
+    several = not isinstance(shape, Node) and arguments.is_sequence(shape)
+    return tuple(parse_size(op, name, size) for size in (shape if several else (shape,)))
+
+
+def parse_dtype(op: str, dtype: Any) -> DType:
+    parsed = native_order(np.dtype(dtype))
+    if not is_supported(parsed):
+        raise TypeError(f"{op}: dtype must be a float, integer or bool type, but is {parsed}")
+    return parsed
+
+
+def is_negative(size: Size) -> bool:
+    """Whether `size` is known to be below zero."""
+    return isinstance(size, int) and size < 0
+
+
+def replaced(entries: tuple[Any, ...], axis: int, *new: Any) -> tuple[Any, ...]:
+    """`entries` with the one at `axis` replaced by any number of others."""
+    return (*entries[:axis], *new, *entries[axis + 1 :])
+
+
+def broadcast_shapes(op: str, *shapes: Shape) -> Shape:
+    """NumPy's rule. An unknown size may turn out to be 1, so it gives way to a known one."""
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    result: list[Size] = []
+    for axis in range(-max(map(len, shapes)), 0):
+        sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
+        fixed = [size for size in sizes if isinstance(size, int)]
+        if len(fixed) > 1:
+            raise ValueError(
+                f"{op}: shapes {' and '.join(map(str, shapes))} cannot be broadcast together; "
+                "counting from the last axis, sizes must be equal or 1"
+            )
+        result.append(fixed[0] if fixed else maximum(*sizes) if sizes else 1)
+    return tuple(result)
+
+
+def can_broadcast(shape: Shape, target: Shape) -> bool:
+    """Whether `shape` may stretch to `target`, as far as their sizes are known."""
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(
+        isinstance(size, Dim) or isinstance(goal, Dim) or size in (1, goal) for size, goal in pairs
+    )
+
+
+def is_weak(value: Any) -> bool:
+    """Whether `value` is a Python number or an unknown size, which takes the type of what it meets."""
+    return type(value) in (bool, int, float, Dim)
+
+
+def common_dtype(*values: Value) -> DType:
+    """`np.result_type` of arrays, nodes, specs and weak numbers."""
+    numbers = [0 if isinstance(value, Dim) else value for value in values if is_weak(value)]
+    dtypes = {native_order(value.dtype) for value in values if not is_weak(value)}
+    if not dtypes:
+        return np.result_type(*numbers)
+    try:
+        common = np.result_type(*dtypes)
+    except np.exceptions.DTypePromotionError:
+        # bfloat16 has no common type with float16 or wide integers; its own arithmetic goes through float32.
+        common = np.result_type(*(FLOAT32 if dtype.kind == "V" else dtype for dtype in dtypes))
+    return common if is_float(common) else np.result_type(common, *numbers)
+
+
+def check_same_dtype(op: str, *inputs: Spec) -> DType:
+    if any(spec.dtype != inputs[0].dtype for spec in inputs):
+        raise TypeError(f"{op}: needs inputs of one dtype, but got {', '.join(str(spec.dtype) for spec in inputs)}")
+    return inputs[0].dtype
+
+
+def lifted(array: Array, like: Value) -> Value:
+    """`array` in a form that ops can combine with the unknown sizes of `like`."""
+    return like.recorder.lift(array, like) if isinstance(like, Node) else array

@@ -1,0 +1,227 @@
+"""Views that rearrange axes: reshaping, transposing and broadcasting."""
+
+from collections import Counter
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from stridewise.core import arguments
+from stridewise.core.backend import Array
+from stridewise.core.dims import Dim, Shape, Size, differ, product
+from stridewise.core.node import Value, implements
+from stridewise.core.op import register
+from stridewise.core.spec import Spec
+from stridewise.core.values import as_value
+from stridewise.ops.general import (
+    Axes,
+    MovementOp,
+    broadcast_shapes,
+    can_broadcast,
+    is_negative,
+    parse_axes,
+    parse_axis,
+    parse_shape,
+    parse_size,
+    replaced,
+)
+
+
+@register("reshape")
+class Reshape(MovementOp):
+    """x -> its elements in row-major order, in `shape`"""
+
+    is_view = True
+
+    shape: Shape
+
+    def infer(self, x: Spec) -> Spec:
+        if any(map(is_negative, self.shape)) or differ(product(x.shape), product(self.shape)):
+            raise ValueError(f"reshape: the {product(x.shape)} elements of shape {x.shape} do not fit {self.shape}")
+        return Spec(self.shape, x.dtype)
+
+    def compute(self, xp: ModuleType, x: Array) -> Array:
+        return x.reshape(self.shape)
+
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
+        return [Reshape(x.shape)(dy)]
+
+
+@register("transpose")
+class Transpose(MovementOp):
+    """x -> x with its axes in the order `axes`"""
+
+    is_view = True
+
+    axes: tuple[int, ...]
+
+    def infer(self, x: Spec) -> Spec:
+        if sorted(self.axes) != list(range(x.ndim)):
+            raise ValueError(f"transpose: axes {self.axes} must name each axis of shape {x.shape} once")
+        return Spec(tuple(x.shape[axis] for axis in self.axes), x.dtype)
+
+    def compute(self, xp: ModuleType, x: Array) -> Array:
+        return x.transpose(self.axes)
+
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
+        return [Transpose(tuple(map(self.axes.index, range(x.ndim))))(dy)]
+
+
+@register("broadcast_to")
+class BroadcastTo(MovementOp):
+    """x -> x stretched to `shape`"""
+
+    is_view = True
+
+    shape: Shape
+
+    def infer(self, x: Spec) -> Spec:
+        if any(map(is_negative, self.shape)) or not can_broadcast(x.shape, self.shape):
+            raise ValueError(f"broadcast_to: shape {x.shape} cannot be broadcast to {self.shape}")
+        return Spec(self.shape, x.dtype)
+
+    def compute(self, xp: ModuleType, x: Array) -> Array:
+        return xp.broadcast_to(x, self.shape)
+
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
+        return [dy]
+
+
+@implements(np.reshape)
+def reshape(a: Value, shape: Any, order: str = "C") -> Value:
+    sizes = parse_shape("reshape", "shape", shape)
+    if order != "C" and arguments.choice("reshape", "order", order, ("C", "F")):
+        return transpose(reshape(transpose(a), sizes[::-1]))
+    if -1 in sizes:
+        sizes = replaced(sizes, sizes.index(-1), _free_size(a.shape, sizes))
+    return a if sizes == a.shape else Reshape(sizes)(a)
+
+
+def _free_size(shape: Shape, wanted: Shape) -> Size:
+    """What the -1 in `wanted` stands for. Sizes on both sides cancel first, so they may be unknown, or 0."""
+    have, given = Counter(shape), Counter(replaced(wanted, wanted.index(-1)))
+    total, divisor = product((have - given).elements()), product((given - have).elements())
+    if any(map(is_negative, given)) or divisor == 0 or differ(total % divisor, 0):
+        raise ValueError(f"reshape: the {product(shape)} elements of shape {shape} do not fit {wanted}")
+    return total // divisor
+
+
+@implements(np.ravel)
+def ravel(a: Value, order: str = "C") -> Value:
+    return reshape(a, -1, order)
+
+
+@implements(np.expand_dims)
+def expand_dims(a: Value, axis: Any) -> Value:
+    ndim = a.ndim + (len(axis) if arguments.is_sequence(axis) else 1)
+    new, sizes = parse_axes("expand_dims", axis, ndim), iter(a.shape)
+    return reshape(a, [1 if position in new else next(sizes) for position in range(ndim)])
+
+
+@implements(np.squeeze)
+def squeeze(a: Value, axis: Axes = None) -> Value:
+    if axis is None:
+        if any(isinstance(size, Dim) for size in a.shape):
+            raise ValueError(f"squeeze: an unknown size in {a.shape} may or may not be 1; say which axis to drop")
+        axis = tuple(position for position, size in enumerate(a.shape) if size == 1)
+    dropped = parse_axes("squeeze", axis, a.ndim)
+    if any(differ(a.shape[position], 1) for position in dropped):
+        raise ValueError(f"squeeze: axis {axis} of shape {a.shape} must have size 1")
+    return reshape(a, [size for position, size in enumerate(a.shape) if position not in dropped])
+
+
+def with_ndim(a: Value, ndim: int) -> Value:
+    """`a` with leading axes of size 1, up to `ndim` axes."""
+    return reshape(a, (1,) * (ndim - a.ndim) + a.shape)
+
+
+@implements(np.atleast_1d)
+def _atleast_1d(a: Value) -> Value:
+    return with_ndim(a, 1)
+
+
+@implements(np.atleast_2d)
+def _atleast_2d(a: Value) -> Value:
+    return with_ndim(a, 2)
+
+
+@implements(np.transpose)
+def transpose(a: Value, axes: Any = None) -> Value:
+    if axes is None:
+        order = tuple(reversed(range(a.ndim)))
+    else:
+        order = parse_axes("transpose", parse_shape("transpose", "axes", axes), a.ndim)
+    return a if order == tuple(range(a.ndim)) else Transpose(order)(a)
+
+
+@implements(np.swapaxes)
+def swapaxes(a: Value, axis1: int, axis2: int) -> Value:
+    first, second = parse_axis("swapaxes", axis1, a.ndim), parse_axis("swapaxes", axis2, a.ndim)
+    return transpose(a, [{first: second, second: first}.get(axis, axis) for axis in range(a.ndim)])
+
+
+@implements(np.matrix_transpose, np.linalg.matrix_transpose)
+def matrix_transpose(x: Value) -> Value:
+    if x.ndim < 2:
+        raise ValueError(f"matrix_transpose: needs at least two axes, but got shape {x.shape}")
+    return swapaxes(x, -2, -1)
+
+
+@implements(np.moveaxis)
+def moveaxis(a: Value, source: Any, destination: Any) -> Value:
+    moved, places = parse_axes("moveaxis", source, a.ndim), parse_axes("moveaxis", destination, a.ndim)
+    if len(moved) != len(places):
+        raise ValueError(f"moveaxis: source {source} and destination {destination} must be equally long")
+    others = (axis for axis in range(a.ndim) if axis not in moved)
+    return transpose(a, [moved[places.index(place)] if place in places else next(others) for place in range(a.ndim)])
+
+
+@implements(np.broadcast_to)
+def broadcast_to(array: Value, shape: Any) -> Value:
+    sizes = parse_shape("broadcast_to", "shape", shape)
+    return array if sizes == array.shape else BroadcastTo(sizes)(array)
+
+
+@implements(np.broadcast_arrays)
+def _broadcast_arrays(*args: Any) -> tuple[Value, ...]:
+    values = [as_value("broadcast_arrays", "an argument", value) for value in args]
+    shape = broadcast_shapes("broadcast_arrays", *(value.shape for value in values))
+    return tuple(broadcast_to(value, shape) for value in values)
+
+
+@implements(np.tile)
+def tile(A: Value, reps: Any) -> Value:
+    counts = parse_shape("tile", "reps", reps)
+    if any(map(is_negative, counts)):
+        raise ValueError(f"tile: reps must not be negative, but are {counts}")
+    x = with_ndim(A, len(counts))
+    pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, x.shape, strict=True))
+    spaced = reshape(x, [entry for _, size in pairs for entry in (1, size)])
+    copies = broadcast_to(spaced, [entry for pair in pairs for entry in pair])
+    return reshape(copies, [count * size for count, size in pairs])
+
+
+@implements(np.repeat)
+def repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
+    x, axis = (ravel(a), 0) if axis is None else (a, parse_axis("repeat", axis, a.ndim))
+    size, count = x.shape[axis], parse_size("repeat", "repeats", repeats)
+    if is_negative(count):
+        raise ValueError(f"repeat: repeats must not be negative, but is {count}")
+    copies = broadcast_to(expand_dims(x, axis + 1), replaced(x.shape, axis, size, count))
+    return reshape(copies, replaced(x.shape, axis, size * count))
+
+
+@implements(np.shape)
+def _shape(a: Value) -> Shape:
+    return a.shape
+
+
+@implements(np.ndim)
+def _ndim(a: Value) -> int:
+    return a.ndim
+
+
+@implements(np.size)
+def _size(a: Value, axis: Axes = None) -> Size:
+    return product(a.shape[position] for position in parse_axes("size", axis, a.ndim))
