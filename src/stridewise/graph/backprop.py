@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-import numpy as np
-
 from stridewise.core.dtypes import is_float
 from stridewise.core.node import Call, Node, Value
 from stridewise.core.spec import Spec
+from stridewise.ops.casts import cast
+from stridewise.ops.reduce import sum_to
 
 Key: TypeAlias = tuple[Call, int]
 
@@ -65,8 +65,4 @@ def _calls_between(outputs: Iterable[Node], targets: set[Key]) -> list[Call]:
 
 def _conform(gradient: Value, spec: Spec) -> Value:
     """Undo broadcasting and type promotion, so that no gradient rule has to."""
-    if gradient.shape != spec.shape:
-        leading = gradient.ndim - spec.ndim
-        ones = (leading + axis for axis, size in enumerate(spec.shape) if size == 1)
-        gradient = np.reshape(np.sum(gradient, axis=(*range(leading), *ones)), spec.shape)  # type: ignore[arg-type]
-    return gradient if gradient.dtype == spec.dtype else gradient.astype(spec.dtype)
+    return cast(sum_to(gradient, spec.shape), spec.dtype)

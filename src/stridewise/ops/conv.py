@@ -19,6 +19,7 @@ from stridewise.core.spec import Spec, join_shape, spatial_axes, split_shape
 from stridewise.core.values import as_value
 from stridewise.core.window import PaddingArgument, Window
 from stridewise.ops.pooling import parse_sliding_window
+from stridewise.ops.reduce import sum_
 
 PADDING_MODES = ("zeros", "reflect", "edge", "wrap")
 
@@ -323,7 +324,7 @@ def _input_grad(op: ConvOp, x: Value) -> ConvTranspose:
 
 
 def _bias_grad(op: ConvOp, dy: Value) -> Value:
-    return np.sum(dy, axis=(0, *spatial_axes(dy.ndim, op.channels_last)))
+    return sum_(dy, (0, *spatial_axes(dy.ndim, op.channels_last)))
 
 
 def _flops(y: Spec, w: Spec) -> int:
