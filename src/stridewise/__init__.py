@@ -9,13 +9,17 @@ from stridewise.ops.avg_pool import adaptive_avg_pool, avg_pool
 from stridewise.ops.casts import stop_gradient
 from stridewise.ops.columns import col2im, im2col
 from stridewise.ops.conv import conv, conv_transpose, conv_weight_grad, separable_conv
+from stridewise.ops.dropout import dropout
 from stridewise.ops.gather import embedding
+from stridewise.ops.losses import sigmoid_cross_entropy, softmax_cross_entropy, squared_error
 from stridewise.ops.lp_pool import lp_pool
 from stridewise.ops.max_pool import adaptive_max_pool, max_pool
 from stridewise.ops.morphology import grey_dilation, grey_erosion
+from stridewise.ops.normalization import batch_norm, layer_norm
 from stridewise.ops.pooling import output_size
 from stridewise.ops.resample import upsample
 from stridewise.ops.response_norm import local_response_norm
+from stridewise.ops.statistics import clip_by_norm, logsumexp
 from stridewise.ops.unpool import max_unpool
 from stridewise.train.graph import Graph, load
 
@@ -26,11 +30,14 @@ __all__ = [
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "avg_pool",
+    "batch_norm",
+    "clip_by_norm",
     "col2im",
     "config",
     "conv",
     "conv_transpose",
     "conv_weight_grad",
+    "dropout",
     "embedding",
     "erf",
     "gelu",
@@ -40,9 +47,11 @@ __all__ = [
     "hard_swish",
     "im2col",
     "jit",
+    "layer_norm",
     "load",
     "local_response_norm",
     "log_softmax",
+    "logsumexp",
     "lp_pool",
     "max_pool",
     "max_unpool",
@@ -51,8 +60,11 @@ __all__ = [
     "separable_conv",
     "show_config",
     "sigmoid",
+    "sigmoid_cross_entropy",
     "silu",
     "softmax",
+    "softmax_cross_entropy",
+    "squared_error",
     "stop_gradient",
     "upsample",
     "value_and_grad",

@@ -1,4 +1,4 @@
 """One module per family of ops: public functions, shape rules, kernel choice and gradient rules."""
 
 # These have no public names: importing them, and what they import, teaches NumPy's functions about nodes.
-from stridewise.ops import indexing, matmul, pad, reduce  # noqa: F401
+from stridewise.ops import indexing, linalg, matmul, pad  # noqa: F401
