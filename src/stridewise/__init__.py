@@ -1,5 +1,6 @@
 """Convolution, pooling and their gradients on NumPy arrays, at any rank and on any strides."""
 
+from stridewise import callbacks, layers, optim
 from stridewise.backends.cpu import show_config
 from stridewise.core.settings import config
 from stridewise.graph.jit import jit
@@ -31,6 +32,7 @@ __all__ = [
     "adaptive_max_pool",
     "avg_pool",
     "batch_norm",
+    "callbacks",
     "clip_by_norm",
     "col2im",
     "config",
@@ -48,6 +50,7 @@ __all__ = [
     "im2col",
     "jit",
     "layer_norm",
+    "layers",
     "load",
     "local_response_norm",
     "log_softmax",
@@ -55,6 +58,7 @@ __all__ = [
     "lp_pool",
     "max_pool",
     "max_unpool",
+    "optim",
     "output_size",
     "relu",
     "separable_conv",

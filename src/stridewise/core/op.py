@@ -42,6 +42,11 @@ class Op:
     # Whether a result may share memory with the first input.
     is_view: ClassVar[bool] = False
 
+    @property
+    def label(self) -> str:
+        """What automatic names and summaries call it. One class may stand for several functions."""
+        return self.name
+
     def infer(self, *inputs: Any) -> Spec | tuple[Spec, ...]:
         """The result's spec from the inputs' specs; a plain tuple if there are several. Sizes may be unknown."""
         raise NotImplementedError

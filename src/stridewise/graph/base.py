@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -181,7 +181,7 @@ class BaseGraph(Recorder):
     def record(self, op: Op, inputs: Sequence[Value]) -> Any:
         for value in inputs:
             if isinstance(value, Node):
-                self._check_own(value, op.name)
+                self._check_own(value, op.label)
         inferred = op.infer(*[Spec(value.shape, native_order(value.dtype)) for value in inputs])
         nodes = tuple([self.lift(value) for value in inputs])
         call = Call(op, nodes, nodes)
@@ -190,7 +190,7 @@ class BaseGraph(Recorder):
         )
         for node in call.results:
             first = call.results[0].name[len(self.names.prefix) :] if node.index else ""
-            self.names.give_automatic(node, f"{first}:{node.index}" if node.index else op.name)
+            self.names.give_automatic(node, f"{first}:{node.index}" if node.index else op.label)
         self.calls.append(call)
         return call.results if type(inferred) is tuple else call.results[0]
 
@@ -234,6 +234,19 @@ class BaseGraph(Recorder):
         """The results of the calls that no other call and no update reads."""
         read = {node.call for call in self.calls for node in call.inputs} | {u.value.call for u in self.updates}
         return [node for call in self.calls if call.op is not None and call not in read for node in call.results]
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If the block fails, remove what it added, so that it can be tried again under the same names."""
+        calls, updates = len(self.calls), len(self.updates)
+        try:
+            yield
+        except BaseException:
+            for call in self.calls[calls:]:
+                for node in call.results:
+                    self.names.remove(node)
+            del self.calls[calls:], self.updates[updates:]
+            raise
 
     def forget_plans(self) -> None:
         self.runner = Runner(self.updates)

@@ -20,7 +20,9 @@ class Cell:
     def replace(self, array: Array) -> None:
         """Take `array`, to which nobody else may write."""
         if isinstance(array, np.ndarray | np.generic):
-            array = np.asarray(array)
+            array = np.asarray(array, order="C")
+            if isinstance(array.base, np.ndarray):
+                array.base.flags.writeable = False
             array.flags.writeable = False
         self.array = array
         self.version += 1

@@ -28,7 +28,17 @@ class Names:
             self.prefix = outer
 
     def give(self, node: GraphNode, name: str) -> None:
-        name = self.prefix + checked_name(name)
+        self.give_in_full(node, self.prefix + checked_name(name))
+
+    def is_free(self, name: str) -> bool:
+        """Whether a node in the current scope can have `name`."""
+        holder = self.nodes.get(self.prefix + name)
+        return holder is None or not holder.is_named
+
+    def remove(self, node: GraphNode) -> None:
+        del self.nodes[node.name]
+
+    def give_in_full(self, node: GraphNode, name: str) -> None:
         holder = self.nodes.get(name, node)
         if holder is not node:
             if holder.is_named:

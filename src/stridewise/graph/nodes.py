@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, TypeAlias
 
-import numpy as np
-
-from stridewise.core.backend import Array
+from stridewise.core.backend import Array, array_package
 from stridewise.core.dtypes import is_float
 from stridewise.core.node import Call, Node
 from stridewise.core.spec import Spec
@@ -64,15 +62,20 @@ class GraphNode(Node):
 
     @value.setter
     def value(self, value: Any) -> None:
-        cell = self._stored()
+        self._stored()
         array = as_array(f"{self._kind} {self._name!r}", "the value", value)
         if array.shape != self.shape:
             raise ValueError(
                 f"{self._kind} {self._name!r} has shape {self.shape}, but the value has shape {array.shape}; "
                 "reshape the value, or make a new node"
             )
-        moved = isinstance(array, np.ndarray) != isinstance(cell.array, np.ndarray)
-        cell.replace(private_copy(f"the value of {self._name!r}", array, self.dtype))
+        self.take_over(private_copy(f"the value of {self._name!r}", array, self.dtype))
+
+    def take_over(self, array: Array) -> None:
+        """Store, without a copy, an array of the right shape and dtype that nobody else holds."""
+        cell = self._stored()
+        moved = array_package(array) != array_package(cell.array)
+        cell.replace(array)
         if moved or self._kind == "constant":
             self.graph.forget_plans()
 
@@ -106,7 +109,7 @@ class GraphNode(Node):
         )
 
     def __repr__(self) -> str:
-        return f"<{self.call.op.name if self.call.op else self._kind} {self._name!r}: {self.dtype} {self.shape}>"
+        return f"<{self.call.op.label if self.call.op else self._kind} {self._name!r}: {self.dtype} {self.shape}>"
 
 
 class Update(NamedTuple):

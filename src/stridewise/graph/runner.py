@@ -32,8 +32,7 @@ class Runner:
         executable, updates = self.plan(tuple(outputs), signature, training, current_settings())
         results = executable(list(feeds.values()))
         for update, value in zip(updates, results[len(outputs) :], strict=True):
-            assert update.state.cell is not None
-            update.state.cell.replace(value)
+            update.state.take_over(value)
         return results[: len(outputs)]
 
 

@@ -137,7 +137,7 @@ def _rebuild_leaf(graph: BaseGraph, entry: dict[str, Any], tensors: dict[str, Ar
         raise ValueError(f"node {name!r} cannot be a {kind} of dtype {spec.dtype}")
     if (array := tensors.get(entry.get("tensor", name))) is None:
         raise ValueError(f"the tensor of {kind} {name!r} is missing")
-    if (array.shape, array.dtype) != spec:
+    if Spec(array.shape, array.dtype) != spec:
         raise ValueError(f"{kind} {name!r} is {spec.dtype} {spec.shape}, but its tensor is {array.dtype} {array.shape}")
     return graph.add_leaf(kind, name, Spec(array.shape, spec.dtype), Cell(array))
 

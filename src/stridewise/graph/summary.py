@@ -69,7 +69,7 @@ def summarise(
         count = flops.get(node.call, 0) if node.index == 0 else 0
         cells = (
             node.name,
-            node.call.op.name if node.call.op else node.kind,
+            node.call.op.label if node.call.op else node.kind,
             str(with_given(node.shape)),
             str(node.dtype),
             f"{node.size:,}" if node.kind == "variable" else "",

@@ -54,7 +54,7 @@ class Tape(Recorder):
     def record(self, op: Op, inputs: Sequence[Value]) -> Any:
         if self._finished:
             raise TypeError(
-                f"{op.name}: got a traced value that outlived its call of vjp or grad, as happens when the function "
+                f"{op.label}: got a traced value that outlived its call of vjp or grad, as happens when the function "
                 "stores one in a list, a global or an attribute; return it instead, with has_aux=True"
             )
         operands = [self.unwrap(value) for value in inputs]

@@ -33,6 +33,10 @@ class Elementwise(GeneralOp):
 
     function: str
 
+    @property
+    def label(self) -> str:
+        return self.function
+
     def infer(self, *operands: Spec) -> Spec:
         name = self.function
         if name not in FUNCTIONS or len(operands) != len(FUNCTIONS[name].rules):

@@ -1,0 +1,212 @@
+"""Layers: functions that make and initialise their variables in the graph of their input.
+
+A layer called `name` keeps its nodes in the scope `name/`, and its result is named `name`. Its random
+numbers follow from `seed` and that name, so building the same model again gives the same values.
+"""
+
+import itertools
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stridewise.core import arguments
+from stridewise.core.arguments import PerAxis
+from stridewise.core.dims import Dim, Size, maximum
+from stridewise.core.dtypes import FLOAT32, DType, accumulator, is_float
+from stridewise.core.spec import split_shape
+from stridewise.graph.mode import ByMode
+from stridewise.graph.names import checked_name
+from stridewise.graph.nodes import GraphNode
+from stridewise.ops import conv as conv_ops
+from stridewise.ops import dropout as dropout_ops
+from stridewise.ops import gather, normalization
+from stridewise.train.checks import bounded, seed_number
+
+Init: TypeAlias = str | Callable[[tuple[int, ...], np.random.Generator], ArrayLike]
+
+# Each takes a generator, the shape, and how many inputs a result has and how many results an input.
+_INITS: dict[str, Callable[..., Any]] = {
+    "he": lambda rng, shape, fan_in, fan_out: rng.normal(0, math.sqrt(2 / fan_in), shape),
+    "xavier": lambda rng, shape, fan_in, fan_out: rng.uniform(-1, 1, shape) * math.sqrt(6 / (fan_in + fan_out)),
+    "uniform": lambda rng, shape, fan_in, fan_out: rng.uniform(-1, 1, shape) / math.sqrt(fan_in),
+    "normal": lambda rng, shape, fan_in, fan_out: rng.standard_normal(shape),
+    "zeros": lambda rng, shape, fan_in, fan_out: np.zeros(shape),
+}
+
+# A layer's result may be renamed, so its arrays also show that its name is in use.
+_MARKS = ("", "/weight", "/scale", "/counter")
+
+
+def dense(
+    x: GraphNode, features: int, *, bias: bool = True, init: Init = "he", seed: int = 0, name: str | None = None
+) -> GraphNode:
+    """`x @ weight + bias` on the last axis of `x`. The weight is (inputs, features)."""
+    with _layer("dense", x, name, seed) as layer:
+        inputs, outputs = layer.width(x.shape[-1:]), arguments.integer("dense", "features", features)
+        y = x @ layer.weight((inputs, outputs), init, inputs, outputs)
+        return layer.result(y + layer.vector("bias", outputs, 0) if bias else y)
+
+
+def conv(
+    x: GraphNode,
+    channels: int,
+    kernel: PerAxis,
+    *,
+    groups: int = 1,
+    channels_last: bool = False,
+    bias: bool = True,
+    init: Init = "he",
+    seed: int = 0,
+    name: str | None = None,
+    **window: Any,
+) -> GraphNode:
+    """`sw.conv` to `channels` channels. It also takes that function's stride, padding, dilation and padding_mode."""
+    with _layer("conv", x, name, seed) as layer:
+        inputs, outputs, taps = layer.conv_sizes(channels, kernel, groups, channels_last)
+        weight = layer.weight((channels, inputs, *taps), init, inputs * math.prod(taps), outputs * math.prod(taps))
+        offset = layer.vector("bias", channels, 0) if bias else None
+        return layer.result(conv_ops.conv(x, weight, offset, groups=groups, channels_last=channels_last, **window))
+
+
+def conv_transpose(
+    x: GraphNode,
+    channels: int,
+    kernel: PerAxis,
+    *,
+    groups: int = 1,
+    channels_last: bool = False,
+    bias: bool = True,
+    init: Init = "he",
+    seed: int = 0,
+    name: str | None = None,
+    **window: Any,
+) -> GraphNode:
+    """`sw.conv_transpose` to `channels` channels. It also takes that function's other arguments."""
+    with _layer("conv_transpose", x, name, seed) as layer:
+        inputs, outputs, taps = layer.conv_sizes(channels, kernel, groups, channels_last)
+        cells = math.prod(taps)
+        weight = layer.weight((inputs * groups, outputs, *taps), init, inputs * cells, outputs * cells)
+        offset = layer.vector("bias", channels, 0) if bias else None
+        y = conv_ops.conv_transpose(x, weight, offset, groups=groups, channels_last=channels_last, **window)
+        return layer.result(y)
+
+
+def batch_norm(
+    x: GraphNode, *, momentum: float = 0.1, eps: float = 1e-5, channels_last: bool = False, name: str | None = None
+) -> GraphNode:
+    """Normalise each channel by the batch's statistics in training mode, and by running ones in inference mode.
+
+    As in PyTorch, a training run moves them `momentum` of the way to the batch's mean and unbiased variance.
+    """
+    with _layer("batch_norm", x, name) as layer:
+        graph, share = x.graph, bounded("batch_norm", "momentum", momentum, at_most=1)
+        channels = layer.width(x.shape[1:][-1:] if channels_last else x.shape[1:2])
+        scale, bias = layer.vector("scale", channels, 1), layer.vector("bias", channels, 0)
+        # Half-width floats are too coarse for a slow average.
+        mean = graph.state("running_mean", np.zeros(channels), accumulator(layer.dtype))
+        variance = graph.state("running_variance", np.ones(channels), accumulator(layer.dtype))
+        trained, batch_mean, batch_variance = normalization.batch_norm(
+            x, scale, bias, eps=eps, channels_last=channels_last, return_statistics=True
+        )
+        inferred = normalization.batch_norm(x, scale, bias, mean, variance, eps=eps, channels_last=channels_last)
+        count = x.size // channels
+        unbiased = batch_variance.astype(variance.dtype) * count / maximum(count - 1, 1)
+        graph.update(mean, mean + share * (batch_mean - mean), after=trained)
+        graph.update(variance, variance + share * (unbiased - variance), after=trained)
+        return layer.result(ByMode()(trained, inferred.astype(trained.dtype)))
+
+
+def layer_norm(x: GraphNode, *, eps: float = 1e-5, name: str | None = None) -> GraphNode:
+    """Normalise the last axis of `x`, then scale and shift it."""
+    with _layer("layer_norm", x, name) as layer:
+        width = layer.width(x.shape[-1:])
+        scale, bias = layer.vector("scale", width, 1), layer.vector("bias", width, 0)
+        return layer.result(normalization.layer_norm(x, scale, bias, eps=eps))
+
+
+def dropout(x: GraphNode, rate: float = 0.5, *, seed: int = 0, name: str | None = None) -> GraphNode:
+    """In training mode `sw.dropout` with a new mask at each run, and in inference mode `x`."""
+    with _layer("dropout", x, name, seed) as layer:
+        counter = x.graph.state("counter", np.int64(0))
+        dropped = dropout_ops.dropout(x, rate, (int(layer.rng.integers(2**63)), counter))
+        x.graph.update(counter, counter + 1, after=dropped)
+        return layer.result(ByMode()(dropped, x.astype(dropped.dtype)))
+
+
+def embedding(
+    indices: GraphNode,
+    rows: int,
+    features: int,
+    *,
+    dtype: Any = "float32",
+    init: Init = "normal",
+    seed: int = 0,
+    name: str | None = None,
+) -> GraphNode:
+    """For each index, that row of a weight of shape (rows, features)."""
+    with _layer("embedding", indices, name, seed) as layer:
+        shape = arguments.integer("embedding", "rows", rows), arguments.integer("embedding", "features", features)
+        layer.dtype = dtype
+        return layer.result(gather.embedding(layer.weight(shape, init, *shape), indices))
+
+
+class _Layer:
+    def __init__(self, op: str, x: GraphNode, name: str, seed: int) -> None:
+        self.op, self.x, self.name = op, x, x.graph.names.prefix + name
+        self.dtype: DType = x.dtype if is_float(x.dtype) else FLOAT32
+        self.rng = np.random.default_rng([seed_number(op, seed), zlib.crc32(ascii(self.name).encode())])
+
+    def width(self, axis: tuple[Size, ...]) -> int:
+        """The size of the input's axis on which the variables' shapes depend."""
+        if not axis or isinstance(axis[0], Dim) or axis[0] < 1:
+            raise ValueError(
+                f"{self.op}: {self.x!r} has no known number of channels or features, so the variables have no shape; "
+                "give the placeholder fixed sizes there, or pool the unknown axes away"
+            )
+        return axis[0]
+
+    def conv_sizes(self, channels: int, kernel: PerAxis, groups: int, last: bool) -> tuple[int, int, tuple[int, ...]]:
+        """The input and output channels of one group, and the kernel's shape."""
+        taps = arguments.per_axis(self.op, "kernel", kernel, arguments.spatial_rank(self.op, "x", self.x.shape))
+        inputs = self.width(split_shape(self.x.shape, last)[1:2])
+        outputs, count = arguments.integer(self.op, "channels", channels), arguments.integer(self.op, "groups", groups)
+        if inputs % count or outputs % count:
+            raise ValueError(f"{self.op}: groups={count} must divide the {inputs} input and {outputs} output channels")
+        return inputs // count, outputs // count, taps
+
+    def weight(self, shape: tuple[int, ...], init: Init, fan_in: int, fan_out: int) -> GraphNode:
+        if callable(init):
+            value = init(shape, self.rng)
+        else:
+            value = _INITS[arguments.choice(self.op, "init", init, list(_INITS))](self.rng, shape, fan_in, fan_out)
+        if np.shape(value) != shape:
+            raise ValueError(f"{self.op}: init gave shape {np.shape(value)}, but the weight has shape {shape}")
+        return self.x.graph.variable("weight", value, self.dtype)
+
+    def vector(self, name: str, size: int, fill: float) -> GraphNode:
+        return self.x.graph.variable(name, np.full(size, fill), self.dtype)
+
+    def result(self, y: GraphNode) -> GraphNode:
+        self.x.graph.names.give_in_full(y, self.name)
+        return y
+
+
+@contextmanager
+def _layer(op: str, x: GraphNode, name: str | None, seed: int = 0) -> Iterator[_Layer]:
+    if not isinstance(x, GraphNode):
+        raise TypeError(
+            f"layers.{op}: x must be a node of a graph, in which the layer can make its variables, but is a "
+            f"{type(x).__name__}; on arrays, call the op with weights of your own"
+        )
+    names = x.graph.names
+    if name is None:
+        candidates = (f"{op}_{number}" if number else op for number in itertools.count())
+        name = next(candidate for candidate in candidates if all(names.is_free(candidate + mark) for mark in _MARKS))
+    layer = _Layer(op, x, checked_name(name), seed)
+    with x.graph.all_or_nothing(), names.scope(name):
+        yield layer

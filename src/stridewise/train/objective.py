@@ -1,0 +1,127 @@
+"""A loss with its metrics and gradients, computed on batches that ranks may share."""
+
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stridewise.core.backend import Array
+from stridewise.core.dtypes import is_float
+from stridewise.core.op import as_tuple
+from stridewise.graph.backprop import backpropagate
+from stridewise.graph.base import BaseGraph
+from stridewise.graph.conversion import to_host
+from stridewise.graph.lowering import lower
+from stridewise.graph.mode import ByMode, ancestors, live_inputs, triggered
+from stridewise.graph.nodes import GraphNode
+from stridewise.ops.dropout import DropoutMask
+from stridewise.train.batches import Batch
+from stridewise.train.ranks import Ranks
+
+
+class Outcome(NamedTuple):
+    figures: list[float]  # The loss, then each metric.
+    gradients: dict[GraphNode, Array]
+    states: dict[GraphNode, Array]  # What the graph's updates would assign.
+
+
+class Objective:
+    """Gradients are built in a private copy of the graph, so that training adds nothing to the user's."""
+
+    def __init__(self, graph: BaseGraph, loss: GraphNode, metrics: Sequence[GraphNode], ranks: Ranks) -> None:
+        if not is_float(loss.dtype):
+            raise TypeError(f"fit: the loss {loss!r} is not a float, so it has no gradient")
+        self.graph, self.figures, self.ranks = graph, [loss, *metrics], ranks
+        self._is_sum = False
+        self._build()
+
+    def on_training_batch(self, batch: Batch) -> Outcome:
+        if self._built_for is not self.graph.runner:
+            self._build()  # A callback has frozen a variable or assigned a constant.
+        part, share = self._own_part(batch)
+        feeds = {self._twins[node]: array for node, array in part.feeds().items()}
+        results = iter(self._copy.runner(self._outputs, feeds, True))
+        figures = self._combined([next(results) for _ in self.figures], share)
+        gradients = self.ranks.summed([next(results) for _ in self._trained], self._loss_weight(share))
+        states = dict(zip(self._states, results, strict=True))
+        return Outcome(figures, dict(zip(self._trained, gradients, strict=True)), states)
+
+    def on_validation_batch(self, batch: Batch) -> list[float]:
+        part, share = self._own_part(batch)
+        return self._combined(self.graph.runner(self.figures, part.feeds(), False), share)
+
+    def check_validation(self, batch: Batch) -> None:
+        """Refuse feeds now that would otherwise fail after a whole epoch."""
+        lower(self.figures, {node: array.shape for node, array in batch.feeds().items()}, training=False)
+
+    def check_sharing(self, batch: Batch) -> None:
+        """Before ranks share their first batch: do they hold the same one, and how does the loss combine?"""
+        if self.ranks.size == 1:
+            return
+        feeds = batch.feeds()
+        checksums = self.ranks.gathered(
+            {node.name: zlib.crc32(to_host(feeds[node]).tobytes()) for node in batch.examples}
+        )
+        if not any(all(other.get(name) == own for other in checksums) for name, own in checksums[0].items()):
+            raise ValueError("fit: the ranks hold different examples; give each all of the data, and fit will split it")
+        # Examples repeated leave a mean as it is, batch statistics included, and double a sum.
+        twice = batch._replace(rows=np.tile(batch.rows, 2))
+        losses = [float(self.graph.runner(self.figures[:1], b.feeds(), False)[0].sum()) for b in (batch, twice)]
+        growth = self.ranks.from_first(lambda: losses[1] / losses[0] if losses[0] else 1.0)
+        self._is_sum = abs(growth - 2) < 0.01
+        if abs(growth - 1) > 0.01 and not self._is_sum and np.isfinite(growth):
+            raise ValueError(
+                f"fit: the loss {self.figures[0].name!r} is neither a mean nor a sum over the batch, so ranks cannot "
+                "share it; make it a mean, to which penalties on the variables may be added"
+            )
+
+    def _own_part(self, batch: Batch) -> tuple[Batch, float]:
+        part = batch.part(self.ranks.share(batch.size))
+        # A rank left without an example runs one that counts for nothing, to keep its state in step.
+        return (part, part.size / batch.size) if part.size else (batch.part(slice(1)), 0.0)
+
+    def _loss_weight(self, share: float) -> float:
+        return 1.0 if self._is_sum and share else share
+
+    def _combined(self, values: Sequence[Array], share: float) -> list[float]:
+        loss, *metrics = (to_host(value).astype(np.float64) for value in values)
+        weighted = [loss.sum() * self._loss_weight(share), *(metric.mean() * share for metric in metrics)]
+        return self.ranks.summed([np.array(weighted)])[0].tolist()
+
+    def _build(self) -> None:
+        graph, copy = self.graph, BaseGraph()
+        updates = triggered(graph.updates, self.figures)
+        wanted = [*self.figures, *(update.value for update in updates)]
+        twins = _copy_for_training(graph, wanted, copy, self.ranks.rank)
+        loss, variables = twins[self.figures[0]], [node for node in twins if node.kind == "variable"]
+        with copy.scope("gradients"):
+            found = backpropagate([(loss, np.ones_like(loss))], [twins[node] for node in variables])
+        gradients = {node: copy.lift(dx) for node, dx in zip(variables, found, strict=True) if dx is not None}
+        if not gradients:
+            raise ValueError(
+                f"fit: the loss {self.figures[0].name!r} has no gradient for any variable, so there is nothing to "
+                "train; make weights with graph.variable or sw.layers, or unfreeze some"
+            )
+        self._built_for, self._copy, self._twins = graph.runner, copy, twins
+        self._trained, self._states = list(gradients), [update.state for update in updates]
+        self._outputs = [*map(twins.__getitem__, self.figures), *gradients.values(), *(twins[u.value] for u in updates)]
+
+
+def _copy_for_training(
+    graph: BaseGraph, outputs: Sequence[GraphNode], copy: BaseGraph, rank: int
+) -> dict[GraphNode, GraphNode]:
+    """Record in `copy` what `outputs` need in training mode, on the same stored arrays. It gives each node's twin."""
+    twins = {node: copy.add_leaf(node.kind, node.name, node.spec) for node in graph.placeholders.values()}
+    for call in ancestors(outputs, training=True):
+        first, inputs = call.results[0], [twins[node] for node in live_inputs(call, training=True)]
+        if isinstance(call.op, ByMode):
+            twins[first] = inputs[0]
+        elif call.op is not None:
+            if rank and isinstance(call.op, DropoutMask):
+                inputs.append(copy.lift(np.asarray(rank)))
+            made = as_tuple(copy.record(call.op.for_gradient(), inputs))
+            twins.update((node, twin.named(node.name)) for node, twin in zip(call.results, made, strict=False))
+        elif first.cell is not None:
+            twins[first] = copy.add_leaf(first.kind, first.name, first.spec, first.cell)
+    return twins

@@ -1,0 +1,142 @@
+"""What all optimisers share: nesting, clipping, regularisation, schedules and state."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias, TypedDict
+
+import numpy as np
+
+from stridewise.core import arguments
+from stridewise.core.backend import Array
+from stridewise.core.dtypes import FLOAT64, accumulator, is_float, native_order
+from stridewise.graph.conversion import as_array
+from stridewise.graph.trees import flatten
+from stridewise.train.checks import bounded
+from stridewise.train.schedules import Schedule, as_schedule
+
+# What a rule remembers of one parameter. A slot that is absent has its starting value.
+Slots: TypeAlias = dict[str, Array]
+
+
+class Options(TypedDict, total=False):
+    weight_decay: float
+    decoupled_weight_decay: bool
+    l1: float
+    l2: float
+    clip_value: float | None
+    clip_norm: float | None
+    maximize: bool
+
+
+class Memory(NamedTuple):
+    steps: int  # A parameter that joins late counts from its own first step.
+    slots: Slots
+
+
+class State(NamedTuple):
+    """All that an optimiser remembers. A step makes a new one, and changes no array of the old."""
+
+    steps: int
+    memories: dict[str, Memory]  # By the parameter's path.
+
+
+class Optimizer(ABC):
+    """A rule for changing parameters by their gradients. `lr` is a rate or a schedule.
+
+    Before the rule, in this order: `maximize` negates the gradients; `clip_value` bounds each element;
+    `clip_norm` bounds the norm of all gradients together; `l1 * sign(p)`, `l2 * p` and, as in PyTorch,
+    `weight_decay * p` are added. With `decoupled_weight_decay`, the parameter instead shrinks by
+    `lr * weight_decay * p`, outside the rule.
+    """
+
+    def __init__(
+        self,
+        lr: float | Schedule,
+        *,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        clip_value: float | None = None,
+        clip_norm: float | None = None,
+        maximize: bool = False,
+    ) -> None:
+        self.name = name = type(self).__name__
+        as_schedule(name, lr)
+        self.lr = lr
+        self.weight_decay = bounded(name, "weight_decay", weight_decay)
+        self.decoupled_weight_decay = arguments.flag(name, "decoupled_weight_decay", decoupled_weight_decay)
+        self.l1, self.l2 = bounded(name, "l1", l1), bounded(name, "l2", l2)
+        self.clip_value = None if clip_value is None else bounded(name, "clip_value", clip_value)
+        self.clip_norm = None if clip_norm is None else bounded(name, "clip_norm", clip_norm)
+        self.maximize = arguments.flag(name, "maximize", maximize)
+        self.state = State(0, {})
+
+    @abstractmethod
+    def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
+        """What to subtract from one parameter at its `step`, counted from 1. It rebinds `slots` and edits no array."""
+
+    @property
+    def rate(self) -> float:
+        """The learning rate of the next step."""
+        return bounded(self.name, "lr", as_schedule(self.name, self.lr)(self.state.steps))
+
+    def step(self, params: Any, gradients: Any) -> Any:
+        """New parameters, nested as `params` is. Neither argument changes. A gradient of None skips its parameter."""
+        params, self.state = self.propose(params, gradients)
+        return params
+
+    def propose(self, params: Any, gradients: Any) -> tuple[Any, State]:
+        """The parameters and the state after a step, without taking it."""
+        leaves, structure = flatten(params)
+        paths, given = structure.paths("params"), structure.leaves_of(gradients, self.name, "gradients")
+        stepped = [number for number, gradient in enumerate(given) if gradient is not None]
+        pairs = [self._checked(paths[number], leaves[number], given[number]) for number in stepped]
+        memories, lr = dict(self.state.memories), self.rate
+        clipped = self._clipped([gradient for _, gradient in pairs])
+        for number, (param, _), gradient in zip(stepped, pairs, clipped, strict=True):
+            steps, slots = self._recall(paths[number], param)
+            leaves[number] = self._moved(param, gradient, slots, steps + 1, lr)
+            memories[paths[number]] = Memory(steps + 1, slots)
+        return structure.build(leaves), State(self.state.steps + 1, memories)
+
+    def _checked(self, path: str, param: Any, gradient: Any) -> tuple[Array, Array]:
+        param, gradient = as_array(self.name, path, param), as_array(self.name, f"the gradient of {path}", gradient)
+        if not is_float(param.dtype):
+            raise TypeError(f"{self.name}: {path} has dtype {param.dtype}, but only floats can be trained")
+        if gradient.shape != param.shape:
+            raise ValueError(f"{self.name}: {path} has shape {param.shape}, but its gradient {gradient.shape}")
+        return param, gradient.astype(accumulator(native_order(param.dtype)), copy=False)
+
+    def _clipped(self, gradients: Sequence[Array]) -> Sequence[Array]:
+        if self.maximize:
+            gradients = [-gradient for gradient in gradients]
+        if self.clip_value is not None:
+            gradients = [gradient.clip(-self.clip_value, self.clip_value) for gradient in gradients]
+        if self.clip_norm is not None:
+            # In float64, since the squares of an exploding gradient overflow float32.
+            norm = math.sqrt(sum(np.square(gradient, dtype=FLOAT64).sum() for gradient in gradients))
+            if (scale := self.clip_norm / (norm + 1e-6)) < 1:
+                gradients = [gradient * scale for gradient in gradients]
+        return gradients
+
+    def _recall(self, path: str, param: Array) -> Memory:
+        steps, slots = self.state.memories.get(path, Memory(0, {}))
+        if any(slot.ndim and slot.shape != param.shape for slot in slots.values()):
+            raise ValueError(
+                f"{self.name}: {path} had another shape in earlier steps, and is now {param.shape}; "
+                "make a new optimiser for each model"
+            )
+        # A checkpoint's slots are on the host, wherever the parameter is.
+        return Memory(steps, {name: np.asarray(slot, like=param) for name, slot in slots.items()})
+
+    def _moved(self, param: Array, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
+        value = param.astype(gradient.dtype, copy=False)
+        if self.l1:
+            gradient = gradient + self.l1 * np.sign(value)
+        if l2 := self.l2 + (0 if self.decoupled_weight_decay else self.weight_decay):
+            gradient = gradient + l2 * value
+        if self.decoupled_weight_decay and self.weight_decay:
+            value = value * (1 - lr * self.weight_decay)
+        return np.asarray(value - self.rule(gradient, slots, step, lr), native_order(param.dtype), like=param)

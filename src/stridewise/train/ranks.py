@@ -1,0 +1,103 @@
+"""The processes that share a `fit`: one alone, or those of an MPI communicator."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import numpy as np
+
+from stridewise.core.backend import Array
+from stridewise.core.dtypes import accumulator
+from stridewise.core.settings import config, current_settings
+from stridewise.graph.conversion import to_host
+
+Result = TypeVar("Result")
+
+
+class Ranks:
+    """One process, which has nobody to wait for."""
+
+    rank, size = 0, 1
+
+    def working(self) -> AbstractContextManager[None]:
+        """The block in which the ranks depend on each other."""
+        return nullcontext()
+
+    def from_first(self, make: Callable[[], Result]) -> Result:
+        """What `make` gives on rank 0, the only rank to call it."""
+        return make()
+
+    def gathered(self, value: Result) -> list[Result]:
+        return [value]
+
+    def summed(self, arrays: Sequence[Array], weight: float = 1) -> Sequence[Array]:
+        """The sum over the ranks of `weight` times each array."""
+        return arrays
+
+    def share(self, count: int) -> slice:
+        """This rank's part of a batch of `count`. The first ranks take what is left over."""
+        each, extra = divmod(count, self.size)
+        start = self.rank * each + min(self.rank, extra)
+        return slice(start, start + each + (self.rank < extra))
+
+
+class MpiRanks(Ranks):
+    def __init__(self, comm: Any) -> None:
+        self.comm, self.rank, self.size = comm, comm.Get_rank(), comm.Get_size()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        try:
+            with config(threads=self._threads()):
+                yield
+        except BaseException:
+            # The other ranks would wait for this one for ever.
+            print(f"fit: rank {self.rank} of {self.size} failed, which ends the job", file=sys.stderr)
+            traceback.print_exc()
+            sys.stdout.flush()
+            sys.stderr.flush()
+            time.sleep(0.5)  # The launcher drops output that it has not passed on when the abort arrives.
+            self.comm.Abort(1)
+            raise
+
+    def from_first(self, make: Callable[[], Result]) -> Result:
+        return self.comm.bcast(make() if self.rank == 0 else None)
+
+    def gathered(self, value: Result) -> list[Result]:
+        return self.comm.allgather(value)
+
+    def summed(self, arrays: Sequence[Array], weight: float = 1) -> Sequence[Array]:
+        from mpi4py import MPI
+
+        sums = list(arrays)
+        # One message for each float type, since latency outweighs size.
+        for dtype in sorted({accumulator(array.dtype) for array in arrays}, key=str):
+            numbers = [number for number, array in enumerate(arrays) if accumulator(array.dtype) == dtype]
+            buffer = np.concatenate([to_host(arrays[number]).astype(dtype, copy=False).ravel() for number in numbers])
+            buffer = buffer * weight if weight else np.zeros_like(buffer)
+            self.comm.Allreduce(MPI.IN_PLACE, buffer)
+            pieces = np.split(buffer, np.cumsum([arrays[number].size for number in numbers[:-1]], dtype=int))
+            for number, piece in zip(numbers, pieces, strict=True):
+                sums[number] = np.asarray(piece.reshape(arrays[number].shape), like=arrays[number])
+        return sums
+
+    def _threads(self) -> int:
+        """This rank's share of the cores that it has in common with other ranks on its machine."""
+        from mpi4py import MPI
+
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        machine = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
+        sharers = sum(not cores.isdisjoint(others) for others in machine.allgather(cores))
+        machine.Free()
+        per_rank = len(cores) // sharers
+        return current_settings().threads or max(per_rank, 1)
+
+
+def ranks_of(comm: Any) -> Ranks:
+    if comm is not None and not hasattr(comm, "Allreduce"):
+        raise TypeError(f"fit: comm must be an mpi4py communicator, such as MPI.COMM_WORLD, but got {comm!r}")
+    return Ranks() if comm is None or comm.Get_size() == 1 else MpiRanks(comm)
