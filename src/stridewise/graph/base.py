@@ -168,7 +168,7 @@ class BaseGraph(Recorder):
     def summary(self, shapes: Mapping[Any, Sequence[int]] | None = None) -> Summary:
         """A table of the nodes, as a string. `shapes` gives placeholders' shapes, for counting flops."""
         given = {self._placeholder(key, "summary"): tuple(shape) for key, shape in (shapes or {}).items()}
-        return summarise(self.calls, given, self.unread(), self.training)
+        return summarise(self, given)
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()

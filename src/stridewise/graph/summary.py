@@ -4,13 +4,16 @@ import html
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from stridewise.core.dims import Shape, known
 from stridewise.core.node import Call
 from stridewise.graph.mode import ancestors
 from stridewise.graph.nodes import GraphNode
 from stridewise.graph.sizes import Substitution, bind_sizes, symbol_name
+
+if TYPE_CHECKING:
+    from stridewise.graph.base import BaseGraph
 
 HEADINGS = ("name", "op", "shape", "dtype", "parameters", "flops", "inputs")
 NUMERIC = ("parameters", "flops")
@@ -53,49 +56,55 @@ class Summary(str):
         return f"<table><thead>{line('th', HEADINGS)}</thead><tbody>\n{body}\n</tbody></table>\n<p>{footer}</p>"
 
 
-def summarise(
-    calls: Sequence[Call], shapes: Mapping[GraphNode, Shape], ends: Sequence[GraphNode], training: bool
-) -> Summary:
-    """The table of `calls`. The total counts the flops that `ends` need, for a batch of 1 unless `shapes` says more."""
-    nodes: list[GraphNode] = [node for call in calls for node in call.results]
+def summarise(graph: "BaseGraph", shapes: Mapping[GraphNode, Shape]) -> Summary:
+    """Flops are those of the graph's mode, and of a batch of 1 unless `shapes` says otherwise."""
+    nodes, ends = list(graph.nodes.values()), [*graph.outputs, *graph.unread()]
     given = bind_sizes(shapes)
-    batches = (symbol_name(node.shape[0]) for node in nodes if node.kind == "placeholder" and node.ndim)
+    batches = (symbol_name(node.shape[0]) for node in graph.placeholders.values() if node.ndim)
     assumed = {name: 1 for name in batches if name and name not in given}
     with_given, with_all = Substitution(given), Substitution(assumed | given)
-    flops = {call: _flops(call, with_all) for call in calls if call.op is not None}
-    read = {node for call in calls for node in call.inputs}
+    flops = {call: _flops(call, with_all) for call in graph.calls if call.op is not None}
 
-    def row(node: GraphNode) -> list[str]:
-        count = flops.get(node.call, 0) if node.index == 0 else 0
-        cells = (
-            node.name,
-            node.call.op.label if node.call.op else node.kind,
-            str(with_given(node.shape)),
-            str(node.dtype),
-            f"{node.size:,}" if node.kind == "variable" else "",
-            "?" if count is None else f"{count:,}" if count else "",
-            ", ".join(
-                f"{source.value.item():g}" if _is_literal(source) else source.name for source in node.call.inputs
-            ),
-        )
-        return [printable(cell) for cell in cells]
+    live = ancestors(ends, graph.training)
+    bookkeeping = set(ancestors([update.value for update in graph.updates], training=True))
+    bookkeeping -= {*live, *ancestors(ends, not graph.training)} if bookkeeping else set()
+    read = {node for call in graph.calls for node in call.inputs}
+    hidden = {node for call in bookkeeping if call.op is not None for node in call.results if not node.is_named}
+    rows = [
+        _row(node, with_given(node.shape), flops.get(node.call, 0))
+        for node in nodes
+        if node not in hidden and not (_is_literal(node) and node in read)
+    ]
 
     elements: Counter[str] = Counter()
     for node in nodes:
         if node.cell is not None and not _is_literal(node):
             elements[node.kind] += math.prod(known(node.shape))
-    counts = [flops[call] for call in ancestors(ends, training) if call in flops]
+    counts = [flops[call] for call in live if call in flops]
     if None in counts:
-        cost = "flops: unknown until sizes are given, as in summary({name: shape})"
+        cost = "unknown until sizes are given, as in summary({name: shape})"
     else:
-        where = " with " + ", ".join(f"{name} = 1" for name in assumed) if assumed else ""
-        cost = f"flops: {sum(count or 0 for count in counts):,}{printable(where)}"
+        cost = f"{sum(count or 0 for count in counts):,}" + (" for a batch of 1" if assumed else "")
     totals = [
-        f"nodes: {len(nodes):,}; ops: {len(flops):,}; mode: {'training' if training else 'inference'}",
+        f"ops: {len(flops):,}" + (f", of which {len(hidden):,} update state and are not listed" if hidden else ""),
         f"parameters: {elements['variable']:,} trainable, {elements['constant'] + elements['state']:,} other",
-        cost,
+        f"flops in {'training' if graph.training else 'inference'} mode: {cost}",
     ]
-    return Summary.of([row(node) for node in nodes if not (_is_literal(node) and node in read)], totals)
+    return Summary.of(rows, totals)
+
+
+def _row(node: GraphNode, shape: Shape, flops: int | None) -> list[str]:
+    inputs = ", ".join(str(source.value[()]) if _is_literal(source) else source.name for source in node.call.inputs)
+    cost = "?" if flops is None else f"{flops:,}" if flops else ""
+    cells = (
+        node.name,
+        node.call.op.label if node.call.op else node.kind,
+        str(shape),
+        str(node.dtype),
+        f"{node.size:,}" if node.kind == "variable" else "",
+        *(("", "") if node.index else (cost, inputs)),
+    )
+    return [printable(cell) for cell in cells]
 
 
 def printable(text: str) -> str:

@@ -42,6 +42,10 @@ class Reduce(GeneralOp):
     axes: tuple[int, ...]
     keepdims: bool = False
 
+    @property
+    def label(self) -> str:
+        return self.function
+
     def infer(self, x: Spec) -> Spec:
         arguments.choice(self.name, "function", self.function, ("sum", "mean", "prod", "max", "min"))
         shape = _reduced_shape(self.function, x, self.axes, self.keepdims)

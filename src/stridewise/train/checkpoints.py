@@ -17,7 +17,7 @@ from stridewise.train.optimizer import Memory, Optimizer, State
 
 @dataclass
 class Position:
-    """How far a `fit` has come. An epoch's order follows from the seed and its number, so this is the shuffle's state."""
+    """How far a `fit` has come. This is also the shuffle's state: an order follows from the seed and the epoch."""
 
     seed: int | None  # None if the data is not shuffled.
     layout: list[int] | None
