@@ -60,6 +60,10 @@ class Recorder(ABC):
         """What `value` stands for, if this recorder holds that; otherwise `value` itself."""
         return value
 
+    def constant_value(self, node: Node) -> Any:
+        """The array that `node` holds if it is a constant, and otherwise None."""
+        return None
+
 
 class Call:
     """One application of an op; a leaf has none.
@@ -153,7 +157,7 @@ class Node(NDArrayOperatorsMixin):
     var = _method(np.var)
 
     def __getitem__(self, index: Any) -> Value:
-        return NUMPY_FUNCTIONS[operator.getitem](self, index)
+        return _dispatch(operator.getitem, (self, index), {})
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise TypeError(f"{self!r} cannot be changed in place; build a new value with np.where or np.concatenate")
@@ -223,16 +227,18 @@ def _dispatch(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
     implementation = NUMPY_FUNCTIONS.get(function)
     if implementation is None:
         raise TypeError(f"{_full_name(function)} is not supported on nodes")
-    if "out" in kwargs and kwargs["out"] is None:
-        kwargs = {name: value for name, value in kwargs.items() if name != "out"}
+    if kwargs:
+        kwargs = {name: value for name, value in kwargs.items() if value is not None or name not in ("out", "device")}
     try:
-        return implementation(*args, **kwargs)
+        result = implementation(*args, **kwargs)
     except TypeError:
         try:
             inspect.signature(implementation).bind(*args, **kwargs)
         except TypeError as mismatch:
             raise TypeError(f"{_full_name(function)} does not take these arguments on nodes: {mismatch}") from None
         raise
+    # A call that changes nothing still gives a new node, so that naming the result does not rename the input.
+    return NUMPY_FUNCTIONS[np.positive](result) if args and result is args[0] and isinstance(result, Node) else result
 
 
 def _full_name(function: Callable[..., Any]) -> str:

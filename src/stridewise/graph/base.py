@@ -197,6 +197,9 @@ class BaseGraph(Recorder):
     def lift(self, array: Value, like: Node | None = None) -> Value:
         return array if isinstance(array, Node) else self._store("constant", None, array, None)
 
+    def constant_value(self, node: Node) -> Array | None:
+        return node.value if isinstance(node, GraphNode) and node.kind == "constant" else None
+
     def add_leaf(self, kind: Kind, name: str | None, spec: Spec, cell: Cell | None = None) -> GraphNode:
         call = Call(None)
         node = GraphNode(self, call, 0, spec, kind, cell)

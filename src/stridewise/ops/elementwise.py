@@ -20,8 +20,13 @@ from stridewise.ops.scalar_functions import FUNCTIONS
 
 _KINDS = {"any": "biuf", "compare": "biuf", "number": "iuf", "float": "f", "bits": "biu", "bool": "b"}
 _ROUNDINGS = ("floor", "ceil", "trunc")
-_ON_BOOLS = {"bitwise_and": "logical_and", "bitwise_or": "logical_or", "bitwise_xor": "logical_xor"}
-_ON_BOOLS |= {"invert": "logical_not", "add": "logical_or", "multiply": "logical_and"}
+# One spelling for each function of bools, so that passes and exporters meet fewer cases.
+_ON_BOOLS = {
+    **dict.fromkeys(("bitwise_and", "multiply", "minimum"), "logical_and"),
+    **dict.fromkeys(("bitwise_or", "add", "maximum"), "logical_or"),
+    "bitwise_xor": "logical_xor",
+    "invert": "logical_not",
+}
 
 
 @register("elementwise")
@@ -90,7 +95,15 @@ def _operand_dtype(function: str, values: Sequence[Any]) -> DType:
         numbers = [value for value in values if type(value) is int]
         outside = [value for value in numbers if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max]
         return np.result_type(dtype, *map(np.min_scalar_type, outside))
-    if dtype == BOOL and function in ("floor_divide", "remainder", "fmod", "power", "square"):
+    if dtype == BOOL and function in (
+        "floor_divide",
+        "remainder",
+        "fmod",
+        "power",
+        "square",
+        "left_shift",
+        "right_shift",
+    ):
         return np.dtype(np.int8)
     return dtype
 
@@ -110,11 +123,6 @@ def _power(x1: Any, x2: Any) -> Value:
     if type(x2) in (int, float) and is_float(x1.dtype) and x2 in (2, 0.5):
         return elementwise("square" if x2 == 2 else "sqrt", x1)
     return elementwise("power", x1, x2)
-
-
-@implements(np.positive, np.conjugate, np.real)
-def _unchanged(x: Value) -> Value:
-    return x
 
 
 @implements(np.fabs)

@@ -17,7 +17,7 @@ from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
 from stridewise.ops.casts import cast
-from stridewise.ops.creation import positions
+from stridewise.ops.creation import converted, positions
 from stridewise.ops.elementwise import clip, elementwise
 from stridewise.ops.general import GeneralOp, MovementOp, OutOfRangeError, broadcast_shapes, parse_axis, replaced
 from stridewise.ops.reshape import ravel, reshape
@@ -120,7 +120,7 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     x, index = as_value("take", "a", a), as_indices("take", "indices", indices)
     x, axis = (ravel(x), 0) if axis is None else (x, parse_axis("take", axis, x.ndim))
     if arguments.choice("take", "mode", mode, ("raise", "wrap", "clip")) != "raise":
-        index, size = cast(index, INT64), x.shape[axis]
+        index, size = cast(index, INT64), converted("take", x.shape[axis], INT64, x)
         index = elementwise("remainder", index, size) if mode == "wrap" else clip(index, 0, size - 1)
     return Gather(axis)(x, index)
 

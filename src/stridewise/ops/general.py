@@ -77,8 +77,7 @@ def parse_size(op: str, name: str, size: Any) -> Size:
     """A whole number of either sign, or an unknown size."""
     if isinstance(size, Dim) or type(size) is int:
         return size
-    if isinstance(size, Node):
-        raise TypeError(f"{op}: {name} must be known when the op is recorded, so it cannot be the node {size!r}")
+    size = _fixed(op, name, size)
     try:
         return operator.index(size)
     except TypeError:
@@ -86,8 +85,17 @@ def parse_size(op: str, name: str, size: Any) -> Size:
 
 
 def parse_shape(op: str, name: str, shape: Any) -> Shape:
-    several = not isinstance(shape, Node) and arguments.is_sequence(shape)
-    return tuple(parse_size(op, name, size) for size in (shape if several else (shape,)))
+    shape = _fixed(op, name, shape)
+    return tuple(parse_size(op, name, size) for size in (shape if arguments.is_sequence(shape) else (shape,)))
+
+
+def _fixed(op: str, name: str, value: Any) -> Any:
+    """An argument that decides a shape. A constant node stands for the value that it holds now."""
+    if not isinstance(value, Node):
+        return value
+    if (array := value.recorder.constant_value(value)) is None:
+        raise TypeError(f"{op}: {name} must be known when the op is recorded, so it cannot be the node {value!r}")
+    return array
 
 
 def parse_dtype(op: str, dtype: Any) -> DType:

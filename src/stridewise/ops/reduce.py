@@ -187,9 +187,13 @@ def reduce(function: str, x: Value, axis: Axes, keepdims: Any, dtype: Any = None
     op = Reduce(
         function, tuple(sorted(parse_axes(function, axis, x.ndim))), arguments.flag(function, "keepdims", keepdims)
     )
+    return _in_dtype(op, x, dtype)
+
+
+def _in_dtype(op: GeneralOp, x: Value, dtype: Any) -> Value:
     if dtype is None:
         return op(x)
-    dtype = parse_dtype(function, dtype)
+    dtype = parse_dtype(op.label, dtype)
     return cast(op(cast(x, dtype)), dtype)
 
 
@@ -246,10 +250,7 @@ def _argmin(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Val
 @implements(np.cumsum)
 def _cumsum(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
     x, op = (ravel(a), Cumsum(0)) if axis is None else (a, Cumsum(parse_axis("cumsum", axis, a.ndim)))
-    if dtype is None:
-        return op(x)
-    dtype = parse_dtype("cumsum", dtype)
-    return cast(op(cast(x, dtype)), dtype)
+    return _in_dtype(op, x, dtype)
 
 
 def _arg_reduce(function: str, x: Value, axis: int | None, keepdims: Any) -> Value:

@@ -107,6 +107,11 @@ def _free_size(shape: Shape, wanted: Shape) -> Size:
     return total // divisor
 
 
+@implements(np.positive, np.conjugate, np.real)
+def _identity(x: Value) -> Value:
+    return Reshape(x.shape)(x)
+
+
 @implements(np.ravel)
 def ravel(a: Value, order: str = "C") -> Value:
     return reshape(a, -1, order)

@@ -10,7 +10,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Shape, Size, differ, maximum, minimum, shapes_differ
-from stridewise.core.node import Node, Value, implements
+from stridewise.core.node import Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
@@ -227,7 +227,7 @@ def _parts(op: str, arrays: Any) -> list[Value]:
 def array_split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
     axis = parse_axis("split", axis, ary.ndim)
     length = ary.shape[axis]
-    if isinstance(indices_or_sections, Node) or arguments.is_sequence(indices_or_sections):
+    if arguments.is_sequence(indices_or_sections):
         cuts = itertools.pairwise((None, *parse_shape("split", "indices", indices_or_sections), None))
         return [slice_axis(ary, axis, *span(slice(*bounds), length)) for bounds in cuts]
     sections = arguments.integer("split", "the number of sections", indices_or_sections)
@@ -237,7 +237,7 @@ def array_split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Val
 
 @implements(np.split)
 def split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
-    if isinstance(indices_or_sections, Node) or arguments.is_sequence(indices_or_sections):
+    if arguments.is_sequence(indices_or_sections):
         return array_split(ary, indices_or_sections, axis)
     axis = parse_axis("split", axis, ary.ndim)
     length, sections = ary.shape[axis], arguments.integer("split", "the number of sections", indices_or_sections)
