@@ -44,13 +44,8 @@ class Op:
 
     @property
     def label(self) -> str:
-<<<<<<< Updated upstream
         """What automatic names and summaries call it. One class may stand for several functions."""
         return self.name
-=======
-        """What people are shown. An op that stands for a family of functions gives the function's name."""
-        return getattr(self, "function", self.name)
->>>>>>> Stashed changes
 
     def infer(self, *inputs: Any) -> Spec | tuple[Spec, ...]:
         """The result's spec from the inputs' specs; a plain tuple if there are several. Sizes may be unknown."""

@@ -65,7 +65,6 @@ def summarise(graph: "BaseGraph", shapes: Mapping[GraphNode, Shape]) -> Summary:
     with_given, with_all = Substitution(given), Substitution(assumed | given)
     flops = {call: _flops(call, with_all) for call in graph.calls if call.op is not None}
 
-<<<<<<< Updated upstream
     live = ancestors(ends, graph.training)
     bookkeeping = set(ancestors([update.value for update in graph.updates], training=True))
     bookkeeping -= {*live, *ancestors(ends, not graph.training)} if bookkeeping else set()
@@ -76,22 +75,6 @@ def summarise(graph: "BaseGraph", shapes: Mapping[GraphNode, Shape]) -> Summary:
         for node in nodes
         if node not in hidden and not (_is_literal(node) and node in read)
     ]
-=======
-    def row(node: GraphNode) -> list[str]:
-        count = flops.get(node.call, 0) if node.index == 0 else 0
-        cells = (
-            node.name,
-            node.call.op.label if node.call.op else node.kind,
-            str(with_given(node.shape)),
-            str(node.dtype),
-            f"{node.size:,}" if node.kind == "variable" else "",
-            "?" if count is None else f"{count:,}" if count else "",
-            ", ".join(
-                f"{source.value.item():g}" if _is_literal(source) else source.name for source in node.call.inputs
-            ),
-        )
-        return [printable(cell) for cell in cells]
->>>>>>> Stashed changes
 
     elements: Counter[str] = Counter()
     for node in nodes:

@@ -20,6 +20,7 @@ from stridewise.ops.scalar_functions import FUNCTIONS
 
 _KINDS = {"any": "biuf", "compare": "biuf", "number": "iuf", "float": "f", "bits": "biu", "bool": "b"}
 _ROUNDINGS = ("floor", "ceil", "trunc")
+_COUNTING = ("floor_divide", "remainder", "fmod", "power", "square", "left_shift", "right_shift")
 # One spelling for each function of bools, so that passes and exporters meet fewer cases.
 _ON_BOOLS = {
     **dict.fromkeys(("bitwise_and", "multiply", "minimum"), "logical_and"),
