@@ -107,6 +107,17 @@ def test_narrow_floats_keep_their_type(function, dtype):
     assert on_nodes(function, np.array([[1, 2], [3, 5]], dtype), unknown=True).dtype == dtype
 
 
+@pytest.mark.parametrize("dtype", [*DTYPES, bfloat16])
+def test_where_on_many_elements_keeps_every_bit(dtype):
+    rng = np.random.default_rng(0)
+    condition, a, b = rng.random((70, 1, 80)) < 0.5, rng.uniform(0, 9, (80, 3)).T, np.arange(160.0)[::-2] % 5
+    if np.dtype(dtype).kind not in "biu":
+        a[0, :4] = b[2:6] = np.nan, np.inf, -np.inf, -0.0
+    a, b = a.astype(dtype), b.astype(dtype)
+    result = on_nodes(np.where, condition, a, b)
+    assert result.tobytes() == np.where(condition, a, b).astype(result.dtype).tobytes()
+
+
 BOUNDS = st.none() | st.integers(-6, 6)
 ENTRIES = st.one_of(
     st.builds(slice, BOUNDS, BOUNDS, st.sampled_from([None, 1, 2, -1, -3])),
@@ -146,9 +157,10 @@ def test_nodes_serve_as_indices():
         (np.max, [3, 1, 3], [0.5, 0, 0.5]),
         (np.max, [3, np.nan, 4], [0, 1, 0]),
         (lambda x: np.maximum(x, 1), [0, 1, 2], [0, 0.5, 1]),
-        (lambda x: x**0 + x**1 + x**2 + x**3, [0, -2], [1, 9]),
+        (lambda x: x**0 + x**1 + x**2 + x**3 + x**4, [0, -2], [1, -23]),
         (lambda x: 0.0**x, [1, 2], [0, 0]),
         (np.sqrt, [0, 4], [np.inf, 0.25]),
+        (lambda x: np.sqrt(sw.relu(x)), [-1, 4], [0, 0.25]),
         (np.prod, [2, 0, 5], [0, 10, 0]),
         (np.prod, [0, 0, 5], [0, 0, 0]),
         (np.std, [2, 2], [0, 0]),
@@ -177,7 +189,7 @@ def test_a_traced_value_takes_a_mask_of_its_own_values():
 def test_higher_derivatives_pass_through_zeros_and_singular_matrices():
     check_gradients(np.prod, np.array([0.0, 2, 0, 0, 3]), order=3)
     check_gradients(np.linalg.det, np.outer([1.0, 2, 3], [1, 0, 2]), order=3)
-    assert sw.grad(sw.grad(sw.grad(sw.grad(lambda x: x**3))))(0.0) == 0
+    assert sw.grad(sw.grad(sw.grad(lambda x: np.power(x, np.float64(2)))))(0.0) == 0
 
 
 def test_stop_gradient_holds_in_graphs_and_in_nested_gradients():

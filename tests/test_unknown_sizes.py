@@ -86,6 +86,23 @@ def test_sizes_serve_as_bounds_widths_and_numbers(function):
         assert_array_equal(y.eval({x: array}), function(array, n), strict=True)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, array: sw.squared_error(x, array, array[0]),
+        lambda x, array: sw.softmax_cross_entropy(array, x),
+        lambda x, array: np.broadcast_arrays(array[:1], x)[0] * x,
+        lambda x, array: np.concatenate([array, x], 1) @ np.tile(array.T, (2, 1)),
+    ],
+)
+def test_plain_arrays_combine_with_unknown_sizes(function):
+    x, array = np.random.default_rng(0).random((2, 3, 4))
+    _, feeds = placeholders([x])
+    differentiated = sw.value_and_grad(lambda x: function(x, array).sum())
+    for node, expected in zip(differentiated(*feeds), differentiated(x), strict=True):
+        assert_allclose(node.eval(feeds), expected)
+
+
 def test_shapes_stay_as_simple_as_they_can():
     x = sw.Graph().placeholder("x", ("n", "h", 6))
     n, h, _ = x.shape
@@ -105,6 +122,7 @@ def test_shapes_stay_as_simple_as_they_can():
         (lambda x, y: x[-4], "out of range"),
         (lambda x, y: np.squeeze(x), "say which axis"),
         (lambda x, y: sw.squared_error(x, y[:1]), "do not fit"),
+        (lambda x, y: sw.squared_error(np.outer(x, y), np.ones((2, 3))), "do not fit"),
     ],
 )
 def test_what_cannot_be_checked_early_is_refused_when_the_sizes_are_known(function, message):

@@ -28,6 +28,10 @@ class Softmax(GeneralOp):
     axis: int
     log: bool = False
 
+    @property
+    def label(self) -> str:
+        return "log_softmax" if self.log else self.name
+
     def infer(self, x: Spec) -> Spec:
         check_axes(self.name, (self.axis,), x)
         return Spec(x.shape, float_result(x.dtype))

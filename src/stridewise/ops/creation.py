@@ -109,7 +109,7 @@ def never_negative(size: Size) -> bool:
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, like: Value) -> Value:
     value = as_operand("full", "fill_value", fill_value)
     value = converted("full", value, common_dtype(value) if dtype is None else parse_dtype("full", dtype), like)
-    return broadcast_to(value if isinstance(value, Node) else lifted(value, like), shape).copy()
+    return broadcast_to(lifted(value, like), shape).copy()
 
 
 @implements(np.zeros)

@@ -110,7 +110,7 @@ def _operand_dtype(function: str, values: Sequence[Any]) -> DType:
 
 
 for _name, _function in FUNCTIONS.items():
-    if _function.compute is None:
+    if isinstance(getattr(np, _name, None), np.ufunc):
         implements(getattr(np, _name))(functools.partial(elementwise, _name))
 
 
@@ -121,8 +121,9 @@ def where(condition: Any, x: Any, y: Any) -> Value:
 
 @implements(np.power)
 def _power(x1: Any, x2: Any) -> Value:
-    if type(x2) in (int, float) and is_float(x1.dtype) and x2 in (2, 0.5):
-        return elementwise("square" if x2 == 2 else "sqrt", x1)
+    # The common exponents are many times faster without a general power.
+    if type(x2) in (int, float) and is_float(x1.dtype) and x2 in (0.5, 2, 3):
+        return np.sqrt(x1) if x2 == 0.5 else np.square(x1) if x2 == 2 else np.square(x1) * x1
     return elementwise("power", x1, x2)
 
 

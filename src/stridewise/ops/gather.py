@@ -71,9 +71,13 @@ class ScatterAdd(GeneralOp):
         place = xp.arange(outer).reshape(outer, *(1,) * max(index.ndim for index in indices))
         for index, size in zip(indices, shape[self.axis : end], strict=True):
             place = place * size + index.astype(INT64) % size
-        place = place[..., None] * inner + xp.arange(inner)
-        # bincount adds in float64, so that many hits on one cell do not drift.
-        return xp.bincount(place.ravel(), dy.astype(FLOAT64).ravel(), math.prod(shape)).reshape(shape)
+        # bincount adds in float64, so that many hits on one cell do not drift. It sees only the rows
+        # that are hit, which in an embedding table are few.
+        rows, place = xp.unique(place.ravel(), return_inverse=True)
+        sums = xp.bincount((place[:, None] * inner + xp.arange(inner)).ravel(), dy.astype(FLOAT64).ravel())
+        dx = xp.zeros(shape, dy.dtype)
+        dx.reshape(-1, inner)[rows] = sums.reshape(-1, inner)
+        return dx
 
     def grad(self, wanted: Sequence[bool], ddx: Value, dx: Value, dy: Value, *indices: Value) -> list[Value | None]:
         return [Gather(self.axis)(ddx, *indices), *(None for _ in indices)]

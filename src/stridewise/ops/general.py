@@ -165,6 +165,6 @@ def check_same_dtype(op: str, *inputs: Spec) -> DType:
     return inputs[0].dtype
 
 
-def lifted(array: Array, like: Value) -> Value:
-    """`array` in a form that ops can combine with the unknown sizes of `like`."""
-    return like.recorder.lift(array, like) if isinstance(like, Node) else array
+def lifted(value: Value, like: Value) -> Value:
+    """`value` in a form that ops can combine with the unknown sizes of `like`."""
+    return like.recorder.lift(value, like) if isinstance(like, Node) and not isinstance(value, Node) else value

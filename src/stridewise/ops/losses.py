@@ -12,7 +12,7 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import known, maximum, product, shapes_differ
 from stridewise.core.dtypes import INT64, DType, accumulator, float_result, is_float
-from stridewise.core.node import Node, Value
+from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
@@ -23,7 +23,7 @@ from stridewise.ops.elementwise import elementwise, where
 from stridewise.ops.gather import first_outside
 from stridewise.ops.general import GeneralOp, OutOfRangeError, can_broadcast, check_axes, common_dtype, lifted, replaced
 from stridewise.ops.reduce import count_nonzero, sum_
-from stridewise.ops.reshape import Reshape, broadcast_to, expand_dims, reshape
+from stridewise.ops.reshape import broadcast_to, expand_dims, reshape
 
 Reduction: TypeAlias = Literal["none", "sum", "mean_by_weight", "mean_by_nonzero_weight_count"]
 
@@ -133,8 +133,10 @@ def _paired(op: str, name: str, outputs: Any, labels: Any) -> tuple[Value, Value
             f"{op}: {name} has shape {guess.shape} and labels {truth.shape}, but they must agree; "
             "broadcasting them would compare the wrong pairs"
         )
-    if guess.shape != truth.shape:
-        truth = Reshape(guess.shape)(truth)  # Sizes that are still unknown are checked when the graph runs.
+    for axis, size in enumerate(guess.shape):
+        if size != truth.shape[axis]:
+            # One of the two is unknown. Unless they agree, this fails when the graph runs.
+            truth = reshape(lifted(truth, guess), replaced(truth.shape, axis, size))
     dtype = float_result(common_dtype(guess, truth))
     return cast(guess, accumulator(dtype)), cast(truth, accumulator(dtype)), dtype
 
@@ -148,10 +150,8 @@ def _reduced(op: str, losses: Value, weights: Any, reduction: str, dtype: DType)
             dtype = common_dtype(Spec((), dtype), given)
         weights = converted(op, given, accumulator(dtype), losses)
         if not can_broadcast(weights.shape, losses.shape):
-            raise ValueError(
-                f"{op}: weights of shape {weights.shape} do not broadcast to the losses' {losses.shape}"
-            )
-        weights = broadcast_to(weights if isinstance(weights, Node) else lifted(weights, losses), losses.shape)
+            raise ValueError(f"{op}: weights of shape {weights.shape} do not broadcast to the losses' {losses.shape}")
+        weights = broadcast_to(lifted(weights, losses), losses.shape)
         losses = elementwise("multiply", losses, weights)
     if reduction == "none":
         return cast(losses, dtype)

@@ -90,6 +90,10 @@ class ArgReduce(GeneralOp):
     axis: int
     keepdims: bool = False
 
+    @property
+    def label(self) -> str:
+        return self.function
+
     def infer(self, x: Spec) -> Spec:
         arguments.choice(self.name, "function", self.function, ("argmax", "argmin"))
         return Spec(_reduced_shape(self.function, x, (self.axis,), self.keepdims), INT64)

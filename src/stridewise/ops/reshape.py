@@ -10,7 +10,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Shape, Size, differ, product
-from stridewise.core.node import Value, implements
+from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
@@ -20,6 +20,7 @@ from stridewise.ops.general import (
     broadcast_shapes,
     can_broadcast,
     is_negative,
+    lifted,
     parse_axes,
     parse_axis,
     parse_shape,
@@ -192,7 +193,8 @@ def broadcast_to(array: Value, shape: Any) -> Value:
 def _broadcast_arrays(*args: Any) -> tuple[Value, ...]:
     values = [as_value("broadcast_arrays", "an argument", value) for value in args]
     shape = broadcast_shapes("broadcast_arrays", *(value.shape for value in values))
-    return tuple(broadcast_to(value, shape) for value in values)
+    like = next(value for value in values if isinstance(value, Node))
+    return tuple(broadcast_to(lifted(value, like), shape) for value in values)
 
 
 @implements(np.tile)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from stridewise.core.backend import Array
-from stridewise.core.node import Value
+from stridewise.core.dtypes import native_order
+from stridewise.core.node import NUMPY_FUNCTIONS, Value
 from stridewise.ops.erf import erf
 
 # Which operands a function takes. "compare" takes any and gives bools; the others keep their operands' type.
@@ -16,6 +18,8 @@ Domain: TypeAlias = Literal["any", "number", "float", "bits", "bool", "compare"]
 # (dy, y, *operands) -> the gradient of one operand. None stands for zero.
 Rule: TypeAlias = Callable[..., Value] | None
 
+_FEW_ELEMENTS = 4096
+
 
 class ScalarFunction(NamedTuple):
     domain: Domain
@@ -23,18 +27,35 @@ class ScalarFunction(NamedTuple):
     compute: Callable[..., Array] | None = None  # (xp, *operands); by default, xp's function of the same name.
 
 
+def _select(xp: ModuleType, condition: Array, a: Array, b: Array) -> Array:
+    """`where` by bit operations. NumPy's branches on each element, and is several times slower on ReLU's masks."""
+    if condition.size < _FEW_ELEMENTS:
+        return xp.where(condition, a, b)
+    dtype = native_order(a.dtype)
+    a, b = (x.astype(dtype, copy=False).view(f"u{dtype.itemsize}") for x in (a, b))
+    bits = xp.bitwise_xor(a, b, out=xp.empty(np.broadcast_shapes(condition.shape, a.shape, b.shape), a.dtype))
+    bits *= condition
+    bits ^= b
+    return bits.view(dtype)
+
+
+def _where(condition: Value, a: Value, b: Value) -> Value:
+    """The op, on plain arrays too."""
+    return NUMPY_FUNCTIONS[np.where](condition, a, b)
+
+
 def _share(dy: Value, y: Value, own: Value, other: Value) -> Value:
     """The gradient of a maximum or a minimum: all to the winner, and half to each in a tie. NaN wins."""
-    return np.where((own == y) | np.isnan(own), np.where(own == other, dy * 0.5, dy), 0)
+    return _where((own == y) | np.isnan(own), _where(own == other, dy * 0.5, dy), 0)
 
 
 def _power_base(dy: Value, y: Value, base: Value, exponent: Value) -> Value:
     # x ** 0 is flat at 0 too, where the plain formula gives 0 * inf.
-    return dy * exponent * np.where((base == 0) & (exponent == 0), 1, base) ** (exponent - 1)
+    return dy * exponent * _where((base == 0) & (exponent == 0), 1, base) ** (exponent - 1)
 
 
 def _over_hypot(numerator: Value, hypot: Value) -> Value:
-    return numerator / np.where(hypot == 0, 1, hypot)
+    return numerator / _where(hypot == 0, 1, hypot)
 
 
 _EXTREMUM: tuple[Rule, ...] = (_share, lambda dy, y, a, b: _share(dy, y, b, a))
@@ -48,7 +69,7 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "floor_divide": ScalarFunction("number", _FLAT_2),
     "remainder": ScalarFunction("number", (lambda dy, y, a, b: dy, lambda dy, y, a, b: -dy * (a // b))),
     "fmod": ScalarFunction("number", (lambda dy, y, a, b: dy, lambda dy, y, a, b: dy * np.rint((y - a) / b))),
-    "power": ScalarFunction("number", (_power_base, lambda dy, y, a, b: dy * y * np.log(np.where(a == 0, 1, a)))),
+    "power": ScalarFunction("number", (_power_base, lambda dy, y, a, b: dy * y * np.log(_where(a == 0, 1, a)))),
     "maximum": ScalarFunction("any", _EXTREMUM),
     "minimum": ScalarFunction("any", _EXTREMUM),
     "hypot": ScalarFunction(
@@ -61,7 +82,7 @@ FUNCTIONS: dict[str, ScalarFunction] = {
         "float", (lambda dy, y, a, b: dy * np.exp(a - y), lambda dy, y, a, b: dy * np.exp(b - y))
     ),
     "where": ScalarFunction(
-        "any", (None, lambda dy, y, c, a, b: np.where(c, dy, 0), lambda dy, y, c, a, b: np.where(c, 0, dy))
+        "any", (None, lambda dy, y, c, a, b: _where(c, dy, 0), lambda dy, y, c, a, b: _where(c, 0, dy)), _select
     ),
     "negative": ScalarFunction("number", (lambda dy, y, x: -dy,)),
     "absolute": ScalarFunction("any", (lambda dy, y, x: dy * np.sign(x),)),
@@ -89,7 +110,7 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "arctanh": ScalarFunction("float", (lambda dy, y, x: dy / ((1 - x) * (1 + x)),)),
     "erf": ScalarFunction("float", (lambda dy, y, x: dy * np.exp(-x * x) * (2 / math.sqrt(math.pi)),), erf),
     "sigmoid": ScalarFunction("float", (lambda dy, y, x: dy * y * (1 - y),), lambda xp, x: 1 / (1 + xp.exp(-x))),
-    "relu": ScalarFunction("any", (lambda dy, y, x: np.where(y > 0, dy, 0),), lambda xp, x: xp.maximum(x, 0)),
+    "relu": ScalarFunction("any", (lambda dy, y, x: _where(y > 0, dy, 0),), lambda xp, x: xp.maximum(x, 0)),
     "sign": ScalarFunction("number", _FLAT_1),
     **dict.fromkeys(("floor", "ceil", "trunc", "rint"), ScalarFunction("float", _FLAT_1)),
     **dict.fromkeys(("isnan", "isinf", "isfinite"), ScalarFunction("compare", _FLAT_1)),
