@@ -201,6 +201,9 @@ def test_stop_gradient_holds_in_graphs_and_in_nested_gradients():
 
 def test_casts_pass_gradients_back_in_the_arguments_type():
     assert_array_equal(slope(lambda x: x.astype(float) * 3, [1, 2], ">f4"), np.float32([3, 3]), strict=True)
+    x = np.array([1, 2], ">f4")
+    assert_array_equal(sw.vjp(np.copy, x)[1](x)[0], np.float32([1, 2]), strict=True)
+    assert sw.grad(lambda x: -sw.relu(x) * x)(np.array(3, bfloat16)) == -6
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

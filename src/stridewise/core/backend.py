@@ -153,7 +153,8 @@ BACKENDS: dict[str, Callable[[], Backend]] = {}
 
 
 def array_package(array: Any) -> str:
-    return type(array).__module__.partition(".")[0]
+    # Arithmetic on arrays with no axes gives scalars, and bfloat16's are defined outside NumPy.
+    return "numpy" if isinstance(array, np.generic) else type(array).__module__.partition(".")[0]
 
 
 def backend_for(op: str, arrays: Sequence[Array]) -> Backend:

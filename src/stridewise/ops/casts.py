@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import DType, accumulator, float_result, native_order
+from stridewise.core.dtypes import DType, accumulator, float_result
 from stridewise.core.node import Node, Value, implements, unwrapped
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -55,8 +55,8 @@ def stop_gradient(x: ArrayLike) -> Value:
 
 
 def cast(x: Value, dtype: DType) -> Value:
-    """`x` in `dtype`, which is `x` itself if it has that type in either byte order."""
-    return x if native_order(x.dtype) == dtype else Cast(dtype)(x)
+    """`x` in `dtype`, which is `x` itself if it has that type."""
+    return x if x.dtype == dtype else Cast(dtype)(x)
 
 
 def widened(x: Value) -> Value:

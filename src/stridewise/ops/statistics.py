@@ -114,16 +114,18 @@ def logsumexp(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Val
     return result if arguments.flag("logsumexp", "keepdims", keepdims) else squeeze(result, axes)
 
 
-def clip_by_norm(x: ArrayLike, max_norm: float, axis: Axes = None, *, average: bool = False) -> Value:
+def clip_by_norm(x: ArrayLike, max_norm: ArrayLike, axis: Axes = None, *, average: bool = False) -> Value:
     """Scale `x` down where its 2-norm over `axis` is above `max_norm`.
 
     With `average`, the norm is first divided by the number of elements under it.
     """
     name = "clip_by_norm"
     value = as_value(name, "x", x)
-    if not isinstance(max_norm, Node) and not arguments.real(name, "max_norm", max_norm) >= 0:
+    limit, axes = as_value(name, "max_norm", max_norm), parse_axes(name, axis, value.ndim)
+    if limit.ndim:
+        raise ValueError(f"{name}: max_norm must be one number, but has shape {limit.shape}")
+    if not isinstance(limit, Node) and not limit >= 0:
         raise ValueError(f"{name}: max_norm must be at least 0, but is {max_norm}")
-    axes, limit = parse_axes(name, axis, value.ndim), max_norm if isinstance(max_norm, Node) else float(max_norm)
     # Exploding float32 gradients are what this is for, and their squares would overflow.
     norm = vector_norm(cast(value, FLOAT64), axis=axes, keepdims=True)
     if arguments.flag(name, "average", average):
