@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.core.dtypes import native_order
 from stridewise.core.node import Node, Value
 
 
 def owned(results: Iterable[Value], borrowed: Iterable[Value]) -> list[Value]:
-    """`results` as writable, C-contiguous arrays that share no memory with `borrowed` or each other.
+    """`results` as writable, native, C-contiguous arrays that share no memory with `borrowed` or each other.
 
     Only those that are not so already are copied. Nodes pass through.
     """
@@ -20,8 +21,9 @@ def owned(results: Iterable[Value], borrowed: Iterable[Value]) -> list[Value]:
             result = np.array(result)
         elif not isinstance(result, Node):
             owner, flags = id(_owner(result)), result.flags
-            if owner in taken or not (flags.c_contiguous and getattr(flags, "writeable", True)):
-                result = result.copy(order="C")
+            is_plain = flags.c_contiguous and getattr(flags, "writeable", True) and result.dtype.isnative
+            if owner in taken or not is_plain:
+                result = result.astype(native_order(result.dtype), order="C")
             else:
                 taken.add(owner)
         kept.append(result)

@@ -105,7 +105,7 @@ def rebuild(graph: BaseGraph, structure: dict[str, Any], tensors: dict[str, Arra
         try:
             (op,) = _pick(ops, [entry["op"]], "op")
             results = as_tuple(graph.record(op, _pick(nodes, entry["inputs"], "earlier node")))
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
             raise ValueError(f"node {entry['names'][0]!r}: {error}") from error
         if len(results) != len(entry["names"]):
             raise ValueError(f"{op.name} has {len(results)} results, but its names are {entry['names']}")

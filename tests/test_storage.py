@@ -1,0 +1,208 @@
+"""Saving and loading graphs."""
+
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+import stridewise as sw
+from stridewise.graph.attributes import decode_op, encode_op
+
+from harness import all_records, as_list
+
+FEEDS = {"x": np.random.default_rng(0).standard_normal((3, 2, 7))}
+
+
+def model():
+    g = sw.Graph()
+    x = g.placeholder("x", ("batch", 2, None))
+    h = sw.layers.dropout(sw.layers.batch_norm(sw.layers.conv(x, 4, 3, stride=2, padding="same")), 0.5)
+    y = sw.lp_pool(h, 2, p=np.inf, ceil_mode=True).reshape(x.shape[0], -1).named("y")
+    g.outputs = [y, g.gradients(y, x)[0].named("dx")]
+    g["conv/bias"].freeze()
+    return g
+
+
+@pytest.fixture
+def path(tmp_path):
+    model().save(tmp_path / "model.safetensors")
+    return tmp_path / "model.safetensors"
+
+
+@pytest.mark.parametrize("how", ["file", "copy"])
+def test_a_graph_comes_back_whole_and_goes_on_alike(path, how):
+    g = model()
+    g.training = True
+    g.run(FEEDS)
+    g.save(path)
+    twin = sw.load(str(path)) if how == "file" else g.copy()
+    assert list(twin) == list(g) and twin.summary() == g.summary() and "conv/bias" in twin.constants
+    for training in (None, None, False):
+        ours, theirs = g.run(FEEDS, training=training), twin.run(FEEDS, training=training)
+        assert list(theirs) == ["y", "dx"]
+        assert all(ours[name].tobytes() == theirs[name].tobytes() for name in ours)
+    twin["conv/weight"].value = np.zeros((4, 2, 3))
+    assert g["conv/weight"].value.any()
+
+
+@pytest.mark.parametrize("record", all_records(), ids=lambda record: record.name)
+@settings(max_examples=4)
+@given(data=st.data())
+def test_every_op_and_its_gradient_survive(record, data):
+    case, g = data.draw(record.cases), sw.Graph()
+    inputs = [g.variable(f"x{i}", array) for i, array in enumerate(case.draw(np.random.default_rng(0)))]
+    results = [y for y in as_list(case.bind(record.function)(*inputs)) if y in g and y.dtype.kind == "f"]
+    g.gradients(results, inputs)
+    for op in (call.op for call in g.calls if call.op):
+        assert decode_op(json.loads(json.dumps(encode_op(op), allow_nan=False))) == op
+    assert g.copy().summary() == g.summary()
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "uint64", "float16", "bfloat16", ">f4", "float64"])
+def test_arrays_of_every_type_and_shape(path, dtype):
+    g = sw.Graph()
+    for number, array in enumerate([np.array(1), np.zeros((0, 3)), np.array([[0, 1, 1], [0, 0, 1]]).T]):
+        g.constant(f"c{number}", array, dtype)
+    g.save(path)
+    for name, node in sw.load(path).constants.items():
+        assert_array_equal(node.value, g[name].value, strict=True)
+
+
+def test_bfloat16_loads_in_a_process_that_has_not_imported_it(path):
+    (g := sw.Graph()).variable("w", [1.5], "bfloat16")
+    g.save(path)
+    code = "import sys, stridewise as sw; assert sw.load(sys.argv[1])['w'].value[0] == 1.5"
+    subprocess.run([sys.executable, "-c", code, path], check=True)
+
+
+def test_any_string_is_a_name(path):
+    names = ["__metadata__", "__metadata___", "a/b:0", '"\\\n\0', "重み", "\ud800", "\\ud800", " "]
+    g = sw.Graph()
+    for number, name in enumerate(names):
+        g.variable(name, float(number))
+    g.save(path)
+    assert {name: node.value for name, node in sw.load(path).variables.items()} == {n: i for i, n in enumerate(names)}
+
+
+def test_other_programs_can_read_the_weights(path):
+    assert_array_equal(safetensors.numpy.load_file(path)["conv/weight"], model()["conv/weight"].value)
+
+
+def test_a_truncated_file_says_so(path):
+    whole = path.read_bytes()
+    for size in (0, 1, 7, 8, 9, 100, len(whole) // 2, len(whole) - 1):
+        path.write_bytes(whole[:size])
+        with pytest.raises(ValueError, match="is truncated"):
+            sw.load(path)
+
+
+@pytest.mark.parametrize(
+    "content", [b"text", b"version https://git-lfs", b"\x80\x04\x95\x05\0\0\0\0\0\0\0]\x94.", None]
+)
+def test_a_foreign_file_says_so(path, content):
+    path.write_bytes(content or safetensors.numpy.save({"w": np.ones(2)}))
+    with pytest.raises(ValueError, match="not a stridewise graph"):
+        sw.load(path)
+
+
+def rewrite(path, change):
+    tensors = {key: array.copy() for key, array in safetensors.numpy.load_file(path).items()}
+    with safetensors.safe_open(path, "np") as file:
+        metadata = file.metadata()
+    structure = json.loads(metadata.pop("graph"))
+    change(structure, tensors, metadata)
+    path.write_bytes(safetensors.numpy.save(tensors, {"graph": json.dumps(structure), **metadata}))
+
+
+def test_a_newer_file_says_so(path):
+    rewrite(path, lambda structure, tensors, metadata: metadata.update(format_version="2", graph="?"))
+    with pytest.raises(ValueError, match=r"newer.*version is 2"):
+        sw.load(path)
+
+
+def resize_weight(structure, tensors, metadata):
+    structure["nodes"][1]["shape"], tensors["conv/weight"] = [4, 5, 3], np.ones((4, 5, 3), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda s, t, m: t.pop("conv/weight"), "'conv/weight' is missing"),
+        (lambda s, t, m: t.update({"conv/weight": np.ones(3, np.float32)}), r"its tensor is float32 \(3,\)"),
+        (resize_weight, "node 'conv'.*2 channels"),
+        (lambda s, t, m: s["ops"][0].update(name="os.system"), "'os.system', which is unknown"),
+        (lambda s, t, m: s["ops"][0]["attributes"].update(groups="2"), "cannot have groups='2'"),
+        (lambda s, t, m: s["ops"][0]["attributes"].update(groups=0), "node 'conv'"),
+        (lambda s, t, m: s["ops"][0]["attributes"]["window"].update(record="Popen"), "not an attribute"),
+        (lambda s, t, m: s["ops"][0]["attributes"]["window"]["fields"].update(stride=[-1]), "below 1"),
+        (lambda s, t, m: s["nodes"][3].update(inputs=[3, 1]), "no earlier node with the number 3"),
+        (lambda s, t, m: s["nodes"][3].update(inputs=[-1, 1]), "no earlier node"),
+        (lambda s, t, m: s["nodes"][3].update(names=["x"]), "'x' already belongs"),
+        (lambda s, t, m: s["nodes"][0].update(shape=[1.5]), "has the shape"),
+        (lambda s, t, m: s["nodes"][0].update(dtype="object"), "dtype must be"),
+        (lambda s, t, m: s.pop("nodes"), "lacks 'nodes'"),
+        (lambda s, t, m: m.update(graph="{"), "Expecting"),
+        (lambda s, t, m: m.update(graph="[" * 100_000), "recursion"),
+    ],
+)
+def test_an_inconsistent_file_says_what_is_wrong(path, change, message):
+    rewrite(path, change)
+    with pytest.raises(ValueError, match=f"is inconsistent: .*{message}"):
+        sw.load(path)
+
+
+def test_a_damaged_header_never_raises_anything_but_value_error(path):
+    whole, rng, refused = path.read_bytes(), np.random.default_rng(0), 0
+    for _ in range(150):
+        damaged = bytearray(whole)
+        damaged[rng.integers(8 + int.from_bytes(whole[:8], "little"))] = rng.choice(list(b'019-"[{,x\xff'))
+        path.write_bytes(damaged)
+        try:
+            sw.load(path)
+        except ValueError:
+            refused += 1
+    assert refused > 100
+
+
+SAVE_UNDER_A_SIZE_LIMIT = """
+import resource, signal, sys, numpy as np, stridewise as sw
+signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[2]))
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+g = sw.Graph()
+g.variable("w", np.ones(1 << 20))
+try:
+    g.save(sys.argv[1])
+except OSError as error:
+    sys.exit(error.errno)
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs resource limits")
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_full_disk_or_a_kill_in_the_middle_leaves_the_old_file(path, killed):
+    old = path.read_bytes()
+    ended = subprocess.run([sys.executable, "-c", SAVE_UNDER_A_SIZE_LIMIT, path, "SIG_DFL" if killed else "SIG_IGN"])
+    assert ended.returncode == (-signal.SIGXFSZ if killed else errno.EFBIG)
+    assert path.read_bytes() == old
+    assert killed or list(path.parent.iterdir()) == [path]
+
+
+def test_saving_follows_links_and_keeps_permissions(path):
+    path.chmod(0o640)
+    (link := path.with_name("link")).symlink_to(path)
+    sw.Graph().save(link)
+    assert link.is_symlink() and not list(sw.load(path)) and path.stat().st_mode & 0o777 == 0o640
+    with pytest.raises(IsADirectoryError):
+        sw.Graph().save(path.parent)
+    with pytest.raises(FileNotFoundError):
+        sw.load(path.with_name("absent"))
