@@ -168,6 +168,7 @@ def test_nodes_serve_as_indices():
         (lambda x: sw.clip_by_norm(x, 1), [0, 0], [1, 1]),
         (np.linalg.det, [[1, 2], [2, 4]], [[4, -2], [-2, 1]]),
         (np.linalg.det, [[1, np.nan], [2, 4]], np.full((2, 2), np.nan)),
+        (lambda x: np.logaddexp(x, 1e300), [np.inf, 1e300, -np.inf], [1, 0.5, 0]),
         (sw.sigmoid, [-1e4, 1e4], [0, 0]),
         (sw.logsumexp, [1e4, -np.inf, 1e4], [0.5, 0, 0.5]),
         (lambda x: sw.softmax_cross_entropy(x, 1), [1e4, 0, -np.inf], [1, -1, 0]),

@@ -122,6 +122,7 @@ RECORDS = [
         ),
         Bad(Case(M, LABELS + 1), "labels holds 3.*3 classes"),
         Bad(Case(M, LABELS - 1), "labels holds -1"),
+        Bad(Case(M, np.eye(3, dtype=int)[LABELS]), "convert one-hot labels to floats"),
         Bad(Case(M, LABELS[:4]), r"labels has shape \(4,\)"),
         Bad(Case(T, np.zeros((4, 3), int)), "Did you mean channels_last=True"),
         Bad(Case(M, LABELS * 1.0), "must hold integer classes", TypeError),
@@ -153,6 +154,6 @@ RECORDS = [
         dropout,
         [Case(T, 0.25, 7), Case(M, 0.5, (1, np.array([2, 3]))), Case(M, 0, 0)],
         Bad(Case(M, 1.5, 0), "rate is the share"),
-        Bad(Case(M, 0.5, 0.5), "seed must hold integers", TypeError),
+        *(Bad(Case(M, 0.5, seed), "seed must hold integers", TypeError) for seed in (np.ones(1), None)),
     ),
 ]

@@ -200,7 +200,7 @@ class Node(NDArrayOperatorsMixin):
             reason, fix = "its gradient would be lost", "take its value with sw.stop_gradient"
         raise TypeError(
             f"{self!r} cannot become {kind}, since {reason}; use stridewise's ops and NumPy's functions on it "
-            f"directly, or {fix}"
+            f"directly (np.stack joins several), or {fix}"
         )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:

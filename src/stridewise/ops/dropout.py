@@ -77,4 +77,6 @@ def dropout(x: ArrayLike, rate: float, seed: Any) -> Value:
 def _as_seed(seed: Any) -> Value:
     if isinstance(seed, Integral):
         return np.asarray(arguments.integer("dropout", "seed", seed, -(2**63), 2**64 - 1) % 2**64, np.uint64)
+    if not hasattr(seed, "dtype"):
+        raise TypeError(f"dropout: seed must hold integers, but is {seed!r}; draw one with rng.integers(2**63)")
     return as_value("dropout", "seed", seed)

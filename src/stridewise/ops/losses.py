@@ -44,6 +44,8 @@ class CrossEntropy(GeneralOp):
         if shapes_differ(labels.shape, shape := replaced(logits.shape, self.axis)):
             other = logits.shape[:-1] if self.axis == 1 else replaced(logits.shape, 1)
             hint = f". Did you mean channels_last={self.axis == 1}?" if labels.shape == other else ""
+            if labels.ndim == logits.ndim and not shapes_differ(labels.shape, logits.shape):
+                hint = "; convert one-hot labels to floats"
             raise ValueError(
                 f"softmax_cross_entropy: labels has shape {labels.shape}, but logits of shape {logits.shape} with "
                 f"the classes on axis {self.axis} need one label for each of {shape}{hint}"

@@ -54,6 +54,11 @@ def _power_base(dy: Value, y: Value, base: Value, exponent: Value) -> Value:
     return dy * exponent * _where((base == 0) & (exponent == 0), 1, base) ** (exponent - 1)
 
 
+def _softmax_of_two(own: Value, other: Value) -> Value:
+    # From the difference alone, since exp(own - y) loses its digits where both are large.
+    return np.exp(-np.logaddexp(0, other - own))
+
+
 def _over_hypot(numerator: Value, hypot: Value) -> Value:
     return numerator / _where(hypot == 0, 1, hypot)
 
@@ -79,7 +84,7 @@ FUNCTIONS: dict[str, ScalarFunction] = {
         "float", (lambda dy, y, a, b: dy * b / (a * a + b * b), lambda dy, y, a, b: -dy * a / (a * a + b * b))
     ),
     "logaddexp": ScalarFunction(
-        "float", (lambda dy, y, a, b: dy * np.exp(a - y), lambda dy, y, a, b: dy * np.exp(b - y))
+        "float", (lambda dy, y, a, b: dy * _softmax_of_two(a, b), lambda dy, y, a, b: dy * _softmax_of_two(b, a))
     ),
     "where": ScalarFunction(
         "any", (None, lambda dy, y, c, a, b: _where(c, dy, 0), lambda dy, y, c, a, b: _where(c, 0, dy)), _select

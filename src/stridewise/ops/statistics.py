@@ -125,7 +125,7 @@ def clip_by_norm(x: ArrayLike, max_norm: ArrayLike, axis: Axes = None, *, averag
     if limit.ndim:
         raise ValueError(f"{name}: max_norm must be one number, but has shape {limit.shape}")
     if not isinstance(limit, Node) and not limit >= 0:
-        raise ValueError(f"{name}: max_norm must be at least 0, but is {max_norm}")
+        raise ValueError(f"{name}: max_norm must be at least 0, but is {limit}")
     # Exploding float32 gradients are what this is for, and their squares would overflow.
     norm = vector_norm(cast(value, FLOAT64), axis=axes, keepdims=True)
     if arguments.flag(name, "average", average):
