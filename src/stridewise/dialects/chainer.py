@@ -1,0 +1,253 @@
+"""The convolution and pooling functions of `chainer.functions`. Input is (N, C, *space).
+
+`cover_all` rounds the number of windows up, and drops none, not even one that lies wholly past the input.
+"""
+
+import operator
+from dataclasses import replace
+from typing import Any, cast
+
+from numpy.typing import ArrayLike
+
+from stridewise.core import arguments
+from stridewise.core.arguments import PerAxis, SizeArgument
+from stridewise.core.dims import Shape, product, shapes_differ
+from stridewise.core.node import Value
+from stridewise.core.values import as_value
+from stridewise.core.window import Window
+from stridewise.dialects import windows
+from stridewise.dialects._shared import at_rank, check_near, of_rank, optional, transposed_size
+from stridewise.ops.avg_pool import AvgPool, AvgPoolGrad
+from stridewise.ops.columns import Col2im, Im2col
+from stridewise.ops.conv import Conv, ConvTranspose
+from stridewise.ops.max_indices import TapIndices
+from stridewise.ops.max_pool import MaxPool
+from stridewise.ops.response_norm import LocalResponseNorm
+
+__all__ = [
+    "average_pooling_1d",
+    "average_pooling_2d",
+    "average_pooling_3d",
+    "average_pooling_nd",
+    "col2im",
+    "convolution_1d",
+    "convolution_2d",
+    "convolution_3d",
+    "convolution_nd",
+    "deconvolution_1d",
+    "deconvolution_2d",
+    "deconvolution_3d",
+    "deconvolution_nd",
+    "im2col",
+    "local_response_normalization",
+    "max_pooling_1d",
+    "max_pooling_2d",
+    "max_pooling_3d",
+    "max_pooling_nd",
+    "unpooling_1d",
+    "unpooling_2d",
+    "unpooling_3d",
+    "unpooling_nd",
+]
+
+
+def _max_pooling(
+    name: str,
+    rank: int | None,
+    x: ArrayLike,
+    ksize: PerAxis,
+    stride: PerAxis | None = None,
+    pad: PerAxis = 0,
+    cover_all: bool = True,
+    return_indices: bool = False,
+) -> Value:
+    """The maximum of each window, and with `return_indices` its flat position in that window. Padding holds -inf."""
+    image = _image(name, rank, x)
+    op = _parse_max_pooling(name, image.ndim - 2, ksize, stride, pad, cover_all)
+    if not arguments.flag(name, "return_indices", return_indices):
+        return op(image)
+    y, cells = replace(op, indices="compact")(image)
+    return y, TapIndices(cast(Window, op.window), image.shape[2:])(cells, y)
+
+
+def _average_pooling(
+    name: str,
+    rank: int | None,
+    x: ArrayLike,
+    ksize: PerAxis,
+    stride: PerAxis | None = None,
+    pad: PerAxis = 0,
+    pad_value: int | None = 0,
+) -> Value:
+    """The mean of each window, with zeros for padding, or with `pad_value=None` of its real cells."""
+    image = _image(name, rank, x)
+    return _parse_average_pooling(name, image.ndim - 2, ksize, stride, pad, pad_value)(image)
+
+
+def average_pooling_2d(x: ArrayLike, ksize: PerAxis, stride: PerAxis | None = None, pad: PerAxis = 0) -> Value:
+    """The mean of each window, with zeros for padding."""
+    return _average_pooling("average_pooling_2d", 2, x, ksize, stride, pad)
+
+
+def _convolution(
+    name: str,
+    rank: int | None,
+    x: ArrayLike,
+    W: ArrayLike,
+    b: ArrayLike | None = None,
+    stride: PerAxis = 1,
+    pad: PerAxis = 0,
+    cover_all: bool = False,
+    dilate: PerAxis = 1,
+    groups: int = 1,
+) -> Value:
+    """Correlate `x` with `W` of shape (C_out, C_in / groups, *kernel)."""
+    image = _image(name, rank, x)
+    w = of_rank(name, "W", W, image.ndim)
+    return _parse_convolution(name, w.shape[2:], stride, pad, dilate, cover_all, groups)(
+        image, w, *optional(name, "b", b)
+    )
+
+
+def _deconvolution(
+    name: str,
+    rank: int | None,
+    x: ArrayLike,
+    W: ArrayLike,
+    b: ArrayLike | None = None,
+    stride: PerAxis = 1,
+    pad: PerAxis = 0,
+    outsize: SizeArgument | None = None,
+    dilate: PerAxis = 1,
+    groups: int = 1,
+) -> Value:
+    """The input gradient of a convolution, with `W` of shape (C_in, C_out / groups, *kernel).
+
+    `outsize` cuts or extends the end of each axis, by less than the stride.
+    """
+    image = _image(name, rank, x)
+    w = of_rank(name, "W", W, image.ndim)
+    op = _parse_deconvolution(name, image.shape[2:], w.shape[2:], stride, pad, dilate, groups, outsize)
+    return op(image, w, *optional(name, "b", b))
+
+
+def _unpooling(
+    name: str,
+    rank: int | None,
+    x: ArrayLike,
+    ksize: PerAxis,
+    stride: PerAxis | None = None,
+    pad: PerAxis = 0,
+    outsize: SizeArgument | None = None,
+    cover_all: bool = True,
+) -> Value:
+    """Add each value to every cell of its window."""
+    image = _image(name, rank, x)
+    return _parse_unpooling(name, image.shape[2:], ksize, stride, pad, outsize, cover_all)(image)
+
+
+max_pooling_1d = at_rank(_max_pooling, "max_pooling_1d", 1)
+max_pooling_2d = at_rank(_max_pooling, "max_pooling_2d", 2)
+max_pooling_3d = at_rank(_max_pooling, "max_pooling_3d", 3)
+max_pooling_nd = at_rank(_max_pooling, "max_pooling_nd", None)
+average_pooling_1d = at_rank(_average_pooling, "average_pooling_1d", 1)
+average_pooling_3d = at_rank(_average_pooling, "average_pooling_3d", 3)
+average_pooling_nd = at_rank(_average_pooling, "average_pooling_nd", None)
+convolution_1d = at_rank(_convolution, "convolution_1d", 1)
+convolution_2d = at_rank(_convolution, "convolution_2d", 2)
+convolution_3d = at_rank(_convolution, "convolution_3d", 3)
+convolution_nd = at_rank(_convolution, "convolution_nd", None)
+deconvolution_1d = at_rank(_deconvolution, "deconvolution_1d", 1)
+deconvolution_2d = at_rank(_deconvolution, "deconvolution_2d", 2)
+deconvolution_3d = at_rank(_deconvolution, "deconvolution_3d", 3)
+deconvolution_nd = at_rank(_deconvolution, "deconvolution_nd", None)
+unpooling_1d = at_rank(_unpooling, "unpooling_1d", 1)
+unpooling_2d = at_rank(_unpooling, "unpooling_2d", 2)
+unpooling_3d = at_rank(_unpooling, "unpooling_3d", 3)
+unpooling_nd = at_rank(_unpooling, "unpooling_nd", None)
+
+
+def im2col(
+    x: ArrayLike, ksize: PerAxis, stride: PerAxis = 1, pad: PerAxis = 0, cover_all: bool = False, dilate: PerAxis = 1
+) -> Value:
+    """Every window of an image, as (N, C * kh * kw, oh, ow)."""
+    columns = Im2col(windows.chainer("im2col", 2, ksize, stride, pad, dilate, cover_all))(_image("im2col", 2, x))
+    return columns.reshape(columns.shape[0], product(columns.shape[1:4]), *columns.shape[4:])
+
+
+def col2im(col: ArrayLike, sy: int, sx: int, ph: int, pw: int, h: int, w: int, dy: int = 1, dx: int = 1) -> Value:
+    """Add windows (N, C, kh, kw, oh, ow) into an image (N, C, h, w), as `chainer.utils.conv.col2im_cpu` does."""
+    columns = of_rank("col2im", "col", col, 6)
+    window = windows.chainer("col2im", 2, columns.shape[2:4], (sy, sx), (ph, pw), (dy, dx), cover_all=True)
+    size, out = arguments.sizes("col2im", "h, w", (h, w), 2), columns.shape[4:]
+    most = window.output(size, "col2im")
+    if any(isinstance(spare, int) and spare < 0 for spare in map(operator.sub, most, out)):
+        raise ValueError(f"col2im: col has shape {columns.shape}, but an image of {size} holds at most {most} windows")
+    return Col2im(window.fitted(size, out), size)(columns)
+
+
+def local_response_normalization(
+    x: ArrayLike, n: int = 5, k: float = 2, alpha: float = 1e-4, beta: float = 0.75
+) -> Value:
+    """x / (k + alpha * S)^beta, where S sums the squares of the channels up to n // 2 away."""
+    name = "local_response_normalization"
+    image, radius = as_value(name, "x", x), arguments.integer(name, "n", n, least=0) // 2
+    if image.ndim < 2:
+        raise ValueError(f"{name}: x has shape {image.shape}, but needs a batch axis and a channel axis")
+    scale, power, bias = (arguments.real(name, *pair) for pair in (("alpha", alpha), ("beta", beta), ("k", k)))
+    return LocalResponseNorm(radius, radius, scale, power, bias)(image)
+
+
+def _image(name: str, rank: int | None, x: Any) -> Value:
+    image = as_value(name, "x", x) if rank is None else of_rank(name, "x", x, rank + 2)
+    arguments.spatial_rank(name, "x", image.shape)
+    return image
+
+
+@arguments.parsed_once
+def _parse_max_pooling(name: str, rank: int, ksize: Any, stride: Any, pad: Any, cover_all: Any) -> MaxPool:
+    window = windows.chainer(name, rank, ksize, stride, pad, cover_all=cover_all)
+    return MaxPool(window, padding_ties=window.padding != ((0, 0),) * rank)
+
+
+@arguments.parsed_once
+def _parse_average_pooling(name: str, rank: int, ksize: Any, stride: Any, pad: Any, pad_value: Any) -> AvgPool:
+    if pad_value is not None and pad_value != 0:
+        raise ValueError(f"{name}: pad_value must be 0 or None, but is {pad_value!r}")
+    return AvgPool(windows.chainer(name, rank, ksize, stride, pad), divisor="real" if pad_value is None else "kernel")
+
+
+@arguments.parsed_once
+def _parse_convolution(
+    name: str, kernel: Shape, stride: Any, pad: Any, dilate: Any, cover_all: Any, groups: Any
+) -> Conv:
+    steps = arguments.per_axis(name, "stride", stride, len(kernel))
+    window = windows.chainer(name, len(kernel), kernel, steps, pad, dilate, cover_all)
+    return Conv(window, arguments.integer(name, "groups", groups))
+
+
+@arguments.parsed_once
+def _parse_deconvolution(
+    name: str, space: Shape, kernel: Shape, stride: Any, pad: Any, dilate: Any, groups: Any, outsize: Any
+) -> ConvTranspose:
+    forward = _parse_convolution(name, kernel, stride, pad, dilate, False, groups)
+    if outsize is None:
+        size = transposed_size(name, forward.window, space)
+    else:
+        size = arguments.sizes(name, "outsize", outsize, len(space))
+        check_near(name, "outsize", size, forward.window, space)
+    return ConvTranspose(forward.window.fitted(size, space), size, forward.groups)
+
+
+@arguments.parsed_once
+def _parse_unpooling(
+    name: str, space: Shape, ksize: Any, stride: Any, pad: Any, outsize: Any, cover_all: Any
+) -> AvgPoolGrad:
+    window = windows.chainer(name, len(space), ksize, stride, pad, cover_all=cover_all)
+    if outsize is None:
+        size = transposed_size(name, window, space, [1 - step if cover_all else 0 for step in window.stride])
+    else:
+        size = arguments.sizes(name, "outsize", outsize, len(space))
+        if shapes_differ(pooled := window.output(size, name), space):
+            raise ValueError(f"{name}: pooling outsize {size} gives {pooled}, but x has spatial shape {space}")
+    return AvgPoolGrad(window, size, divisor=1.0)

@@ -1,0 +1,182 @@
+"""Convolutions, deconvolutions and their gradients, in every data format and weight format."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from stridewise.core import arguments
+from stridewise.core.backend import Array
+from stridewise.core.dims import Shape, Size, differ
+from stridewise.core.node import Value
+from stridewise.core.spec import join_shape, split_shape
+from stridewise.core.window import Window
+from stridewise.dialects import weights, windows
+from stridewise.dialects._shared import check_shape, gradients, of_rank, transposed_size
+from stridewise.dialects.nd4j._request import Request, geometry, integer_at, named
+from stridewise.ops.conv import Conv, ConvTranspose
+
+# These take no kernel size from the weights.
+STATED_KERNEL = ("sconv2d", "sconv2d_bp", "conv2d_bp", "conv2d_input_bp")
+
+ONE_CELL = Window.parse("pointwise", 2, 1)
+
+
+class Layer(NamedTuple):
+    """A core op, its weights in the core's order, and the way back to the order that they came in."""
+
+    name: str
+    op: Conv | ConvTranspose
+    w: Value
+    bias: Sequence[Value]
+    restore: Callable[[Value], Value]
+
+    def forward(self, x: Value, out: Array | None = None) -> Value:
+        return self.op(x, self.w, *self._flat_bias(), out=out)
+
+    def backward(self, x: Value, g: Value) -> list[Value]:
+        dx, dw, *db = gradients(self.name, self.op, g, x, self.w, *self._flat_bias())
+        return [dx, self.restore(dw), *(gradient.reshape(self.bias[0].shape) for gradient in db)]
+
+    def _flat_bias(self) -> list[Value]:
+        if self.bias and self.bias[0].ndim > 2:
+            raise ValueError(f"{self.name}: the bias has shape {self.bias[0].shape}, but may have at most 2 axes")
+        return [bias if bias.ndim == 1 else bias.reshape(bias.size) for bias in self.bias]
+
+
+def _plain(request: Request, rank: int, x: Value, w: Value, bias: Sequence[Value]) -> Layer:
+    last, order = _formats(request.name, request.iargs, 4 * rank + 1)
+    w = weights.to_core(w, order)
+    _check_channels(request, x, last, w.shape[1], order)
+    window = _window(request.name, request.iargs, w.shape[2:], False)
+    return Layer(request.name, Conv(window, 1, last), w, bias, functools.partial(weights.from_core, order=order))
+
+
+def _transposed(request: Request, rank: int, x: Value, w: Value, bias: Sequence[Value]) -> Layer:
+    last, order = _formats(request.name, request.iargs, 4 * rank + 1)
+    w = weights.to_core(w, order)
+    _check_channels(request, x, last, w.shape[0], order)
+    window = _window(request.name, request.iargs, w.shape[2:], True)
+    op = ConvTranspose(window, transposed_size(request.name, window, split_shape(x.shape, last)[2]), 1, last)
+    return Layer(request.name, op, w, bias, functools.partial(weights.from_core, order=order))
+
+
+def _depthwise(request: Request, rank: int, x: Value, w: Value, bias: Sequence[Value]) -> Layer:
+    last, order = _formats(request.name, request.iargs, 4 * rank + 1)
+    multiplier, channels, *kernel = weights.to_core(w, order).shape
+    _check_channels(request, x, last, channels, order)
+    groups = arguments.integer(request.name, "the number of channels", channels)
+    op = Conv(_window(request.name, request.iargs, tuple(kernel), False), groups, last)
+    restore = functools.partial(weights.depthwise_from_core, order=order, multiplier=multiplier)
+    return Layer(request.name, op, weights.depthwise_to_core(w, order), bias, restore)
+
+
+def _pointwise(request: Request, formats_at: int, x: Value, w: Value, bias: Sequence[Value]) -> Layer:
+    last, order = _formats(request.name, request.iargs, formats_at)
+    w = weights.to_core(of_rank(request.name, "the pointwise weights", w, 4), order)
+    _check_channels(request, x, last, w.shape[1], order)
+    check_shape(request.name, f"the pointwise kernel, read as {order},", w.shape[2:], (1, 1))
+    return Layer(request.name, Conv(ONE_CELL, 1, last), w, bias, functools.partial(weights.from_core, order=order))
+
+
+def _enrol(name: str, rank: int, build: Callable[[Request, int, Value, Value, Sequence[Value]], Layer]) -> None:
+    @named(name)
+    def forward(request: Request) -> Value:
+        x, w = request.take("x", "w", ndim=rank + 2)
+        return build(request, rank, x, w, request.inputs[2:3]).forward(x, request.out)
+
+    @named(f"{name}_bp")
+    def backward(request: Request) -> list[Value]:
+        request.take("x", "w", "g")
+        x, w = request.take("x", "w", ndim=rank + 2)
+        *bias, g = request.inputs[2:4]
+        return build(request, rank, x, w, bias).backward(x, g)
+
+
+_enrol("conv1d", 1, _plain)
+_enrol("conv2d", 2, _plain)
+_enrol("conv3dnew", 3, _plain)
+_enrol("deconv2d", 2, _transposed)
+_enrol("deconv3d", 3, _transposed)
+_enrol("depthwise_conv2d", 2, _depthwise)
+
+
+@named("pointwise_conv2d")
+def _pointwise_conv2d(request: Request) -> Value:
+    x, w = request.take("x", "w", ndim=4)
+    return _pointwise(request, 0, x, w, request.inputs[2:3]).forward(x, request.out)
+
+
+@named("sconv2d")
+def _sconv2d(request: Request) -> Value:
+    x, w = request.take("x", "wDepth", ndim=4)
+    mixer, bias = _mixer_and_bias(request.inputs[2:4])
+    if mixer is None:
+        return _depthwise(request, 2, x, w, bias).forward(x, request.out)
+    middle = _depthwise(request, 2, x, w, ()).forward(x)
+    return _pointwise(request, 9, middle, mixer, bias).forward(middle, request.out)
+
+
+@named("sconv2d_bp")
+def _sconv2d_bp(request: Request) -> list[Value]:
+    x, g, w = request.take("x", "g", "wDepth", ndim=4)
+    mixer, bias = _mixer_and_bias(request.inputs[3:5])
+    if mixer is None:
+        return _depthwise(request, 2, x, w, bias).backward(x, g)
+    first = _depthwise(request, 2, x, w, ())
+    middle = first.forward(x)
+    d_middle, *rest = _pointwise(request, 9, middle, mixer, bias).backward(middle, g)
+    return [*first.backward(x, d_middle), *rest]
+
+
+@named("conv2d_input_bp", "deconv2d_tf")
+def _conv2d_input_bp(request: Request) -> Value:
+    name = request.name
+    _, w, g = request.take("shape", "w", "g")
+    shape = request.listed(0, "shape")
+    if len(shape) != 4 or min(shape) < 0:
+        raise ValueError(f"{name}: shape must be the 4 sizes of the convolution's input, but is {list(shape)}")
+    last, order = _formats(name, request.iargs, 9)
+    w = weights.to_core(of_rank(name, "w", w, 4), order)
+    window = _window(name, request.iargs, w.shape[2:], False)
+    batch, channels, size = split_shape(shape, last)
+    if differ(channels, w.shape[1]):
+        raise ValueError(f"{name}: shape {shape} has {channels} channels, but w, read as {order}, has {w.shape[1]}")
+    check_shape(name, "g", g.shape, join_shape(batch, w.shape[0], window.output(size, name), last))
+    return ConvTranspose(window, size, 1, last)(g, w, out=request.out)
+
+
+def _mixer_and_bias(extras: Sequence[Value]) -> tuple[Value | None, Sequence[Value]]:
+    has_mixer = len(extras) == 2 or (len(extras) == 1 and extras[0].ndim == 4)
+    return (extras[0], extras[1:]) if has_mixer else (None, extras)
+
+
+def _check_channels(request: Request, x: Value, last: bool, channels: Size, order: str) -> None:
+    if differ(given := split_shape(x.shape, last)[1], channels):
+        raise ValueError(
+            f"{request.name}: an input of shape {x.shape}, channels {'last' if last else 'first'}, has {given} "
+            f"channels, but the weights, read as {order}, take {channels}; check the data and weight formats"
+        )
+
+
+@arguments.parsed_once
+def _formats(op: str, iargs: Sequence[Any], position: int) -> tuple[bool, str]:
+    """Whether channels are last, and the weights' order."""
+    weight_format = integer_at(op, iargs, position + 1, "the weight format", 0)
+    if weight_format not in (0, 1, 2):
+        raise ValueError(f"{op}: iargs[{position + 1}], the weight format, must be 0, 1 or 2, but is {weight_format}")
+    return integer_at(op, iargs, position, "the data format", 0) != 0, f"nd4j_wf{weight_format}"
+
+
+@arguments.parsed_once
+def _window(op: str, iargs: Sequence[Any], kernel: Shape, transposed: bool) -> Window:
+    rank = len(kernel)
+    (stated, stride, padding, dilation), mode = geometry(op, rank, iargs)
+    if any(k != actual and (k > 0 or op in STATED_KERNEL) for k, actual in zip(stated, kernel, strict=True)):
+        raise ValueError(
+            f"{op}: iargs state a kernel of {stated}, but the weights have {kernel}; check the weight format"
+        )
+    if transposed and mode:
+        mode = windows.ND4J_SAME
+    if rank == 3 and mode == windows.ND4J_CAUSAL:
+        raise ValueError(f"{op}: padding mode 2, CAUSAL, is not offered in 3-D")
+    return windows.nd4j(op, rank, kernel, stride, padding, dilation, mode)

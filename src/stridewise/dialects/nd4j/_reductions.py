@@ -1,0 +1,100 @@
+"""Reductions, clipping by a norm, and the squared-error loss."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from stridewise.core.dtypes import FLOAT64, float_result
+from stridewise.core.node import Value
+from stridewise.dialects.nd4j._request import NamedOp, Request, named, pull_back
+from stridewise.ops.casts import cast, narrowed, widened
+from stridewise.ops.general import parse_axes
+from stridewise.ops.losses import Reduction, squared_error
+from stridewise.ops.statistics import clip_by_norm, logsumexp, vector_norm
+
+# By ND4J's code.
+REDUCTIONS: tuple[Reduction, ...] = ("none", "sum", "mean_by_weight", "mean_by_nonzero_weight_count")
+
+AlongAxes = Callable[[Request, Value, tuple[int, ...]], Value]
+
+
+def _along_axes(name: str, backward: bool = True) -> Callable[[AlongAxes], NamedOp]:
+    """Enrol `function(request, x, axes)` and its `_bp`. Only a reduction takes its axes from an input."""
+
+    def enrol(function: AlongAxes) -> NamedOp:
+        @named(name)
+        def forward(request: Request) -> Value:
+            (x,) = request.take("x")
+            from_input = len(request.inputs) > 1 and name.startswith("reduce")
+            listed = request.listed(1, "axes") if from_input else request.integers()
+            return function(request, x, parse_axes(request.name, listed or None, x.ndim))
+
+        def gradient(request: Request) -> tuple[Value, ...]:
+            _, g = request.take("x", "g")
+            return pull_back(request.without_input(1), forward, 1, g)
+
+        if backward:
+            named(f"{name}_bp")(gradient)
+        return forward
+
+    return enrol
+
+
+@_along_axes("reduce_norm1")
+def _norm1(request: Request, x: Value, axes: tuple[int, ...]) -> Value:
+    return vector_norm(x, axis=axes, keepdims=request.switch(0, "keepDims"), ord=1)
+
+
+@_along_axes("reduce_norm2")
+def _norm2(request: Request, x: Value, axes: tuple[int, ...]) -> Value:
+    return vector_norm(x, axis=axes, keepdims=request.switch(0, "keepDims"))
+
+
+@_along_axes("reduce_stdev")
+def _stdev(request: Request, x: Value, axes: tuple[int, ...]) -> Value:
+    corrected = request.switch(1, "biasCorrected")
+    return narrowed(np.std(widened(x), axes, ddof=int(corrected), keepdims=request.switch(0, "keepDims")), x)
+
+
+@_along_axes("reduce_logsumexp", backward=False)
+def _logsumexp(request: Request, x: Value, axes: tuple[int, ...]) -> Value:
+    return logsumexp(x, axes, keepdims=request.real(0, "keepDims", 0) != 0)
+
+
+@_along_axes("clipbynorm")
+def _clip_by_norm(request: Request, x: Value, axes: tuple[int, ...]) -> Value:
+    return clip_by_norm(x, request.real(0, "the largest norm"), axes)
+
+
+@_along_axes("clipbyavgnorm")
+def _clip_by_average_norm(request: Request, x: Value, axes: tuple[int, ...]) -> Value:
+    return clip_by_norm(x, request.real(0, "the largest norm"), axes, average=True)
+
+
+@named("zero_fraction")
+def _zero_fraction(request: Request) -> Value:
+    (x,) = request.take("x")
+    return narrowed(np.sum(cast(np.equal(x, 0), FLOAT64)) / x.size, x)
+
+
+@named("mean_sqerr_loss")
+def _squared_error(request: Request) -> Value:
+    predictions, weights, labels = request.take("predictions", "weights", "labels")
+    code = request.integer(0, "the reduction")
+    if code not in range(len(REDUCTIONS)):
+        raise ValueError(f"{request.name}: iargs[0], the reduction, must be 0, 1, 2 or 3, but is {code}")
+    if weights.size == 1:
+        weights = np.reshape(weights, ())
+    elif weights.ndim != labels.ndim:
+        raise ValueError(
+            f"{request.name}: weights have shape {weights.shape}, but must be a scalar or have the rank of the "
+            f"labels, {labels.shape}; the inputs are predictions, weights, labels"
+        )
+    return squared_error(predictions, labels, weights, reduction=REDUCTIONS[code])
+
+
+@named("mean_sqerr_loss_grad")
+def _squared_error_grad(request: Request) -> tuple[Value, ...]:
+    one = np.ones((), float_result(*(value.dtype for value in request.take("predictions", "weights", "labels"))))
+    summed = request._replace(iargs=(request.integer(0, "the reduction") or REDUCTIONS.index("sum"),))
+    return pull_back(summed, _squared_error, 3, one)
