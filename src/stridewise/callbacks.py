@@ -1,6 +1,7 @@
-"""What `Graph.fit` can call as it goes."""
+"""What `Graph.fit` can call as it goes, and what those calls are given."""
 
 from stridewise.train.callbacks import Checkpoint, EarlyStopping
-from stridewise.train.training import Callback
+from stridewise.train.history import History
+from stridewise.train.training import Callback, Training
 
-__all__ = ["Callback", "Checkpoint", "EarlyStopping"]
+__all__ = ["Callback", "Checkpoint", "EarlyStopping", "History", "Training"]
