@@ -67,6 +67,19 @@ def test_every_op_and_its_gradient_survive(record, data):
     assert g.copy().summary() == g.summary()
 
 
+def test_a_plain_import_knows_every_op_that_a_file_can_name():
+    code = """
+import importlib, pkgutil, stridewise as sw
+from stridewise.core.op import OPS
+at_first = set(OPS)
+for package in ("ops", "dialects"):
+    for module in pkgutil.walk_packages([f"{sw.__path__[0]}/{package}"], f"stridewise.{package}."):
+        importlib.import_module(module.name)
+assert set(OPS) == at_first, set(OPS) - at_first
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "uint64", "float16", "bfloat16", ">f4", "float64"])
 def test_arrays_of_every_type_and_shape(path, dtype):
     g = sw.Graph()

@@ -6,19 +6,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from stridewise.core import arguments
 from stridewise.core.backend import Array
-from stridewise.core.dims import Dim, Size, shapes_differ, symbol
+from stridewise.core.dims import Dim, Size, symbol
 from stridewise.core.dtypes import is_float, native_order
 from stridewise.core.node import Call, Node, Recorder, Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
-from stridewise.graph.backprop import backpropagate
 from stridewise.graph.cell import Cell
 from stridewise.graph.conversion import as_array, as_dtype, cast, private_copy
-from stridewise.graph.names import Names, checked_name, listing, suggestion
+from stridewise.graph.gradients import add_gradients
+from stridewise.graph.names import Names, UnknownName, checked_name, listing, suggestion
 from stridewise.graph.nodes import GraphNode, Kind, Update
 from stridewise.graph.runner import Runner
 from stridewise.graph.sizes import symbols_in
@@ -141,29 +139,8 @@ class BaseGraph(Recorder):
         `upstream` weights that sum: a node or array shaped like `of`, or a list of them if `of` is a list.
         """
         results, targets = self.find(of, "gradients"), self.find(wrt, "gradients")
-        for node in (*results, *targets):
-            if not is_float(node.dtype):
-                raise TypeError(f"gradients: {node!r} is not a float, so it has no gradient; leave it out, or cast it")
-        weights = [upstream] * len(results) if upstream is None or isinstance(of, NodeOrName) else list(upstream)
-        if len(weights) != len(results):
-            raise ValueError(
-                f"gradients: upstream has {len(weights)} entries, but needs one for each of {len(results)}"
-            )
-        with self.scope("gradients"):
-            seeds = [(node, self._seed(node, weight)) for node, weight in zip(results, weights, strict=True)]
-            first_new = len(self.calls)
-            found = backpropagate(seeds, targets)
-            unclaimed = {node for call in self.calls[first_new:] for node in call.results}
-            gradients = []
-            for target, gradient in zip(targets, found, strict=True):
-                # Each gradient is a node of its own, so that naming one renames nothing else.
-                if gradient is None:
-                    gradient = np.zeros_like(target)
-                elif gradient not in unclaimed:
-                    gradient = np.copy(self.lift(gradient, target))
-                unclaimed.discard(gradient)
-                gradients.append(self.lift(gradient, target))
-        return gradients
+        is_one = upstream is None or isinstance(of, NodeOrName)
+        return add_gradients(self, results, targets, [upstream] * len(results) if is_one else list(upstream))
 
     def summary(self, shapes: Mapping[Any, Sequence[int]] | None = None) -> Summary:
         """A table of the nodes, as a string. `shapes` gives placeholders' shapes, for counting flops."""
@@ -185,12 +162,9 @@ class BaseGraph(Recorder):
         inferred = op.infer(*[Spec(value.shape, native_order(value.dtype)) for value in inputs])
         nodes = tuple([self.lift(value) for value in inputs])
         call = Call(op, nodes, nodes)
-        call.results = tuple(
-            [GraphNode(self, call, i, spec, "result", None) for i, spec in enumerate(as_tuple(inferred))]
-        )
-        for node in call.results:
-            first = call.results[0].name[len(self.names.prefix) :] if node.index else ""
-            self.names.give_automatic(node, f"{first}:{node.index}" if node.index else op.label)
+        specs = enumerate(as_tuple(inferred))
+        call.results = tuple([GraphNode(self, call, index, spec, "result", None) for index, spec in specs])
+        self.names.give_to_results(call.results, op.label)
         self.calls.append(call)
         return call.results if type(inferred) is tuple else call.results[0]
 
@@ -300,18 +274,3 @@ class BaseGraph(Recorder):
             fix = "assign to its .value instead" if node.cell else f"the placeholders are {listing(self.placeholders)}"
             raise ValueError(f"{op}: {node!r} is not a placeholder, so it cannot be fed; {fix}")
         return node
-
-    def _seed(self, node: GraphNode, upstream: Any) -> GraphNode:
-        if upstream is None:
-            return self.lift(np.ones_like(node))
-        is_node = isinstance(upstream, str | Node)
-        seed = self.find(upstream, "gradients")[0] if is_node else as_array("gradients", "upstream", upstream)
-        if shapes_differ(seed.shape, node.shape):
-            raise ValueError(f"gradients: upstream has shape {seed.shape}, but must have the shape of {node!r}")
-        return self.lift(seed)
-
-
-class UnknownName(KeyError, ValueError):
-    """A failed lookup to `graph[name]`, and a bad argument to the methods that take names."""
-
-    __str__ = ValueError.__str__  # KeyError's would put the message in quotes.

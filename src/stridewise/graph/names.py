@@ -2,13 +2,19 @@
 
 import difflib
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from stridewise.graph.nodes import GraphNode
 
 MAX_LISTED = 8
 MAX_SEARCHED = 5000
+
+
+class UnknownName(KeyError, ValueError):
+    """A failed lookup to `graph[name]`, and a bad argument to the methods that take names."""
+
+    __str__ = ValueError.__str__  # KeyError's would put the message in quotes.
 
 
 class Names:
@@ -51,6 +57,11 @@ class Names:
 
     def give_automatic(self, node: GraphNode, stem: str) -> None:
         self._set(node, self._unused(self.prefix + stem), is_named=False)
+
+    def give_to_results(self, results: Sequence[GraphNode], stem: str) -> None:
+        self.give_automatic(results[0], stem)
+        for node in results[1:]:
+            self._set(node, self._unused(f"{results[0].name}:{node.index}"), is_named=False)
 
     def _unused(self, stem: str) -> str:
         name, suffix = stem, self._next_suffix.get(stem, 1)

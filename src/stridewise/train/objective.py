@@ -69,8 +69,11 @@ class Objective:
         twice = batch._replace(rows=np.tile(batch.rows, 2))
         losses = [float(self.graph.runner(self.figures[:1], b.feeds(), False)[0].sum()) for b in (batch, twice)]
         growth = self.ranks.from_first(lambda: losses[1] / losses[0] if losses[0] else 1.0)
-        self._is_sum = abs(growth - 2) < 0.01
-        if abs(growth - 1) > 0.01 and not self._is_sum and np.isfinite(growth):
+        # A dropout that ignores the mode gives the repeats other masks.
+        is_noisy = any(isinstance(call.op, DropoutMask) for call in ancestors(self.figures[:1], training=False))
+        tolerance = 0.5 if is_noisy else 0.01
+        self._is_sum = abs(growth - 2) < tolerance
+        if abs(growth - 1) > tolerance and not self._is_sum and np.isfinite(growth):
             raise ValueError(
                 f"fit: the loss {self.figures[0].name!r} is neither a mean nor a sum over the batch, so ranks cannot "
                 "share it; make it a mean, to which penalties on the variables may be added"
