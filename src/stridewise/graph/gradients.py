@@ -30,7 +30,7 @@ def add_gradients(
         seeds = [(node, _seed(graph, node, given)) for node, given in zip(results, upstream, strict=True)]
         found = backpropagate(seeds, targets)
         unclaimed = {node for call in graph.calls[first_new:] for node in call.results}
-        gradients = []
+        gradients: list[Any] = []
         for target, gradient in zip(targets, found, strict=True):
             if gradient is None:
                 gradient = np.zeros_like(target)
