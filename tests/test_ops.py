@@ -1,5 +1,6 @@
 """The tests that every op in records/ goes through. STRIDEWISE_EXAMPLES=10 runs ten times as many cases."""
 
+import functools
 import os
 
 import numpy as np
@@ -10,7 +11,7 @@ from ml_dtypes import bfloat16
 
 import stridewise as sw
 from stridewise.core.dtypes import is_float
-from stridewise.testing import check_gradients, layouts
+from stridewise.testing import check_gradients, layouts, validate
 
 from harness import all_records, any_layout, as_list, assert_close
 
@@ -95,6 +96,24 @@ def test_narrow_gradients_keep_their_type_and_match_float64(record, case, dtype,
     _, wide_pullback = traced(record, case, [array.astype(np.float64) for array in arrays])
     assert [gradient.dtype for gradient in gradients] == [dtype] * len(arrays)
     assert_all_close(gradients, wide_pullback([dy.astype(np.float64) for dy in cotangents]))
+
+
+@for_each_case(RECORDS, (np.float32, np.float64), share=0.4)
+def test_validates_in_a_graph(record, case, dtype, rng):
+    graph, arrays = sw.Graph(), case.draw(rng, dtype)
+    shapes = [array.shape for array in arrays]
+    if record.batched_cases and record.name != "col2im":
+        # The batch and the spatial sizes are unknown until the graph is fed.
+        channel_axis = len(shapes[0]) - 1 if case.kwargs["channels_last"] else 1
+        shapes[0] = [size if axis == channel_axis else None for axis, size in enumerate(shapes[0])]
+    nodes = [graph.placeholder(f"x{i}", shape, dtype) for i, shape in enumerate(shapes)]
+    results, references = as_list(case.bind(record.function)(*nodes)), expected(record, case, arrays)
+    checks = {
+        result: functools.partial(assert_close, expected=reference, dtype=dtype if is_float(result.dtype) else None)
+        for result, reference in zip(results, references, strict=True)
+    }
+    differentiable = record.order > 0 and np.isfinite(references[0]).any()
+    validate(graph, dict(zip(nodes, arrays, strict=True)), checks, bool(differentiable))
 
 
 @pytest.mark.parametrize(

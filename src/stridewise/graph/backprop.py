@@ -15,7 +15,7 @@ Key: TypeAlias = tuple[Call, int]
 def backpropagate(seeds: Sequence[tuple[Node, Value]], targets: Sequence[Node]) -> list[Value | None]:
     """The gradient at each target, from the cotangents in `seeds`. None means that none reaches it."""
     kept = {_key(target) for target in targets}
-    calls = _calls_between((node for node, _ in seeds), kept)
+    calls = calls_between((node for node, _ in seeds), targets)
     active = set(calls)
     gradients: dict[Key, Value] = {}
 
@@ -24,7 +24,7 @@ def backpropagate(seeds: Sequence[tuple[Node, Value]], targets: Sequence[Node]) 
         gradients[key] = gradients[key] + gradient if key in gradients else gradient
 
     def needs_gradient(value: Value) -> bool:
-        return isinstance(value, Node) and is_float(value.dtype) and (value.call in active or _key(value) in kept)
+        return _is_float_node(value) and (value.call in active or _key(value) in kept)
 
     for node, cotangent in seeds:
         add(node, cotangent)
@@ -47,18 +47,23 @@ def _key(node: Node) -> Key:
     return node.call, node.index
 
 
-def _calls_between(outputs: Iterable[Node], targets: set[Key]) -> list[Call]:
-    """The calls that the outputs depend on and that depend on a target, inputs first."""
+def _is_float_node(value: Value) -> bool:
+    return isinstance(value, Node) and is_float(value.dtype)
+
+
+def calls_between(outputs: Iterable[Node], targets: Iterable[Node]) -> list[Call]:
+    """The calls on a path of floats from a target to an output, inputs first."""
+    starts = set(map(_key, targets))
     stack = [node.call for node in outputs]
     ancestors = set(stack)
     while stack:
         for value in stack.pop().inputs:
-            if isinstance(value, Node) and value.call not in ancestors:
+            if _is_float_node(value) and value.call not in ancestors:
                 ancestors.add(value.call)
                 stack.append(value.call)
     between: dict[Call, None] = {}
     for call in sorted(ancestors, key=lambda call: call.order):
-        if any(isinstance(value, Node) and (value.call in between or _key(value) in targets) for value in call.inputs):
+        if any(_is_float_node(value) and (value.call in between or _key(value) in starts) for value in call.inputs):
             between[call] = None
     return list(between)
 

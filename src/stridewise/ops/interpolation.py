@@ -17,7 +17,7 @@ COORDINATES: dict[str, Callable[[Floats, int, float], Floats]] = {
     "half_pixel_symmetric": lambda o, n, width: (o + 0.5 + (width - len(o)) / 2) * n / width - 0.5,
     "half_pixel_or_first": lambda o, n, width: (o + 0.5) * n / width - 0.5 if len(o) > 1 else o,
     "half_pixel_unshifted": lambda o, n, width: (o + 0.5) * n / width,
-    "align_corners": lambda o, n, width: o * (n - 1) / (width - 1) if len(o) > 1 else o,
+    "align_corners": lambda o, n, width: o * (n - 1) / max(len(o) - 1, 1),
     "asymmetric": lambda o, n, width: o * n / width,
 }
 

@@ -20,7 +20,9 @@ from stridewise.core.spec import Spec, split_shape
 from stridewise.core.taps import Tap, channels_first, real_taps
 from stridewise.core.values import as_value
 from stridewise.core.window import Axis, PaddingArgument, Window
+from stridewise.ops.casts import widened
 from stridewise.ops.pooling import PoolOp, parse_sliding_window
+from stridewise.ops.reduce import Reduce
 from stridewise.ops.unpool import Unpool
 
 
@@ -83,8 +85,8 @@ class GreyDilation(PoolOp):
         dx = Unpool(self.space(x.shape), self.channels_last, "add")(dy, cells) if wanted[0] else None
         if not wanted[1]:
             return [dx, None]
-        wide = dy if dy.dtype == accumulator(dy.dtype) else dy.astype(accumulator(dy.dtype))
-        totals = np.sum(Unpool(self.window.kernel, self.channels_last, "add")(wide, taps), axis=0)
+        per_sample = Unpool(self.window.kernel, self.channels_last, "add")(widened(dy), taps)
+        totals = Reduce("sum", (0,))(per_sample)
         if self.channels_last:
             totals = np.transpose(totals, (self.window.rank, *range(self.window.rank)))
         return [dx, -totals if self.erodes else totals]

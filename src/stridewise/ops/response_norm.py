@@ -13,6 +13,7 @@ from stridewise.core.node import Value
 from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
+from stridewise.ops.casts import widened
 
 
 @register("neighbour_sum")
@@ -65,9 +66,9 @@ class LocalResponseNorm(Op):
         with np.errstate(all="ignore"):
             return (wide * self._divisor_base(wide) ** -self.beta).astype(dtype, copy=False)
 
+    @np.errstate(all="ignore")
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
-        if x.dtype.itemsize < 4:
-            x, dy = x.astype(np.float32), dy.astype(np.float32)
+        x, dy = widened(x), widened(dy)
         base = self._divisor_base(x)
         direct = dy * base**-self.beta
         through_squares = NeighbourSum(self.after, self.before, self.axis)(direct * x / base)

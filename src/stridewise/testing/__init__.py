@@ -1,6 +1,9 @@
 """Judges for ops, kernels and graphs: yours as well as ours."""
 
+from stridewise.testing.expectations import Close
 from stridewise.testing.gradients import check_gradients
+from stridewise.testing.ledger import coverage
 from stridewise.testing.strides import layouts
+from stridewise.testing.validation import validate
 
-__all__ = ["check_gradients", "layouts"]
+__all__ = ["Close", "check_gradients", "coverage", "layouts", "validate"]

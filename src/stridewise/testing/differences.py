@@ -11,7 +11,7 @@ Floats: TypeAlias = NDArray[np.float64]
 
 # How many roundings, in units of the last place, a function's result is allowed to have gathered.
 _ROUNDING = 16 * float(np.finfo(np.float64).eps)
-_REFINEMENTS, _REFINEMENT = 4, 8
+_REFINEMENTS, _REFINEMENT = 6, 8
 
 
 class Slope(NamedTuple):
@@ -50,7 +50,8 @@ class Differences:
             terms = gradient.flat[group] * direction
             slope = self._slope(group, direction, self.eps)
             # The tolerance is that of a typical single element, so a large group hides no more than a small one.
-            if self._agree(float(terms.sum()), slope, scale=float(np.sqrt(np.mean(terms**2)))):
+            agrees = self._agree(float(terms.sum()), slope, scale=float(np.sqrt(np.mean(terms**2))))
+            if agrees and not self._is_kink(slope, self._slope(group, direction, self.eps / _REFINEMENT)):
                 yield Finding("right", group, slope.central)
             else:
                 groups += reversed(np.array_split(group, 2))
@@ -58,21 +59,22 @@ class Differences:
     def _judge_one(self, analytic: float, element: NDArray[np.intp]) -> Finding:
         step, one = self.eps, np.ones(1)
         coarse = self._slope(element, one, step)
-        if self._agree(analytic, coarse):
-            return Finding("right", element, coarse.central)
         for _ in range(_REFINEMENTS):
             # A shorter step clears a nearby kink, strong curvature, and the edge of the function's domain.
             step /= _REFINEMENT
             fine = self._slope(element, one, step)
-            if self._agree(analytic, fine):
+            if self._agree(coarse.central, fine) and self._is_kink(coarse, fine):
+                return Finding("kink" if np.isfinite(analytic) else "wrong", element, coarse.central)
+            if self._agree(analytic, fine) or self._agree(analytic, coarse):
                 return Finding("right", element, fine.central)
             if self._agree(coarse.central, fine):
-                # Curvature's gap shrinks with the step; a kink's stays.
-                least = max(abs(coarse.gap) / 2, self.atol + self.rtol * abs(fine.central) + 4 * fine.noise)
-                is_kink = abs(fine.gap) > least and np.isfinite(analytic)
-                return Finding("kink" if is_kink else "wrong", element, coarse.central)
+                return Finding("wrong", element, coarse.central)
             coarse = fine
         return Finding("kink", element, coarse.central)  # The slopes never settled: a jump, or a vertical tangent.
+
+    def _is_kink(self, coarse: Slope, fine: Slope) -> bool:
+        """Curvature's gap shrinks with the step; a kink's stays."""
+        return abs(fine.gap) > max(abs(coarse.gap) / 2, self.atol + self.rtol * abs(fine.central) + 4 * fine.noise)
 
     def _agree(self, value: float, slope: Slope, scale: float | None = None) -> bool:
         tolerance = self.atol + self.rtol * (abs(value) if scale is None else scale) + slope.noise

@@ -11,10 +11,14 @@ from numpy.typing import NDArray
 from stridewise.core import arguments
 from stridewise.core.dtypes import FLOAT64, is_float, native_order
 from stridewise.core.node import Value
+from stridewise.core.op import Op
 from stridewise.core.values import as_value
+from stridewise.graph.backprop import calls_between
+from stridewise.graph.tape import Tape
 from stridewise.graph.transforms import vjp
 from stridewise.graph.trees import flatten
 from stridewise.testing.differences import Differences, Floats, random_weights
+from stridewise.testing.ledger import credit
 
 _NAME = "check_gradients"
 
@@ -75,7 +79,7 @@ def check_gradients(
         results = [as_value(_NAME, "the function's result", result) for result in results]
         return [result for result in results if is_float(result.dtype)]
 
-    return check.run(function, [check.argument(names[i], values[i], chosen[i]) for i in varied], order)
+    return check.all_orders(function, [check.argument(names[i], values[i], chosen[i]) for i in varied], order)
 
 
 @dataclass
@@ -106,26 +110,47 @@ class Check:
             elements = np.sort(self.rng.choice(elements, self.samples, replace=False))
         return Argument(name, value, elements)
 
-    def run(self, function: Function, inputs: list[Argument], order: int) -> GradientReport:
-        if not any(len(argument.elements) for argument in inputs):
-            raise ValueError(f"{_NAME}: there is nothing to check: no argument has a finite, unmasked float")
-        reports = []
-        with np.errstate(all="ignore"):
-            for level in range(1, order + 1):
-                what = "gradient" if level == 1 else f"gradient of order {level}"
-                cotangents = self._cotangents(function(*_values(inputs)))
-                reports.append(self._one_order(function, inputs, cotangents, what))
-                function = functools.partial(_gradients, function, len(inputs))
-                inputs = inputs + [self.argument(f"cotangent {i}", dy, dy != 0) for i, dy in enumerate(cotangents)]
+    def all_orders(self, function: Function, inputs: list[Argument], order: int) -> GradientReport:
+        reports, ops = [], []
+        for level in range(1, order + 1):
+            gradients, cotangents = (
+                functools.partial(_gradients, function, len(inputs)),
+                self.cotangents(function, inputs),
+            )
+            what = "gradient" if level == 1 else f"gradient of order {level}"
+            reports.append(self.one_order(function, gradients, inputs, cotangents, what))
+            ops += _differentiated_ops(function, inputs)
+            function = gradients
+            inputs = inputs + [self.argument(f"cotangent {i}", dy, dy != 0) for i, dy in enumerate(cotangents)]
+        credit(gradient=ops)
         return GradientReport(*map(sum, zip(*reports, strict=True)))
 
-    def _one_order(
-        self, function: Function, inputs: list[Argument], cotangents: list[Floats], what: str
+    def cotangents(self, function: Function, inputs: list[Argument]) -> list[Floats]:
+        """Random and not contiguous, and zero where a result is not finite, as a window of padding's maximum is."""
+        if not any(len(argument.elements) for argument in inputs):
+            raise ValueError(f"{_NAME}: there is nothing to check: no argument has a finite, unmasked float")
+        results = function(*_values(inputs))
+        if narrow := [result.dtype for result in results if native_order(result.dtype) != FLOAT64]:
+            raise ValueError(f"{_NAME}: the function returns {narrow[0]} for float64, too coarse for differences")
+        if not any(np.isfinite(result).any() for result in results):
+            raise ValueError(f"{_NAME}: there is nothing to check: the function returns no finite float")
+        cotangents = []
+        for result in results:
+            dy = random_weights(self.rng, 2 * result.size)[::-2].reshape(result.shape[::-1]).T
+            np.copyto(dy, 0, where=~np.isfinite(result))
+            cotangents.append(dy)
+        return cotangents
+
+    @np.errstate(all="ignore")
+    def one_order(
+        self, function: Function, gradients: Function, inputs: list[Argument], cotangents: list[Floats], what: str
     ) -> GradientReport:
-        report = self._compare(function, inputs, cotangents, what)
+        """Judge `gradients`, which takes the function's arguments and then the cotangents of its results."""
+        report = self._compare(function, gradients, inputs, cotangents, what)
         if not report.kinks:
             return report
-        nearby = self._compare(function, self._nudged(function, inputs), cotangents, f"{what}, just off a kink,")
+        nudged = self._nudged(function, inputs)
+        nearby = self._compare(function, gradients, nudged, cotangents, f"{what}, just off a kink,")
         if not nearby.checked or nearby.kinks >= _MOST_KINKS:
             raise AssertionError(
                 f"the {what} cannot be judged: the function is not smooth at this point nor near it; "
@@ -134,13 +159,13 @@ class Check:
         return GradientReport(max(report.checked, nearby.checked), report.kinks)
 
     def _compare(
-        self, function: Function, inputs: list[Argument], cotangents: list[Floats], what: str
+        self, function: Function, gradients: Function, inputs: list[Argument], cotangents: list[Floats], what: str
     ) -> GradientReport:
         values = _values(inputs)
-        gradients = _gradients(function, len(values), *values, *cotangents)
+        analytic = gradients(*values, *cotangents)
         y, dy = _joined(function(*values)), _joined(cotangents)
         checked = kinks = 0
-        for position, ((name, value, elements), gradient) in enumerate(zip(inputs, gradients, strict=True)):
+        for position, ((name, value, elements), gradient) in enumerate(zip(inputs, analytic, strict=True)):
             varied = functools.partial(_with_argument, function, values, position)
             differences = Differences(varied, np.array(value, FLOAT64), y, dy, self.eps, self.rtol, self.atol)
             limit = kinks + _MOST_KINKS
@@ -156,19 +181,6 @@ class Check:
                 if kinks == limit:
                     break
         return GradientReport(checked, kinks)
-
-    def _cotangents(self, results: list[Floats]) -> list[Floats]:
-        """Random and not contiguous, and zero where a result is not finite, as a window of padding's maximum is."""
-        if narrow := [result.dtype for result in results if native_order(result.dtype) != FLOAT64]:
-            raise ValueError(f"{_NAME}: the function returns {narrow[0]} for float64, too coarse for differences")
-        if not any(np.isfinite(result).any() for result in results):
-            raise ValueError(f"{_NAME}: there is nothing to check: the function returns no finite float")
-        cotangents = []
-        for result in results:
-            dy = random_weights(self.rng, 2 * result.size)[::-2].reshape(result.shape[::-1]).T
-            np.copyto(dy, 0, where=~np.isfinite(result))
-            cotangents.append(dy)
-        return cotangents
 
     def _nudged(self, function: Function, inputs: list[Argument]) -> list[Argument]:
         """A nearby point without ties, moved to one side only if that keeps it inside the function's domain."""
@@ -191,6 +203,13 @@ def _values(inputs: list[Argument]) -> list[Floats]:
 def _gradients(function: Function, count: int, *values: Value) -> list[Value]:
     """The gradients for the first `count` values, which the function takes; the rest are its cotangents."""
     return list(vjp(function, *values[:count])[1](list(values[count:])))
+
+
+def _differentiated_ops(function: Function, inputs: list[Argument]) -> list[Op]:
+    with Tape() as tape:
+        values: list[Value] = [tape.watch(value) if len(elements) else value for _, value, elements in inputs]
+        results = function(*values)
+    return [call.op for call in calls_between(filter(tape.owns, results), filter(tape.owns, values)) if call.op]
 
 
 def _with_argument(function: Function, values: list[Floats], position: int, value: Floats) -> Floats:

@@ -1,0 +1,90 @@
+"""Checking a graph's gradients, on a float64 twin of it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.core.backend import Array
+from stridewise.core.dtypes import FLOAT64, DType, is_float
+from stridewise.core.op import Op, as_tuple
+from stridewise.core.spec import Spec
+from stridewise.graph.backprop import calls_between
+from stridewise.graph.base import BaseGraph
+from stridewise.graph.mode import ByMode, ancestors, live_inputs
+from stridewise.graph.nodes import GraphNode
+from stridewise.ops.casts import StopGradient
+from stridewise.testing.gradients import Check
+
+
+class Twin:
+    """What `losses` need of a graph, in float64, with a placeholder through which to move each of `wrt`.
+
+    `values` holds the arrays of the original's nodes. What a stop-gradient gives is held at that
+    value, so that finite differences ignore what the gradient ignores.
+    """
+
+    def __init__(
+        self, losses: Sequence[GraphNode], wrt: Sequence[GraphNode], values: Mapping[GraphNode, Array], training: bool
+    ) -> None:
+        self.graph, self.wrt = BaseGraph(), wrt
+        self.feeds: dict[GraphNode, Array] = {}
+        # Even a placeholder that the losses do not read may give them a size.
+        twins = {node: self._fed(node, array) for node, array in values.items() if node.kind == "placeholder"}
+        self.handles = {node: twins[node] for node in wrt if node in twins}
+        for call in ancestors([*losses, *wrt], training):
+            inputs, first = [twins[node] for node in live_inputs(call, training)], call.results[0]
+            if call.op is None or isinstance(call.op, StopGradient):
+                twins[first] = twins[first] if first in twins else self._fed(first, values[first])
+            else:
+                results = inputs if isinstance(call.op, ByMode) else as_tuple(_in_float64(call.op)(*inputs))
+                twins.update(zip(call.results, results, strict=True))
+            for node in call.results:
+                if any(node is target for target in wrt):
+                    self.handles[node] = (
+                        twins[node] if call.op is None else self._fed(node, np.zeros_like(values[node]))
+                    )
+                    twins[node] = twins[node] if call.op is None else twins[node] + self.handles[node]
+        self.losses = [twins[node] for node in losses]
+
+    def _fed(self, like: GraphNode, array: Array) -> GraphNode:
+        node = self.graph.add_leaf("placeholder", None, Spec(like.shape, _wide(like.dtype)))
+        self.feeds[node] = array.astype(node.dtype)
+        return node
+
+    def check(self, check: Check, masks: Mapping[GraphNode, Any]) -> tuple[list[Op], list[Op]]:
+        """Raise if a gradient is wrong. Otherwise give the ops that computed it, and the ops differentiated."""
+        handles = [self.handles[node] for node in self.wrt]
+        inputs = [
+            check.argument(repr(node.name), self.feeds[handle], masks.get(node))
+            for node, handle in zip(self.wrt, handles, strict=True)
+        ]
+        forward = set(self.graph.calls)
+        upstream = [self.graph.add_leaf("placeholder", None, loss.spec) for loss in self.losses]
+        gradients = self.graph.gradients(self.losses, handles, upstream)
+
+        def run(outputs: list[GraphNode], fed: list[GraphNode], arrays: Sequence[Array]) -> list[Array]:
+            results = self.graph.run(self.feeds | dict(zip(fed, arrays, strict=True)), outputs)
+            return [results[node.name] for node in outputs]
+
+        def function(*arrays: Array) -> list[Array]:
+            return run(self.losses, handles, arrays)
+
+        def pullback(*arrays: Array) -> list[Array]:
+            return run(gradients, handles + upstream, arrays)
+
+        check.one_order(function, pullback, inputs, check.cotangents(function, inputs), "gradient")
+        checked = [position for position, argument in enumerate(inputs) if len(argument.elements)]
+        backward = [call for call in ancestors([gradients[i] for i in checked], False) if call not in forward]
+        between = calls_between(self.losses, [handles[i] for i in checked])
+        return [call.op for call in backward if call.op], [call.op for call in between if call.op]
+
+
+def _wide(dtype: DType) -> DType:
+    return FLOAT64 if is_float(dtype) else dtype
+
+
+def _in_float64(op: Op) -> Op:
+    dtypes = {name: _wide(value) for name, value in vars(op).items() if isinstance(value, np.dtype)}
+    return dataclasses.replace(op, **dtypes)  # type: ignore[type-var]

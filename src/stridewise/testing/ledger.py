@@ -1,0 +1,68 @@
+"""Which ops have passed a forward check and a gradient check in this process."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from stridewise.core.op import OPS, Op
+from stridewise.ops.elementwise import Elementwise
+from stridewise.ops.scalar_functions import FUNCTIONS
+
+_passed: dict[str, set[str]] = {"forward": set(), "gradient": set()}
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The names of the ops that have passed each check, and for each other op the checks that it lacks."""
+
+    ops: frozenset[str]
+    forward: frozenset[str]
+    gradient: frozenset[str]
+    missing: Mapping[str, tuple[str, ...]]
+
+    @property
+    def ok(self) -> bool:
+        return not self.missing
+
+    def __str__(self) -> str:
+        adequate = len(self.ops) - len(self.missing)
+        lines = [
+            f"{adequate} of {len(self.ops)} ops ({adequate / len(self.ops):.0%}) have every check that they need; "
+            f"{len(self.forward)} passed a forward check, and {len(self.gradient)} a gradient check."
+        ]
+        return "\n".join(lines + [f"  {op}: no {' or '.join(checks)} check" for op, checks in self.missing.items()])
+
+
+def coverage(
+    *, no_forward: Mapping[str, str] | None = None, no_gradient: Mapping[str, str] | None = None, package: str = ""
+) -> Coverage:
+    """What `validate` and `check_gradients` have confirmed so far. A check that failed or was off counts for nothing.
+
+    `no_forward` and `no_gradient` excuse ops from a check: they map an op's name to the reason.
+    `package` limits the report to the ops that it defines.
+    """
+    ops = {name for name, kind in OPS.items() if f"{kind.__module__}.".startswith(f"{package}." if package else "")}
+    if not ops:
+        raise ValueError(f"coverage: no op is defined in {package!r}; import its modules first")
+    excused = {"forward": dict(no_forward or {}), "gradient": dict(no_gradient or {})}
+    if Elementwise.name in ops:
+        # Each elementwise function has a rule of its own, so each needs its own checks.
+        ops = ops - {Elementwise.name} | {_name(Elementwise(function)) for function in FUNCTIONS}
+        constant = (name for name, function in FUNCTIONS.items() if not any(function.rules))
+        excused["gradient"] |= {_name(Elementwise(name)): "it is constant between its jumps" for name in constant}
+    for check, reasons in excused.items():
+        if unexplained := sorted(name for name, reason in reasons.items() if not reason):
+            raise ValueError(f"coverage: no_{check} gives no reason for {', '.join(unexplained)}")
+    lacking = {
+        op: tuple(check for check in _passed if op not in _passed[check] and op not in excused[check]) for op in ops
+    }
+    missing = {op: checks for op, checks in sorted(lacking.items()) if checks}
+    return Coverage(frozenset(ops), frozenset(ops & _passed["forward"]), frozenset(ops & _passed["gradient"]), missing)
+
+
+def credit(*, forward: Iterable[Op] = (), gradient: Iterable[Op] = ()) -> None:
+    _passed["forward"].update(map(_name, forward))
+    _passed["gradient"].update(map(_name, gradient))
+
+
+def _name(op: Op) -> str:
+    return f"{op.name}.{op.function}" if isinstance(op, Elementwise) else op.name
