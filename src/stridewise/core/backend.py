@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from stridewise.core.dims import known
 from stridewise.core.dtypes import DType, accumulator
 from stridewise.core.spec import join_shape
 from stridewise.core.taps import channels_first, columns_first, columns_shape, real_taps
@@ -58,6 +59,18 @@ class ConvProblem(NamedTuple):
     channels_last: bool
     dtype: DType  # Of the result; inputs are converted.
 
+    @property
+    def x_shape(self) -> tuple[int, ...]:
+        return _shape(self, self.groups * self.x_channels, [axis.size for axis in self.axes])
+
+    @property
+    def y_shape(self) -> tuple[int, ...]:
+        return _shape(self, self.groups * self.y_channels, [axis.out for axis in self.axes])
+
+    @property
+    def w_shape(self) -> tuple[int, ...]:
+        return (self.groups * self.y_channels, self.x_channels, *(axis.kernel for axis in self.axes))
+
 
 class PoolProblem(NamedTuple):
     """A pooling from x to y. Its gradient is described by the same problem."""
@@ -67,6 +80,18 @@ class PoolProblem(NamedTuple):
     axes: tuple[Axis, ...]
     channels_last: bool
     dtype: DType
+
+    @property
+    def x_shape(self) -> tuple[int, ...]:
+        return _shape(self, self.channels, [axis.size for axis in self.axes])
+
+    @property
+    def y_shape(self) -> tuple[int, ...]:
+        return _shape(self, self.channels, [axis.out for axis in self.axes])
+
+
+def _shape(problem: ConvProblem | PoolProblem, channels: int, space: Sequence[int]) -> tuple[int, ...]:
+    return known(join_shape(problem.batch, channels, tuple(space), problem.channels_last))
 
 
 class Backend(ABC):

@@ -1,24 +1,52 @@
-"""The CPU back end."""
+"""The CPU back end: NumPy arrays, on the native core."""
 
 import functools
 
 import numpy as np
 
-from stridewise.core.backend import Backend
+from stridewise.backends.cpu import pooling, products
+from stridewise.backends.cpu.native import show_config
+from stridewise.core.backend import Backend, ConvProblem, Divisor, Kernel, PoolProblem
+from stridewise.core.dtypes import DType
+
+__all__ = ["cpu_backend", "show_config"]
 
 
 class CpuBackend(Backend):
     name = "cpu"
     xp = np
 
+    def conv(self, problem: ConvProblem, biased: bool) -> Kernel:
+        return products.conv(problem, biased, transposed=False)
 
-CpuBackend.__abstractmethods__ = frozenset()
+    def conv_input_grad(self, problem: ConvProblem, biased: bool) -> Kernel:
+        return products.conv(problem, biased, transposed=True)
+
+    def conv_weight_grad(self, problem: ConvProblem) -> Kernel:
+        return products.conv_weight_grad(problem)
+
+    def matmul(self, batch: int, rows: int, depth: int, columns: int, dtype: DType) -> Kernel:
+        return products.matmul(batch, rows, depth, columns, dtype)
+
+    def max_pool(self, problem: PoolProblem, index_dtype: DType | None) -> Kernel:
+        return pooling.max_pool(problem, index_dtype)
+
+    def unpool(self, problem: PoolProblem, accumulate: bool, from_window: bool) -> Kernel:
+        return pooling.unpool(problem, accumulate, from_window)
+
+    def avg_pool(self, problem: PoolProblem, divisor: Divisor) -> Kernel:
+        return pooling.avg_pool(problem, divisor, backward=False)
+
+    def avg_pool_grad(self, problem: PoolProblem, divisor: Divisor) -> Kernel:
+        return pooling.avg_pool(problem, divisor, backward=True)
+
+    def lp_pool(self, problem: PoolProblem, p: float) -> Kernel:
+        return pooling.lp_pool(problem, p, backward=False)
+
+    def lp_pool_grad(self, problem: PoolProblem, p: float) -> Kernel:
+        return pooling.lp_pool(problem, p, backward=True)
 
 
 @functools.cache
 def cpu_backend() -> Backend:
-    return CpuBackend()  # type: ignore[abstract]
-
-
-def show_config() -> None:
-    raise NotImplementedError
+    return CpuBackend()

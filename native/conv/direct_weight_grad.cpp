@@ -1,0 +1,166 @@
+// The weight gradient by direct summation: the forward product, with steps and weights changing roles.
+#include "conv/method.h"
+#include "runtime/threads.h"
+#include "tiles/product.h"
+
+namespace stridewise {
+namespace {
+
+template <class T>
+class DirectWeightGrad final : public WeightGradMethod<T> {
+  static constexpr Index V = kLanes<T>;
+
+ public:
+  DirectWeightGrad(const ConvJob& job, Lanes lanes, int threads)
+      : job_(job),
+        lanes_(lanes),
+        sweep_(job.plain_sweep()),
+        tiling_(sweep_, job.batch),
+        x_{job.source, {}, job.source_slots(lanes, V)},
+        dy_{job.target, {}, job.target_slots(lanes, V)},
+        slot_channels_(lanes == Lanes::channels ? V : 1) {
+    const double cycles = direct_cycles(job, lanes, V);
+    threads_ = threads_for(cycles, threads);
+    split_work(cycles);
+    x_.frame = tiling_.source, dy_.frame = tiling_.target;
+    const Index stacked = lanes == Lanes::boxes ? 1 : stack_;
+    x_slot_ = odd_lines<T>(stacked * x_.frame.volume() * V), dy_slot_ = odd_lines<T>(stacked * tiling_.box_steps() * V);
+    list_rows();
+    this->name = std::string("direct-") + name_of(lanes);
+    // Boxes in neighbouring lanes end at different steps, and the surplus steps multiply x by zero.
+    this->may_spread_nan = lanes == Lanes::boxes;
+  }
+
+  void run(const T* x, const T* dy, T* partials) const override {
+    const Index row_blocks = ceil_div(x_.slots.per_unit(), inputs_), column_blocks = ceil_div(dy_.slots.per_unit(), columns_);
+    const Index stacks = ceil_div(tiling_.boxes, stack_), chunks = this->chunks;
+    parallel_for(chunks * blocks(), threads_, [&](Index task) {
+      const Index chunk = task / blocks(), block = task % blocks();
+      run_task(x, dy, partials + chunk * job_.weights(), {stacks * chunk / chunks, stacks * (chunk + 1) / chunks},
+               piece(block / column_blocks / row_blocks, units_, x_.slots.units()),
+               piece(block / column_blocks % row_blocks, inputs_, x_.slots.per_unit()),
+               piece(block % column_blocks, columns_, dy_.slots.per_unit()));
+    });
+  }
+
+ private:
+  Index blocks() const {
+    return ceil_div(x_.slots.units(), units_) * ceil_div(x_.slots.per_unit(), inputs_) * ceil_div(dy_.slots.per_unit(), columns_);
+  }
+
+  void split_work(double cycles) {
+    const Index lanes = lanes_ == Lanes::boxes ? V : 1;
+    const double steps = double(tiling_.boxes) * double(tiling_.box_steps()) / double(lanes);
+    units_ = job_.units_per_task(lanes_, V), inputs_ = x_.slots.per_unit(), columns_ = dy_.slots.per_unit();
+    if (units_ == 1) {
+      // Larger blocks stage each array fewer times; smaller ones give more tasks and smaller sums.
+      columns_ = std::min(columns_, round_up(even_piece(columns_, 512 / kVectorBytes), kTileColumns));
+      inputs_ = even_piece(inputs_, std::min(640 / (slot_channels_ * job_.taps), 256 / slot_channels_));
+    }
+    this->chunks = count_chunks(steps, std::max(384.0, steps * blocks() * 40000 / cycles), blocks());
+    const auto footprint = [&](const Tiling& t) { return units_ * (t.source.volume() * inputs_ + t.box_steps() * columns_); };
+    const bool light = job_.inputs * columns_ <= 2 && units_ == 1;
+    const Index budget = std::max((light ? caches().l1 * 2 : caches().l2 / 2) / kVectorBytes, 4 * job_.taps * inputs_);
+    tiling_.shrink(job_.source.planar ? 48 : 4, [&](const Tiling& t) {
+      const Index wanted = this->chunks * lanes;
+      return footprint(t) <= budget && (t.boxes % wanted == 0 || t.boxes >= 4 * wanted || t.box_steps() <= 16);
+    });
+    const Index most = std::min({budget / footprint(tiling_), 256 / tiling_.box_steps(), tiling_.boxes / this->chunks});
+    stack_ = lanes_ == Lanes::boxes ? V : even_piece(tiling_.boxes, most);
+    this->chunks = std::min(this->chunks, ceil_div(tiling_.boxes, stack_));
+  }
+
+  // A row of the product is one weight: an input at a tap.
+  void list_rows() {
+    const int rank = sweep_.rank();
+    const Coord cell = dense_strides(rank, x_.frame.cells, V);
+    Coord tap_strides{};
+    for (int a = 0; a < rank; ++a) {
+      const SweepAxis& axis = sweep_.axes[a];
+      step_strides_[a] = axis.box_stride() * cell[a], tap_strides[a] = axis.gap / axis.cell_step() * cell[a];
+    }
+    const Index channels = std::min(inputs_ * slot_channels_, job_.inputs);
+    a_rows_.resize(channels * job_.taps), c_rows_.resize(a_rows_.size());
+    for (Index i = 0; i < channels; ++i)
+      list_offsets(rank, sweep_.of(&SweepAxis::kernel), tap_strides, i / slot_channels_ * x_slot_ + i % slot_channels_, &a_rows_[i * job_.taps]);
+    for (Index row = 0; row < std::ssize(c_rows_); ++row) c_rows_[row] = row * V;
+  }
+
+  void run_task(const T* x, const T* dy, T* dw, Span stacks, Span units, Span inputs, Span columns) const {
+    const auto slots_of = [&](const Slots& slots, Span within) {
+      return Span{units.begin * slots.per_unit() + within.begin, (units.end - 1) * slots.per_unit() + within.end};
+    };
+    const Span x_slots = slots_of(x_.slots, inputs), dy_slots = slots_of(dy_.slots, columns);
+    const Span channels{inputs.begin * slot_channels_, std::min(inputs.end * slot_channels_, job_.inputs)};
+    const Index rows = channels.size() * job_.taps, sum_slot = odd_lines<T>(rows * V);
+    Scratch scratch;
+    T* const x_tile = scratch.take<T>(x_slots.size() * x_slot_);
+    T* const dy_tile = scratch.take<T>(dy_slots.size() * dy_slot_);
+    T* const sums = scratch.take<T>(dy_slots.size() * sum_slot);
+    Index* const steps = scratch.take<Index>(dy_slot_ / V);
+    Stack stack(stack_, scratch);
+    for (Index s = stacks.begin; s < stacks.end; ++s) {
+      stack.locate(tiling_, piece(s, stack_, tiling_.boxes));
+      x_.load(x, stack.source_places(), x_slots, x_tile, x_slot_, 0);
+      const Index depth = load_steps(dy, stack, dy_slots, dy_tile, steps);
+      for (Index u = 0; u < units.size(); ++u) {
+        const Product<T> p{.rows = rows, .depth = depth, .columns = columns.size(),
+                           .a = x_tile + u * inputs.size() * x_slot_, .a_rows = a_rows_.data(), .a_depth = steps,
+                           .b = dy_tile + u * columns.size() * dy_slot_, .b_depth = V, .b_column = dy_slot_,
+                           .c = sums + u * columns.size() * sum_slot, .c_rows = c_rows_.data(), .c_column = sum_slot,
+                           .accumulate = s > stacks.begin};
+        lanes_ == Lanes::channels ? multiply(p) : multiply_lanes(p);
+      }
+    }
+    for (Index slot = dy_slots.begin; slot < dy_slots.end; ++slot) {
+      const T* const sum = sums + (slot - dy_slots.begin) * sum_slot;
+      if (lanes_ != Lanes::boxes) {
+        job_.scatter_weights(sum, dy_.slots, slot, channels, dw);
+        continue;
+      }
+      T* const weights = job_.weight_rows(dw, dy_.slots, slot).rows[0] + channels.begin * job_.taps;
+      for (Index row = 0; row < rows; ++row) weights[row] = sum_lanes<T>(load(sum + row * V));
+    }
+  }
+
+  // Stages dy with no gap between steps, and lists where in the tile of x each step reads.
+  Index load_steps(const T* dy, const Stack& stack, Span slots, T* tile, Index* steps) const {
+    const int rank = sweep_.rank();
+    if (lanes_ == Lanes::boxes) {
+      dy_.load(dy, stack.target_places(), slots, tile, dy_slot_, 0);
+      return list_offsets(rank, tiling_.steps, step_strides_, 0, steps);
+    }
+    Index depth = 0;
+    Stage<T> clipped = dy_;
+    for (Index b = 0; b < stack.size; ++b) {
+      clipped.frame.cells = stack.steps[b];
+      clipped.load(dy, stack.target_places().subspan(b, 1), slots, tile + depth * V, dy_slot_, 0);
+      depth += list_offsets(rank, stack.steps[b], step_strides_, b * x_.frame.volume() * V, steps + depth);
+    }
+    return depth;
+  }
+
+  ConvJob job_;
+  Lanes lanes_;
+  Sweep sweep_;
+  Tiling tiling_;
+  Stage<T> x_, dy_;
+  Index slot_channels_;
+  int threads_;
+  Index stack_, units_, inputs_, columns_;  // What one task takes at a time, the last two in slots.
+  Index x_slot_, dy_slot_;
+  Coord step_strides_{};
+  std::vector<Index> a_rows_, c_rows_;
+};
+
+}  // namespace
+
+template <class T>
+std::unique_ptr<WeightGradMethod<T>> plan_direct_weight_grad(const ConvJob& job, Lanes lanes, int threads) {
+  return std::make_unique<DirectWeightGrad<T>>(job, lanes, threads);
+}
+
+template std::unique_ptr<WeightGradMethod<float>> plan_direct_weight_grad(const ConvJob&, Lanes, int);
+template std::unique_ptr<WeightGradMethod<double>> plan_direct_weight_grad(const ConvJob&, Lanes, int);
+
+}  // namespace stridewise

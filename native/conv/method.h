@@ -1,0 +1,120 @@
+// What the convolution algorithms have in common.
+#pragma once
+
+#include <bit>
+
+#include "tiles/stage.h"
+#include "tiles/transpose.h"
+
+namespace stridewise {
+
+// A convolution in the direction in which it is run, from `inputs` to `outputs` channels in each group.
+struct ConvJob {
+  ConvJob(const ConvProblem&, bool transposed);
+
+  std::vector<Axis> axes;
+  bool transposed;
+  Index batch, groups, inputs, outputs, taps;
+  Index w_input, w_output;  // Strides in the weights; that of a tap is 1.
+  Layout source, target;
+
+  Sweep sweep(bool aligned = false) const { return transposed ? Sweep::adjoint(axes, aligned) : Sweep::forward(axes); }
+  Sweep plain_sweep() const { return sweep().without_wide_dilation(); }
+  Index weights() const { return groups * inputs * outputs * taps; }
+  Slots source_slots(Lanes lanes, Index width) const { return {lanes, width, groups, inputs}; }
+  Slots target_slots(Lanes lanes, Index width) const { return {lanes, width, groups, outputs}; }
+
+  // A channels-last task takes enough units to cover a few cache lines of each cell.
+  Index units_per_task(Lanes lanes, Index width) const {
+    const Index bytes = std::min(inputs, outputs) * kVectorBytes / (lanes == Lanes::groups ? 1 : width);
+    return source.planar && target.planar ? 1 : even_piece(source_slots(lanes, width).units(), ceil_div(256, bytes));
+  }
+
+  // For each lane of a slot of the target, where its weights start.
+  template <class T>
+  EvenRows<T> weight_rows(T* w, const Slots& slots, Index slot) const {
+    const auto [channel, lanes] = slots.at(slot);
+    const Index group = inputs * outputs * taps;
+    const Index distance = slots.lanes == Lanes::channels ? w_output : slots.lanes == Lanes::groups ? group : 0;
+    return {w + channel / outputs * group + channel % outputs * w_output, distance, lanes};
+  }
+
+  // The weights from some inputs to a slot of the target, as vectors [input][tap].
+  template <class T>
+  void gather_weights(const T* w, const Slots& slots, Index slot, Span from, T* vectors) const {
+    constexpr Index V = kLanes<T>;
+    const EvenRows lanes = weight_rows(w, slots, slot);
+    const Index room = w + weights() - lanes.last();
+    const Index run = w_input == taps ? from.size() : 1;
+    for (Index i = from.begin; i < from.end; i += run)
+      rows_to_lanes(lanes.rows, i * w_input, 1, run * taps, room - i * w_input - run * taps,
+                    vectors + (i - from.begin) * taps * V, V);
+  }
+
+  // The inverse, for a forward job.
+  template <class T>
+  void scatter_weights(const T* vectors, const Slots& slots, Index slot, Span from, T* w) const {
+    lanes_to_rows(vectors, kLanes<T>, from.size() * taps, weight_rows(w, slots, slot).rows, slots.at(slot).lanes,
+                  from.begin * taps, 1);
+  }
+};
+
+// Called on each finished run of the target, as (first element, count). It may be empty.
+using Finish = std::function<void(Index, Index)>;
+
+template <class T>
+class ConvMethod {
+ public:
+  virtual ~ConvMethod() = default;
+  virtual void pack(const T* w, T* packed) const = 0;
+
+  // `bias` has one value per channel, or is null. False means that an inf or a NaN may have spread
+  // beyond its windows, so that the target must be computed again directly.
+  virtual bool run(const T* source, const T* packed, const T* bias, T* target, const Finish&) const = 0;
+
+  std::string name;
+  std::string packing;  // Equal for equal packed layouts of the same weights.
+  Index packed_size = 0;
+};
+
+template <class T>
+class WeightGradMethod {
+ public:
+  virtual ~WeightGradMethod() = default;
+
+  // Fills one gradient for each chunk of the images. The chunks depend on the shapes alone.
+  virtual void run(const T* x, const T* dy, T* partials) const = 0;
+
+  std::string name;
+  Index chunks = 1;
+  bool may_spread_nan = false;
+};
+
+// One vector of biases for each of a range of slots.
+template <class T>
+void gather_bias(const T* bias, const Slots& slots, Span range, T* vectors) {
+  for (Index slot = range.begin; slot < range.end; ++slot, vectors += kLanes<T>) {
+    const auto [channel, lanes] = slots.at(slot);
+    for (Index l = 0; l < kLanes<T>; ++l) vectors[l] = l < lanes ? bias[channel + l * slots.lane_step()] : 0;
+  }
+}
+
+// Enough tasks for a large machine. A weight gradient cannot ask how many threads there are, since
+// its chunks decide the order of summation.
+constexpr Index kWeightGradTasks = 128;
+
+// Chunks of at least `least` each, and a power of two of them, which common thread counts divide.
+inline Index count_chunks(double total, double least, Index blocks) {
+  return Index(std::bit_floor(std::uint64_t(std::clamp<double>(total / least, 1, ceil_div(kWeightGradTasks, blocks)))));
+}
+
+// The estimates are in cycles of one core, and never depend on the number of threads.
+double direct_cycles(const ConvJob&, Lanes, Index width);
+
+template <class T>
+std::unique_ptr<ConvMethod<T>> plan_direct(const ConvJob&, Lanes, int threads);
+
+template <class T>
+std::unique_ptr<WeightGradMethod<T>> plan_direct_weight_grad(const ConvJob&, Lanes, int threads);
+
+}  // namespace stridewise

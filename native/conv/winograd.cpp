@@ -1,0 +1,200 @@
+// Winograd convolution, forward or transposed. A task transforms a few tiles, multiplies them at every
+// point and transforms them back, so that nothing the size of the image is ever held.
+#include "conv/winograd.h"
+
+#include <atomic>
+#include <numeric>
+
+#include "runtime/threads.h"
+#include "tiles/product.h"
+
+namespace stridewise {
+namespace {
+
+template <class T>
+class Winograd final : public ConvMethod<T> {
+  static constexpr Index V = kLanes<T>;
+  static constexpr Index kItems = TransformChain<T>::kMaxItems;
+
+ public:
+  Winograd(const ConvJob& job, const WinogradDesign& design, int threads)
+      : job_(job),
+        tiling_(design.tiling(job.batch)),
+        target_{job.target, {}, job.target_slots(Lanes::channels, V)},
+        threads_(threads_for(design.cycles, threads)),
+        inputs_(ceil_div(job.inputs, V)),
+        points_(design.count(&TileShape::points)),
+        parts_(design.parts()),
+        part_taps_(design.count(&TileShape::taps)),
+        depth_(parts_ * job.inputs),
+        phases_(volume(design.sweep.rank(), design.sweep.phase_counts())),
+        shared_(std::min(phases_, phases_per_vector(job, V))),
+        slot_columns_(ceil_div(phases_, shared_)),
+        tap_positions_(design.tap_positions()) {
+    split_work(design);
+    target_.frame = tiling_.target;
+    input_ = {job, design, tiling_, stack_, inputs_};
+    plan_transforms(design);
+    this->name = design.name();
+    this->packing = this->name + (job.transposed ? " transposed" : "");
+    for (const Index position : tap_positions_) this->packing += " " + std::to_string(position);
+    this->packed_size = job.groups * target_.slots.per_unit() * slot_columns_ * column_size();
+  }
+
+  // [slot][vector of phases][point][part][input]
+  void pack(const T* w, T* packed) const override {
+    const Index slots = job_.groups * target_.slots.per_unit();
+    parallel_for(slots, threads_for(3.0 * this->packed_size / V, threads_), [&](Index slot) {
+      Scratch scratch;
+      T* const taps = scratch.take<T>(kItems * job_.taps * V);
+      T* const grid = scratch.take<T>(kItems * part_taps_ * V);
+      T* const between = scratch.take<T>(weights_.scratch_size());
+      for (Index first = 0; first < job_.inputs; first += kItems) {
+        const Index items = std::min(kItems, job_.inputs - first);
+        job_.gather_weights(w, target_.slots, slot, {first, first + items}, taps);
+        for (Index column = 0; column < slot_columns_; ++column)
+          for (Index part = 0; part < parts_; ++part) {
+            arrange_taps(taps, piece(column, shared_, phases_), part, items, grid);
+            T* const out = packed + (slot * slot_columns_ + column) * column_size() + (part * job_.inputs + first) * V;
+            weights_.run(grid, out, items, between);
+          }
+      }
+    });
+  }
+
+  bool run(const T* source, const T* packed, const T* bias, T* target, const Finish& finish) const override {
+    const Index stacks = ceil_div(tiling_.boxes, stack_), slots = target_.slots.per_unit();
+    const Index blocks = ceil_div(slots, task_slots_);
+    std::atomic<bool> finite = true;
+    parallel_for(stacks * blocks * job_.groups, threads_, [&](Index task) {
+      if (finite.load(std::memory_order_relaxed) &&
+          !run_task(source, packed, bias, target, finish, piece(task % stacks, stack_, tiling_.boxes),
+                    task / stacks / blocks, piece(task / stacks % blocks, task_slots_, slots)))
+        finite = false;
+    });
+    return finite;
+  }
+
+ private:
+  Index weight_point() const { return odd_lines<T>(depth_ * V); }
+  Index column_size() const { return points_ * weight_point(); }
+
+  void split_work(const WinogradDesign& design) {
+    const Index slots = target_.slots.per_unit(), outputs = design.count(&TileShape::outputs);
+    chunk_slots_ = even_piece(slots, std::clamp<Index>(256 / kVectorBytes / slot_columns_, 1, kItems));
+    if (slot_columns_ == 1) chunk_slots_ = std::min({round_up(chunk_slots_, kTileColumns), slots, kItems});
+    // As many tiles as fit in L2 beside the weights; or where those do not fit, enough to repay fetching them.
+    const Index tile_bytes = points_ * (parts_ * inputs_ + chunk_slots_ * slot_columns_) * kVectorBytes;
+    const Index weight_bytes = column_size() * slots * slot_columns_ * Index(sizeof(T));
+    const Index fitting = (caches().l2 * 3 / 4 - weight_bytes) / (tile_bytes * 3 / 2);
+    const Index most = fitting >= 12 ? std::min<Index>(fitting, 96) : std::clamp<Index>(4 * caches().l2 / tile_bytes, 18, 48);
+    tiling_.shrink(job_.source.planar || job_.target.planar ? 24 : 2, [&](const Tiling& t) {
+      const Index tiles = t.box_steps() / outputs;
+      return tiles <= most && (balanced(t.boxes * job_.groups, threads_) || tiles < 24);
+    });
+    const Index box_tiles = tiling_.box_steps() / outputs;
+    stack_ = even_piece(tiling_.boxes, most / box_tiles);
+    const auto tasks = [&] { return ceil_div(tiling_.boxes, stack_) * job_.groups; };
+    while (!balanced(tasks(), threads_) && (stack_ - 1) * box_tiles >= 12) stack_ = even_piece(tiling_.boxes, stack_ - 1);
+    const Index blocks = balanced(tasks(), threads_) ? 1 : threads_ / std::gcd<Index>(tasks(), threads_);
+    task_slots_ = round_up(ceil_div(slots, blocks), kTileColumns);
+  }
+
+  void plan_transforms(const WinogradDesign& design) {
+    const int rank = design.sweep.rank();
+    const Coord points = design.of(&TileShape::points), phases = design.sweep.phase_counts();
+    weights_ = {Transform::weight, design.shapes, {dense_strides(rank, design.of(&TileShape::taps), V), part_taps_ * V},
+                {dense_strides(rank, points, weight_point()), V}};
+    const Index sum_tile = chunk_slots_ * slot_columns_ * V;
+    sum_point_ = odd_lines<T>(input_.most_tiles * sum_tile);
+    target_slot_ = odd_lines<T>(stack_ * target_.frame.volume() * V);
+    const Coord cell = dense_strides(rank, target_.frame.cells, V);
+    Coord step{};
+    for (int a = 0; a < rank; ++a) step[a] = phases[a] * cell[a], tile_steps_[a] = design.shapes[a].outputs * step[a];
+    outputs_ = {Transform::output, design.shapes, {dense_strides(rank, points, sum_point_), slot_columns_ * V}, {step, target_slot_}};
+    phase_cells_.resize(phases_), tile_cells_.resize(design.count(&TileShape::outputs));
+    list_offsets(rank, phases, cell, 0, phase_cells_.data());
+    list_offsets(rank, design.of(&TileShape::outputs), step, 0, tile_cells_.data());
+    a_depth_ = input_.channel_offsets(job_.inputs);
+    for (Index tile = 0; tile < input_.most_tiles; ++tile)
+      a_rows_.push_back(tile * input_.tile_stride), c_rows_.push_back(tile * sum_tile);
+  }
+
+  // The taps of one part as [item][tap], with zeros where it has none, and the phases side by side in the lanes.
+  void arrange_taps(const T* taps, Span phases, Index part, Index items, T* grid) const {
+    for (Index phase = phases.begin; phase < phases.end; ++phase)
+      for (Index t = 0; t < part_taps_; ++t) {
+        const Index position = tap_positions_[(phase * parts_ + part) * part_taps_ + t];
+        for (Index item = 0; item < items; ++item) {
+          const Vec<T> tap = position < 0 ? Vec<T>{} : load(taps + (item * job_.taps + position) * V);
+          store_some(grid + (item * part_taps_ + t) * V + (phase - phases.begin) * job_.outputs, tap,
+                     phase == phases.begin ? V : job_.outputs);
+        }
+      }
+  }
+
+  bool run_task(const T* source, const T* packed, const T* bias, T* target, const Finish& finish, Span boxes,
+                Index group, Span within) const {
+    Scratch scratch;
+    Stack stack(boxes.size(), scratch);
+    stack.locate(tiling_, boxes);
+    auto work = input_.allocate(scratch);
+    T* const sums = scratch.take<T>(points_ * sum_point_);
+    T* const tile_out = scratch.take<T>(chunk_slots_ * target_slot_ + V);
+    T* const between = scratch.take<T>(outputs_.scratch_size());
+    T* const biases = bias ? scratch.take<T>(chunk_slots_ * V) : nullptr;
+    Index* const cells = scratch.take<Index>(input_.most_tiles);
+    input_.run(source, stack, {group * inputs_, (group + 1) * inputs_}, work);
+    input_.list_tiles(stack, tile_steps_, target_.frame.volume() * V, cells);
+
+    const Index base = group * target_.slots.per_unit();
+    for (Index first = within.begin; first < within.end; first += chunk_slots_) {
+      const Span slots{base + first, base + std::min(first + chunk_slots_, within.end)};
+      for (Index point = 0; point < points_; ++point)
+        multiply<T>({.rows = work.tiles, .depth = depth_, .columns = slots.size() * slot_columns_,
+                     .a = work.points + point * input_.point_stride, .a_rows = a_rows_.data(), .a_depth = a_depth_.data(),
+                     .b = packed + slots.begin * slot_columns_ * column_size() + point * weight_point(),
+                     .b_depth = V, .b_column = column_size(),
+                     .c = sums + point * sum_point_, .c_rows = c_rows_.data(), .c_column = V});
+      if (bias) gather_bias(bias, target_.slots, slots, biases);
+      for (Index lane = job_.outputs; bias && lane < shared_ * job_.outputs; ++lane) biases[lane] = biases[lane - job_.outputs];
+      for (Index tile = 0; tile < work.tiles; ++tile)
+        for (Index column = 0; column < slot_columns_; ++column) {
+          const Span phases = piece(column, shared_, phases_);
+          T* const out = tile_out + cells[tile];
+          if (!outputs_.run(sums + c_rows_[tile] + column * V, out + phase_cells_[phases.begin], slots.size(), between, biases)) return false;
+          for (Index phase = phases.begin + 1; phase < phases.end; ++phase)
+            for (const Index cell : tile_cells_)
+              store(out + cell + phase_cells_[phase], load(out + cell + phase_cells_[phases.begin] + (phase - phases.begin) * job_.outputs));
+        }
+      target_.store(target, stack.target_places(), slots, tile_out, target_slot_);
+      if (finish) target_.for_each_run(stack.target_places(), slots, finish);
+    }
+    return true;
+  }
+
+  ConvJob job_;
+  Tiling tiling_;
+  Stage<T> target_;
+  int threads_;
+  Index inputs_, points_, parts_, part_taps_, depth_, phases_;
+  Index shared_, slot_columns_;  // Phases in one vector, and such vectors for each slot.
+  std::vector<Index> tap_positions_;
+  Index stack_, task_slots_, chunk_slots_, sum_point_, target_slot_;
+  WinogradInput<T> input_;
+  TransformChain<T> weights_, outputs_;
+  Coord tile_steps_{};
+  std::vector<Index> a_rows_, a_depth_, c_rows_, phase_cells_, tile_cells_;
+};
+
+}  // namespace
+
+template <class T>
+std::unique_ptr<ConvMethod<T>> plan_winograd(const ConvJob& job, const WinogradDesign& design, int threads) {
+  return std::make_unique<Winograd<T>>(job, design, threads);
+}
+
+template std::unique_ptr<ConvMethod<float>> plan_winograd(const ConvJob&, const WinogradDesign&, int);
+template std::unique_ptr<ConvMethod<double>> plan_winograd(const ConvJob&, const WinogradDesign&, int);
+
+}  // namespace stridewise

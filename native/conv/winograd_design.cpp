@@ -1,0 +1,229 @@
+// Choosing the tile shapes of a Winograd convolution, and the input stage that all of its passes share.
+#include <map>
+
+#include "conv/winograd.h"
+#include "tiles/product.h"
+
+namespace stridewise {
+namespace {
+
+constexpr int kMaxTransformedAxes = 3;
+
+// How much a transform magnifies rounding errors, and what the product over the axes may be in float32.
+// The measurements behind them are in docs/kernels.md.
+double error_growth(Index points) { return points == 1 ? 1 : points == 4 ? 1.4 : points == 6 ? 3.5 : 9; }
+constexpr double kMaxErrorGrowth = 18;
+
+std::vector<Index> part_starts(const SweepAxis& axis, Index taps) {
+  std::vector<Index> cells, starts;
+  for (const auto& phase : axis.phases)
+    for (const Tap& tap : phase) cells.push_back(axis.box_offset(tap));
+  std::sort(cells.begin(), cells.end());
+  std::map<Index, Index> covered;  // For each phase of the stride, the first cell past its last part.
+  for (const Index cell : cells)
+    if (Index& past = covered[cell % axis.box_stride()]; cell >= past) {
+      starts.push_back(cell);
+      past = cell + taps * axis.box_stride();
+    }
+  return starts;
+}
+
+Index tiles_along(const SweepAxis& axis, Index outputs) {
+  const Index longer = axis.steps % axis.interleave, shorter = axis.interleave - longer;
+  return longer * ceil_div(axis.steps_in_class(), outputs) + shorter * ceil_div(axis.steps / axis.interleave, outputs);
+}
+
+struct AxisOption {
+  TileShape shape;
+  std::vector<Index> starts;
+  Index tiles;
+
+  double products() const { return double(tiles) * double(shape.points) * double(starts.size()); }
+};
+
+// No transform, and for each number of points the split that multiplies least, if that is less.
+std::vector<AxisOption> axis_options(const SweepAxis& axis, Index most_points) {
+  std::vector<AxisOption> options{{{}, part_starts(axis, 1), axis.steps}};
+  for (Index points = 4; points <= most_points; points += 2) {
+    AxisOption best = options[0];
+    for (Index taps = 2; taps < points && taps <= axis.kernel; ++taps) {
+      const Index outputs = points - taps + 1;
+      const AxisOption option{{points, outputs, taps}, part_starts(axis, taps), tiles_along(axis, outputs)};
+      if (option.products() < best.products()) best = option;
+    }
+    if (best.shape.points > 1) options.push_back(best);
+  }
+  return options;
+}
+
+double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, Index width, bool weight_grad, bool prepacked) {
+  const Slots from = job.source_slots(Lanes::channels, width), to = job.target_slots(Lanes::channels, width);
+  const Index phases = volume(design.sweep.rank(), design.sweep.phase_counts());
+  const Index columns = to.per_unit() * ceil_div(phases, phases_per_vector(job, width));
+  const double parts = design.parts(), points = design.count(&TileShape::points), depth = parts * job.inputs;
+  const auto transform = [&](Transform kind, Index items) { return transform_cycles(kind, design.shapes) * (items + 0.7) + 15; };
+  double cells = design.count(&TileShape::outputs), halo = 1.3;
+  for (const SweepAxis& axis : design.sweep.axes) halo *= axis.box_stride();
+  const double gathered = design.sweep.axes.back().cell_step() > 1 ? 4 : 1;
+  const auto staging = [&](const Layout& layout, const Slots& slots) {
+    return cells * slots.per_unit() * staging_cycles(layout, slots) * (layout.planar ? gathered : 1);
+  };
+  double in = parts * transform(Transform::input, from.per_unit()) + halo * staging(job.source, from);
+  double out = transform(weight_grad ? Transform::output_adjoint : Transform::output, columns) + phases * staging(job.target, to);
+  if (weight_grad) in *= ceil_div(job.outputs, 128), out *= ceil_div(job.inputs, 128);
+  // The points pass through L2 or L3 on their way to and from the products.
+  const double moved = points * (parts * from.per_unit() + columns) * 1.5;
+  const double products = points * depth * columns / 2 / product_efficiency(columns) * 1.08;
+  const double weights = depth * columns * (prepacked ? 0 : transform_cycles(Transform::weight, design.shapes) + 3 * points);
+  // With few tiles, the time goes to fetching the transformed weights.
+  const double fetched = points * depth * columns * kVectorBytes / 10;
+  return job.groups * (tiles * (in + out + moved) + std::max(tiles * products, fetched) + fetched / 2 + weights) + 20000;
+}
+
+}  // namespace
+
+std::optional<WinogradDesign> design_winograd(const ConvJob& job, Index width, bool weight_grad, bool prepacked, Index most_points) {
+  WinogradDesign design{job.sweep(true), {}, {}, 0};
+  const int rank = design.sweep.rank();
+  std::vector<std::vector<AxisOption>> options;
+  Coord counts{};
+  for (int a = 0; a < rank; ++a) {
+    design.sweep.axes[a].remove_dilation();
+    options.push_back(axis_options(design.sweep.axes[a], a < rank - kMaxTransformedAxes ? 1 : most_points));
+    counts[a] = std::ssize(options[a]);
+  }
+  design.shapes.resize(rank), design.starts.resize(rank);
+  std::optional<WinogradDesign> best;
+  for_each_point(rank, counts, [&](const Coord& at) {
+    double growth = 1, tiles = job.batch;
+    for (int a = 0; a < rank; ++a) {
+      const AxisOption& option = options[a][at[a]];
+      design.shapes[a] = option.shape, design.starts[a] = option.starts;
+      growth *= error_growth(option.shape.points), tiles *= option.tiles;
+    }
+    const double allowed = kMaxErrorGrowth * (width * 4 == kVectorBytes ? 1 : 20);
+    if (growth == 1 || growth > allowed || design.parts() == 0) return;
+    design.cycles = estimate(job, design, tiles, width, weight_grad, prepacked);
+    if (!best || design.cycles < best->cycles) best = design;
+  });
+  return best;
+}
+
+Coord WinogradDesign::of(Index TileShape::* field) const {
+  Coord values{};
+  for (int a = 0; a < sweep.rank(); ++a) values[a] = shapes[a].*field;
+  return values;
+}
+
+Coord WinogradDesign::part_counts() const {
+  Coord counts{};
+  for (int a = 0; a < sweep.rank(); ++a) counts[a] = std::ssize(starts[a]);
+  return counts;
+}
+
+Tiling WinogradDesign::tiling(Index batch) const {
+  Coord reach{};
+  for (int a = 0; a < sweep.rank(); ++a) reach[a] = starts[a].back() + (shapes[a].taps - 1) * sweep.axes[a].box_stride() + 1;
+  return {sweep, batch, of(&TileShape::outputs), reach};
+}
+
+std::string WinogradDesign::name() const {
+  std::string text = "winograd";
+  for (const TileShape& shape : shapes) text += "-" + std::to_string(shape.outputs) + "," + std::to_string(shape.taps);
+  return text;
+}
+
+std::vector<Index> WinogradDesign::tap_positions() const {
+  const int rank = sweep.rank();
+  const Coord kernel_strides = dense_strides(rank, sweep.of(&SweepAxis::kernel), 1);
+  std::vector<Index> positions;
+  for_each_point(rank, sweep.phase_counts(), [&](const Coord& phase) {
+    for_each_point(rank, part_counts(), [&](const Coord& part) {
+      for_each_point(rank, of(&TileShape::taps), [&](const Coord& tap) {
+        Index position = 0;
+        for (int a = 0; a < rank && position >= 0; ++a) {
+          const SweepAxis& axis = sweep.axes[a];
+          const auto& taps = axis.phases[phase[a]];
+          const Index offset = axis.low + (starts[a][part[a]] + tap[a] * axis.box_stride()) * axis.cell_step();
+          const auto found = std::partition_point(taps.begin(), taps.end(), [&](const Tap& t) { return t.offset < offset; });
+          position = found != taps.end() && found->offset == offset ? position + found->index * kernel_strides[a] : -1;
+        }
+        positions.push_back(position);
+      });
+    });
+  });
+  return positions;
+}
+
+template <class T>
+WinogradInput<T>::WinogradInput(const ConvJob& job, const WinogradDesign& design, const Tiling& tiling, Index stack, Index slots)
+    : stage_(Stage<T>{job.source, tiling.source, job.source_slots(Lanes::channels, kLanes<T>)}),
+      outputs_(design.of(&TileShape::outputs)),
+      tile_steps_{},
+      slots_(slots),
+      slot_stride_(odd_lines<T>(stack * tiling.source.volume() * kLanes<T>)),
+      points_(design.count(&TileShape::points)) {
+  const int rank = design.sweep.rank();
+  const Coord cell = dense_strides(rank, tiling.source.cells, kLanes<T>);
+  Coord step{};
+  for (int a = 0; a < rank; ++a) {
+    const SweepAxis& axis = design.sweep.axes[a];
+    step[a] = axis.box_stride() * cell[a], tile_steps_[a] = outputs_[a] * step[a];
+    // A cell that no window holds must not enter a tile, where it could be large enough to swamp the others.
+    stage_->layout.size[a] = std::clamp<Index>((axis.steps - 1) * axis.stride + axis.high + 1, 0, axis.source);
+  }
+  for_each_point(rank, design.part_counts(), [&](const Coord& part) {
+    part_cells_.push_back(0);
+    for (int a = 0; a < rank; ++a) part_cells_.back() += design.starts[a][part[a]] * cell[a];
+  });
+  most_tiles = stack * tiling.box_steps() / volume(rank, outputs_);
+  tile_stride = design.parts() * slots * kLanes<T>;
+  if (tile_stride * sizeof(T) % 512 == 0) tile_stride = odd_lines<T>(tile_stride);
+  point_stride = odd_lines<T>(most_tiles * tile_stride);
+  chain_ = {Transform::input, design.shapes, {step, slot_stride_},
+            {dense_strides(rank, design.of(&TileShape::points), point_stride), kLanes<T>}};
+}
+
+template <class T>
+typename WinogradInput<T>::Work WinogradInput<T>::allocate(Scratch& scratch) const {
+  return {scratch.take<T>(std::min(slots_, chain_.kMaxItems) * slot_stride_), scratch.take<T>(chain_.scratch_size()),
+          scratch.take<T>(points_ * point_stride), scratch.take<Index>(most_tiles), 0};
+}
+
+template <class T>
+Index WinogradInput<T>::list_tiles(const Stack& stack, const Coord& tile_strides, Index box_stride, Index* offsets) const {
+  const int rank = stage_->frame.rank;
+  Index tiles = 0;
+  for (Index b = 0; b < stack.size; ++b) {
+    Coord counts;
+    for (int a = 0; a < rank; ++a) counts[a] = ceil_div(stack.steps[b][a], outputs_[a]);
+    tiles += list_offsets(rank, counts, tile_strides, b * box_stride, offsets + tiles);
+  }
+  return tiles;
+}
+
+template <class T>
+void WinogradInput<T>::run(const T* source, const Stack& stack, Span slots, Work& work) const {
+  work.tiles = list_tiles(stack, tile_steps_, stage_->frame.volume() * kLanes<T>, work.cells);
+  const Index batch = even_piece(slots.size(), chain_.kMaxItems);
+  for (Index first = 0; first < slots.size(); first += batch) {
+    const Index items = std::min(batch, slots.size() - first);
+    stage_->load(source, stack.source_places(), {slots.begin + first, slots.begin + first + items}, work.staged, slot_stride_, 0);
+    for (Index tile = 0; tile < work.tiles; ++tile)
+      for (Index part = 0; part < std::ssize(part_cells_); ++part)
+        chain_.run(work.staged + work.cells[tile] + part_cells_[part],
+                   work.points + tile * tile_stride + (part * slots_ + first) * kLanes<T>, items, work.between);
+  }
+}
+
+template <class T>
+std::vector<Index> WinogradInput<T>::channel_offsets(Index channels) const {
+  std::vector<Index> offsets(part_cells_.size() * channels);
+  list_offsets(2, {std::ssize(part_cells_), channels}, {slots_ * kLanes<T>, 1}, 0, offsets.data());
+  return offsets;
+}
+
+template class WinogradInput<float>;
+template class WinogradInput<double>;
+
+}  // namespace stridewise

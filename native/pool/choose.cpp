@@ -1,0 +1,173 @@
+// The geometry of clipped windows, the one chooser of pooling algorithms, and the kernel that runs its choice.
+#include <cmath>
+#include <numeric>
+
+#include "pool/method.h"
+
+namespace stridewise {
+namespace {
+
+// Beyond this a window's tile would crowd out the caches, and a sum along one axis could drift.
+constexpr double kMaxTiledCells = 1 << 16;
+constexpr Index kMaxTiledTaps = 2048;
+
+bool is_whole(const Axis& a) { return a.out == 1 && a.kernel == a.size && a.dilation == 1 && a.before == 0; }
+
+// Global pooling is over one long row.
+std::vector<Axis> merge_whole_axes(const std::vector<Axis>& axes) {
+  std::vector<Axis> merged;
+  for (const Axis& axis : merge_axes(axes)) {
+    if (merged.empty() || !is_whole(axis) || !is_whole(merged.back())) {
+      merged.push_back(axis);
+      continue;
+    }
+    const Index cells = merged.back().size * axis.size;
+    merged.back() = {cells, 1, cells, cells, 1, 0, 0};
+  }
+  return merged;
+}
+
+Layout layout_of(const PoolProblem& problem, const std::vector<Axis>& axes, Index Axis::* field) {
+  Coord size{};
+  for (std::size_t a = 0; a < axes.size(); ++a) size[a] = axes[a].*field;
+  return {problem.batch, problem.channels, int(axes.size()), size, problem.channels_last};
+}
+
+// Bin `i` of `bins` over `cells`. Read the other way round, it gives the bins that hold a cell.
+Run adaptive_run(Index i, Index cells, Index bins) {
+  __extension__ typedef __int128 Wide;
+  const Index first = Index(Wide(i) * cells / bins), end = Index((Wide(i + 1) * cells + bins - 1) / bins);
+  return {first, end - first, 1};
+}
+
+double walked_cycles(const PoolJob& job, Index width) {
+  const double windows = job.y.elements, taps = windows * job.window_cells(), targets = job.target().elements;
+  if (job.kind == Pooling::norm) return 20 * taps;
+  const double per_tap = job.kind == Pooling::indexed_max ? 2.2 : job.kind == Pooling::max ? 1.2 : 0.8;
+  if (!job.x.planar && job.channels >= width) return (taps * per_tap + targets * 2) / width + targets / job.channels * 25;
+  const Axis& row = job.axes.back();
+  const bool along_row = job.x.planar && row.dilation == 1 && row.kernel >= width && job.kind != Pooling::indexed_max &&
+                         (!job.backward || row.stride >= row.kernel);
+  return along_row ? taps / width + taps / row.kernel * 20 : 3 * taps + 12 * targets;
+}
+
+double tiled_cycles(const PoolJob& job, Lanes lanes, Index width) {
+  const Slots slots{lanes, width, job.channels, 1};
+  const double staging = staging_cycles(job.x, lanes == Lanes::boxes ? Slots{lanes, width, 1, job.channels} : slots);
+  double cells = job.x.elements, cycles = (job.x.elements + job.y.elements) * (staging + 0.5);
+  for (auto axis = job.axes.rbegin(); axis != job.axes.rend(); ++axis) {
+    cells = cells / axis->size * axis->out;
+    cycles += cells * (std::min<double>(axis->kernel, 12.0 * axis->stride) * (job.kind == Pooling::indexed_max ? 2 : 1) + 0.5);
+  }
+  cycles /= job.channels;
+  if (lanes == Lanes::groups) return cycles * slots.units() + 600;
+  return cycles * job.channels / std::clamp<double>(job.y.elements / job.channels / 8.0, 1, width) + 5000;
+}
+
+template <class T>
+class Pool final : public Kernel {
+ public:
+  Pool(const PoolJob& job, const Options& options) : job_(job), walked_(plan_walked_pool<T>(job, options.threads)) {
+    const Index x = job.x.elements * Index(sizeof(T)), y = job.y.elements * Index(sizeof(T));
+    input_bytes = {job.backward ? y : x}, output_bytes = {job.backward ? x : y};
+    if (job.kind == Pooling::indexed_max) output_bytes.push_back(y);
+    if (job.kind == Pooling::norm && job.backward) input_bytes = {y, y, x};
+    algorithm = "walked";
+    if constexpr (std::is_floating_point_v<T>) consider_tiles(options);
+  }
+
+  void run(void* const* buffers) const override {
+    const std::size_t inputs = input_bytes.size();
+    PoolBuffers<T> typed{static_cast<const T*>(buffers[0]), static_cast<T*>(buffers[inputs])};
+    if (job_.kind == Pooling::indexed_max) typed.indices = static_cast<IntLike<T>*>(buffers[2]);
+    if (inputs == 3) typed.y = static_cast<const T*>(buffers[1]), typed.x = static_cast<const T*>(buffers[2]);
+    if (!tiled_ || !tiled_->run(typed)) walked_->run(typed);
+  }
+
+ private:
+  void consider_tiles(const Options& options) {
+    double cells = 1;
+    for (const Axis& axis : job_.axes) {
+      if (axis.kernel == 0 || axis.kernel > kMaxTiledTaps) return;
+      // Backward, a tile holds every phase of the stride, and the whole span of a dilated window.
+      cells *= job_.backward ? double(axis.stride + (axis.kernel - 1) * (axis.stride > 1 ? axis.dilation : 1)) : double(axis.kernel);
+    }
+    if (cells > kMaxTiledCells || std::isinf(job_.p) || options.algorithm == "walked") return;
+    const auto name = [](Lanes lanes) { return std::string("tiled-") + name_of(lanes); };
+    const auto cycles = [&](Lanes lanes) { return options.algorithm == name(lanes) ? 0 : tiled_cycles(job_, lanes, kLanes<T>); };
+    const Lanes lanes = cycles(Lanes::boxes) < cycles(Lanes::groups) ? Lanes::boxes : Lanes::groups;
+    if (cycles(lanes) >= walked_cycles(job_, kLanes<T>)) return;
+    algorithm = name(lanes);
+    tiled_ = plan_tiled_pool<T>(job_, lanes, options.threads);
+  }
+
+  PoolJob job_;
+  std::unique_ptr<PoolMethod<T>> walked_, tiled_;
+};
+
+KernelPtr plan(const PoolJob& job, Element element, const Options& options) {
+  if (element == Element::int64) return std::make_shared<Pool<std::int64_t>>(job, options);
+  return with_float(element, [&]<class T>(T) -> KernelPtr { return std::make_shared<Pool<T>>(job, options); });
+}
+
+}  // namespace
+
+PoolJob::PoolJob(const PoolProblem& problem, Pooling kind, bool backward)
+    : kind(kind),
+      backward(backward),
+      batch(problem.batch),
+      channels(problem.channels),
+      axes(merge_whole_axes(problem.axes)),
+      x(layout_of(problem, axes, &Axis::size)),
+      y(layout_of(problem, axes, &Axis::out)) {}
+
+Index PoolJob::counted(int a, Index o) const {
+  const Axis& axis = axes[a];
+  if (divisor.counted == Divisor::Counted::none) return 1;
+  if (divisor.counted == Divisor::Counted::input || axis.kernel == 0) return std::max<Index>(cells_of(axis, o).count, 1);
+  return std::max<Index>(Span::inside(o * axis.stride, axis.dilation, axis.kernel, axis.before + axis.size + axis.after).size(), 1);
+}
+
+double PoolJob::window_cells() const {
+  double cells = 1;
+  for (const Axis& axis : axes) cells *= axis.kernel ? std::min(axis.kernel, axis.size) : axis.size / axis.out + 1;
+  return cells;
+}
+
+Run cells_of(const Axis& axis, Index o) {
+  if (axis.kernel == 0) return adaptive_run(o, axis.size, axis.out);
+  const Index origin = o * axis.stride - axis.before;
+  const Span taps = Span::inside(origin, axis.dilation, axis.kernel, axis.size);
+  return {taps.size() ? origin + taps.begin * axis.dilation : 0, taps.size(), axis.dilation};
+}
+
+Run windows_of(const Axis& axis, Index i) {
+  if (axis.kernel == 0) return adaptive_run(i, axis.out, axis.size);
+  const Index cell = i + axis.before, end = std::min(axis.out, floor_div(cell, axis.stride) + 1);
+  Index first = std::max<Index>(0, ceil_div(cell - (axis.kernel - 1) * axis.dilation, axis.stride)), step = 1;
+  if (axis.dilation > 1) {
+    step = axis.dilation / std::gcd(axis.stride, axis.dilation);
+    const Index limit = std::min(end, first + step);
+    while (first < limit && (cell - first * axis.stride) % axis.dilation) ++first;
+    if (first == limit) return {0, 0, 1};
+  }
+  return first < end ? Run{first, ceil_div(end - first, step), step} : Run{0, 0, 1};
+}
+
+KernelPtr plan_max_pool(const PoolProblem& problem, bool indexed, const Options& options) {
+  return plan({problem, indexed ? Pooling::indexed_max : Pooling::max, false}, problem.element, options);
+}
+
+KernelPtr plan_avg_pool(const PoolProblem& problem, const Divisor& divisor, bool backward, const Options& options) {
+  PoolJob job(problem, Pooling::average, backward);
+  job.divisor = divisor;
+  return plan(job, problem.element, options);
+}
+
+KernelPtr plan_lp_pool(const PoolProblem& problem, double p, bool backward, const Options& options) {
+  PoolJob job(problem, Pooling::norm, backward);
+  job.p = p;
+  return plan(job, problem.element, options);
+}
+
+}  // namespace stridewise

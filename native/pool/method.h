@@ -1,0 +1,88 @@
+// What the pooling algorithms have in common.
+#pragma once
+
+#include "tiles/stage.h"
+
+namespace stridewise {
+
+enum class Pooling { max, indexed_max, average, norm };
+
+struct PoolJob {
+  PoolJob(const PoolProblem&, Pooling, bool backward);
+
+  Pooling kind;
+  bool backward;
+  Index batch, channels;
+  std::vector<Axis> axes;
+  Layout x, y;
+  Divisor divisor;
+  double p = 2;
+
+  int rank() const { return int(axes.size()); }
+  const Layout& source() const { return backward ? y : x; }
+  const Layout& target() const { return backward ? x : y; }
+  bool adaptive() const {
+    return std::any_of(axes.begin(), axes.end(), [](const Axis& axis) { return axis.kernel == 0; });
+  }
+
+  // One axis's factor of the divisor of window `o`. It is at least 1: an empty window's sum is 0 anyway.
+  Index counted(int axis, Index o) const;
+
+  // The cells of a typical window.
+  double window_cells() const;
+};
+
+// Cells `first`, `first + step` and so on.
+struct Run {
+  Index first, count, step;
+  bool operator==(const Run&) const = default;
+};
+
+// The cells of x in window `o`, and the windows that hold cell `i` of x.
+Run cells_of(const Axis&, Index o);
+Run windows_of(const Axis&, Index i);
+
+template <class T>
+struct PoolBuffers {
+  const T* source;  // x, or backward, dy.
+  T* target;
+  IntLike<T>* indices = nullptr;
+  const T *y = nullptr, *x = nullptr;  // For the gradient of a norm.
+};
+
+template <class T>
+class PoolMethod {
+ public:
+  virtual ~PoolMethod() = default;
+
+  // False means that powers left the range of T, so that a norm must be computed again with scaling.
+  virtual bool run(const PoolBuffers<T>&) const = 0;
+};
+
+// Reduces staged tiles, an axis at a time where that is less work. For regular windows that fit a cache.
+template <class T>
+std::unique_ptr<PoolMethod<T>> plan_tiled_pool(const PoolJob&, Lanes, int threads);
+
+// Reads each window where it lies. For any window, and the fastest for small ones with channels last.
+template <class T>
+std::unique_ptr<PoolMethod<T>> plan_walked_pool(const PoolJob&, int threads);
+
+// The first maximum of a sequence of vectors, in each lane. NaN wins.
+template <class T>
+struct Maximum {
+  Vec<T> value;
+  Mask<T> nan;
+
+  Maximum() = default;
+  SW_INLINE explicit Maximum(Vec<T> first) : value(first), nan(first != first) {}
+  SW_INLINE void add(Vec<T> next) { keep_in_register(next), nan |= next != next, value = next > value ? next : value; }
+  SW_INLINE Vec<T> result() const { return Vec<T>(Mask<T>(value) | nan); }
+};
+
+// The lanes in which `next` displaces `best`.
+template <class Vector>
+SW_INLINE auto beats(Vector next, Vector best) {
+  return ~(next <= best) & (best == best);
+}
+
+}  // namespace stridewise

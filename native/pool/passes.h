@@ -1,0 +1,34 @@
+// A window reduction over a tile, as a sequence of passes with a few taps each.
+#pragma once
+
+#include "tiles/sweep.h"
+
+namespace stridewise {
+
+// Each line has `width` results. Offsets count cells of a tile.
+struct PoolPass {
+  std::vector<std::pair<Index, Index>> lines;  // From, to.
+  Index width, from_step, to_step;
+  std::vector<Index> taps;
+};
+
+struct PoolPasses {
+  // Each stage reads what the one before it wrote. A stage has one pass for each phase.
+  std::vector<std::vector<PoolPass>> stages;
+  Index between = 0;  // The cells that a stage before the last may write.
+
+  // With `overlap`, a cell may be counted twice, as in a maximum, so that a long window takes few passes.
+  PoolPasses(const Sweep&, const Tiling&, bool overlap);
+};
+
+template <class T>
+void sum_pass(const PoolPass&, const T* from, T* to);
+
+template <class T>
+void max_pass(const PoolPass&, const T* from, T* to);
+
+// Carries each maximum's index with it. A negative index marks padding, which never wins.
+template <class T>
+void indexed_max_pass(const PoolPass&, const T* from, const IntLike<T>* from_indices, T* to, IntLike<T>* to_indices);
+
+}  // namespace stridewise

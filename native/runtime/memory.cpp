@@ -1,0 +1,126 @@
+#include "runtime/memory.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <mutex>
+#include <new>
+
+namespace stridewise {
+namespace {
+
+constexpr Index kLine = 64;
+constexpr Index kLarge = Index(1) << 17;
+constexpr Index kHugePage = Index(1) << 21;
+constexpr Index kMaxIdleBytes = Index(256) << 20;
+constexpr std::size_t kMaxIdleBlocks = 32;
+constexpr Index kMaxKeptScratch = Index(16) << 20;
+
+// The sanitizer watches the heap, where each block and each piece of scratch must then stand alone.
+#ifdef STRIDEWISE_SANITIZE
+constexpr bool kRecycle = false;
+#else
+constexpr bool kRecycle = true;
+#endif
+
+struct Idle {
+  std::mutex mutex;
+  std::vector<std::pair<void*, Index>> blocks;  // Oldest first.
+  Index bytes = 0;
+
+  void release_oldest() {
+    munmap(blocks.front().first, blocks.front().second);
+    bytes -= blocks.front().second;
+    blocks.erase(blocks.begin());
+  }
+};
+
+// Never destroyed: arrays may be freed while the interpreter shuts down.
+Idle& idle = []() -> Idle& {
+  pthread_atfork([] { idle.mutex.lock(); }, [] { idle.mutex.unlock(); }, [] { idle.mutex.unlock(); });
+  auto* created = new Idle;
+  created->blocks.reserve(kMaxIdleBlocks + 1);
+  return *created;
+}();
+
+Index round_up(Index n, Index unit) { return (n + unit - 1) / unit * unit; }
+
+}  // namespace
+
+Block::Block(Index bytes) {
+  if (bytes < kLarge || !kRecycle) {
+    data_ = ::operator new(bytes, std::align_val_t(kLine));
+    capacity_ = bytes;
+    return;
+  }
+  {
+    const std::lock_guard lock(idle.mutex);
+    // The newest block that fits is the likeliest to be in the cache.
+    const auto fits = [&](const auto& block) { return bytes <= block.second && block.second <= bytes + bytes / 3; };
+    if (const auto found = std::find_if(idle.blocks.rbegin(), idle.blocks.rend(), fits); found != idle.blocks.rend()) {
+      data_ = found->first, capacity_ = found->second;
+      idle.bytes -= capacity_;
+      idle.blocks.erase(std::next(found).base());
+      return;
+    }
+  }
+  const Index capacity = round_up(bytes, bytes >= 3 * kHugePage ? kHugePage : kLarge / 4);
+  void* mapped = mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  if (capacity >= kHugePage) madvise(mapped, capacity, MADV_HUGEPAGE);
+#endif
+  data_ = mapped, capacity_ = capacity;
+}
+
+Block::~Block() {
+  if (capacity_ < kLarge || !kRecycle) {
+    ::operator delete(data_, std::align_val_t(kLine));
+  } else if (capacity_ > kMaxIdleBytes) {
+    munmap(data_, capacity_);
+  } else {
+    const std::lock_guard lock(idle.mutex);
+    idle.blocks.emplace_back(data_, capacity_);
+    idle.bytes += capacity_;
+    while (idle.bytes > kMaxIdleBytes || idle.blocks.size() > kMaxIdleBlocks) idle.release_oldest();
+  }
+}
+
+Scratch::Scratch()
+    : kept_([]() -> Block& {
+        thread_local Block kept;
+        return kept;
+      }()) {}
+
+Scratch::~Scratch() {
+  if (overflow_.empty() || wanted_ > kMaxKeptScratch || !kRecycle) return;
+  overflow_.clear();
+  try {
+    kept_ = Block(wanted_ + wanted_ / 4);
+  } catch (const std::bad_alloc&) {
+    // The next task allocates piece by piece, as this one did.
+  }
+}
+
+void* Scratch::take_bytes(Index bytes) {
+  const Index start = wanted_;
+  wanted_ += round_up(bytes, kLine);
+  if (wanted_ <= kept_.capacity() && kRecycle) return kept_.data() + start;
+  return overflow_.emplace_back(bytes).data();
+}
+
+const Caches& caches() {
+  static const Caches found = [] {
+    Caches sizes{32 << 10, 512 << 10};
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    if (const long l1 = sysconf(_SC_LEVEL1_DCACHE_SIZE); l1 > 0) sizes.l1 = std::clamp(l1, 16L << 10, 128L << 10);
+    if (const long l2 = sysconf(_SC_LEVEL2_CACHE_SIZE); l2 > 0) sizes.l2 = std::clamp(l2, 256L << 10, 2L << 20);
+#endif
+    return sizes;
+  }();
+  return found;
+}
+
+}  // namespace stridewise

@@ -1,0 +1,122 @@
+#include "runtime/threads.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <exception>
+#include <system_error>
+#include <thread>
+
+namespace stridewise {
+namespace {
+
+// Long enough to bridge the Python between two calls, short enough not to disturb other libraries.
+constexpr auto kSpin = std::chrono::microseconds(500);
+constexpr int kMaxThreads = 1024;
+
+// Waits a moment. Yielding now and then keeps a machine with more threads than cores moving.
+void relax(unsigned& spins) {
+  if (++spins % 128 == 0) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+class Pool {
+ public:
+  bool try_run(Index tasks, int threads, void (*task)(const void*, Index), const void* context) {
+    if (busy_.exchange(true, std::memory_order_acquire)) return false;
+    hire(threads - 1);
+    task_ = task, context_ = context, threads_ = threads;
+    for (int t = 0; t < threads; ++t) {
+      shares_[t].next.store(tasks * t / threads, std::memory_order_relaxed);
+      shares_[t].end = tasks * (t + 1) / threads;
+    }
+    open_ = true;
+    ++generation_;
+    generation_.notify_all();
+    work(0);
+    // Workers that wake late find the job closed, so nobody waits for a sleeper.
+    open_ = false;
+    for (unsigned spins = 0; inside_ > 0;) relax(spins);
+    std::exception_ptr error;
+    if (failed_.exchange(false)) std::swap(error, error_);
+    busy_.store(false, std::memory_order_release);
+    if (error) std::rethrow_exception(error);
+    return true;
+  }
+
+ private:
+  struct alignas(64) Share {
+    std::atomic<Index> next;
+    Index end;
+  };
+
+  void hire(int workers) {
+    try {
+      for (; workers_ < workers; ++workers_)
+        std::thread([this, id = workers_ + 1, seen = generation_.load()] { serve(id, seen); }).detach();
+    } catch (const std::system_error&) {
+      // At the system's limit of threads, those that exist take over the other shares.
+    }
+  }
+
+  [[noreturn]] void serve(int id, std::uint32_t seen) {
+    for (bool wanted = true;;) {
+      const auto deadline = std::chrono::steady_clock::now() + kSpin;
+      for (unsigned spins = 0; wanted && generation_.load(std::memory_order_relaxed) == seen;) {
+        relax(spins);
+        if (spins % 64 == 0 && std::chrono::steady_clock::now() > deadline) break;
+      }
+      generation_.wait(seen);
+      seen = generation_;
+      ++inside_;
+      if (open_ && (wanted = id < threads_)) work(id);
+      --inside_;
+    }
+  }
+
+  // A thread's own share is contiguous, so that neighbouring tasks share its cache. Then it helps the others.
+  void work(int id) {
+    try {
+      for (int t = 0; t < threads_; ++t) {
+        Share& share = shares_[(id + t) % threads_];
+        while (share.next.load(std::memory_order_relaxed) < share.end)
+          if (const Index i = share.next.fetch_add(1, std::memory_order_relaxed); i < share.end) task_(context_, i);
+      }
+    } catch (...) {
+      if (!failed_.exchange(true)) error_ = std::current_exception();
+    }
+  }
+
+  Share shares_[kMaxThreads];
+  alignas(64) std::atomic<std::uint32_t> generation_ = 0;
+  std::atomic<bool> open_ = false;
+  void (*task_)(const void*, Index) = nullptr;
+  const void* context_ = nullptr;
+  int threads_ = 0;
+  alignas(64) std::atomic<int> inside_ = 0;
+  alignas(64) std::atomic<bool> busy_ = false, failed_ = false;
+  int workers_ = 0;
+  std::exception_ptr error_;
+};
+
+// Never destroyed, since its workers outlive main. A forked child has none of them, and starts afresh.
+Pool* pool = [] {
+  pthread_atfork(nullptr, nullptr, [] { new (pool) Pool; });
+  return new Pool;
+}();
+
+}  // namespace
+
+void run_tasks(Index tasks, int threads, void (*task)(const void*, Index), const void* context) {
+  threads = int(std::min<Index>({tasks, threads, kMaxThreads}));
+  if (threads > 1 && pool->try_run(tasks, threads, task, context)) return;
+  for (Index i = 0; i < tasks; ++i) task(context, i);
+}
+
+}  // namespace stridewise

@@ -1,0 +1,99 @@
+#include "tiles/product.h"
+
+#include <algorithm>
+
+#include "runtime/memory.h"
+
+namespace stridewise {
+namespace {
+
+// Computes `tiles` tiles of Rows by Columns, starting at `row`. Every sum starts from zero, so that a
+// long one is added up in blocks and does not drift.
+template <class T, bool VectorA, int Rows, int Columns>
+__attribute__((noinline)) void run_tiles(const Product<T>& p, Index row, Index tiles) {
+  for (; tiles > 0; --tiles, row += Rows) {
+    const T* a[Rows];
+    Vec<T> sum[Rows][Columns];
+    unroll<Rows>([&](auto r) SW_LAMBDA {
+      a[r] = p.a + p.a_rows[row + r];
+      asm("" : "+r"(a[r]));  // Otherwise the base and the row are added again at every k.
+      unroll<Columns>([&](auto j) SW_LAMBDA { sum[r][j] = Vec<T>{}; });
+    });
+    const T* b = p.b;
+    const Index b_depth = p.b_depth, b_column = p.b_column;
+    for (const Index *k = p.a_depth, *end = k + p.depth; k != end; ++k, b += b_depth) {
+      Vec<T> weights[Columns];
+      unroll<Columns>([&](auto j) SW_LAMBDA { weights[j] = load(b + j * b_column); });
+      const Index offset = *k;
+      unroll<Rows>([&](auto r) SW_LAMBDA {
+        Vec<T> input;
+        if constexpr (VectorA) input = load(a[r] + offset);
+        else input = splat(a[r][offset]);
+        if constexpr (VectorA && Columns > 1) keep_in_register(input);
+        unroll<Columns>([&](auto j) SW_LAMBDA { sum[r][j] += input * weights[j]; });
+      });
+    }
+    T* const c = p.c;
+    const Index c_column = p.c_column;
+    const Index* const c_rows = p.c_rows + row;
+    const auto finish = [&](auto&& value) SW_LAMBDA {
+      unroll<Rows>([&](auto r) SW_LAMBDA {
+        T* const target = c + c_rows[r];
+        unroll<Columns>([&](auto j) SW_LAMBDA { store(target + j * c_column, value(sum[r][j], target + j * c_column, j)); });
+      });
+    };
+    if (p.accumulate) finish([](Vec<T> v, const T* old, int) SW_LAMBDA { return v + load(old); });
+    else if (const T* bias = p.bias) finish([&](Vec<T> v, const T*, int j) SW_LAMBDA { return v + load(bias + j * kLanes<T>); });
+    else finish([](Vec<T> v, const T*, int) SW_LAMBDA { return v; });
+  }
+}
+
+// Rows are split evenly, since a last tile of one or two would wait on its own additions.
+template <class T, bool VectorA, int Columns>
+void run_panel(const Product<T>& p) {
+  constexpr int most = tile_rows(Columns);
+  const auto run = [&](Index rows, Index row, Index tiles) {
+    if (tiles) with_constant<most>(rows, [&](auto r) SW_LAMBDA { run_tiles<T, VectorA, r, Columns>(p, row, tiles); });
+  };
+  const Index whole = std::max<Index>(ceil_div(p.rows, most) - 2, 0), left = p.rows - whole * most;
+  if (left % most == 0) return run(most, 0, p.rows / most);
+  const Index first = left > most ? (left + 1) / 2 : left;
+  run(most, 0, whole);
+  run(first, whole * most, 1);
+  run(left - first, whole * most + first, left > first);
+}
+
+template <class T, bool VectorA>
+void run_product(const Product<T>& p) {
+  constexpr int widest = std::max(kTileColumns, 3);
+  // A panel of b is read by every tile below it, so it should stay in L1.
+  static const Index deepest = std::max<Index>(caches().l1 * 3 / 4 / (kTileColumns * kVectorBytes), 256);
+  const Index block = p.depth <= deepest ? deepest : even_piece(p.depth, deepest);
+  Product<T> part = p;
+  Index k = 0;
+  do {
+    part.a_depth = p.a_depth + k, part.depth = std::min(block, p.depth - k), part.accumulate = p.accumulate || k > 0;
+    for (Index j = 0, columns; j < p.columns; j += columns) {
+      const Index left = p.columns - j;
+      columns = left <= widest ? left : left == kTileColumns + 1 ? kTileColumns - 1 : kTileColumns;
+      part.b = p.b + k * p.b_depth + j * p.b_column, part.c = p.c + j * p.c_column;
+      part.bias = p.bias ? p.bias + j * kLanes<T> : nullptr;
+      with_constant<widest>(columns, [&](auto n) SW_LAMBDA { run_panel<T, VectorA, n>(part); });
+    }
+  } while ((k += block) < p.depth);
+}
+
+}  // namespace
+
+template <class T>
+void multiply(const Product<T>& p) { run_product<T, false>(p); }
+
+template <class T>
+void multiply_lanes(const Product<T>& p) { run_product<T, true>(p); }
+
+template void multiply(const Product<float>&);
+template void multiply(const Product<double>&);
+template void multiply_lanes(const Product<float>&);
+template void multiply_lanes(const Product<double>&);
+
+}  // namespace stridewise

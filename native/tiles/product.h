@@ -1,0 +1,58 @@
+// The register tiles behind every convolution and matrix product.
+//
+// Rank, stride, dilation and layout are all folded into tables of offsets.
+#pragma once
+
+#include "simd.h"
+
+namespace stridewise {
+
+// Vectors across a register tile, and the rows that then fit: in the vector registers, and with a
+// general register to point at each.
+constexpr int kTileColumns = kRegisters >= 32 ? 4 : 2;
+constexpr int tile_rows(int columns) {
+  const int rows = (kRegisters - columns - 1) / columns;
+  return rows < 10 ? rows : 10;
+}
+
+// For every row r and column j, with b and c in vectors:
+//   c[c_rows[r] + j * c_column] = start + sum over k of a[a_rows[r] + a_depth[k]] * b[k * b_depth + j * b_column]
+template <class T>
+struct Product {
+  Index rows, depth, columns;
+  const T* a;
+  const Index *a_rows, *a_depth;
+  const T* b;
+  Index b_depth, b_column;
+  T* c;
+  const Index* c_rows;
+  Index c_column;
+  const T* bias = nullptr;  // One vector for each column.
+  bool accumulate = false;  // Whether c itself is the start.
+};
+
+// Each element of `a` is one number, the same for all lanes.
+template <class T>
+void multiply(const Product<T>&);
+
+// Each element of `a` is a vector, so that every lane has a product of its own.
+template <class T>
+void multiply_lanes(const Product<T>&);
+
+constexpr Index kMaxSlideTaps = 7;
+
+// `multiply_lanes` for one column, where neighbouring rows share most of their inputs, which then
+// stay in registers. Each row of the product stands for a line of `width` outputs, `c_step` apart,
+// and each k for `taps` adjacent vectors of a, whose weights start at b[b_runs[k]].
+struct Slide {
+  Index taps, stride, width, c_step;  // The stride, in vectors of a, is 1 or 2.
+  const Index* b_runs;
+};
+
+template <class T>
+void slide(const Product<T>&, const Slide&);
+
+// The share of the processor's peak that a product with so many columns reaches.
+inline double product_efficiency(Index columns) { return columns == 1 ? 0.7 : 0.92; }
+
+}  // namespace stridewise

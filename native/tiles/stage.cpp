@@ -1,0 +1,329 @@
+#include "tiles/stage.h"
+
+#include "tiles/transpose.h"
+
+namespace stridewise {
+namespace {
+
+// The part of a placed frame that lies inside the image.
+struct Clip {
+  Span spans[kMaxRank];
+  Coord counts, strides;  // Of the cells inside, and between them in the array.
+  Index first;            // The first of them, in the array.
+  bool whole = true;
+
+  Clip() = default;
+  Clip(const Layout& layout, const Frame& frame, const Place& place) : first(place.image * layout.image_stride) {
+    for (int a = 0; a < frame.rank; ++a) {
+      spans[a] = Span::inside(place.origin[a], frame.step[a], frame.cells[a], layout.size[a]);
+      counts[a] = spans[a].size(), strides[a] = frame.step[a] * layout.stride[a];
+      if (counts[a]) first += (place.origin[a] + spans[a].begin * frame.step[a]) * layout.stride[a];
+      whole &= counts[a] == frame.cells[a];
+    }
+  }
+};
+
+// Visits the rows of a frame that are inside the image, as (offset in the array, first cell of the tile,
+// cells). Rows that follow one another in both are visited as one.
+template <class Visit>
+SW_INLINE void for_each_row(const Frame& frame, const Clip& clip, Visit&& visit) {
+  if (volume(frame.rank, clip.counts) == 0) return;
+  const Coord cell_strides = dense_strides(frame.rank, frame.cells, 1);
+  int outer = frame.rank - 1;
+  Index run = clip.counts[outer], cell = 0;
+  while (outer > 0 && run == cell_strides[outer - 1] && clip.strides[outer - 1] == run * clip.strides[frame.rank - 1])
+    run *= clip.counts[--outer];
+  for (int a = 0; a < frame.rank; ++a) cell += clip.spans[a].begin * cell_strides[a];
+  const int rank = std::max(outer - 1, 0);
+  const Index rows = outer ? clip.counts[rank] : 1, array_step = clip.strides[rank], cell_step = cell_strides[rank];
+  for_each_point(rank, clip.counts, [&](const Coord& at) SW_LAMBDA {
+    const Index array_base = clip.first + dot(rank, at, clip.strides), cell_base = cell + dot(rank, at, cell_strides);
+    for (Index row = 0; row < rows; ++row) visit(array_base + row * array_step, cell_base + row * cell_step, run);
+  });
+}
+
+template <class T>
+SW_INLINE void fill_cells(T* tile, Index begin, Index end, Vec<T> fill) {
+  // The empty asm keeps this from becoming a call to memset: most runs are a cell or two.
+  for (Index cell = begin; cell < end; ++cell) {
+    store(tile + cell * kLanes<T>, fill);
+    asm("");
+  }
+}
+
+template <int Parity>
+constexpr int alternate_lane(int lane) { return 2 * lane + Parity; }
+
+template <int Lanes, int Half>
+constexpr int woven_lane(int lane) { return Half * Lanes / 2 + lane / 2 + lane % 2 * Lanes; }
+
+// Slots whose channels follow one another in a channels-last cell: `count` vectors of neighbouring
+// channels, or with `depth` above 1, `count` of the channels of each of `lanes` groups.
+struct SlotRun {
+  Index channel, count, lanes, depth;
+
+  SlotRun(const Slots& slots, Index slot, Index end) : depth(slots.lane_step()) {
+    const Slots::Slot first = slots.at(slot);
+    channel = first.channel, lanes = first.lanes;
+    const Index unit_left = slots.per_unit() - slot % slots.per_unit();
+    const bool seamless = slots.lanes == Lanes::groups || slots.channels % slots.width == 0;
+    const Index full_left = seamless ? (slots.groups * slots.channels - channel) / slots.width : unit_left - 1;
+    count = std::min(end - slot, depth > 1 ? unit_left : lanes < slots.width ? 1 : full_left);
+  }
+};
+
+template <class T>
+void load_cells(const T* array, const T* end, Index step, Index cells, const SlotRun run, T* tile, Index slot_stride) {
+  constexpr Index V = kLanes<T>;
+  array += run.channel;
+  if (run.depth == 1 && run.lanes == V) {
+    for (Index i = 0; i < cells; ++i)
+      for (Index s = 0; s < run.count; ++s) store(tile + i * V + s * slot_stride, load(array + i * step + s * V));
+  } else if (run.depth == 1) {
+    for (Index i = 0; i < cells; ++i) store(tile + i * V, load_some(array + i * step, run.lanes, end));
+  } else if (run.depth == 2 && run.count == 2 && run.lanes == V) {
+    for (Index i = 0; i < cells; ++i) {
+      const Vec<T> a = load(array + i * step), b = load(array + i * step + V);
+      store(tile + i * V, shuffle<V, alternate_lane<0>>(a, b));
+      store(tile + i * V + slot_stride, shuffle<V, alternate_lane<1>>(a, b));
+    }
+  } else {
+    const EvenRows lanes(array, run.depth, run.lanes);
+    for (Index i = 0; i < cells; ++i)
+      rows_to_lanes(lanes.rows, i * step, 1, run.count, end - lanes.last() - i * step - run.count, tile + i * V, slot_stride);
+  }
+}
+
+template <class T>
+void store_cells(T* array, Index step, Index cells, const SlotRun run, const T* tile, Index slot_stride) {
+  constexpr Index V = kLanes<T>;
+  array += run.channel;
+  if (run.depth == 1 && run.lanes == V) {
+    for (Index i = 0; i < cells; ++i)
+      for (Index s = 0; s < run.count; ++s) store(array + i * step + s * V, load(tile + i * V + s * slot_stride));
+  } else if (run.depth == 1) {
+    for (Index i = 0; i < cells; ++i) copy_short<T>(array + i * step, tile + i * V, run.lanes);
+  } else if (run.depth == 2 && run.count == 2 && run.lanes == V) {
+    for (Index i = 0; i < cells; ++i) {
+      const Vec<T> a = load(tile + i * V), b = load(tile + i * V + slot_stride);
+      store(array + i * step, shuffle<V, woven_lane<V, 0>>(a, b));
+      store(array + i * step + V, shuffle<V, woven_lane<V, 1>>(a, b));
+    }
+  } else {
+    const EvenRows lanes(array, run.depth, run.lanes);
+    for (Index i = 0; i < cells; ++i) lanes_to_rows(tile + i * V, slot_stride, run.count, lanes.rows, run.lanes, i * step, 1);
+  }
+}
+
+// With lanes over boxes: visits each stretch of cells over which the same lanes are inside their images,
+// as (first cell, cells, the lanes' offsets in the array, a bit for each lane that is inside).
+template <Index V, class Visit>
+void for_each_stretch(const Layout& layout, const Frame& frame, std::span<const Place> places, Visit&& visit) {
+  const int last = frame.rank - 1;
+  const Index lanes = std::ssize(places), width = frame.cells[last];
+  Clip clips[V];
+  for (Index l = 0; l < lanes; ++l) clips[l] = Clip(layout, frame, places[l]);
+  Index row = 0;
+  for_each_point(last, frame.cells, [&](const Coord& at) {
+    Index starts[V];
+    unsigned present = 0;
+    for (Index l = 0; l < lanes; ++l) {
+      bool inside = true;
+      starts[l] = clips[l].first;
+      for (int a = 0; a < last; ++a) {
+        inside &= clips[l].spans[a].holds(at[a]);
+        starts[l] += (at[a] - clips[l].spans[a].begin) * clips[l].strides[a];
+      }
+      present |= unsigned(inside) << l;
+    }
+    for (Index begin = 0, end; begin < width; begin = end) {
+      Index offsets[V];
+      unsigned inside = 0;
+      end = width;
+      for (Index l = 0; l < lanes; ++l) {
+        const Span span = clips[l].spans[last];
+        if (!(present >> l & 1) || begin >= span.end) continue;
+        end = std::min(end, begin < span.begin ? span.begin : span.end);
+        if (begin >= span.begin) inside |= 1u << l, offsets[l] = starts[l] + (begin - span.begin) * clips[l].strides[last];
+      }
+      visit(row + begin, end - begin, offsets, inside);
+    }
+    row += width;
+  });
+}
+
+template <class T>
+void load_boxes(const Stage<T>& stage, const T* array, std::span<const Place> places, Span range, T* tile,
+                Index slot_stride, T fill) {
+  constexpr Index V = kLanes<T>;
+  const Layout& layout = stage.layout;
+  const Index step = stage.frame.step[layout.rank - 1] * layout.stride[layout.rank - 1], count = range.size();
+  const auto visit = [&](Index cell, Index cells, const Index* offsets, unsigned inside) {
+    T* const first = tile + cell * V;
+    if (!inside) {
+      for (Index s = 0; s < count; ++s) fill_cells(first + s * slot_stride, 0, cells, splat(fill));
+      return;
+    }
+    const T* rows[V];
+    Mask<T> keep = {};
+    for (Index l = 0; l < V; ++l) {
+      keep[l] = inside >> l & 1 ? -1 : 0;
+      rows[l] = array + offsets[keep[l] ? l : __builtin_ctz(inside)] + range.begin * layout.channel_stride;
+    }
+    if (layout.planar) {
+      for (Index s = 0; s < count; ++s)
+        rows_to_lanes(rows, s * layout.channel_stride, step, cells, 0, first + s * slot_stride, V);
+    } else {
+      const Index room = array + layout.elements - *std::max_element(rows, rows + V) - count;
+      for (Index i = 0; i < cells; ++i) rows_to_lanes(rows, i * step, 1, count, room - i * step, first + i * V, slot_stride);
+    }
+    if (inside != (1u << V) - 1)
+      for (Index s = 0; s < count; ++s)
+        for (T* at = first + s * slot_stride; at < first + s * slot_stride + cells * V; at += V)
+          store(at, keep ? load(at) : splat(fill));
+  };
+  for_each_stretch<V>(layout, stage.frame, places, visit);
+}
+
+template <class T>
+void store_boxes(const Stage<T>& stage, T* array, std::span<const Place> places, Span range, const T* tile,
+                 Index slot_stride) {
+  constexpr Index V = kLanes<T>;
+  const Layout& layout = stage.layout;
+  const Index step = stage.frame.step[layout.rank - 1] * layout.stride[layout.rank - 1], count = range.size();
+  const auto visit = [&](Index cell, Index cells, const Index* offsets, unsigned inside) {
+    while (inside) {
+      // Neighbouring lanes are stored together; the tile has a vector of slack for the shifted loads.
+      const int skipped = __builtin_ctz(inside), lanes = __builtin_ctz(~(inside >> skipped));
+      inside &= ~(((1u << lanes) - 1) << skipped);
+      const T* const first = tile + cell * V + skipped;
+      T* rows[V] = {};
+      for (Index l = 0; l < lanes; ++l) rows[l] = array + offsets[skipped + l] + range.begin * layout.channel_stride;
+      if (layout.planar) {
+        for (Index s = 0; s < count; ++s)
+          lanes_to_rows(first + s * slot_stride, V, cells, rows, lanes, s * layout.channel_stride, step);
+      } else {
+        for (Index i = 0; i < cells; ++i) lanes_to_rows(first + i * V, slot_stride, count, rows, lanes, i * step, 1);
+      }
+    }
+  };
+  for_each_stretch<V>(layout, stage.frame, places, visit);
+}
+
+}  // namespace
+
+const char* name_of(Lanes lanes) { return lanes == Lanes::channels ? "channels" : lanes == Lanes::groups ? "groups" : "boxes"; }
+
+double staging_cycles(const Layout& layout, const Slots& slots) {
+  const double wide = slots.width > 8 ? 1.7 : 1;
+  if (slots.lanes == Lanes::boxes) return wide * (layout.planar ? 4 : slots.channels < 4 ? 12 : 5);
+  if (layout.planar) return wide * 2.5;
+  const Index depth = slots.lane_step();
+  return depth == 1 ? 1.5 : depth == 2 ? 2 : wide * (depth == 3 ? 10 : 3.5);
+}
+
+template <class T>
+void Stage<T>::load(const T* array, std::span<const Place> places, Span range, T* tile, Index slot_stride, T fill) const {
+  constexpr Index V = kLanes<T>;
+  if (slots.lanes == Lanes::boxes) return load_boxes(*this, array, places, range, tile, slot_stride, fill);
+  const T* const end = array + layout.elements;
+  const Index cells = frame.volume();
+  const Vec<T> padding = splat(fill);
+  for (const Place& place : places) {
+    const Clip clip(layout, frame, place);
+    const Index step = clip.strides[frame.rank - 1];
+    Index done = 0;
+    if (layout.planar) {
+      for (Index slot = range.begin; slot < range.end; ++slot) {
+        const Slots::Slot at = slots.at(slot);
+        const EvenRows lanes(array + at.channel * layout.channel_stride, slots.lane_step() * layout.channel_stride, at.lanes);
+        T* const plane = tile + (slot - range.begin) * slot_stride;
+        const Index room = end - lanes.last();
+        done = 0;
+        for_each_row(frame, clip, [&](Index offset, Index cell, Index count) SW_LAMBDA {
+          fill_cells(plane, done, cell, padding);
+          rows_to_lanes(lanes.rows, offset, step, count, room - offset - count, plane + cell * V, V);
+          done = cell + count;
+        });
+        fill_cells(plane, done, cells, padding);
+      }
+    } else {
+      const auto pad = [&](Index until) {
+        for (Index s = 0; done < until && s < range.size(); ++s) fill_cells(tile + s * slot_stride, done, until, padding);
+      };
+      const SlotRun head(slots, range.begin, range.end);
+      for_each_row(frame, clip, [&](Index offset, Index cell, Index count) {
+        pad(cell);
+        for (Index s = 0; s < range.size();) {
+          const SlotRun run = s ? SlotRun(slots, range.begin + s, range.end) : head;
+          load_cells(array + offset, end, step, count, run, tile + s * slot_stride + cell * V, slot_stride);
+          s += run.count;
+        }
+        done = cell + count;
+      });
+      pad(cells);
+    }
+    tile += cells * V;
+  }
+}
+
+template <class T>
+void Stage<T>::store(T* array, std::span<const Place> places, Span range, const T* tile, Index slot_stride) const {
+  constexpr Index V = kLanes<T>;
+  if (slots.lanes == Lanes::boxes) return store_boxes(*this, array, places, range, tile, slot_stride);
+  for (const Place& place : places) {
+    const Clip clip(layout, frame, place);
+    const Index step = clip.strides[frame.rank - 1];
+    if (layout.planar) {
+      for (Index slot = range.begin; slot < range.end; ++slot) {
+        const Slots::Slot at = slots.at(slot);
+        const EvenRows lanes(array + at.channel * layout.channel_stride, slots.lane_step() * layout.channel_stride, at.lanes);
+        const T* const plane = tile + (slot - range.begin) * slot_stride;
+        for_each_row(frame, clip, [&](Index offset, Index cell, Index count) SW_LAMBDA {
+          lanes_to_rows(plane + cell * V, V, count, lanes.rows, at.lanes, offset, step);
+        });
+      }
+    } else {
+      const SlotRun head(slots, range.begin, range.end);
+      for_each_row(frame, clip, [&](Index offset, Index cell, Index count) {
+        for (Index s = 0; s < range.size();) {
+          const SlotRun run = s ? SlotRun(slots, range.begin + s, range.end) : head;
+          store_cells(array + offset, step, count, run, tile + s * slot_stride + cell * V, slot_stride);
+          s += run.count;
+        }
+      });
+    }
+    tile += frame.volume() * V;
+  }
+}
+
+template <class T>
+void Stage<T>::for_each_run(std::span<const Place> places, Span range,
+                            const std::function<void(Index, Index)>& visit) const {
+  const Span channels = slots.channels_of(range);
+  const Index planes = layout.planar ? channels.size() : 1, depth = layout.planar ? 1 : channels.size();
+  Span pending{0, 0};
+  const auto add = [&](Index first, Index count) {
+    if (first != pending.end) {
+      if (pending.size()) visit(pending.begin, pending.size());
+      pending.begin = first;
+    }
+    pending.end = first + count;
+  };
+  for (const Place& place : places) {
+    const Clip clip(layout, frame, place);
+    const Index step = clip.strides[frame.rank - 1];
+    for (Index plane = 0; plane < planes; ++plane)
+      for_each_row(frame, clip, [&](Index offset, Index, Index count) {
+        offset += (channels.begin + plane) * layout.channel_stride;
+        if (step == depth) return add(offset, count * depth);
+        for (Index i = 0; i < count; ++i) add(offset + i * step, depth);
+      });
+  }
+  if (pending.size()) visit(pending.begin, pending.size());
+}
+
+template struct Stage<float>;
+template struct Stage<double>;
+
+}  // namespace stridewise

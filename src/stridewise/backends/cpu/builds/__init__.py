@@ -1,0 +1,1 @@
+"""The native core: one compiled module for each instruction set."""

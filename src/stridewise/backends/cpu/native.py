@@ -1,0 +1,88 @@
+"""Which build of the native core is in use, and on how many threads."""
+
+import functools
+import importlib
+import importlib.util
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from stridewise.core.settings import MAX_THREADS, current_settings
+
+_BUILDS = "stridewise.backends.cpu.builds"
+
+
+def available_builds() -> list[str]:
+    """The installed builds that this processor can run, the fastest first."""
+    supported = importlib.import_module(f"{_BUILDS}.detect").supported()
+    return [name for name in supported if importlib.util.find_spec(f"{_BUILDS}.{name}")]
+
+
+def _choose_build() -> str:
+    available = available_builds()
+    name = os.environ.get("STRIDEWISE_ISA") or available[0]
+    if name not in available:
+        raise ImportError(f"STRIDEWISE_ISA is {name!r}, but the builds that can run here are {', '.join(available)}")
+    return name
+
+
+INSTRUCTION_SET = _choose_build()
+native: Any = importlib.import_module(f"{_BUILDS}.{INSTRUCTION_SET}")
+
+
+def cgroup_cores(root: Path = Path("/")) -> float:
+    """The cores' worth of time that this process's control groups allow."""
+
+    def words(path: Path) -> list[str]:
+        return path.read_text().split() if os.access(path, os.R_OK) else []
+
+    limits = []
+    for line in words(root / "proc/self/cgroup"):
+        group = Path(line.rpartition(":")[2].lstrip("/"))
+        for folder in (group, *group.parents):
+            version_2, version_1 = root / "sys/fs/cgroup" / folder, root / "sys/fs/cgroup/cpu" / folder
+            quota = words(version_2 / "cpu.max") or (
+                words(version_1 / "cpu.cfs_quota_us") + words(version_1 / "cpu.cfs_period_us")
+            )
+            if len(quota) == 2 and quota[0].isdigit():
+                limits.append(int(quota[0]) / int(quota[1]))
+    return min(limits, default=math.inf)
+
+
+@functools.cache
+def default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # OpenMP allows a list, whose first entry is the outermost level's.
+    requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    wanted = int(requested) if requested.isdecimal() and int(requested) else MAX_THREADS
+    return math.ceil(min(cores, wanted, cgroup_cores()))
+
+
+def threads() -> int:
+    return current_settings().threads or default_threads()
+
+
+def options() -> Any:
+    settings = current_settings()
+    return native.Options(threads(), settings.exact, settings.algorithm)
+
+
+def describe() -> dict[str, Any]:
+    """What is in use now, by name."""
+    settings = current_settings()
+    l1, l2 = native.caches()
+    return {
+        "instruction set": INSTRUCTION_SET,
+        "vector bits": 8 * native.vector_bytes,
+        "threads": threads(),
+        "L1 cache KiB": l1 >> 10,
+        "L2 cache KiB": l2 >> 10,
+        "exact": settings.exact,
+        "optimize": settings.optimize,
+    }
+
+
+def show_config() -> None:
+    """Print the instruction set, thread count and settings in use."""
+    print("\n".join(f"{name}: {value}" for name, value in describe().items()))
