@@ -15,6 +15,7 @@ NO_FORWARD = {}
 NO_GRADIENT = {
     "arange": "it reads no value",
     "arg_reduce": GIVES_INTEGERS,
+    "fused": "passes make it after differentiating",
     "last_indices": GIVES_INTEGERS,
     "padded_indices": GIVES_INTEGERS,
     "size_value": "it reads no value",

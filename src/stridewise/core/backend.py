@@ -11,7 +11,8 @@ import numpy as np
 
 from stridewise.core.dims import known
 from stridewise.core.dtypes import DType, accumulator
-from stridewise.core.spec import join_shape
+from stridewise.core.formula import Formula
+from stridewise.core.spec import Spec, join_shape
 from stridewise.core.taps import channels_first, columns_first, columns_shape, real_taps
 from stridewise.core.window import Axis
 
@@ -171,6 +172,12 @@ class Backend(ABC):
                 return result.astype(dtype, copy=False)
 
         return FunctionKernel(scatter)
+
+    # The kernels below are optional. Where a device gives None, the op computes with `xp`.
+
+    def fused(self, formula: Formula, dtype: DType, operands: Sequence[Spec], results: Sequence[Spec]) -> Kernel | None:
+        """(*operands) -> results, computed in `dtype`"""
+        return None
 
 
 # Filled by stridewise.backends, keyed by the top-level package that defines a device's array type.
