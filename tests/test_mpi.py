@@ -55,7 +55,12 @@ def test_each_rank_has_its_own_dropout_masks_and_its_share_of_the_cores(trained)
 
 
 @pytest.mark.parametrize(
-    ("job", "message"), [("fail", "ZeroDivisionError"), ("shards", "ranks hold different examples")]
+    ("job", "message"),
+    [
+        ("fail", "ZeroDivisionError"),
+        ("unsplittable", "neither a mean nor a sum"),
+        ("shards", "ranks hold different examples"),
+    ],
 )
 def test_an_error_ends_the_job(tmp_path, job, message):
     ended = launch(job, tmp_path)

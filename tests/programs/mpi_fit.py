@@ -67,5 +67,7 @@ if job == "train":
     )
 elif job == "fail":
     fit(model(), callbacks=[lambda training: 1 / (1 - rank)])
+elif job == "unsplittable":
+    fit(model(lambda losses: np.sqrt(losses.sum())))
 elif job == "shards":
     fit(model(), {name: array[rank:22:2] for name, array in DATA.items()})

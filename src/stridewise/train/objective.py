@@ -1,5 +1,6 @@
 """A loss with its metrics and gradients, computed on batches that ranks may share."""
 
+import math
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -33,19 +34,24 @@ class Objective:
         if not is_float(loss.dtype):
             raise TypeError(f"fit: the loss {loss!r} is not a float, so it has no gradient")
         self.graph, self.figures, self.ranks = graph, [loss, *metrics], ranks
-        self._is_sum = False
+        # Whether the loss sums over the batch or averages. It is None until known, and only matters between ranks.
+        self._is_sum: bool | None = None if ranks.size > 1 else False
         self._build()
 
     def on_training_batch(self, batch: Batch) -> Outcome:
         if self._built_for is not self.graph.runner:
             self._build()  # A callback has frozen a variable or assigned a constant.
+        if self._is_sum is None:
+            self._check_same_examples(batch)
+            self._is_sum = self.ranks.from_first(lambda: self._find_whether_sum(batch))
         part, share = self._own_part(batch)
-        feeds = {self._twins[node]: array for node, array in part.feeds().items()}
-        results = iter(self._copy.runner(self._outputs, feeds, True))
-        figures = self._combined([next(results) for _ in self.figures], share)
-        gradients = self.ranks.summed([next(results) for _ in self._trained], self._loss_weight(share))
-        states = dict(zip(self._states, results, strict=True))
-        return Outcome(figures, dict(zip(self._trained, gradients, strict=True)), states)
+        figures, own_gradients, states = self._run(part)
+        gradients = self.ranks.summed(own_gradients, self._loss_weight(share))
+        return Outcome(
+            self._combined(figures, share),
+            dict(zip(self._trained, gradients, strict=True)),
+            dict(zip(self._states, states, strict=True)),
+        )
 
     def on_validation_batch(self, batch: Batch) -> list[float]:
         part, share = self._own_part(batch)
@@ -55,29 +61,37 @@ class Objective:
         """Refuse feeds now that would otherwise fail after a whole epoch."""
         lower(self.figures, {node: array.shape for node, array in batch.feeds().items()}, training=False)
 
-    def check_sharing(self, batch: Batch) -> None:
-        """Before ranks share their first batch: do they hold the same one, and how does the loss combine?"""
-        if self.ranks.size == 1:
-            return
+    def _check_same_examples(self, batch: Batch) -> None:
         feeds = batch.feeds()
-        checksums = self.ranks.gathered(
-            {node.name: zlib.crc32(to_host(feeds[node]).tobytes()) for node in batch.examples}
-        )
-        if not any(all(other.get(name) == own for other in checksums) for name, own in checksums[0].items()):
+        own = {node.name: zlib.crc32(to_host(feeds[node]).tobytes()) for node in batch.examples}
+        first, *others = self.ranks.gathered(own)
+        # One feed in common is enough, since each rank may add its own noise to the rest.
+        if not any(all(other.get(name) == checksum for other in others) for name, checksum in first.items()):
             raise ValueError("fit: the ranks hold different examples; give each all of the data, and fit will split it")
-        # Examples repeated leave a mean as it is, batch statistics included, and double a sum.
-        twice = batch._replace(rows=np.tile(batch.rows, 2))
-        losses = [float(self.graph.runner(self.figures[:1], b.feeds(), False)[0].sum()) for b in (batch, twice)]
-        growth = self.ranks.from_first(lambda: losses[1] / losses[0] if losses[0] else 1.0)
-        # A dropout that ignores the mode gives the repeats other masks.
+
+    def _find_whether_sum(self, batch: Batch) -> bool | None:
+        """Examples repeated leave a mean as it is, batch statistics included, and double a sum."""
+        batches = batch, batch._replace(rows=np.tile(batch.rows, 2))
+        once, twice = (float(self.graph.runner(self.figures[:1], b.feeds(), False)[0].sum()) for b in batches)
+        # Dropout gives the repeats other masks.
         is_noisy = any(isinstance(call.op, DropoutMask) for call in ancestors(self.figures[:1], training=False))
-        tolerance = 0.5 if is_noisy else 0.01
-        self._is_sum = abs(growth - 2) < tolerance
-        if abs(growth - 1) > tolerance and not self._is_sum and np.isfinite(growth):
+        if not once:
+            once, twice = (sum(float(abs(dx).sum()) for dx in self._run(b)[1]) for b in batches)
+            is_noisy = True
+        if not once or not math.isfinite(growth := twice / once):
+            return None  # This batch moves nothing, or stops training.
+        if not is_noisy and min(abs(growth - 1), abs(growth - 2)) > 0.01:
             raise ValueError(
                 f"fit: the loss {self.figures[0].name!r} is neither a mean nor a sum over the batch, so ranks cannot "
                 "share it; make it a mean, to which penalties on the variables may be added"
             )
+        return growth > math.sqrt(2)
+
+    def _run(self, batch: Batch) -> tuple[list[Array], list[Array], list[Array]]:
+        """The figures, the gradients and the new states in training mode. Nothing is assigned."""
+        feeds = {self._twins[node]: array for node, array in batch.feeds().items()}
+        results = iter(self._copy.runner(self._outputs, feeds, True))
+        return [next(results) for _ in self.figures], [next(results) for _ in self._trained], list(results)
 
     def _own_part(self, batch: Batch) -> tuple[Batch, float]:
         part = batch.part(self.ranks.share(batch.size))

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from stridewise.backends.cpu.native import default_threads
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import accumulator
 from stridewise.core.settings import config, current_settings
@@ -93,7 +94,8 @@ class MpiRanks(Ranks):
         machine = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
         sharers = sum(not cores.isdisjoint(others) for others in machine.allgather(cores))
         machine.Free()
-        per_rank = len(cores) // sharers
+        # Whoever sets a count has already set it for one rank.
+        per_rank = default_threads() // (1 if "OMP_NUM_THREADS" in os.environ else sharers)
         return current_settings().threads or max(per_rank, 1)
 
 

@@ -55,7 +55,7 @@ class Training:
         self.position = start
         self._names, self._ranks = list(figures), ranks
         self._objective = Objective(graph, loss, metrics, ranks)
-        self._stopping = self._has_stepped = False
+        self._stopping = False
 
     @property
     def epoch(self) -> int:
@@ -120,9 +120,6 @@ class Training:
         self._ranks.gathered(None)  # No rank returns before rank 0 has written its files.
 
     def _train_on(self, batch: Batch) -> None:
-        if not self._has_stepped:
-            self._objective.check_sharing(batch)
-            self._has_stepped = True
         figures, gradients, states = self._objective.on_training_batch(batch)
         if not math.isfinite(figures[0]):
             raise self._diverged(f"the loss became {_spelled(figures[0])}")
