@@ -5,9 +5,9 @@ python benchmarks/graph_scale.py
 
 import argparse
 import gc
+import resource
 import tempfile
 import time
-import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -44,8 +44,8 @@ def chain_seconds(length: int, path: Path) -> dict[str, float]:
     return seconds
 
 
-def training_bytes(steps: int) -> list[int]:
-    """The bytes held after each tenth of `steps` training steps."""
+def training_peaks(steps: int) -> list[int]:
+    """The process's peak resident memory, in Linux's kB, after each tenth of `steps` training steps."""
     graph, rng, held = sw.Graph(), np.random.default_rng(0), []
     h = sw.layers.batch_norm(sw.layers.conv(graph.placeholder("x", (None, 1, 8, 8)), 4, 3))
     h = sw.layers.dropout(sw.max_pool(sw.relu(h), 2))
@@ -53,10 +53,8 @@ def training_bytes(steps: int) -> list[int]:
     loss = sw.softmax_cross_entropy(logits, graph.placeholder("labels", (None,), "int64"))
     count = 4 * (steps // 10)
     data = {"x": rng.standard_normal((count, 1, 8, 8)), "labels": rng.integers(10, size=count)}
-    note = [lambda training: held.append(tracemalloc.get_traced_memory()[0])]
-    tracemalloc.start()
+    note = [lambda training: held.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)]
     graph.fit(loss, data, optimizer=sw.optim.Adam(), epochs=10, batch_size=4, callbacks=note, progress=False)
-    tracemalloc.stop()
     return held
 
 
@@ -65,12 +63,12 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=100_000, help="ops in the longer chain")
     parser.add_argument("--steps", type=int, default=10_000, help="training steps")
     options = parser.parse_args()
+    print(f"peak kB after each tenth of {options.steps:,} training steps:", *training_peaks(options.steps), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         for length in (options.length // 10, options.length):
             seconds = chain_seconds(length, path := Path(folder, "chain.safetensors"))
             stages = ", ".join(f"{stage} {value:.2f} s" for stage, value in seconds.items())
             print(f"{length:,} ops: {stages}; file {path.stat().st_size / 1e6:.1f} MB", flush=True)
-    print(f"kB held after each tenth of {options.steps:,} steps:", *(n // 1000 for n in training_bytes(options.steps)))
 
 
 if __name__ == "__main__":

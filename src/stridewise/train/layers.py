@@ -25,6 +25,7 @@ from stridewise.graph.nodes import GraphNode
 from stridewise.ops import conv as conv_ops
 from stridewise.ops import dropout as dropout_ops
 from stridewise.ops import gather, normalization
+from stridewise.ops.casts import cast
 from stridewise.train.checks import bounded, seed_number
 
 Init: TypeAlias = str | Callable[[tuple[int, ...], np.random.Generator], ArrayLike]
@@ -115,10 +116,10 @@ def batch_norm(
         )
         inferred = normalization.batch_norm(x, scale, bias, mean, variance, eps=eps, channels_last=channels_last)
         count = x.size // channels
-        unbiased = batch_variance.astype(variance.dtype) * count / maximum(count - 1, 1)
+        unbiased = cast(batch_variance, variance.dtype) * count / maximum(count - 1, 1)
         graph.update(mean, mean + share * (batch_mean - mean), after=trained)
         graph.update(variance, variance + share * (unbiased - variance), after=trained)
-        return layer.result(ByMode()(trained, inferred.astype(trained.dtype)))
+        return layer.result(ByMode()(trained, cast(inferred, trained.dtype)))
 
 
 def layer_norm(x: GraphNode, *, eps: float = 1e-5, name: str | None = None) -> GraphNode:
@@ -135,7 +136,7 @@ def dropout(x: GraphNode, rate: float = 0.5, *, seed: int = 0, name: str | None 
         counter = x.graph.state("counter", np.int64(0))
         dropped = dropout_ops.dropout(x, rate, (int(layer.rng.integers(2**63)), counter))
         x.graph.update(counter, counter + 1, after=dropped)
-        return layer.result(ByMode()(dropped, x.astype(dropped.dtype)))
+        return layer.result(ByMode()(dropped, cast(x, dropped.dtype)))
 
 
 def embedding(
