@@ -16,6 +16,7 @@ NO_GRADIENT = {
     "arange": "it reads no value",
     "arg_reduce": GIVES_INTEGERS,
     "fused": "passes make it after differentiating",
+    "dropout_mask": GIVES_INTEGERS,
     "last_indices": GIVES_INTEGERS,
     "padded_indices": GIVES_INTEGERS,
     "size_value": "it reads no value",

@@ -13,7 +13,7 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stridewise as sw
-from stridewise.testing import check_gradients
+from stridewise.testing import check_gradients, validate
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -60,6 +60,20 @@ def test_binary_types_follow_numpy(function):
     for dtype, number in itertools.product(DTYPES[1:], (3, 1.5, True, np.float32(3), np.float64(3))):
         assert_as_numpy(lambda x, n=number: function(x, n), np.array([5, 0], dtype))
         assert_as_numpy(lambda x, n=number: function(n, x), np.array([2, 1], dtype))
+
+
+@pytest.mark.parametrize("name", ["bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift", "invert"])
+def test_bit_operations(name):
+    graph, function = sw.Graph(), getattr(np, name)
+    arrays = [np.int16([-77, 0, 45]), np.int16([3, 1, 6])][: function.nin]
+    result = function(*(graph.constant(f"x{i}", array) for i, array in enumerate(arrays)))
+    validate(graph, expected={result: function(*arrays)}, gradients=False)
+
+
+@pytest.mark.parametrize("function", [np.isnan, np.isinf, np.isfinite, np.logical_not])
+def test_predicates_of_special_values(function):
+    graph, x = sw.Graph(), np.array([np.nan, np.inf, -np.inf, -0.0, 2])
+    validate(graph, expected={function(graph.constant("x", x)): function(x)}, gradients=False)
 
 
 UNARY = "negative abs sign sqrt invert isnan sum mean prod max argmax cumsum var std any diff flip zeros_like"
@@ -197,7 +211,9 @@ def test_stop_gradient_holds_in_graphs_and_in_nested_gradients():
     assert sw.grad(sw.grad(lambda x: x * x * sw.stop_gradient(x)))(3.0) == 6
     graph = sw.Graph()
     x = graph.variable("x", 3.0)
-    assert graph.gradients(x * sw.stop_gradient(x * x), [x])[0].eval() == 9
+    square = sw.stop_gradient(x * x)
+    (gradient,) = graph.gradients(x * square, [x])
+    validate(graph, expected={square: np.float64(9), gradient: np.float64(9)}, gradients=False)
 
 
 def test_casts_pass_gradients_back_in_the_arguments_type():
@@ -228,6 +244,13 @@ def test_normalisation_survives_a_large_mean():
     x = np.float32([[1e4 - 1], [1e4 + 1]])
     assert_allclose(sw.batch_norm(x, np.float32([1]), np.float32([0])), [[-1], [1]], 1e-5)
     assert_allclose(sw.layer_norm(x.T), [[-1, 1]], 1e-5)
+
+
+def test_batch_norm_with_given_statistics():
+    graph = sw.Graph()
+    arrays = {"x": [[1.0, 2], [5, 8]], "scale": [2.0, -1], "bias": [0.5, 0], "mean": [1.0, 4], "variance": [3.0, 15]}
+    y = sw.batch_norm(*itertools.starmap(graph.variable, arrays.items()), eps=1)
+    validate(graph, expected={y: np.array([[0.5, 0.5], [4.5, -1]])})
 
 
 def test_clip_by_norm_survives_squares_that_overflow():
@@ -273,6 +296,22 @@ def test_dropout_depends_on_its_seed_alone():
     for other in (*others, np.roll(dropped, 1), np.roll(others[0], 2)):
         assert (dropped & other).mean() == pytest.approx(0.09, abs=0.005)
     assert not sw.dropout(x * np.inf, 1, 0).any()
+
+
+def test_dropouts_mask_keeps_its_bits():
+    # A resumed run must draw the masks of an unbroken one, so the generator is spelt out again in plain integers.
+    def splitmix(state, count):
+        z = (state + count * 0x9E3779B97F4A7C15) % 2**64
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+        return z ^ z >> 31
+
+    key = splitmix(splitmix(5, 1) ^ 9, 1)
+    draws = np.array([splitmix(key, 1 + i // 2) >> 32 * (i % 2) & 0xFFFFFFFF for i in range(35)]).reshape(5, 7)
+    graph = sw.Graph()
+    y = sw.dropout(graph.variable("x", np.ones((5, 7))), 0.75, (5, 9))
+    kept = draws >= 0.75 * 2**32
+    validate(graph, expected={"dropout_mask": kept, y: 4.0 * kept})
 
 
 def test_nodes_have_the_methods_of_arrays():

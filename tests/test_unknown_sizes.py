@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import stridewise as sw
 from stridewise.core.dtypes import is_float
+from stridewise.testing import validate
 
 from harness import all_records, as_list, assert_close
 
@@ -101,6 +102,16 @@ def test_plain_arrays_combine_with_unknown_sizes(function):
     differentiated = sw.value_and_grad(lambda x: function(x, array).sum())
     for node, expected in zip(differentiated(*feeds), differentiated(x), strict=True):
         assert_allclose(node.eval(feeds), expected)
+
+
+def test_the_ops_that_serve_unknown_sizes_validate():
+    x, y = np.array([[2.0]]), np.array([[1.0, 2], [3, 4], [5, 6]])
+    graph, feeds = placeholders([x, y])
+    a, b = feeds
+    (gradient,) = graph.gradients((a * b) ** 2 / b.shape[0], [a])
+    steps = np.arange(b.shape[0], like=b)
+    expected = {gradient: 2 * x * (y * y).sum() / 3, steps: np.arange(3), "size_value": np.float64(3)}
+    validate(graph, feeds, expected, loss=gradient)
 
 
 def test_shapes_stay_as_simple_as_they_can():
