@@ -12,9 +12,12 @@ import stridewise as sw
 from stridewise.core.dtypes import is_float
 from stridewise.testing import validate
 
-from harness import all_records, as_list, assert_close
+import records.arrays
+import records.elementwise
+import records.networks
+from harness import as_list, assert_close
 
-GENERAL_RECORDS = [record for record in all_records() if not record.batched_cases]
+GENERAL_RECORDS = [*records.elementwise.RECORDS, *records.arrays.RECORDS, *records.networks.RECORDS]
 
 
 def placeholders(arrays):
