@@ -307,3 +307,13 @@ class TestFastAlgorithms:
         with sw.config(exact=True):
             y = sw.conv(x, w, channels_last=channels_last)
         assert_array_equal(y, reference.conv(x, w, channels_last=channels_last))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("pool", [sw.max_pool, sw.avg_pool, sw.lp_pool])
+def test_a_single_cell_with_many_channels_pools_into_several(pool, dtype):
+    # Such an input is channels-last in memory too, but its result is not.
+    x = np.arange(1, 81, dtype=dtype).reshape(2, 40, 1, 1)
+    y, pullback = sw.vjp(lambda x: pool(x, 2, stride=1, padding=1), x)
+    np.testing.assert_allclose(y, np.broadcast_to(x, (2, 40, 2, 2)), rtol=1e-6)
+    np.testing.assert_allclose(pullback(y)[0], 4 * x, rtol=1e-6)
