@@ -24,6 +24,8 @@ set(isa_avx2 32 16 -mavx2 -mfma)
 set(isa_avx512 64 32 -mavx2 -mfma -mavx512f -mavx512vl -mavx512dq -mavx512bw -mprefer-vector-width=512)
 set(isa_wide 64 32 -O1)
 
+# The hot loops are unrolled and vectorised by hand, so -O3 would only lengthen the build.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-trapping-math)
 include_directories(native)
 if(STRIDEWISE_SANITIZE)

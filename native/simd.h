@@ -11,6 +11,10 @@
 #define SW_INLINE inline __attribute__((always_inline))
 #define SW_LAMBDA __attribute__((always_inline))
 
+// A loop that is unrolled whole, so that the arrays it indexes live in registers. It compiles much
+// faster than `unroll`, which is for bodies that need the index as a constant expression.
+#define SW_EACH(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); ++i)
+
 namespace stridewise {
 
 constexpr int kVectorBytes = STRIDEWISE_VECTOR_BYTES;

@@ -70,7 +70,7 @@ class Direct final : public ConvMethod<T> {
     list_phases();
     this->name = std::string("direct-") + name_of(lanes);
     this->packing = this->name + (job.transposed ? " transposed" : "");
-    for (const Index position : job.transposed ? tap_positions_ : std::vector<Index>{}) this->packing += " " + std::to_string(position);
+    for (const Index position : job.transposed ? tap_positions_ : std::vector<Index>{}) this->packing.append(" ").append(std::to_string(position));
     this->packed_size = target_.slots.units() * target_.slots.per_unit() * depth_ * V;
   }
 

@@ -37,7 +37,7 @@ class Winograd final : public ConvMethod<T> {
     plan_transforms(design);
     this->name = design.name();
     this->packing = this->name + (job.transposed ? " transposed" : "");
-    for (const Index position : tap_positions_) this->packing += " " + std::to_string(position);
+    for (const Index position : tap_positions_) this->packing.append(" ").append(std::to_string(position));
     this->packed_size = job.groups * target_.slots.per_unit() * slot_columns_ * column_size();
   }
 

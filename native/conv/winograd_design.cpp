@@ -129,7 +129,7 @@ Tiling WinogradDesign::tiling(Index batch) const {
 
 std::string WinogradDesign::name() const {
   std::string text = "winograd";
-  for (const TileShape& shape : shapes) text += "-" + std::to_string(shape.outputs) + "," + std::to_string(shape.taps);
+  for (const TileShape& shape : shapes) text += {'-', char('0' + shape.outputs), ',', char('0' + shape.taps)};
   return text;
 }
 

@@ -1,6 +1,7 @@
 // The geometry of clipped windows, the one chooser of pooling algorithms, and the kernel that runs its choice.
 #include <cmath>
 #include <numeric>
+#include <optional>
 
 #include "pool/method.h"
 
@@ -64,28 +65,42 @@ double tiled_cycles(const PoolJob& job, Lanes lanes, Index width) {
   return cycles * job.channels / std::clamp<double>(job.y.elements / job.channels / 8.0, 1, width) + 5000;
 }
 
+bool has_long_rows(const PoolJob& job, Index width) {
+  const Axis& row = job.axes.back();
+  return (job.kind == Pooling::max || job.kind == Pooling::average) && !job.backward && job.x.planar && row.stride <= 2 &&
+         row.out >= width && row.size >= width && row.before >= 0 && row.kernel * row.dilation <= 256 &&
+         row.kernel <= 32 && job.window_cells() <= 64 * std::min(row.kernel, row.size);
+}
+
+double row_cycles(const PoolJob& job, Index width) {
+  const Axis& row = job.axes.back();
+  const double down = ceil_div(row.size, width) * (job.window_cells() / std::min(row.kernel, row.size) + 1);
+  return double(job.y.elements / row.out) * (down + ceil_div(row.out, width) * (row.kernel * row.stride + 1) + 16);
+}
+
 template <class T>
 class Pool final : public Kernel {
  public:
   Pool(const PoolJob& job, const Options& options) : job_(job), walked_(plan_walked_pool<T>(job, options.threads)) {
     const Index x = job.x.elements * Index(sizeof(T)), y = job.y.elements * Index(sizeof(T));
     input_bytes = {job.backward ? y : x}, output_bytes = {job.backward ? x : y};
-    if (job.kind == Pooling::indexed_max) output_bytes.push_back(y);
+    if (job.kind == Pooling::indexed_max) (job.backward ? input_bytes : output_bytes).push_back(y);
     if (job.kind == Pooling::norm && job.backward) input_bytes = {y, y, x};
     algorithm = "walked";
-    if constexpr (std::is_floating_point_v<T>) consider_tiles(options);
+    if constexpr (std::is_floating_point_v<T>) consider_faster(options);
   }
 
   void run(void* const* buffers) const override {
     const std::size_t inputs = input_bytes.size();
     PoolBuffers<T> typed{static_cast<const T*>(buffers[0]), static_cast<T*>(buffers[inputs])};
-    if (job_.kind == Pooling::indexed_max) typed.indices = static_cast<IntLike<T>*>(buffers[2]);
+    if (output_bytes.size() == 2) typed.indices = static_cast<IntLike<T>*>(buffers[2]);
+    if (inputs == 2) typed.winners = static_cast<const IntLike<T>*>(buffers[1]);
     if (inputs == 3) typed.y = static_cast<const T*>(buffers[1]), typed.x = static_cast<const T*>(buffers[2]);
-    if (!tiled_ || !tiled_->run(typed)) walked_->run(typed);
+    if (!fast_ || !fast_->run(typed)) walked_->run(typed);
   }
 
  private:
-  void consider_tiles(const Options& options) {
+  void consider_faster(const Options& options) {
     double cells = 1;
     for (const Axis& axis : job_.axes) {
       if (axis.kernel == 0 || axis.kernel > kMaxTiledTaps) return;
@@ -93,16 +108,21 @@ class Pool final : public Kernel {
       cells *= job_.backward ? double(axis.stride + (axis.kernel - 1) * (axis.stride > 1 ? axis.dilation : 1)) : double(axis.kernel);
     }
     if (cells > kMaxTiledCells || std::isinf(job_.p) || options.algorithm == "walked") return;
-    const auto name = [](Lanes lanes) { return std::string("tiled-") + name_of(lanes); };
-    const auto cycles = [&](Lanes lanes) { return options.algorithm == name(lanes) ? 0 : tiled_cycles(job_, lanes, kLanes<T>); };
-    const Lanes lanes = cycles(Lanes::boxes) < cycles(Lanes::groups) ? Lanes::boxes : Lanes::groups;
-    if (cycles(lanes) >= walked_cycles(job_, kLanes<T>)) return;
-    algorithm = name(lanes);
-    tiled_ = plan_tiled_pool<T>(job_, lanes, options.threads);
+    double least = walked_cycles(job_, kLanes<T>);
+    const auto wins = [&](const std::string& name, double cycles) {
+      if (options.algorithm == name) cycles = 0;
+      if (cycles < least) algorithm = name;
+      return cycles < least && (least = cycles, true);
+    };
+    std::optional<Lanes> tiled;
+    for (const Lanes lanes : {Lanes::groups, Lanes::boxes})
+      if (wins(std::string("tiled-") + name_of(lanes), tiled_cycles(job_, lanes, kLanes<T>))) tiled = lanes;
+    if (has_long_rows(job_, kLanes<T>) && wins("rows", row_cycles(job_, kLanes<T>))) fast_ = plan_row_pool<T>(job_, options.threads);
+    else if (tiled) fast_ = plan_tiled_pool<T>(job_, *tiled, options.threads);
   }
 
   PoolJob job_;
-  std::unique_ptr<PoolMethod<T>> walked_, tiled_;
+  std::unique_ptr<PoolMethod<T>> walked_, fast_;
 };
 
 KernelPtr plan(const PoolJob& job, Element element, const Options& options) {
@@ -168,6 +188,16 @@ KernelPtr plan_lp_pool(const PoolProblem& problem, double p, bool backward, cons
   PoolJob job(problem, Pooling::norm, backward);
   job.p = p;
   return plan(job, problem.element, options);
+}
+
+KernelPtr plan_unpool(const PoolProblem& problem, Element index, bool accumulate, bool from_window, const Options& options) {
+  // With channels last and little overlap, each cell can ask its few windows whether it won, a vector at a time.
+  const PoolJob job(problem, Pooling::indexed_max, true);
+  const Index bytes = size_of(problem.element), lanes = kVectorBytes / bytes;
+  const bool gathers = from_window && accumulate && size_of(index) == bytes && !job.x.planar && job.channels >= lanes;
+  if (gathers && (job.window_cells() <= 4 * lanes || options.algorithm == "walked"))
+    return plan(job, problem.element, {options.threads, options.exact, "walked"});
+  return plan_scatter(problem, index, accumulate, from_window, options.threads);
 }
 
 }  // namespace stridewise

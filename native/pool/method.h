@@ -48,6 +48,7 @@ struct PoolBuffers {
   T* target;
   IntLike<T>* indices = nullptr;
   const T *y = nullptr, *x = nullptr;  // For the gradient of a norm.
+  const IntLike<T>* winners = nullptr;  // For the gradient of a maximum.
 };
 
 template <class T>
@@ -63,11 +64,19 @@ class PoolMethod {
 template <class T>
 std::unique_ptr<PoolMethod<T>> plan_tiled_pool(const PoolJob&, Lanes, int threads);
 
+// Reduces whole rows down the outer axes, then along the row. For maxima and averages of channels-first
+// images, forward, at a stride of 1 or 2 along rows that are at least a vector long.
+template <class T>
+std::unique_ptr<PoolMethod<T>> plan_row_pool(const PoolJob&, int threads);
+
 // Reads each window where it lies. For any window, and the fastest for small ones with channels last.
 template <class T>
 std::unique_ptr<PoolMethod<T>> plan_walked_pool(const PoolJob&, int threads);
 
-// The first maximum of a sequence of vectors, in each lane. NaN wins.
+// (y, indices) -> x, one value at a time.
+KernelPtr plan_scatter(const PoolProblem&, Element index, bool accumulate, bool from_window, int threads);
+
+// The maximum of a sequence of vectors, in each lane. NaN wins.
 template <class T>
 struct Maximum {
   Vec<T> value;
@@ -77,6 +86,15 @@ struct Maximum {
   SW_INLINE explicit Maximum(Vec<T> first) : value(first), nan(first != first) {}
   SW_INLINE void add(Vec<T> next) { keep_in_register(next), nan |= next != next, value = next > value ? next : value; }
   SW_INLINE Vec<T> result() const { return Vec<T>(Mask<T>(value) | nan); }
+};
+
+template <class T>
+struct Sum {
+  Vec<T> value;
+
+  SW_INLINE explicit Sum(Vec<T> first) : value(first) {}
+  SW_INLINE void add(Vec<T> next) { value += next; }
+  SW_INLINE Vec<T> result() const { return value; }
 };
 
 // The lanes in which `next` displaces `best`.

@@ -2,9 +2,8 @@
 //
 // A task zeroes a part of x and fills it while it is in the cache. Each cell takes its values in the
 // order of y, so the bits do not depend on how the work is split.
-#include "runtime/memory.h"
+#include "pool/method.h"
 #include "runtime/threads.h"
-#include "tiles/grid.h"
 
 namespace stridewise {
 namespace {
@@ -75,10 +74,10 @@ class Unpool final : public Kernel {
 
 }  // namespace
 
-KernelPtr plan_unpool(const PoolProblem& problem, Element index, bool accumulate, bool from_window, const Options& options) {
+KernelPtr plan_scatter(const PoolProblem& problem, Element index, bool accumulate, bool from_window, int threads) {
   return with_float(problem.element, [&]<class T>(T) -> KernelPtr {
-    if (index == Element::int32) return std::make_shared<Unpool<T, std::int32_t>>(problem, accumulate, from_window, options.threads);
-    return std::make_shared<Unpool<T, std::int64_t>>(problem, accumulate, from_window, options.threads);
+    if (index == Element::int32) return std::make_shared<Unpool<T, std::int32_t>>(problem, accumulate, from_window, threads);
+    return std::make_shared<Unpool<T, std::int64_t>>(problem, accumulate, from_window, threads);
   });
 }
 

@@ -20,6 +20,7 @@ struct Reach {
   const T *row_shares, *run_shares;  // Backward, the two factors of one over each window's divisor.
   double divisor;
   Index repeats;  // Backward, how many neighbouring target cells have this reach.
+  Index target;
 
   Index cells() const { return row_count * run.count; }
 
@@ -29,6 +30,9 @@ struct Reach {
       for (Index i = 0, cell = rows[r] + run.first; i < run.count; ++i, cell += run.step) visit(cell, r, i);
   }
 };
+
+template <int N>
+using Count = std::integral_constant<int, N>;
 
 template <class T>
 constexpr T kLowest = std::numeric_limits<T>::has_infinity ? -std::numeric_limits<T>::infinity() : std::numeric_limits<T>::min();
@@ -121,11 +125,11 @@ class Walked final : public PoolMethod<T> {
       for (Index i = 0, repeats; i < cells.size(); i += repeats) {
         for (repeats = 1; shares() && i + repeats < cells.size() && runs[i + repeats] == runs[i];) ++repeats;
         const Index from = image * source.image_stride;
-        const Index to = image * target.image_stride + (row * target.size[last_] + cells.begin + i) * target.stride[last_];
-        const auto moved = [](auto* pointer, Index offset) { return pointer ? pointer + offset : pointer; };
-        reduce(Buffers{buffers.source + from, buffers.target + to, moved(buffers.indices, to), moved(buffers.y, from), moved(buffers.x, to)},
+        const Index cell = row * target.size[last_] + cells.begin + i, to = image * target.image_stride + cell * target.stride[last_];
+        const auto moved = [](auto* pointer, Index offset) SW_LAMBDA { return pointer ? pointer + offset : pointer; };
+        reduce(Buffers{buffers.source + from, buffers.target + to, moved(buffers.indices, to), moved(buffers.y, from), moved(buffers.x, to), moved(buffers.winners, from)},
                Reach<T>{offsets.data(), std::ssize(offsets), runs[i], row_shares.data(),
-                        shares() ? run_shares.data() + firsts[i] : nullptr, averages ? divisor * counts[i] : 1, repeats});
+                        shares() ? run_shares.data() + firsts[i] : nullptr, averages ? divisor * counts[i] : 1, repeats, cell});
       }
     }
   }
@@ -135,9 +139,9 @@ class Walked final : public PoolMethod<T> {
   static void walk_blocks(Walk&& walk_with, Span channels, Reduce&& reduce) {
     walk_with([&](const Buffers& at, const Reach<T>& reach) SW_LAMBDA {
       Index c = channels.begin;
-      for (; c + Most * V <= channels.end; c += Most * V) reduce(std::integral_constant<int, Most>{}, at, reach, c);
-      for (; c + 2 * V <= channels.end; c += 2 * V) reduce(std::integral_constant<int, 2>{}, at, reach, c);
-      for (; c < channels.end; c += V) reduce(std::integral_constant<int, 1>{}, at, reach, std::min(c, channels.end - V));
+      for (; c + Most * V <= channels.end; c += Most * V) reduce(Count<Most>{}, at, reach, c);
+      for (; c + 2 * V <= channels.end; c += 2 * V) reduce(Count<2>{}, at, reach, c);
+      for (; c < channels.end; c += V) reduce(Count<1>{}, at, reach, std::min(c, channels.end - V));
     });
   }
 
@@ -145,28 +149,40 @@ class Walked final : public PoolMethod<T> {
   void walk_vectors(Walk&& walk_with, Span channels) const {
     const Index stride = job_.channels;
     if (job_.kind == Pooling::max)
-      return walk_blocks<4>(walk_with, channels, [=](auto n, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
+      return walk_blocks<4>(walk_with, channels, [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
         Maximum<T> best[n];
-        unroll<n>([&](auto j) SW_LAMBDA { best[j] = Maximum<T>(splat(kLowest<T>)); });
+        SW_EACH(j, n) best[j] = Maximum<T>(splat(kLowest<T>));
         reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
-          unroll<n>([&](auto j) SW_LAMBDA { best[j].add(load(at.source + cell * stride + c + j * V)); });
+          SW_EACH(j, n) best[j].add(load(at.source + cell * stride + c + j * V));
         });
-        unroll<n>([&](auto j) SW_LAMBDA { store(at.target + c + j * V, best[j].result()); });
+        SW_EACH(j, n) store(at.target + c + j * V, best[j].result());
+      });
+    if (job_.kind == Pooling::indexed_max && job_.backward)
+      return walk_blocks<8>(walk_with, channels, [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
+        Vec<T> sum[n];
+        SW_EACH(j, n) sum[j] = Vec<T>{};
+        reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
+          SW_EACH(j, n) {
+            const Index i = cell * stride + c + j * V;
+            sum[j] += Vec<T>((load(at.winners + i) == IntLike<T>(reach.target)) & Mask<T>(load(at.source + i)));
+          }
+        });
+        SW_EACH(j, n) store(at.target + c + j * V, sum[j]);
       });
     if (job_.kind == Pooling::indexed_max)
-      return walk_blocks<4>(walk_with, channels, [=](auto n, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
+      return walk_blocks<4>(walk_with, channels, [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
         Vec<T> best[n];
         Mask<T> where[n];
         const auto first = splat(IntLike<T>(reach.cells() ? reach.rows[0] + reach.run.first : -1));
-        unroll<n>([&](auto j) SW_LAMBDA { best[j] = splat(kLowest<T>), where[j] = first; });
+        SW_EACH(j, n) best[j] = splat(kLowest<T>), where[j] = first;
         reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
-          unroll<n>([&](auto j) SW_LAMBDA {
+          SW_EACH(j, n) {
             const Vec<T> next = load(at.source + cell * stride + c + j * V);
             const auto wins = beats(next, best[j]);
             best[j] = select(wins, next, best[j]), where[j] = select(wins, splat(IntLike<T>(cell)), where[j]);
-          });
+          }
         });
-        unroll<n>([&](auto j) SW_LAMBDA { store(at.target + c + j * V, best[j]), store(at.indices + c + j * V, where[j]); });
+        SW_EACH(j, n) store(at.target + c + j * V, best[j]), store(at.indices + c + j * V, where[j]);
       });
     if constexpr (kFloat) {
       if (job_.backward) walk_sums<true>(walk_with, channels);
@@ -177,17 +193,19 @@ class Walked final : public PoolMethod<T> {
   template <bool Backward, class Walk>
   void walk_sums(Walk&& walk_with, Span channels) const {
     const Index stride = job_.channels;
-    walk_blocks<8>(walk_with, channels, [=](auto n, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
+    walk_blocks<8>(walk_with, channels, [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
       Vec<T> sum[n];
-      const auto clear = [&]() SW_LAMBDA { unroll<n>([&](auto j) SW_LAMBDA { sum[j] = Vec<T>{}; }); };
+      const auto clear = [&]() SW_LAMBDA { SW_EACH(j, n) sum[j] = Vec<T>{}; };
       const auto add = [&](Index cell, Index r, Index i) SW_LAMBDA {
         const T share = Backward ? reach.row_shares[r] * reach.run_shares[i] : 1;
-        unroll<n>([&](auto j) SW_LAMBDA { sum[j] += share * load(at.source + cell * stride + c + j * V); });
+        SW_EACH(j, n) sum[j] += share * load(at.source + cell * stride + c + j * V);
       };
       clear();
       if (reach.cells() <= kShortSum) {
         reach.for_each_cell(add);
-        if (!Backward) unroll<n>([&](auto j) SW_LAMBDA { sum[j] /= T(reach.divisor); });
+        if constexpr (!Backward) {
+          SW_EACH(j, n) sum[j] /= T(reach.divisor);
+        }
       } else {
         double totals[n * V] = {};
         T lanes[n * V];
@@ -195,15 +213,15 @@ class Walked final : public PoolMethod<T> {
         reach.for_each_cell([&](Index cell, Index r, Index i) SW_LAMBDA {
           add(cell, r, i);
           if (--left % kShortSum) return;
-          unroll<n>([&](auto j) SW_LAMBDA { store(lanes + j * V, sum[j]); });
+          SW_EACH(j, n) store(lanes + j * V, sum[j]);
           for (Index l = 0; l < n * V; ++l) totals[l] += lanes[l];
           clear();
         });
         for (Index l = 0; l < n * V; ++l) lanes[l] = T(totals[l] / reach.divisor);
-        unroll<n>([&](auto j) SW_LAMBDA { sum[j] = load(lanes + j * V); });
+        SW_EACH(j, n) sum[j] = load(lanes + j * V);
       }
       for (Index copy = 0; copy < (Backward ? reach.repeats : 1); ++copy)
-        unroll<n>([&](auto j) SW_LAMBDA { store(at.target + copy * stride + c + j * V, sum[j]); });
+        SW_EACH(j, n) store(at.target + copy * stride + c + j * V, sum[j]);
     });
   }
 
@@ -259,7 +277,7 @@ class Walked final : public PoolMethod<T> {
         double part = 0;
         if (step == 1 && end - i >= V) {
           Vec<T> lanes[4] = {};
-          for (; i + 4 * V <= end; i += 4 * V) unroll<4>([&](auto j) SW_LAMBDA { lanes[j] += load(cells + i + j * V); });
+          for (; i + 4 * V <= end; i += 4 * V) SW_EACH(j, 4) lanes[j] += load(cells + i + j * V);
           for (; i + V <= end; i += V) lanes[0] += load(cells + i);
           part = sum_lanes<T>(lanes[0] + lanes[1] + (lanes[2] + lanes[3]));
         }

@@ -16,14 +16,21 @@ namespace {
 constexpr auto kSpin = std::chrono::microseconds(500);
 constexpr int kMaxThreads = 1024;
 
-// Waits a moment. Yielding now and then keeps a machine with more threads than cores moving.
-void relax(unsigned& spins) {
-  if (++spins % 128 == 0) return std::this_thread::yield();
+void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
   asm volatile("yield");
 #endif
+}
+
+// False if that took too long. It never yields, since on a busy machine that gives away a whole time slice.
+template <class Done>
+bool spin_until(Done&& done) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpin;
+  for (unsigned spins = 1; !done(); ++spins, relax())
+    if (spins % 64 == 0 && std::chrono::steady_clock::now() > deadline) return false;
+  return true;
 }
 
 class Pool {
@@ -42,7 +49,7 @@ class Pool {
     work(0);
     // Workers that wake late find the job closed, so nobody waits for a sleeper.
     open_ = false;
-    for (unsigned spins = 0; inside_ > 0;) relax(spins);
+    while (!spin_until([&] { return inside_ == 0; })) std::this_thread::yield();
     std::exception_ptr error;
     if (failed_.exchange(false)) std::swap(error, error_);
     busy_.store(false, std::memory_order_release);
@@ -67,11 +74,7 @@ class Pool {
 
   [[noreturn]] void serve(int id, std::uint32_t seen) {
     for (bool wanted = true;;) {
-      const auto deadline = std::chrono::steady_clock::now() + kSpin;
-      for (unsigned spins = 0; wanted && generation_.load(std::memory_order_relaxed) == seen;) {
-        relax(spins);
-        if (spins % 64 == 0 && std::chrono::steady_clock::now() > deadline) break;
-      }
+      if (wanted) spin_until([&] { return generation_.load(std::memory_order_relaxed) != seen; });
       generation_.wait(seen);
       seen = generation_;
       ++inside_;

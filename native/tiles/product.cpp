@@ -14,37 +14,35 @@ __attribute__((noinline)) void run_tiles(const Product<T>& p, Index row, Index t
   for (; tiles > 0; --tiles, row += Rows) {
     const T* a[Rows];
     Vec<T> sum[Rows][Columns];
-    unroll<Rows>([&](auto r) SW_LAMBDA {
+    SW_EACH(r, Rows) {
       a[r] = p.a + p.a_rows[row + r];
       asm("" : "+r"(a[r]));  // Otherwise the base and the row are added again at every k.
-      unroll<Columns>([&](auto j) SW_LAMBDA { sum[r][j] = Vec<T>{}; });
-    });
+      SW_EACH(j, Columns) sum[r][j] = Vec<T>{};
+    }
     const T* b = p.b;
     const Index b_depth = p.b_depth, b_column = p.b_column;
     for (const Index *k = p.a_depth, *end = k + p.depth; k != end; ++k, b += b_depth) {
       Vec<T> weights[Columns];
-      unroll<Columns>([&](auto j) SW_LAMBDA { weights[j] = load(b + j * b_column); });
+      SW_EACH(j, Columns) weights[j] = load(b + j * b_column);
       const Index offset = *k;
-      unroll<Rows>([&](auto r) SW_LAMBDA {
-        Vec<T> input;
-        if constexpr (VectorA) input = load(a[r] + offset);
-        else input = splat(a[r][offset]);
-        if constexpr (VectorA && Columns > 1) keep_in_register(input);
-        unroll<Columns>([&](auto j) SW_LAMBDA { sum[r][j] += input * weights[j]; });
-      });
+      SW_EACH(r, Rows) {
+        Vec<T> input = VectorA ? load(a[r] + offset) : splat(a[r][offset]);
+        if (VectorA && Columns > 1) keep_in_register(input);
+        SW_EACH(j, Columns) sum[r][j] += input * weights[j];
+      }
     }
     T* const c = p.c;
     const Index c_column = p.c_column;
     const Index* const c_rows = p.c_rows + row;
-    const auto finish = [&](auto&& value) SW_LAMBDA {
-      unroll<Rows>([&](auto r) SW_LAMBDA {
-        T* const target = c + c_rows[r];
-        unroll<Columns>([&](auto j) SW_LAMBDA { store(target + j * c_column, value(sum[r][j], target + j * c_column, j)); });
-      });
-    };
-    if (p.accumulate) finish([](Vec<T> v, const T* old, int) SW_LAMBDA { return v + load(old); });
-    else if (const T* bias = p.bias) finish([&](Vec<T> v, const T*, int j) SW_LAMBDA { return v + load(bias + j * kLanes<T>); });
-    else finish([](Vec<T> v, const T*, int) SW_LAMBDA { return v; });
+    if (p.accumulate) {
+      SW_EACH(r, Rows) SW_EACH(j, Columns) sum[r][j] += load(c + c_rows[r] + j * c_column);
+    } else if (p.bias) {
+      SW_EACH(j, Columns) SW_EACH(r, Rows) sum[r][j] += load(p.bias + j * kLanes<T>);
+    }
+    SW_EACH(r, Rows) {
+      T* const target = c + c_rows[r];
+      SW_EACH(j, Columns) store(target + j * c_column, sum[r][j]);
+    }
   }
 }
 

@@ -17,27 +17,26 @@ __attribute__((noinline)) void slide_blocks(const Product<T>& p, const Slide& s,
     T* c = p.c + p.c_rows[line] + first * c_step;
     for (Index block = 0; block < blocks; ++block, a += Width * Stride * V, c += Width * c_step) {
       Vec<T> sum[Width];
-      unroll<Width>([&](auto i) SW_LAMBDA { sum[i] = accumulate ? load(c + i * c_step) : bias; });
-      for (Index k = 0; k < depth; ++k) {
-        const T* const inputs = a + a_depth[k];
-        Vec<T> weights[Taps];
-        unroll<Taps>([&](auto t) SW_LAMBDA {
-          weights[t] = load(b + b_runs[k] + t * V);
-          keep_in_register(weights[t]);
-        });
-        unroll<(Width - 1) * Stride + Taps>([&](auto cell) SW_LAMBDA {
-          if constexpr (cell % Stride < Taps) {
-            Vec<T> input = load(inputs + cell * V);
-            keep_in_register(input);
-            unroll<Taps>([&](auto t) SW_LAMBDA {
-              constexpr int start = decltype(cell)::value - t;
-              if constexpr (start >= 0 && start % Stride == 0 && start / Stride < Width)
-                sum[start / Stride] += input * weights[t];
-            });
-          }
-        });
+      if (accumulate) {
+        SW_EACH(i, Width) sum[i] = load(c + i * c_step);
+      } else {
+        SW_EACH(i, Width) sum[i] = bias;
       }
-      unroll<Width>([&](auto i) SW_LAMBDA { store(c + i * c_step, sum[i]); });
+      for (Index k = 0; k < depth; ++k) {
+        const T *const inputs = a + a_depth[k], *const run = b + b_runs[k];
+        Vec<T> weights[Taps];
+        SW_EACH(t, Taps) weights[t] = load(run + t * V), keep_in_register(weights[t]);
+        SW_EACH(cell, (Width - 1) * Stride + Taps) {
+          if (cell % Stride >= Taps) continue;
+          Vec<T> input = load(inputs + cell * V);
+          keep_in_register(input);
+          SW_EACH(t, Taps) {
+            const int start = cell - t;
+            if (start >= 0 && start % Stride == 0 && start / Stride < Width) sum[start / Stride] += input * weights[t];
+          }
+        }
+      }
+      SW_EACH(i, Width) store(c + i * c_step, sum[i]);
     }
   }
 }

@@ -51,9 +51,6 @@ SW_INLINE void fill_cells(T* tile, Index begin, Index end, Vec<T> fill) {
   }
 }
 
-template <int Parity>
-constexpr int alternate_lane(int lane) { return 2 * lane + Parity; }
-
 template <int Lanes, int Half>
 constexpr int woven_lane(int lane) { return Half * Lanes / 2 + lane / 2 + lane % 2 * Lanes; }
 

@@ -36,6 +36,9 @@ SW_INLINE void transpose_blocks(Vec<T> (&v)[kBlock<T>]) {
   }
 }
 
+template <int Parity>
+constexpr int alternate_lane(int lane) { return 2 * lane + Parity; }
+
 template <int First>
 constexpr int lane_from(int lane) { return First + lane; }
 

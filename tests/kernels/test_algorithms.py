@@ -10,7 +10,7 @@ import reference
 
 DIRECT = ["direct-channels", "direct-groups", "direct-boxes"]
 WINOGRAD = ["winograd-4", "winograd-6", "winograd-8"]
-POOLING = ["walked", "tiled-groups", "tiled-boxes"]
+POOLING = ["walked", "tiled-groups", "tiled-boxes", "rows"]
 CASES = 60
 
 
