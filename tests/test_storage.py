@@ -3,19 +3,22 @@
 import errno
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import stridewise as sw
 from stridewise.graph.attributes import decode_op, encode_op
+from stridewise.graph.storage import FORMAT_VERSION
 
 from harness import all_records, as_list
 
@@ -38,13 +41,13 @@ def path(tmp_path):
     return tmp_path / "model.safetensors"
 
 
-@pytest.mark.parametrize("how", ["file", "copy"])
+@pytest.mark.parametrize("how", ["file", "copy", "pickle"])
 def test_a_graph_comes_back_whole_and_goes_on_alike(path, how):
     g = model()
     g.training = True
     g.run(FEEDS)
     g.save(path)
-    twin = sw.load(str(path)) if how == "file" else g.copy()
+    twin = sw.load(str(path)) if how == "file" else g.copy() if how == "copy" else pickle.loads(pickle.dumps(g))
     assert list(twin) == list(g) and twin.summary() == g.summary() and "conv/bias" in twin.constants
     for training in (None, None, False):
         ours, theirs = g.run(FEEDS, training=training), twin.run(FEEDS, training=training)
@@ -52,6 +55,18 @@ def test_a_graph_comes_back_whole_and_goes_on_alike(path, how):
         assert all(ours[name].tobytes() == theirs[name].tobytes() for name in ours)
     twin["conv/weight"].value = np.zeros((4, 2, 3))
     assert g["conv/weight"].value.any()
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_file_of_each_format_version_runs_and_resumes(version):
+    file = Path(__file__).parent / "fixtures" / f"format-{version}.safetensors"
+    g, record = sw.load(file), json.loads(file.with_suffix(".json").read_text())
+    results = g.run(record["data"])
+    assert list(results) == list(record["results"])
+    for name, expected in record["results"].items():
+        assert_allclose(results[name], expected, rtol=1e-6, atol=1e-12)
+    history = g.fit("loss", record["data"], optimizer=sw.optim.Adam(0.01), epochs=3, batch_size=2, resume=file)
+    assert_allclose(history["loss"], record["history"]["loss"], rtol=1e-6)
 
 
 @pytest.mark.parametrize("record", all_records(), ids=lambda record: record.name)
@@ -75,7 +90,8 @@ at_first = set(OPS)
 for package in ("ops", "dialects"):
     for module in pkgutil.walk_packages([f"{sw.__path__[0]}/{package}"], f"stridewise.{package}."):
         importlib.import_module(module.name)
-assert set(OPS) == at_first, set(OPS) - at_first
+# Fused ops belong to plans, which are never saved.
+assert not (late := {name for name in set(OPS) - at_first if "fused" not in OPS[name].__module__}), late
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -1,6 +1,8 @@
 """vjp, grad and value_and_grad: nesting, ownership and errors. Each op's own gradient is in test_ops.py."""
 
+import gc
 import tracemalloc
+import weakref
 from collections import OrderedDict, namedtuple
 
 import numpy as np
@@ -104,6 +106,18 @@ def test_a_fresh_gradient_is_not_copied():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1.5 * x.nbytes
+
+
+def test_saved_values_go_with_the_pullback_and_need_no_collector():
+    gc.disable()
+    try:
+        y, pullback = sw.vjp(lambda x: sw.max_pool(np.exp(x), 2), np.ones((1, 1, 4)))
+        pullback(y)
+        watched = weakref.ref(y)
+        del y, pullback
+        assert watched() is None
+    finally:
+        gc.enable()
 
 
 def test_a_leaked_traced_value_is_refused():

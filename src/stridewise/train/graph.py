@@ -1,5 +1,6 @@
 """The public graph, which adds training and storage to building and running."""
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -89,15 +90,18 @@ class Graph(BaseGraph):
 
     def copy(self) -> "Graph":
         """An independent graph with the same names, structure and values."""
-        tensors: dict[str, Array] = {}
-        twin = Graph()
-        rebuild(twin, describe(self, tensors), tensors)  # Stored arrays never change, so the two can share them.
-        return twin
+        return copy.copy(self)
 
-    __copy__ = copy
+    def __reduce__(self) -> tuple[Any, ...]:
+        # For `copy` and `multiprocessing`, which would otherwise recurse along every chain of nodes.
+        tensors: dict[str, Array] = {}  # Stored arrays never change, so copies can share them.
+        return _rebuilt, (describe(self, tensors), tensors)
 
-    def __deepcopy__(self, memo: object) -> "Graph":
-        return self.copy()
+
+def _rebuilt(structure: dict[str, Any], tensors: dict[str, Array]) -> Graph:
+    graph = Graph()
+    rebuild(graph, structure, tensors)
+    return graph
 
 
 def load(path: FilePath) -> Graph:

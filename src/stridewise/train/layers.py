@@ -28,7 +28,7 @@ from stridewise.ops import gather, normalization
 from stridewise.ops.casts import cast
 from stridewise.train.checks import bounded, seed_number
 
-Init: TypeAlias = str | Callable[[tuple[int, ...], np.random.Generator], ArrayLike]
+Init: TypeAlias = str | Callable[[tuple[int, ...], "np.random.Generator"], ArrayLike]
 
 # Each takes a generator, the shape, and how many inputs a result has and how many results an input.
 _INITS: dict[str, Callable[..., Any]] = {
