@@ -86,6 +86,7 @@ def test_a_plain_import_knows_every_op_that_a_file_can_name():
     code = """
 import importlib, pkgutil, stridewise as sw
 from stridewise.core.op import OPS
+sw.load
 at_first = set(OPS)
 for package in ("ops", "dialects"):
     for module in pkgutil.walk_packages([f"{sw.__path__[0]}/{package}"], f"stridewise.{package}."):

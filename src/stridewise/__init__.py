@@ -1,9 +1,10 @@
 """Convolution, pooling and their gradients on NumPy arrays, at any rank and on any strides."""
 
-from stridewise import callbacks, layers, optim
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from stridewise.backends.cpu import show_config
 from stridewise.core.settings import config
-from stridewise.graph.jit import jit
 from stridewise.graph.transforms import grad, value_and_grad, vjp
 from stridewise.ops.activations import erf, gelu, hard_swish, log_softmax, relu, sigmoid, silu, softmax
 from stridewise.ops.avg_pool import adaptive_avg_pool, avg_pool
@@ -22,7 +23,24 @@ from stridewise.ops.resample import upsample
 from stridewise.ops.response_norm import local_response_norm
 from stridewise.ops.statistics import clip_by_norm, logsumexp
 from stridewise.ops.unpool import max_unpool
-from stridewise.train.graph import Graph, load
+
+if TYPE_CHECKING:
+    from stridewise import callbacks, layers, optim
+    from stridewise.graph.jit import jit
+    from stridewise.train.graph import Graph, load
+else:
+    # Graphs and training would add half to the import's time, so they load at their first use.
+    _HOMES = {"Graph": "train.graph", "load": "train.graph", "jit": "graph.jit"}
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+        return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 
