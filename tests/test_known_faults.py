@@ -121,7 +121,7 @@ def test_a_float16_average_outlasts_float16s_range(op, argument, channels_last):
     halves = Signals(1, channels_last, np.float16)
     y, pullback = halves.vjp(op, np.full((260, 260), 3), argument)
     halves.check(y, [[3]])
-    halves.check(*pullback(halves([[1024]])), np.full((260, 260), 0.01514))
+    halves.check(*pullback(halves([[1024]])), np.full((260, 260), 0.015144))
 
 
 def test_max_pooling_of_reversed_strided_views():

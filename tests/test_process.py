@@ -160,12 +160,12 @@ def test_morphologys_scratch_does_not_grow_with_the_structure():
 
 @on_linux
 def test_offsets_pass_32_bits(tmp_path):
-    x = np.memmap(tmp_path / "sparse", np.float32, "w+", shape=(1, 1, 5, 2**30))  # Only written pages take space.
+    x = np.memmap(tmp_path / "sparse", np.float64, "w+", shape=(1, 1, 5, 2**30))  # Only written pages take space.
     x[0, 0, :, 0] = np.arange(5)
     y, indices = sw.max_pool(x, (5, 1), stride=2**30, return_indices=True)
     assert (y.item(), indices.item()) == (4, 2**32)
     assert sw.avg_pool(x, (5, 1), stride=2**30).item() == 2
-    assert sw.conv(x, np.ones((1, 1, 5, 1), np.float32), stride=2**30).item() == 10
+    assert sw.conv(x, np.ones((1, 1, 5, 1)), stride=2**30).item() == 10
 
 
 X, W, HUGE = np.ones((1, 1, 4, 4, 4)), np.ones((1, 1, 2, 2, 2)), 2**31 - 1

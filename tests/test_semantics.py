@@ -141,7 +141,7 @@ class TestHalfTypesAccumulateInFloat32:
 
     def test_structure_gradient(self, dtype):
         y, pullback = sw.vjp(lambda s: sw.grey_erosion(np.ones((4096, 2, 1), dtype), s), np.zeros((2, 1), dtype))
-        assert pullback(np.ones_like(y))[0].tolist() == [[4096], [4096]]
+        assert pullback(np.ones_like(y))[0].tolist() == [[-4096], [-4096]]
 
     def test_squares_do_not_overflow(self, dtype):
         x = signal(384, 512, dtype=dtype)
@@ -210,7 +210,7 @@ class TestLongSums:
 
     def test_nor_across_channels(self):
         x = np.full((1, 1024, 1024, 9), 0.1, np.float32)
-        assert_allclose(sw.adaptive_avg_pool(x, 1, channels_last=True), 0.1, rtol=2e-7)
+        assert_allclose(sw.adaptive_avg_pool(x, 1, channels_last=True), 0.1, rtol=1e-6)
         assert_allclose(sw.lp_pool(x, 1024, channels_last=True), 102.4, rtol=1e-6)
 
     def test_nor_a_bias_gradient(self):

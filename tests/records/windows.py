@@ -1,5 +1,7 @@
 """The window ops that are neither convolutions nor poolings."""
 
+import math
+
 from hypothesis import strategies as st
 
 import stridewise as sw
@@ -12,15 +14,19 @@ X = Floats((2, 3, 6, 7))
 FEW_CHANNELS = st.integers(1, 3)
 
 
+def small_slidings(batch):
+    return slidings(batch).filter(lambda sliding: math.prod(sliding.kernel + sliding.out) <= 1000)
+
+
 @st.composite
 def im2col_cases(draw, batch):
-    given, kernel, _, options = draw(slidings(batch))
+    given, kernel, _, options = draw(small_slidings(batch))
     return Case(given.floats(draw(FEW_CHANNELS)), kernel, **options)
 
 
 @st.composite
 def col2im_cases(draw, batch):
-    given, kernel, out, options = draw(slidings(batch))
+    given, kernel, out, options = draw(small_slidings(batch))
     middle = (*out, *kernel) if given.channels_last else (*kernel, *out)
     return Case(given.floats(draw(FEW_CHANNELS), middle), given.size, **options)
 

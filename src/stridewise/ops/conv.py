@@ -18,6 +18,7 @@ from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec, join_shape, spatial_axes, split_shape
 from stridewise.core.values import as_value
 from stridewise.core.window import PaddingArgument, Window
+from stridewise.ops.pad import pad
 from stridewise.ops.pooling import parse_sliding_window
 from stridewise.ops.reduce import sum_
 
@@ -284,7 +285,7 @@ def _pad_first(op: Conv, x: Value, mode: Any) -> tuple[Conv, Value]:
     """Move the padding out of the convolution and into its input."""
     pads = op.window.pads(split_shape(x.shape, op.channels_last)[2])
     widths: Any = ((0, 0), *pads, (0, 0)) if op.channels_last else ((0, 0), (0, 0), *pads)
-    return replace(op, window=replace(op.window, padding=((0, 0),) * len(pads))), np.pad(x, widths, mode)
+    return replace(op, window=replace(op.window, padding=((0, 0),) * len(pads))), pad(x, widths, mode)
 
 
 def _check_weights(op: ConvOp, x: Spec, w: Spec) -> None:

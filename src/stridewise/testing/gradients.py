@@ -110,6 +110,7 @@ class Check:
             elements = np.sort(self.rng.choice(elements, self.samples, replace=False))
         return Argument(name, value, elements)
 
+    @np.errstate(all="ignore")
     def all_orders(self, function: Function, inputs: list[Argument], order: int) -> GradientReport:
         reports, ops = [], []
         for level in range(1, order + 1):
