@@ -5,5 +5,6 @@
 namespace stridewise {
 
 void bind_kernels(nanobind::module_&);
+void bind_replay(nanobind::module_&);
 
 }  // namespace stridewise

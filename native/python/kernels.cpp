@@ -9,6 +9,7 @@
 
 #include "kernel.h"
 #include "python/bindings.h"
+#include "python/views.h"
 #include "runtime/memory.h"
 
 namespace nb = nanobind;
@@ -42,26 +43,6 @@ std::vector<Axis> checked_axes(const AxisTuples& tuples, std::initializer_list<I
   require(cells < 0x1p60, "the arrays are too large for 64-bit offsets");
   return axes;
 }
-
-// Holds Python buffers for the length of a call.
-class Views {
- public:
-  explicit Views(std::size_t most) { views_.reserve(most); }
-  Views(const Views&) = delete;
-  ~Views() {
-    for (Py_buffer& view : views_) PyBuffer_Release(&view);
-  }
-
-  const Py_buffer& add(nb::handle object, bool writable) {
-    Py_buffer& view = views_.emplace_back();
-    if (PyObject_GetBuffer(object.ptr(), &view, writable ? PyBUF_STRIDED : PyBUF_STRIDED_RO) == 0) return view;
-    views_.pop_back();
-    throw nb::python_error();
-  }
-
- private:
-  std::vector<Py_buffer> views_;
-};
 
 // False, with nothing written, if a buffer is not contiguous and aligned.
 bool run(const Kernel& kernel, const nb::args& arrays) {
@@ -173,6 +154,7 @@ void bind_kernels(nb::module_& module) {
   bind_runtime(module);
   bind_products(module);
   bind_pooling(module);
+  bind_replay(module);
 }
 
 }  // namespace stridewise
