@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import stridewise as sw
 from stridewise.dialects import chainer as F
+from stridewise.testing import validate
 
 ROW = np.array([[[1.0, 2, 3, 4]]])
 
@@ -86,3 +87,12 @@ def test_an_even_response_window_is_widened():
 def test_refusals_name_the_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_window_indices_and_a_lost_gradient_survive_in_a_saved_graph():
+    graph = sw.Graph()
+    x = graph.placeholder("x", (None, 1, None), "float64")
+    y, indices = F.max_pooling_1d(x, 2, pad=1, return_indices=True)
+    expected = {indices.name: np.array([[[0, 1, 0]]]), graph.gradients(y, [x])[0].name: np.array([[[0.0, 0, 1, 1]]])}
+    expected["gradients/padded_indices"] = np.array([[[-1, 2, 3]]])
+    validate(graph, {"x": np.array([[[-np.inf, 1, 2, 3]]])}, expected, gradients=False)
