@@ -105,6 +105,8 @@ class Case:
         return np.abs(wide) if absolute else wide
 
     def _choose_layout(self, name: str, array: Array) -> str:
+        if not self.call.any_layout:
+            return CONTIGUOUS
         options = _descriptions(array.ndim)[: 2 if array.size > LARGE_ARRAY else None]
         if name in self.outputs:
             options = [option for option in options if option != "read-only"]
@@ -112,7 +114,7 @@ class Case:
             options = [*options, *[f"zero stride on axis {axis}" for axis in repeating] * (len(options) // 2)]
         weights = [len(options), *(4 if "order" in option else 1 for option in options[1:])]
         chosen = self.draw.pick(f"layout of {name}", options, weights)
-        return CONTIGUOUS if _only_seems_contiguous(array, chosen) else chosen
+        return CONTIGUOUS if chosen in _seemingly_contiguous(tuple(min(n, 2) for n in array.shape)) else chosen
 
 
 @functools.cache
@@ -139,9 +141,8 @@ def _repeating_axes(array: Array) -> list[int]:
     return [axis for axis, size in enumerate(array.shape) if size > 1 and (array == array.take([0], axis)).all()]
 
 
-def _only_seems_contiguous(array: Array, layout: str) -> bool:
-    """NumPy calls these contiguous whatever their strides, so that no wrapper would know to copy them."""
-    long_axes = [axis for axis, size in enumerate(array.shape) if size > 1]
-    if layout.startswith("negative stride on axis"):
-        return int(layout.split()[-1]) not in long_axes
-    return not long_axes and layout.startswith(("negative stride", "a field"))
+@functools.cache
+def _seemingly_contiguous(shape: tuple[int, ...]) -> set[str]:
+    """Layouts whose odd strides are all on axes of size 1. NumPy calls them contiguous, so no wrapper copies them."""
+    plain = np.zeros(shape)
+    return {how for view, how in layouts(plain) if view.flags.c_contiguous and view.strides != plain.strides}

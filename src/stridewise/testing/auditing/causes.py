@@ -1,6 +1,7 @@
 """Naming the cause of a failure, by experiment: what makes it go away, and which mistake gives the same answers."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -133,11 +134,16 @@ def _tail(failures: Sequence[Failure]) -> Iterator[str]:
         wrong_cells(failure.got[failure.position], failure.expected[failure.position], failure.tolerance)
         for failure in failures
     ]
-    for width in VECTOR_WIDTHS:
-        for axis in [*range(-1, -min(mask.ndim for mask in masks) - 1, -1), None]:
-            rows = [mask.ravel() if axis is None else np.moveaxis(mask, axis, 0) for mask in masks]
-            whole = [row[: len(row) - len(row) % width] for row in rows]
-            if sum(len(part) > 0 for part in whole) > 1 and not any(part.any() for part in whole):
-                place = "the flat array" if axis is None else f"axis {axis}"
-                yield f"wrong only on the vector tail: past the last multiple of {width} along {place}"
-                return
+    fits = {}
+    for axis in [*range(-1, -min(mask.ndim for mask in masks) - 1, -1), None]:
+        rows = [mask.ravel() if axis is None else np.moveaxis(mask, axis, 0) for mask in masks]
+        firsts = [int(np.nonzero(row)[0][0]) for row in rows]
+        for width in VECTOR_WIDTHS:
+            tails = [len(row) - len(row) % width for row in rows]
+            if all(map(operator.ge, firsts, tails)):
+                fits[width, axis] = sum(first == tail > 0 for first, tail in zip(firsts, tails, strict=True))
+    # One failure that starts at a tail may do so by chance.
+    if max(fits.values(), default=0) > 1:
+        width, axis = max(fits, key=fits.__getitem__)
+        place = "the flat array" if axis is None else f"axis {axis}"
+        yield f"wrong only on the vector tail: past the last multiple of {width} along {place}"

@@ -68,7 +68,7 @@ class Report:
         gradients = f"{self.gradient_calls} of them with gradients" if self.gradient_calls else "without gradients"
         return (
             f"Audit against {self.like}: passed {self.calls} calls, {gradients} (seed {self.seed})."
-            + (f" The function declined {self.declined} more." if self.declined else "")
+            + (f" It declined {self.declined} more, as it may." if self.declined else "")
             + (" Time ran out before the largest calls; allow more with seconds=." if self.out_of_time else "")
         )
 

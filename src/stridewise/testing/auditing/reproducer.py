@@ -73,7 +73,9 @@ def _check(failure: Failure, call: str, names: list[str]) -> list[str]:
     lines = [f"expected = {expected}", f"got = {call}"]
     if failure.stage == "forward" and case.outputs:
         lines[1:] = [call, f"got = [{', '.join(case.outputs)}]"]
-    elif failure.stage == "gradient" or (failure.kind == "count" and not several):
+    elif len(case.floats if failure.stage == "gradient" else case.results) == 1 and (
+        failure.stage == "gradient" or failure.kind == "count"
+    ):
         lines.append("got = got if isinstance(got, tuple | list) else [got]")
     if failure.kind == "count":
         count = len(case.floats if failure.stage == "gradient" else case.results)

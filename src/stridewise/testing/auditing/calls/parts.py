@@ -33,6 +33,7 @@ class Call:
     # The size of terms that may cancel, which bounds how small an error can be asked for.
     least_scale: float = 0.0
     supplies_outputs: bool = False
+    any_layout: bool = True
 
 
 Recipe: TypeAlias = Callable[[Draw], Call]

@@ -47,7 +47,8 @@ def _max_pool(draw: Draw, rank: int) -> Call:
     size = parts.input_size(draw, window)
     parts.require_real_cells(draw, window, size)
     x = parts.pooled_image(draw, window, size, FOR_MAXIMA)
-    return _maximum(draw, x, spelled(draw, window.kernel), options | _options(draw, dilation=window.dilation))
+    call = _maximum(draw, x, spelled(draw, window.kernel), options | _options(draw, dilation=window.dilation))
+    return replace(call, any_layout=_takes_any_layout(call.args[0], rank))
 
 
 def _avg_pool(draw: Draw, rank: int) -> Call:
@@ -67,8 +68,9 @@ def _lp_pool(draw: Draw, rank: int) -> Call:
     x = _unbatch(draw, parts.pooled_image(draw, window, size, FOR_ODD_ROOTS if power in (3, 1.5) else FOR_SUMS))
     args = (x, power, window.kernel[0] if rank == 1 else spelled(draw, window.kernel))
     y = getattr(torch, f"lp_pool{rank}d")(*args, **options)
-    # Near 0, rounding decides whether the result is 0, where the gradient is open.
-    return Call(args, options, gradients=parts.is_finite(y) and np.abs(y).min() > 1e-6 * np.abs(y).max())
+    # The gradient is open at a result of 0 or NaN, and near 0 rounding decides whether a result is 0.
+    settled = parts.is_finite(x) and np.abs(y).min() > 1e-6 * np.abs(y).max()
+    return Call(args, options, gradients=settled, any_layout=_takes_any_layout(x, rank))
 
 
 def _adaptive_avg_pool(draw: Draw) -> Call:
@@ -120,7 +122,9 @@ def _fold(draw: Draw) -> Call:
 def _local_response_norm(draw: Draw) -> Call:
     x, k, alpha, beta = parts.normalisation(draw, draw.pick("rank", (1, 2, 3)))
     options = {"alpha": alpha, "beta": beta, "k": k}
-    return Call((x, draw.count("width", 6, 12)), options, gradients=parts.is_finite(x), least_scale=1)
+    # PyTorch merges a volume's last two axes with `view`, which fails on some strides.
+    args = (x, draw.count("width", 6, 12))
+    return Call(args, options, gradients=parts.is_finite(x), least_scale=1, any_layout=x.ndim < 5)
 
 
 def _pool_window(
@@ -164,6 +168,11 @@ def _patches(draw: Draw) -> tuple[Window, tuple[int, ...], dict[str, Any]]:
 
 def _options(draw: Draw, **per_axis: tuple[int, ...]) -> dict[str, Any]:
     return {name: spelled(draw, values) for name, values in per_axis.items()}
+
+
+def _takes_any_layout(x: Array, rank: int) -> bool:
+    """PyTorch's max_pool3d refuses an unbatched volume whose strides look like those of a channels-last image."""
+    return (rank, x.ndim) != (3, 4)
 
 
 def _unbatch(draw: Draw, x: Array) -> Array:
