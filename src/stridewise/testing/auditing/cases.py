@@ -105,7 +105,7 @@ class Case:
         return np.abs(wide) if absolute else wide
 
     def _choose_layout(self, name: str, array: Array) -> str:
-        if not self.call.any_layout:
+        if name in self.call.contiguous:
             return CONTIGUOUS
         options = _descriptions(array.ndim)[: 2 if array.size > LARGE_ARRAY else None]
         if name in self.outputs:

@@ -33,7 +33,8 @@ class Call:
     # The size of terms that may cancel, which bounds how small an error can be asked for.
     least_scale: float = 0.0
     supplies_outputs: bool = False
-    any_layout: bool = True
+    # The arguments on whose strides the framework itself raises.
+    contiguous: tuple[str, ...] = ()
 
 
 Recipe: TypeAlias = Callable[[Draw], Call]

@@ -48,7 +48,7 @@ def _max_pool(draw: Draw, rank: int) -> Call:
     parts.require_real_cells(draw, window, size)
     x = parts.pooled_image(draw, window, size, FOR_MAXIMA)
     call = _maximum(draw, x, spelled(draw, window.kernel), options | _options(draw, dilation=window.dilation))
-    return replace(call, any_layout=_takes_any_layout(call.args[0], rank))
+    return replace(call, contiguous=_fragile(call.args[0], rank))
 
 
 def _avg_pool(draw: Draw, rank: int) -> Call:
@@ -70,7 +70,7 @@ def _lp_pool(draw: Draw, rank: int) -> Call:
     y = getattr(torch, f"lp_pool{rank}d")(*args, **options)
     # The gradient is open at a result of 0 or NaN, and near 0 rounding decides whether a result is 0.
     settled = parts.is_finite(x) and np.abs(y).min() > 1e-6 * np.abs(y).max()
-    return Call(args, options, gradients=settled, any_layout=_takes_any_layout(x, rank))
+    return Call(args, options, gradients=settled, contiguous=_fragile(x, rank))
 
 
 def _adaptive_avg_pool(draw: Draw) -> Call:
@@ -103,7 +103,11 @@ def _max_unpool(draw: Draw) -> Call:
     unpooled = np.zeros((len(planes), math.prod(size)), x.dtype)
     np.put_along_axis(unpooled, indices, planes, axis=1)
     x = np.take_along_axis(unpooled, indices, axis=1).reshape(x.shape)
-    return Call((_unbatch(draw, x), _unbatch(draw, indices.reshape(x.shape)), spelled(draw, window.kernel)), options)
+    args = (_unbatch(draw, x), _unbatch(draw, indices.reshape(x.shape)), spelled(draw, window.kernel))
+    # PyTorch's gradient flattens the indices with `view`, which fails on some strides.
+    if draw.chance("indices in any layout", 0.25):
+        return Call(args, options, gradients=False)
+    return Call(args, options, contiguous=("indices",))
 
 
 def _unfold(draw: Draw) -> Call:
@@ -124,7 +128,7 @@ def _local_response_norm(draw: Draw) -> Call:
     options = {"alpha": alpha, "beta": beta, "k": k}
     # PyTorch merges a volume's last two axes with `view`, which fails on some strides.
     args = (x, draw.count("width", 6, 12))
-    return Call(args, options, gradients=parts.is_finite(x), least_scale=1, any_layout=x.ndim < 5)
+    return Call(args, options, gradients=parts.is_finite(x), least_scale=1, contiguous=("input",) * (x.ndim == 5))
 
 
 def _pool_window(
@@ -170,9 +174,9 @@ def _options(draw: Draw, **per_axis: tuple[int, ...]) -> dict[str, Any]:
     return {name: spelled(draw, values) for name, values in per_axis.items()}
 
 
-def _takes_any_layout(x: Array, rank: int) -> bool:
+def _fragile(x: Array, rank: int) -> tuple[str, ...]:
     """PyTorch's max_pool3d refuses an unbatched volume whose strides look like those of a channels-last image."""
-    return (rank, x.ndim) != (3, 4)
+    return ("input",) if (rank, x.ndim) == (3, 4) else ()
 
 
 def _unbatch(draw: Draw, x: Array) -> Array:
