@@ -25,7 +25,7 @@ from stridewise.ops.statistics import clip_by_norm, logsumexp
 from stridewise.ops.unpool import max_unpool
 
 if TYPE_CHECKING:
-    from stridewise import callbacks, layers, optim
+    from stridewise import callbacks, dialects, layers, optim
     from stridewise.graph.jit import jit
     from stridewise.train.graph import Graph, load
 else:
@@ -57,6 +57,7 @@ __all__ = [
     "conv",
     "conv_transpose",
     "conv_weight_grad",
+    "dialects",
     "dropout",
     "embedding",
     "erf",
