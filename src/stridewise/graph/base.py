@@ -20,7 +20,7 @@ from stridewise.graph.names import Names, UnknownName, checked_name, listing, su
 from stridewise.graph.nodes import GraphNode, Kind, Update
 from stridewise.graph.runner import Runner
 from stridewise.graph.sizes import symbols_in
-from stridewise.graph.summary import Summary, summarise
+from stridewise.graph.summary import Summary, summarise, survey
 
 MAX_SIZE = 2**48
 
@@ -145,7 +145,7 @@ class BaseGraph(Recorder):
     def summary(self, shapes: Mapping[Any, Sequence[int]] | None = None) -> Summary:
         """A table of the nodes, as a string. `shapes` gives placeholders' shapes, for counting flops."""
         given = {self._placeholder(key, "summary"): tuple(shape) for key, shape in (shapes or {}).items()}
-        return summarise(self, given)
+        return summarise(survey(self, given))
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()

@@ -4,7 +4,7 @@ import html
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from stridewise.core.dims import Shape, known
 from stridewise.core.node import Call
@@ -56,7 +56,34 @@ class Summary(str):
         return f"<table><thead>{line('th', HEADINGS)}</thead><tbody>\n{body}\n</tbody></table>\n<p>{footer}</p>"
 
 
-def summarise(graph: "BaseGraph", shapes: Mapping[GraphNode, Shape]) -> Summary:
+class Entry(NamedTuple):
+    node: GraphNode
+    shape: Shape
+    flops: int | None  # None while it depends on an unknown size.
+
+    @property
+    def op(self) -> str:
+        return self.node.call.op.label if self.node.call.op else self.node.kind
+
+    @property
+    def parameters(self) -> int:
+        return math.prod(known(self.shape)) if self.node.kind == "variable" else 0
+
+
+class Survey(NamedTuple):
+    """What a summary says, as data."""
+
+    entries: Sequence[Entry]
+    ops: int
+    unlisted_ops: int
+    trainable: int
+    untrainable: int
+    training: bool
+    flops: int | None
+    assumes_batch: bool
+
+
+def survey(graph: "BaseGraph", shapes: Mapping[GraphNode, Shape]) -> Survey:
     """Flops are those of the graph's mode, and of a batch of 1 unless `shapes` says otherwise."""
     nodes, ends = list(graph.nodes.values()), [*graph.outputs, *graph.unread()]
     given = bind_sizes(shapes)
@@ -70,8 +97,8 @@ def summarise(graph: "BaseGraph", shapes: Mapping[GraphNode, Shape]) -> Summary:
     bookkeeping -= {*live, *ancestors(ends, not graph.training)} if bookkeeping else set()
     read = {node for call in graph.calls for node in call.inputs}
     hidden = {node for call in bookkeeping if call.op is not None for node in call.results if not node.is_named}
-    rows = [
-        _row(node, with_given(node.shape), flops.get(node.call, 0))
+    entries = [
+        Entry(node, with_given(node.shape), 0 if node.index else flops.get(node.call, 0))
         for node in nodes
         if node not in hidden and not (_is_literal(node) and node in read)
     ]
@@ -81,28 +108,36 @@ def summarise(graph: "BaseGraph", shapes: Mapping[GraphNode, Shape]) -> Summary:
         if node.cell is not None and not _is_literal(node):
             elements[node.kind] += math.prod(known(node.shape))
     counts = [flops[call] for call in live if call in flops]
-    if None in counts:
-        cost = "unknown until sizes are given, as in summary({name: shape})"
+    total = None if None in counts else sum(count or 0 for count in counts)
+    other = elements["constant"] + elements["state"]
+    return Survey(entries, len(flops), len(hidden), elements["variable"], other, graph.training, total, bool(assumed))
+
+
+def summarise(facts: Survey, how_to_give_sizes: str = "summary({name: shape})") -> Summary:
+    if facts.flops is None:
+        cost = f"unknown until sizes are given, as in {how_to_give_sizes}"
     else:
-        cost = f"{sum(count or 0 for count in counts):,}" + (" for a batch of 1" if assumed else "")
+        cost = f"{facts.flops:,}" + (" for a batch of 1" if facts.assumes_batch else "")
+    unlisted = f", of which {facts.unlisted_ops:,} update state and are not listed" if facts.unlisted_ops else ""
     totals = [
-        f"ops: {len(flops):,}" + (f", of which {len(hidden):,} update state and are not listed" if hidden else ""),
-        f"parameters: {elements['variable']:,} trainable, {elements['constant'] + elements['state']:,} other",
-        f"flops in {'training' if graph.training else 'inference'} mode: {cost}",
+        f"ops: {facts.ops:,}{unlisted}",
+        f"parameters: {facts.trainable:,} trainable, {facts.untrainable:,} other",
+        f"flops in {'training' if facts.training else 'inference'} mode: {cost}",
     ]
-    return Summary.of(rows, totals)
+    return Summary.of([_row(entry) for entry in facts.entries], totals)
 
 
-def _row(node: GraphNode, shape: Shape, flops: int | None) -> list[str]:
-    inputs = ", ".join(str(source.value[()]) if _is_literal(source) else source.name for source in node.call.inputs)
-    cost = "?" if flops is None else f"{flops:,}" if flops else ""
+def _row(entry: Entry) -> list[str]:
+    node, shape, flops = entry
+    sources = () if node.index else node.call.inputs
     cells = (
         node.name,
-        node.call.op.label if node.call.op else node.kind,
+        entry.op,
         str(shape),
         str(node.dtype),
-        f"{node.size:,}" if node.kind == "variable" else "",
-        *(("", "") if node.index else (cost, inputs)),
+        f"{entry.parameters:,}" if node.kind == "variable" else "",
+        "?" if flops is None else f"{flops:,}" if flops else "",
+        ", ".join(str(source.value[()]) if _is_literal(source) else source.name for source in sources),
     )
     return [printable(cell) for cell in cells]
 
