@@ -71,10 +71,16 @@ SW_INLINE Vec<T> splat(T value) {
 
 // Stops the compiler from loading a vector again for each instruction that reads it.
 template <class Vector>
-SW_INLINE void keep_in_register([[maybe_unused]] Vector& value) {
+SW_INLINE Vector in_register(Vector value) {
 #ifdef __AVX2__
   asm("" : "+v"(value));
 #endif
+  return value;
+}
+
+// Asks for the cache line so many bytes on from `base`, which need not belong to any array.
+SW_INLINE void prefetch(const void* base, Index bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes));
 }
 
 // Copies fewer elements than a vector holds, in pieces of fixed size.

@@ -18,6 +18,7 @@ Layout layout_of(const ConvProblem& problem, const std::vector<Axis>& axes, bool
 struct Choice {
   Lanes lanes;  // For direct summation, which is also what a fast algorithm falls back on.
   std::optional<WinogradDesign> winograd;
+  bool depthwise = false;
 };
 
 // The choice depends on the shapes, the vector width and the caches, so a call always gives the same bits.
@@ -28,7 +29,9 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
     if (options.algorithm == std::string("direct-") + name_of(lanes)) return {lanes, {}};
     if (const double cycles = direct_cycles(job, lanes, width); cycles < least) least = cycles, choice.lanes = lanes;
   }
-  if (options.exact) return choice;
+  const bool wants_depthwise = options.algorithm == "depthwise";
+  choice.depthwise = (choice.lanes == Lanes::groups || wants_depthwise) && suits_depthwise(job, width);
+  if (options.exact || wants_depthwise) return choice;
   // "winograd-6" forces Winograd with at most 6 points on an axis.
   const bool forced = options.algorithm.starts_with("winograd-");
   choice.winograd = design_winograd(job, width, weight_grad, prepacked, forced ? options.algorithm.back() - '0' : 8);
@@ -70,7 +73,7 @@ class Conv final : public ConvKernel {
  public:
   Conv(const ConvJob& job, const ConvForm& form, const Choice& choice, int threads)
       : form_(form),
-        method_(choice.winograd ? plan_winograd<T>(job, *choice.winograd, threads) : plan_direct<T>(job, choice.lanes, threads)),
+        method_(choice.winograd ? plan_winograd<T>(job, *choice.winograd, threads) : choice.depthwise ? plan_depthwise<T>(job, threads) : plan_direct<T>(job, choice.lanes, threads)),
         direct_([job, lanes = choice.lanes, threads] { return plan_direct<T>(job, lanes, threads); }) {
     constexpr Index bytes = sizeof(T);
     algorithm = method_->name;
@@ -115,7 +118,7 @@ class WeightGrad final : public Kernel {
       : size_(job.weights()),
         threads_(threads),
         method_(choice.winograd ? plan_winograd_weight_grad<T>(job, *choice.winograd, threads)
-                                : plan_direct_weight_grad<T>(job, choice.lanes, threads)),
+                                : choice.depthwise ? plan_depthwise_weight_grad<T>(job, threads) : plan_direct_weight_grad<T>(job, choice.lanes, threads)),
         direct_([job, lanes = choice.lanes == Lanes::groups ? Lanes::groups : Lanes::channels, threads] {
           return plan_direct_weight_grad<T>(job, lanes, threads);
         }) {
@@ -130,7 +133,7 @@ class WeightGrad final : public Kernel {
 
  private:
   bool attempt(const WeightGradMethod<T>& method, void* const* buffers) const {
-    constexpr Index V = kLanes<T>, kPiece = 4096;
+    constexpr Index V = kLanes<T>, kPiece = 1024;
     T* const dw = static_cast<T*>(buffers[2]);
     const Block block(method.chunks > 1 ? method.chunks * size_ * Index(sizeof(T)) : 0);
     T* const partials = method.chunks > 1 ? block.data<T>() : dw;
@@ -139,10 +142,12 @@ class WeightGrad final : public Kernel {
     std::atomic<bool> finite = true;
     parallel_for(ceil_div(size_, kPiece), threads_for(2.0 * method.chunks * size_ / V, threads_), [&](Index task) {
       const Span span = piece(task, kPiece, size_);
-      for (Index chunk = 0; chunk < method.chunks && partials != dw; ++chunk)
-        for (Index i = span.begin; i < span.end; ++i) dw[i] = (chunk ? dw[i] : 0) + partials[chunk * size_ + i];
       FiniteCheck<T> check;
-      for (Index i = span.begin; i < span.end; i += V) check(load_some(dw + i, span.end - i, dw + span.end));
+      for (Index i = span.begin; i < span.end; i += V) {
+        Vec<T> sum = {};
+        for (const T* part = partials; part < partials + method.chunks * size_; part += size_) sum += load_some(part + i, span.end - i, part + span.end);
+        check(sum), store_some(dw + i, sum, span.end - i);
+      }
       if (!check.passed()) finite = false;
     });
     return finite || !method.may_spread_nan;

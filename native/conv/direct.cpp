@@ -25,7 +25,7 @@ struct Addressing {
   }
 
   Index start(const Layout& layout, const Place& place, Index stacked) const {
-    return in_place ? place.image * layout.image_stride + dot(layout.rank, place.origin, layout.stride) : stacked * box;
+    return in_place ? layout.offset(place.image, place.origin) : stacked * box;
   }
 };
 
@@ -37,11 +37,8 @@ bool fills_whole_vectors(const Layout& layout, const Slots& slots) {
 // Whether the kernel that keeps a row's inputs in registers applies, and is the faster one.
 bool slides(const ConvJob& job, const Sweep& sweep, Lanes lanes) {
   const SweepAxis& row = sweep.axes.back();
-  const auto adjacent = [&](const std::vector<Tap>& taps) {
-    return taps.size() < 2 || row.box_offset(taps[1]) == row.box_offset(taps[0]) + 1;
-  };
   return lanes != Lanes::channels && job.outputs <= 2 && row.box_stride() <= 2 && row.steps_in_class() >= 4 &&
-         std::all_of(row.phases.begin(), row.phases.end(), adjacent);
+         row.has_adjacent_taps();
 }
 
 template <class T>
@@ -69,8 +66,7 @@ class Direct final : public ConvMethod<T> {
     from_ = Addressing::of(source_, stacked, read_in_place), to_ = Addressing::of(target_, stacked, write_in_place);
     list_phases();
     this->name = std::string("direct-") + name_of(lanes);
-    this->packing = this->name + (job.transposed ? " transposed" : "");
-    for (const Index position : job.transposed ? tap_positions_ : std::vector<Index>{}) this->packing.append(" ").append(std::to_string(position));
+    this->packing = this->name + (job.transposed ? " transposed" + describe_order(tap_positions_) : "");
     this->packed_size = target_.slots.units() * target_.slots.per_unit() * depth_ * V;
   }
 

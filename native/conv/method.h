@@ -99,13 +99,21 @@ void gather_bias(const T* bias, const Slots& slots, Span range, T* vectors) {
   }
 }
 
-// Enough tasks for a large machine. A weight gradient cannot ask how many threads there are, since
-// its chunks decide the order of summation.
-constexpr Index kWeightGradTasks = 128;
+// Part of a method's `packing`: the order in which it keeps the taps.
+inline std::string describe_order(const std::vector<Index>& taps) {
+  std::string text;
+  for (const Index tap : taps) text.append(" ").append(std::to_string(tap));
+  return text;
+}
 
-// Chunks of at least `least` each, and a power of two of them, which common thread counts divide.
+// A weight gradient cannot ask how many threads there are, since its chunks decide the order of
+// summation. Where chunks of `least` make enough tasks for a large machine, it takes those; otherwise
+// longer ones, which cost less. Their number is a power of two, which common thread counts divide.
 inline Index count_chunks(double total, double least, Index blocks) {
-  return Index(std::bit_floor(std::uint64_t(std::clamp<double>(total / least, 1, ceil_div(kWeightGradTasks, blocks)))));
+  const Index enough = Index(std::bit_ceil(std::uint64_t(ceil_div(64, blocks))));
+  if (total >= least * double(enough)) return enough;
+  const double wanted = std::max(total / least / 3, std::min(total / least, 4.0 / double(blocks)));
+  return Index(std::bit_floor(std::uint64_t(std::max(wanted, 1.0))));
 }
 
 // The estimates are in cycles of one core, and never depend on the number of threads.
@@ -116,5 +124,13 @@ std::unique_ptr<ConvMethod<T>> plan_direct(const ConvJob&, Lanes, int threads);
 
 template <class T>
 std::unique_ptr<WeightGradMethod<T>> plan_direct_weight_grad(const ConvJob&, Lanes, int threads);
+
+bool suits_depthwise(const ConvJob&, Index width);
+
+template <class T>
+std::unique_ptr<ConvMethod<T>> plan_depthwise(const ConvJob&, int threads);
+
+template <class T>
+std::unique_ptr<WeightGradMethod<T>> plan_depthwise_weight_grad(const ConvJob&, int threads);
 
 }  // namespace stridewise

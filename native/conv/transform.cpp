@@ -41,7 +41,7 @@ SW_INLINE void for_each_line(const Pass<T>& pass, const T* from, T* to, Index it
     T* target = to + to_line;
     for (Index item = 0; item < items; ++item, source += from_item, target += to_item) {
       Vec<T> in[In];
-      unroll<In>([&](auto i) SW_LAMBDA { in[i] = load(source + i * from_step), keep_in_register(in[i]); });
+      SW_EACH(i, In) in[i] = in_register(load(source + i * from_step));
       body(in, item, [&](Index i, Vec<T> value) SW_LAMBDA { store(target + i * to_step, value); });
     }
   }

@@ -36,8 +36,7 @@ class Winograd final : public ConvMethod<T> {
     input_ = {job, design, tiling_, stack_, inputs_};
     plan_transforms(design);
     this->name = design.name();
-    this->packing = this->name + (job.transposed ? " transposed" : "");
-    for (const Index position : tap_positions_) this->packing.append(" ").append(std::to_string(position));
+    this->packing = this->name + (job.transposed ? " transposed" : "") + describe_order(tap_positions_);
     this->packed_size = job.groups * target_.slots.per_unit() * slot_columns_ * column_size();
   }
 
@@ -112,6 +111,14 @@ class Winograd final : public ConvMethod<T> {
     Coord step{};
     for (int a = 0; a < rank; ++a) step[a] = phases[a] * cell[a], tile_steps_[a] = design.shapes[a].outputs * step[a];
     outputs_ = {Transform::output, design.shapes, {dense_strides(rank, points, sum_point_), slot_columns_ * V}, {step, target_slot_}};
+    writes_in_place_ = !job_.target.planar && job_.outputs % V == 0 && phases_ == 1;
+    if (writes_in_place_) {
+      for (int a = 0; a < rank; ++a)
+        step[a] = target_.frame.step[a] * job_.target.stride[a], array_steps_[a] = design.shapes[a].outputs * step[a];
+      outputs_in_place_ = {Transform::output, design.shapes, {dense_strides(rank, points, sum_point_), V}, {step, V}};
+      for (int a = 0; a < rank; ++a) writes_in_place_ &= design.sweep.axes[a].pitch == 1;
+    }
+    tile_outputs_ = design.of(&TileShape::outputs);
     phase_cells_.resize(phases_), tile_cells_.resize(design.count(&TileShape::outputs));
     list_offsets(rank, phases, cell, 0, phase_cells_.data());
     list_offsets(rank, design.of(&TileShape::outputs), step, 0, tile_cells_.data());
@@ -133,6 +140,13 @@ class Winograd final : public ConvMethod<T> {
       }
   }
 
+  bool has_whole_tiles(const Stack& stack) const {
+    for (Index box = 0; box < stack.size; ++box)
+      for (int a = 0; a < target_.frame.rank; ++a)
+        if (stack.steps[box][a] % tile_outputs_[a]) return false;
+    return true;
+  }
+
   bool run_task(const T* source, const T* packed, const T* bias, T* target, const Finish& finish, Span boxes,
                 Index group, Span within) const {
     Scratch scratch;
@@ -145,7 +159,11 @@ class Winograd final : public ConvMethod<T> {
     T* const biases = bias ? scratch.take<T>(chunk_slots_ * V) : nullptr;
     Index* const cells = scratch.take<Index>(input_.most_tiles);
     input_.run(source, stack, {group * inputs_, (group + 1) * inputs_}, work);
-    input_.list_tiles(stack, tile_steps_, target_.frame.volume() * V, cells);
+    const bool in_place = writes_in_place_ && has_whole_tiles(stack);
+    input_.list_tiles(stack, in_place ? array_steps_ : tile_steps_, cells, [&](Index box) {
+      const Place& place = stack.targets[box];
+      return in_place ? job_.target.offset(place.image, place.origin) : box * target_.frame.volume() * V;
+    });
 
     const Index base = group * target_.slots.per_unit();
     for (Index first = within.begin; first < within.end; first += chunk_slots_) {
@@ -161,13 +179,13 @@ class Winograd final : public ConvMethod<T> {
       for (Index tile = 0; tile < work.tiles; ++tile)
         for (Index column = 0; column < slot_columns_; ++column) {
           const Span phases = piece(column, shared_, phases_);
-          T* const out = tile_out + cells[tile];
-          if (!outputs_.run(sums + c_rows_[tile] + column * V, out + phase_cells_[phases.begin], slots.size(), between, biases)) return false;
+          T* const out = (in_place ? target + slots.begin * V : tile_out) + cells[tile];
+          if (!(in_place ? outputs_in_place_ : outputs_).run(sums + c_rows_[tile] + column * V, out + phase_cells_[phases.begin], slots.size(), between, biases)) return false;
           for (Index phase = phases.begin + 1; phase < phases.end; ++phase)
             for (const Index cell : tile_cells_)
               store(out + cell + phase_cells_[phase], load(out + cell + phase_cells_[phases.begin] + (phase - phases.begin) * job_.outputs));
         }
-      target_.store(target, stack.target_places(), slots, tile_out, target_slot_);
+      if (!in_place) target_.store(target, stack.target_places(), slots, tile_out, target_slot_);
       if (finish) target_.for_each_run(stack.target_places(), slots, finish);
     }
     return true;
@@ -182,8 +200,9 @@ class Winograd final : public ConvMethod<T> {
   std::vector<Index> tap_positions_;
   Index stack_, task_slots_, chunk_slots_, sum_point_, target_slot_;
   WinogradInput<T> input_;
-  TransformChain<T> weights_, outputs_;
-  Coord tile_steps_{};
+  TransformChain<T> weights_, outputs_, outputs_in_place_;
+  bool writes_in_place_;
+  Coord tile_outputs_, tile_steps_{}, array_steps_{};
   std::vector<Index> a_rows_, a_depth_, c_rows_, phase_cells_, tile_cells_;
 };
 

@@ -53,8 +53,8 @@ class WinogradInput {
   // The offset within a tile of each [part][channel].
   std::vector<Index> channel_offsets(Index channels) const;
 
-  // Lists the tiles of a stack, given the distances between tiles and between boxes.
-  Index list_tiles(const Stack&, const Coord& tile_strides, Index box_stride, Index* offsets) const;
+  // Lists the tiles of a stack, given the distances between tiles and where each box starts.
+  Index list_tiles(const Stack&, const Coord& tile_strides, Index* offsets, const std::function<Index(Index)>& box_start) const;
 
   Index most_tiles, tile_stride, point_stride;
 

@@ -191,20 +191,21 @@ typename WinogradInput<T>::Work WinogradInput<T>::allocate(Scratch& scratch) con
 }
 
 template <class T>
-Index WinogradInput<T>::list_tiles(const Stack& stack, const Coord& tile_strides, Index box_stride, Index* offsets) const {
+Index WinogradInput<T>::list_tiles(const Stack& stack, const Coord& tile_strides, Index* offsets,
+                                   const std::function<Index(Index)>& box_start) const {
   const int rank = stage_->frame.rank;
   Index tiles = 0;
   for (Index b = 0; b < stack.size; ++b) {
     Coord counts;
     for (int a = 0; a < rank; ++a) counts[a] = ceil_div(stack.steps[b][a], outputs_[a]);
-    tiles += list_offsets(rank, counts, tile_strides, b * box_stride, offsets + tiles);
+    tiles += list_offsets(rank, counts, tile_strides, box_start(b), offsets + tiles);
   }
   return tiles;
 }
 
 template <class T>
 void WinogradInput<T>::run(const T* source, const Stack& stack, Span slots, Work& work) const {
-  work.tiles = list_tiles(stack, tile_steps_, stage_->frame.volume() * kLanes<T>, work.cells);
+  work.tiles = list_tiles(stack, tile_steps_, work.cells, [&](Index box) { return box * stage_->frame.volume() * kLanes<T>; });
   const Index batch = even_piece(slots.size(), chain_.kMaxItems);
   for (Index first = 0; first < slots.size(); first += batch) {
     const Index items = std::min(batch, slots.size() - first);

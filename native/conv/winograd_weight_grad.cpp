@@ -51,7 +51,7 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
     for (const Index channels : {128, 64}) {
       inputs_ = even_piece(x_slots_, std::max<Index>(1, channels * 4 / kVectorBytes / parts_));
       columns_ = std::min(dy_.slots.per_unit(), round_up(even_piece(dy_.slots.per_unit(), channels * 4 / kVectorBytes), kTileColumns));
-      this->chunks = count_chunks(tiles, std::max(96.0, tiles * blocks() * 40000 / design.cycles), blocks());
+      this->chunks = count_chunks(tiles, std::max(64.0, tiles * blocks() * 40000 / design.cycles), blocks());
       if (this->chunks * blocks() >= 4) break;
     }
     const Index tile_bytes = points_ * (parts_ * inputs_ + columns_) * kVectorBytes;
@@ -93,7 +93,7 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
     for (Index s = stacks.begin; s < stacks.end; ++s) {
       stack.locate(tiling_, piece(s, stack_, tiling_.boxes));
       input_.run(x, stack, {group * x_slots_ + inputs.begin, group * x_slots_ + inputs.end}, work);
-      input_.list_tiles(stack, tile_steps_, dy_.frame.volume() * V, cells);
+      input_.list_tiles(stack, tile_steps_, cells, [&](Index box) { return box * dy_.frame.volume() * V; });
       for (Index first = 0; first < columns.size(); first += batch) {
         const Index items = std::min(batch, columns.size() - first);
         dy_.load(dy, stack.target_places(), {first_slot + first, first_slot + first + items}, staged, dy_slot_, 0);

@@ -84,7 +84,7 @@ struct Maximum {
 
   Maximum() = default;
   SW_INLINE explicit Maximum(Vec<T> first) : value(first), nan(first != first) {}
-  SW_INLINE void add(Vec<T> next) { keep_in_register(next), nan |= next != next, value = next > value ? next : value; }
+  SW_INLINE void add(Vec<T> next) { next = in_register(next), nan |= next != next, value = next > value ? next : value; }
   SW_INLINE Vec<T> result() const { return Vec<T>(Mask<T>(value) | nan); }
 };
 

@@ -90,6 +90,8 @@ struct Layout {
         planar(!channels_last || channels == 1) {
     if (volume(rank, size) == 1 && channels > 1) planar = false, stride.fill(channels);
   }
+
+  Index offset(Index image, const Coord& cell) const { return image * image_stride + dot(rank, cell, stride); }
 };
 
 }  // namespace stridewise

@@ -27,7 +27,7 @@ __attribute__((noinline)) void run_tiles(const Product<T>& p, Index row, Index t
       const Index offset = *k;
       SW_EACH(r, Rows) {
         Vec<T> input = VectorA ? load(a[r] + offset) : splat(a[r][offset]);
-        if (VectorA && Columns > 1) keep_in_register(input);
+        if (VectorA && Columns > 1) input = in_register(input);
         SW_EACH(j, Columns) sum[r][j] += input * weights[j];
       }
     }

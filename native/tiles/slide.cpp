@@ -25,11 +25,10 @@ __attribute__((noinline)) void slide_blocks(const Product<T>& p, const Slide& s,
       for (Index k = 0; k < depth; ++k) {
         const T *const inputs = a + a_depth[k], *const run = b + b_runs[k];
         Vec<T> weights[Taps];
-        SW_EACH(t, Taps) weights[t] = load(run + t * V), keep_in_register(weights[t]);
+        SW_EACH(t, Taps) weights[t] = in_register(load(run + t * V));
         SW_EACH(cell, (Width - 1) * Stride + Taps) {
           if (cell % Stride >= Taps) continue;
-          Vec<T> input = load(inputs + cell * V);
-          keep_in_register(input);
+          const Vec<T> input = in_register(load(inputs + cell * V));
           SW_EACH(t, Taps) {
             const int start = cell - t;
             if (start >= 0 && start % Stride == 0 && start / Stride < Width) sum[start / Stride] += input * weights[t];

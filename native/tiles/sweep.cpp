@@ -35,6 +35,11 @@ Coord box_reaches(const Sweep& sweep) {
 
 Index SweepAxis::cell_step() const { return std::gcd(stride * interleave, gap); }
 
+bool SweepAxis::has_adjacent_taps() const {
+  return std::all_of(phases.begin(), phases.end(),
+                     [&](const auto& taps) { return taps.size() < 2 || taps[1].offset - taps[0].offset == cell_step(); });
+}
+
 void SweepAxis::remove_dilation() {
   if (pitch == 1 && gap > 1) interleave = gap / std::gcd(stride, gap);
 }

@@ -31,6 +31,7 @@ struct SweepAxis {
   Index box_offset(const Tap& tap) const { return (tap.offset - low) / cell_step(); }
   Index box_reach() const { return (high - low) / cell_step() + 1; }
   Index steps_in_class() const { return ceil_div(steps, interleave); }
+  bool has_adjacent_taps() const;
   void remove_dilation();
 };
 

@@ -8,7 +8,7 @@ from stridewise.core.settings import override
 
 import reference
 
-DIRECT = ["direct-channels", "direct-groups", "direct-boxes"]
+DIRECT = ["direct-channels", "direct-groups", "direct-boxes", "depthwise"]
 WINOGRAD = ["winograd-4", "winograd-6", "winograd-8"]
 POOLING = ["walked", "tiled-groups", "tiled-boxes", "rows"]
 CASES = 60
@@ -36,6 +36,8 @@ def draw_conv(rng):
         size, kernel, window = draw_window(rng, 20)
         groups = int(rng.choice([1, 1, 1, 2, 3, 8, 17, 32]))
         inputs, outputs = rng.choice([1, 2, 3, 8, 13, 16, 24, 37, 72] if groups < 4 else [1, 1, 1, 2, 2, 3, 8], 2)
+        if rng.random() < 0.2:
+            groups, inputs, outputs = int(rng.choice([16, 19, 54, 530])), 1, 1
         x, w = image_shape(rng.integers(1, 4), groups * inputs, size, window), (groups * outputs, inputs, *kernel)
         if np.prod(x) * np.prod(kernel) * (outputs + 8) < 1e7:
             return x, w, size, window | {"groups": groups}

@@ -121,7 +121,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 def maximum(*sizes: Size) -> Size:
     candidates: list[Size] = []
-    for size in (operand for size in sizes for operand in _max_operands(size)):
+    for size in (operand for given in sizes for operand in _max_operands(given)):
         # Two sizes a constant apart can be ordered without knowing either.
         for position, rival in enumerate(candidates):
             if isinstance(gap := size - rival, int):
