@@ -68,3 +68,10 @@ def test_unshifted_half_pixels_fall_half_a_cell_later():
 def test_bad_attributes_are_refused(op, message):
     with pytest.raises(ValueError, match=message):
         op(X)
+
+
+def test_a_region_crops_and_gives_zero_outside():
+    op = Resample((0,), (4,), "linear", region=((0.25, 1.375),))
+    assert op(np.arange(5.0)).tolist() == [1, 2.5, 4, 0]
+    assert Resample((0,), (1,), "linear", region=((0.25, 0.5),))(np.arange(5.0)).tolist() == [1.5]
+    assert check_gradients(op, X[0, 0], order=2).kinks == 0

@@ -49,6 +49,11 @@ class Blend(NamedTuple):
         return adjoint
 
 
+def across(first: float, last: float, outputs: int, size: int) -> Floats:
+    """Evenly spaced places between two shares of an axis of `size` cells. A single one lies midway."""
+    return (np.linspace(first, last, outputs) if outputs > 1 else np.array([(first + last) / 2])) * (size - 1)
+
+
 def nearest(at: Floats, size: int, rounding: str) -> Blend:
     cells = np.clip(ROUNDINGS[rounding](at), 0, size - 1).astype(np.intp)[:, None]
     return Blend(cells, np.ones(cells.shape))

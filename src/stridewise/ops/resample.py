@@ -30,6 +30,8 @@ class Resample(Op):
     `scale`, one per axis, places the outputs where it is not just the ratio of the sizes. `coordinates`
     and `rounding` name the conventions of `interpolation`. `antialias` widens the filter on an axis that
     shrinks. With `exclude_outside`, taps past an end are dropped, where otherwise they read the end cell.
+    `region` gives, per axis, where the first and the last output lie, as shares of the way from the first cell
+    to the last. It overrides `coordinates`, and an output that falls outside the input is 0.
     """
 
     axes: tuple[int, ...]
@@ -41,6 +43,7 @@ class Resample(Op):
     cubic_coefficient: float = -0.75
     exclude_outside: bool = False
     antialias: bool = False
+    region: tuple[tuple[float, float], ...] | None = None
 
     is_adjoint: ClassVar[bool] = False
 
@@ -89,12 +92,19 @@ class Resample(Op):
 
     def _blend(self, position: int, cells: int, outputs: int) -> Blend:
         width = outputs if self.scale is None else cells * self.scale[position]
-        at = interpolation.COORDINATES[self.coordinates](np.arange(outputs, dtype=np.float64), cells, width)
+        if self.region is None:
+            at = interpolation.COORDINATES[self.coordinates](np.arange(outputs, dtype=np.float64), cells, width)
+        else:
+            at = interpolation.across(*self.region[position], outputs, cells)
         if self.mode == "nearest":
-            return interpolation.nearest(at, cells, self.rounding)
-        cubic = self.cubic_coefficient if self.mode == "cubic" else None
-        stretch = max(cells / width, 1) if self.antialias else 1
-        return interpolation.filtered(at, cells, cubic, stretch, self.exclude_outside)
+            blend = interpolation.nearest(at, cells, self.rounding)
+        else:
+            cubic = self.cubic_coefficient if self.mode == "cubic" else None
+            stretch = max(cells / width, 1) if self.antialias else 1
+            blend = interpolation.filtered(at, cells, cubic, stretch, self.exclude_outside)
+        if self.region is not None:
+            blend.weights[(at < 0) | (at > cells - 1)] = 0
+        return blend
 
 
 @register("resample_grad")

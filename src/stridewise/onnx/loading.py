@@ -1,0 +1,137 @@
+"""`load`: an ONNX model as a graph."""
+
+import os
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import onnx
+
+from stridewise.core.backend import Array
+from stridewise.core.dtypes import is_float
+from stridewise.graph.base import BaseGraph
+from stridewise.graph.files import FilePath
+from stridewise.graph.names import listing
+from stridewise.graph.nodes import GraphNode
+from stridewise.onnx.model import OLDEST_OPSET, Model, parse, read_file
+from stridewise.onnx.operators.registry import translation_for
+from stridewise.onnx.roles import Roles
+from stridewise.onnx.translation import Translator
+from stridewise.train.graph import Graph
+
+Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
+
+# What exporters call a size for which they have no name.
+_NO_NAMES = ("?", "*", "-1", "none", "null", "unk", "unknown", "dynamic")
+
+
+class Origin(NamedTuple):
+    """What a graph does not hold, but `save` puts back."""
+
+    inputs: tuple[str, ...]
+    metadata: dict[str, str]
+
+
+ORIGINS: weakref.WeakKeyDictionary[BaseGraph, Origin] = weakref.WeakKeyDictionary()
+
+
+def load(path: FilePath | onnx.ModelProto, *, shapes: Shapes | None = None) -> Graph:
+    """The graph of an ONNX file or of a model in memory, under the model's own names. Its weights are variables.
+
+    `shapes` replaces the declared shapes of some inputs, written as for `Graph.placeholder`.
+    """
+    source = "the model" if isinstance(path, onnx.ModelProto) else os.fspath(path)
+    try:
+        if isinstance(path, onnx.ModelProto):
+            return build(parse(path, None), shapes or {}, {})
+        # Hugging Face's cache links each file into another folder, so the link's own folder is the model's.
+        return build(parse(read_file(path), os.path.dirname(os.path.abspath(path))), shapes or {}, {})
+    except ValueError as error:
+        raise ValueError(f"cannot load {source}: {error}") from error.__cause__
+
+
+def build(model: Model, shapes: Shapes, given: Mapping[str, Array]) -> Graph:
+    """The graph of a model, in which the `given` inputs are constants."""
+    roles = Roles(model, given)
+    check_supported(model, roles)
+    if strangers := set(shapes).difference(model.inputs):
+        raise ValueError(f"shapes names {listing(sorted(strangers))}, but the inputs are {listing(model.inputs)}")
+    graph = Graph()
+    for name, shape in {**_declared_shapes(model), **shapes}.items():
+        if name not in given:
+            if shape is None:
+                raise ValueError(f"the input {name!r} has no declared rank; pass shapes={{{name!r}: (None, ...)}}")
+            graph.placeholder(name, shape, model.inputs[name].dtype)
+    translator = Translator(graph, model.opset, roles, given)
+    translator.translate(model.body)
+    graph.outputs = [translator.node(name) for name in model.body.outputs]
+    _drop_unread_constants(graph)
+    ORIGINS[graph] = Origin(tuple(graph.placeholders), model.metadata)
+    return graph
+
+
+def check_supported(model: Model, roles: Roles) -> None:
+    """Refuse a model for all that it lacks at once."""
+    steps = list(model.body.walk())
+    lacking = Counter(
+        step.operator
+        for step in steps
+        if not (
+            roles.fed.isdisjoint(step.inputs) if step.operator == "If" else translation_for(step.operator, model.opset)
+        )
+    )
+    if lacking:
+        names = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in sorted(lacking.items()))
+        raise ValueError(f"it uses operators that are not supported: {names}")
+    if model.opset < OLDEST_OPSET and not all(_is_unchanged(step.operator, model.opset) for step in steps):
+        raise ValueError(
+            f"its opset is {model.opset}, and the oldest supported is {OLDEST_OPSET}; "
+            "raise it with onnx.version_converter.convert_version"
+        )
+    if deciding := [name for name in model.inputs if name in roles.fixed and name in roles.fed]:
+        raise ValueError(
+            f"the values of the input {listing(deciding)} decide shapes inside it, which a graph must know from its "
+            "inputs' shapes alone; stridewise.onnx.Backend runs such a model"
+        )
+
+
+def _is_unchanged(operator: str, opset: int) -> bool:
+    """Whether an operator of an older opset already had the meaning that it has in the oldest supported one."""
+    return onnx.defs.has(operator, opset) and onnx.defs.get_schema(operator, OLDEST_OPSET).since_version <= opset
+
+
+def _declared_shapes(model: Model) -> dict[str, Sequence[int | str | None] | None]:
+    """The inputs' shapes, with a name of its own for each unknown size that might differ from the others.
+
+    Exporters reuse one name for unrelated axes, and ONNX Runtime does not hold them to it. So inputs share a
+    name only for the batch, or where both hold integers, as tokens and their mask do.
+    """
+    first_use: dict[str, tuple[int, bool]] = {}
+
+    def size(declared: int | str | None, axis: int, has_floats: bool) -> int | str | None:
+        if not isinstance(declared, str):
+            return declared
+        if declared.lower() in _NO_NAMES:
+            return None
+        use = (axis, has_floats and axis > 0)
+        if declared not in first_use:
+            first_use[declared] = use
+            return declared
+        return declared if use == first_use[declared] == (axis, False) and declared not in reused else None
+
+    named = [[n for n in shape or () if isinstance(n, str)] for shape, _ in model.inputs.values()]
+    reused = {name for names in named for name in names if names.count(name) > 1}
+    return {
+        name: shape and [size(declared, axis, is_float(dtype)) for axis, declared in enumerate(shape)]
+        for name, (shape, dtype) in model.inputs.items()
+    }
+
+
+def _drop_unread_constants(graph: BaseGraph) -> None:
+    """Some settings turn into attributes of ops, after which assigning to their nodes would do nothing."""
+    read: set[GraphNode] = {*graph.outputs, *(node for call in graph.calls for node in call.inputs)}
+    unread = {node.call for node in graph.constants.values() if node not in read}
+    for call in unread:
+        graph.names.remove(call.results[0])
+    graph.calls[:] = [call for call in graph.calls if call not in unread]

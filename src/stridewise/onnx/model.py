@@ -1,0 +1,226 @@
+"""An ONNX file as plain Python: arrays, and steps in an order in which they can run."""
+
+from __future__ import annotations
+
+import graphlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from stridewise.core.backend import Array
+from stridewise.core.dtypes import DType, is_supported
+from stridewise.graph.files import FilePath
+from stridewise.graph.names import listing
+
+OLDEST_OPSET = 9
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+_LFS_POINTER = b"version https://git-lfs"
+_CONSTANT_DTYPES = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
+
+
+class Step(NamedTuple):
+    """One node of the file. An optional input or output that is left out has the name ""."""
+
+    operator: str  # With its domain in front, unless that is the standard one.
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [value for value in self.attributes.values() if isinstance(value, Body)]
+
+    def __str__(self) -> str:
+        return f"{self.operator} node {self.name!r}"
+
+
+class Body(NamedTuple):
+    """The main graph, or a branch inside it."""
+
+    arrays: dict[str, Array]  # Initialisers and Constant nodes alike.
+    steps: list[Step]
+    outputs: tuple[str, ...]
+    captured: set[str]  # What it reads and does not define.
+
+    def walk(self) -> Iterator[Step]:
+        """Every step, each after those of its own bodies."""
+        for step in self.steps:
+            for body in step.bodies:
+                yield from body.walk()
+            yield step
+
+
+class Input(NamedTuple):
+    shape: tuple[int | str | None, ...] | None  # None if not even the rank is declared.
+    dtype: DType
+
+
+class Model(NamedTuple):
+    opset: int
+    inputs: dict[str, Input]
+    body: Body
+    metadata: dict[str, str]
+
+
+def read_file(path: FilePath) -> onnx.ModelProto:
+    """The file's contents, without its external data."""
+    with open(path, "rb") as file:
+        data = file.read()
+    if data.startswith(_LFS_POINTER):
+        raise ValueError("it is a Git LFS pointer, not the model itself; fetch that with `git lfs pull`")
+    try:
+        return onnx.load_model_from_string(data)
+    except DecodeError:
+        raise ValueError("it is damaged, truncated or not an ONNX file; copy or download it again") from None
+
+
+def parse(proto: onnx.ModelProto, folder: str | None) -> Model:
+    """Nothing in the result refers to `proto`, so that its copy of the weights can be freed."""
+    opsets = [entry.version for entry in proto.opset_import if entry.domain in STANDARD_DOMAINS]
+    if not proto.graph.output or not proto.opset_import:
+        raise ValueError("it is empty, damaged or not an ONNX model, for it has no graph outputs or no opset")
+    newest = onnx.defs.onnx_opset_version()
+    opset = max(opsets, default=newest)
+    if opset > newest:
+        raise ValueError(f"its opset is {opset}, and the onnx package knows up to {newest}; upgrade onnx")
+    if proto.functions:
+        from onnx import inliner
+
+        try:
+            proto = inliner.inline_local_functions(proto)
+        except (RuntimeError, onnx.checker.ValidationError) as error:
+            raise ValueError(f"its local functions cannot be inlined: {error}") from None
+    body = _body(proto.graph, folder)
+    if body.captured:
+        raise ValueError(f"it is damaged, for nothing defines {listing(sorted(body.captured))}")
+    inputs = {entry.name: _input(entry) for entry in proto.graph.input if entry.name not in body.arrays}
+    return Model(opset, inputs, body, {entry.key: entry.value for entry in proto.metadata_props})
+
+
+def dtype_of(code: int) -> DType:
+    """NumPy's type for one of ONNX's."""
+    if code not in onnx.helper.get_all_tensor_dtypes():
+        raise ValueError(f"ONNX has no element type number {code}")
+    dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    if not is_supported(dtype):
+        raise ValueError(f"the element type {onnx.TensorProto.DataType.Name(code)} is not supported")
+    return dtype
+
+
+def _input(entry: onnx.ValueInfoProto) -> Input:
+    if not entry.type.HasField("tensor_type"):
+        raise ValueError(f"the input {entry.name!r} is a {entry.type.WhichOneof('value')}, but must be a tensor")
+    tensor = entry.type.tensor_type
+    shape = tuple(
+        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param or None
+        for axis in tensor.shape.dim
+    )
+    try:
+        return Input(shape if tensor.HasField("shape") else None, dtype_of(tensor.elem_type))
+    except ValueError as error:
+        raise ValueError(f"the input {entry.name!r}: {error}") from None
+
+
+def _body(graph: onnx.GraphProto, folder: str | None) -> Body:
+    arrays = {tensor.name: _array(tensor, folder) for tensor in graph.initializer}
+    arrays |= {tensor.values.name: _dense(tensor, folder) for tensor in graph.sparse_initializer}
+    defined = {*arrays, *(entry.name for entry in graph.input)}
+    steps = []
+    for node in graph.node:
+        step = _step(node, folder)
+        for name in filter(None, step.outputs):
+            if name in defined:
+                raise ValueError(f"it is damaged, for it defines {name!r} twice")
+            defined.add(name)
+        if step.operator == "Constant":
+            arrays[step.outputs[0]] = _constant(step)
+        else:
+            steps.append(step)
+    outputs = tuple(entry.name for entry in graph.output)
+    return Body(arrays, _in_order(steps), outputs, {*outputs}.union(*map(_reads, steps)) - defined)
+
+
+def _step(node: onnx.NodeProto, folder: str | None) -> Step:
+    operator = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+    outputs = tuple(node.output)
+    if not any(outputs):
+        raise ValueError(f"it is damaged, for its {operator} node {node.name!r} has no output")
+    attributes = {entry.name: _attribute(onnx.helper.get_attribute_value(entry), folder) for entry in node.attribute}
+    return Step(operator, node.name or outputs[0], tuple(node.input), outputs, attributes)
+
+
+def _attribute(value: Any, folder: str | None) -> Any:
+    match value:
+        case bytes():
+            return value.decode(errors="replace")
+        case onnx.TensorProto():
+            return _array(value, folder)
+        case onnx.SparseTensorProto():
+            return _dense(value, folder)
+        case onnx.GraphProto():
+            return _body(value, folder)
+    return value
+
+
+def _constant(step: Step) -> Array:
+    match list(step.attributes.items()):
+        case [("value" | "sparse_value", np.ndarray() as array)]:
+            return array
+        case [(kind, numbers)] if kind in _CONSTANT_DTYPES:
+            return np.array(numbers, _CONSTANT_DTYPES[kind])
+    raise ValueError(f"{step} must hold one value made of numbers, but has {listing(step.attributes)}")
+
+
+def _array(tensor: onnx.TensorProto, folder: str | None) -> Array:
+    try:
+        dtype_of(tensor.data_type)
+    except ValueError as error:
+        raise ValueError(f"the tensor {tensor.name!r}: {error}") from None
+    if not onnx.external_data_helper.uses_external_data(tensor):
+        try:
+            return onnx.numpy_helper.to_array(tensor)
+        except ValueError as error:
+            raise ValueError(f"the tensor {tensor.name!r} is damaged: {error}") from None
+    location = onnx.external_data_helper.ExternalDataInfo(tensor).location
+    where = f"the tensor {tensor.name!r} lies in the external data file {location!r}"
+    if folder is None:
+        raise ValueError(f"{where}; pass the model's path, or read it with onnx.load")
+    try:
+        return onnx.numpy_helper.to_array(tensor, folder)
+    except (ValueError, OSError, onnx.checker.ValidationError) as error:
+        if not os.path.lexists(os.path.join(folder, location)):
+            raise FileNotFoundError(f"{where}, which is missing from {folder}; put it beside the model") from None
+        raise ValueError(f"{where}, which is damaged, a Git LFS pointer, or not safe to read: {error}") from None
+
+
+def _dense(tensor: onnx.SparseTensorProto, folder: str | None) -> Array:
+    values, indices = _array(tensor.values, folder), _array(tensor.indices, folder)
+    array = np.zeros(tuple(tensor.dims), values.dtype)
+    try:
+        array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, array.shape)] = values
+    except IndexError as error:
+        raise ValueError(f"the sparse tensor {tensor.values.name!r} is damaged: {error}") from None
+    return array
+
+
+def _reads(step: Step) -> set[str]:
+    return {*step.inputs}.union(*(body.captured for body in step.bodies)) - {""}
+
+
+def _in_order(steps: Sequence[Step]) -> list[Step]:
+    """ONNX asks for sorted nodes, but edited models often are not, and ONNX Runtime takes them."""
+    makers = {name: number for number, step in enumerate(steps) for name in step.outputs}
+    needs = {number: {makers[name] for name in _reads(step) if name in makers} for number, step in enumerate(steps)}
+    if all(earlier < number for number, sources in needs.items() for earlier in sources):
+        return list(steps)
+    try:
+        return [steps[number] for number in graphlib.TopologicalSorter(needs).static_order()]
+    except graphlib.CycleError as error:
+        names = [steps[number].name for number in error.args[1][1:]]
+        raise ValueError(f"its graph is cyclic: there is a cycle through the nodes {listing(names)}") from None

@@ -1,0 +1,212 @@
+"""Elementwise operators, casts and matrix products."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from stridewise.core import arguments
+from stridewise.core.dtypes import FLOAT64, is_float
+from stridewise.core.node import Value
+from stridewise.onnx.model import dtype_of
+from stridewise.onnx.operators.registry import Site, operator
+from stridewise.ops import activations
+from stridewise.ops.casts import cast, narrowed, widened
+from stridewise.ops.elementwise import clip, elementwise, where
+from stridewise.ops.matmul import MatMul, matmul
+from stridewise.ops.reshape import reshape, squeeze, with_ndim
+from stridewise.ops.scalar_functions import FUNCTIONS
+
+# The operators that are one elementwise primitive. Saving reads this table backwards.
+PRIMITIVES = {
+    **{name: name.lower() for name in ("Add", "Sqrt", "Exp", "Log", "Erf", "Sigmoid", "Relu", "Sign", "Floor", "Ceil")},
+    **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Equal", "Less", "Greater")},
+    **{f"A{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor", "Not")},
+    **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor")},
+    "BitwiseNot": "invert",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Neg": "negative",
+    "Abs": "absolute",
+    "Round": "rint",
+    "IsNaN": "isnan",
+    "LessOrEqual": "less_equal",
+    "GreaterOrEqual": "greater_equal",
+    "Where": "where",
+}
+
+
+def _declare_primitive(name: str, function: str) -> None:
+    domain, rules, _ = FUNCTIONS[function]
+
+    @operator(name, operands="data" if any(rules) else "flat")
+    def translate(site: Site, *operands: Value) -> Value:
+        result = elementwise(function, *operands)
+        return cast(result, operands[0].dtype) if domain == "float" else result
+
+
+for _name, _function in PRIMITIVES.items():
+    _declare_primitive(_name, _function)
+
+
+@operator("Sum")
+def _sum(site: Site, *operands: Value) -> Value:
+    return functools.reduce(np.add, operands)
+
+
+@operator("Mean")
+def _mean(site: Site, *operands: Value) -> Value:
+    return elementwise("divide", _sum(site, *operands), len(operands))
+
+
+@operator("Max")
+def _max(site: Site, *operands: Value) -> Value:
+    return functools.reduce(np.maximum, operands)
+
+
+@operator("Min")
+def _min(site: Site, *operands: Value) -> Value:
+    return functools.reduce(np.minimum, operands)
+
+
+@operator("Div")
+def _div(site: Site, a: Value, b: Value) -> Value:
+    # Integers round towards zero.
+    return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b
+
+
+@operator("Mod", b="setting")
+def _mod(site: Site, a: Value, b: Value, *, fmod: int = 0) -> Value:
+    return elementwise("fmod" if fmod else "remainder", a, b)
+
+
+@operator("Reciprocal")
+def _reciprocal(site: Site, x: Value) -> Value:
+    return elementwise("divide", 1, x)
+
+
+@operator("Pow", exponent="setting")
+def _pow(site: Site, base: Value, exponent: Value) -> Value:
+    if not is_float(base.dtype):
+        return cast(cast(base, FLOAT64) ** exponent if is_float(exponent.dtype) else base**exponent, base.dtype)
+    known = site.constant(exponent)
+    if known is not None and known.size == 1 and known.ndim <= base.ndim and known.item() in (0.5, 2, 3):
+        return cast(base ** float(known.item()), base.dtype)  # A Python number selects the fast forms.
+    return base ** cast(exponent, base.dtype)
+
+
+@operator("IsInf", x="flat")
+def _is_inf(site: Site, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    return np.isinf(x) & where(x > 0, bool(detect_positive), bool(detect_negative))
+
+
+@operator("Clip", min="setting", max="setting")
+def _clip(site: Site, x: Value, min: Any = None, max: Any = None) -> Value:
+    bounds = (bound if bound is None or isinstance(bound, float) else reshape(bound, ()) for bound in (min, max))
+    return clip(x, *bounds)
+
+
+# `saturate` and `round_mode` concern only the 8-bit floats, which are refused.
+@operator("Cast")
+def _cast(site: Site, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return cast(x, dtype_of(to))
+
+
+@operator("CastLike", like="shape")
+def _cast_like(site: Site, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return cast(x, like.dtype)
+
+
+@operator("LeakyRelu")
+def _leaky_relu(site: Site, x: Value, *, alpha: float = 0.01) -> Value:
+    return where(x > 0, x, elementwise("multiply", x, alpha))
+
+
+@operator("PRelu", slope="weight")
+def _prelu(site: Site, x: Value, slope: Value) -> Value:
+    return where(x > 0, x, x * slope)
+
+
+@operator("ThresholdedRelu")
+def _thresholded_relu(site: Site, x: Value, *, alpha: float = 1.0) -> Value:
+    return where(x > alpha, x, 0)
+
+
+@operator("HardSigmoid")
+def _hard_sigmoid(site: Site, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return narrowed(clip(widened(x) * alpha + beta, 0, 1), x)
+
+
+@operator("HardSwish")
+def _hard_swish(site: Site, x: Value) -> Value:
+    return activations.hard_swish(x)
+
+
+@operator("Gelu")
+def _gelu(site: Site, x: Value, *, approximate: str = "none") -> Value:
+    form = arguments.choice("Gelu", "approximate", approximate, ("none", "tanh"))
+    return activations.gelu(x, approximate=form == "tanh")
+
+
+@operator("Swish")
+def _swish(site: Site, x: Value, *, alpha: float = 1.0) -> Value:
+    return activations.silu(x) if alpha == 1 else x * activations.sigmoid(elementwise("multiply", x, alpha))
+
+
+@operator("Softplus")
+def _softplus(site: Site, x: Value) -> Value:
+    return elementwise("logaddexp", x, 0)
+
+
+@operator("Softsign")
+def _softsign(site: Site, x: Value) -> Value:
+    return x / (1 + abs(x))
+
+
+@operator("Mish")
+def _mish(site: Site, x: Value) -> Value:
+    return x * np.tanh(_softplus(site, x))
+
+
+@operator("Elu")
+def _elu(site: Site, x: Value, *, alpha: float = 1.0) -> Value:
+    # The exponential never sees a positive value, whose overflow would make the gradient NaN.
+    positive = x > 0
+    return where(positive, x, elementwise("multiply", np.expm1(where(positive, 0, x)), alpha))
+
+
+@operator("Selu")
+def _selu(site: Site, x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Value:
+    return elementwise("multiply", _elu(site, x, alpha=alpha), gamma)
+
+
+@operator("Celu")
+def _celu(site: Site, x: Value, *, alpha: float = 1.0) -> Value:
+    positive = x > 0
+    return where(positive, x, narrowed(np.expm1(widened(where(positive, 0, x)) / alpha) * alpha, x))
+
+
+@operator("MatMul", a="weight", b="weight")
+def _matmul(site: Site, a: Value, b: Value) -> Value:
+    return matmul(a, b)
+
+
+@operator("Gemm", a="weight", b="weight", c="weight")
+def _gemm(
+    site: Site,
+    a: Value,
+    b: Value,
+    c: Value = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    y = MatMul(bool(transA) and a.ndim > 1, bool(transB))(with_ndim(a, 2), b)
+    y = squeeze(y, 0) if a.ndim == 1 else y
+    y = y if alpha == 1 else y * alpha
+    if c is not None and beta != 0:
+        y = y + (c if beta == 1 else c * beta)
+    return cast(y, a.dtype)

@@ -1,0 +1,132 @@
+"""Normalisation, softmax and dropout."""
+
+from typing import Any
+
+import numpy as np
+
+from stridewise.core.dims import product
+from stridewise.core.node import Value
+from stridewise.onnx.model import dtype_of
+from stridewise.onnx.operators.registry import Site, operator, single
+from stridewise.ops.activations import Softmax
+from stridewise.ops.casts import cast, narrowed, widened
+from stridewise.ops.dropout import DropoutMask
+from stridewise.ops.elementwise import where
+from stridewise.ops.general import BOOL, parse_axis
+from stridewise.ops.normalization import BatchNorm, BatchNormFixed, LayerNorm
+from stridewise.ops.reduce import mean
+from stridewise.ops.reshape import reshape
+from stridewise.ops.statistics import vector_norm
+
+
+@operator("BatchNormalization", scale="weight", bias="weight", center="setting", variance="setting")
+def _batch_norm(
+    site: Site,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    center: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Value:
+    # Before opset 14, asking for the statistics is what selects training.
+    if not training_mode and site.outputs == 1:
+        return cast(BatchNormFixed(epsilon)(x, scale, bias, center, variance), x.dtype)
+    y, *batch = BatchNorm(epsilon)(x, scale, bias)
+    pairs = zip((center, variance), batch, strict=True)
+    return cast(y, x.dtype), *(cast(old * momentum + new * (1 - momentum), old.dtype) for old, new in pairs)
+
+
+@operator("InstanceNormalization", scale="weight", bias="weight")
+def _instance_norm(site: Site, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    return _scaled_by_channel(LayerNorm(tuple(range(2, x.ndim)), epsilon)(x), scale, bias)
+
+
+@operator("GroupNormalization", scale="weight", bias="weight")
+def _group_norm(
+    site: Site, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    groups = LayerNorm((2,), epsilon)(reshape(x, (x.shape[0], num_groups, product(x.shape[1:]) // num_groups)))
+    if site.opset < 21:  # It had one scale per group.
+        return reshape(_scaled_by_channel(groups, scale, bias), x.shape)
+    return _scaled_by_channel(reshape(groups, x.shape), scale, bias)
+
+
+def _scaled_by_channel(x: Value, scale: Value, bias: Value) -> Value:
+    shape = (-1, *(1,) * (x.ndim - 2))
+    return x * reshape(scale, shape) + reshape(bias, shape)
+
+
+@operator("LayerNormalization", scale="weight", bias="weight")
+def _layer_norm(
+    site: Site,
+    x: Value,
+    scale: Value,
+    bias: Value = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    axes = _axes_from(axis, x)
+    y = LayerNorm(axes, epsilon)(x) * scale
+    y = y if bias is None else y + bias
+    if site.outputs == 1:
+        return y
+    center = mean(widened(x), axes, keepdims=True)
+    inverse = 1 / np.sqrt(mean(np.square(widened(x) - center), axes, keepdims=True) + epsilon)
+    return y, cast(center, dtype_of(stash_type)), cast(inverse, dtype_of(stash_type))
+
+
+@operator("RMSNormalization", scale="weight")
+def _rms_norm(
+    site: Site, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    wide = widened(x)
+    return narrowed(wide / np.sqrt(mean(np.square(wide), _axes_from(axis, x), keepdims=True) + epsilon), scale) * scale
+
+
+@operator("LpNormalization")
+def _lp_normalization(site: Site, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    norm = vector_norm(x, axis=axis, keepdims=True, ord=p)
+    return x / where(norm == 0, 1, norm)
+
+
+def _axes_from(axis: int, x: Value) -> tuple[int, ...]:
+    return tuple(range(parse_axis("axis", axis, x.ndim), x.ndim))
+
+
+def _declare_softmax(name: str, log: bool) -> None:
+    @operator(name, since=13)
+    def along_one_axis(site: Site, x: Value, *, axis: int = -1) -> Value:
+        return Softmax(parse_axis(name, axis, x.ndim), log)(x)
+
+    @operator(name)
+    def over_trailing_axes(site: Site, x: Value, *, axis: int = 1) -> Value:
+        first = parse_axis(name, axis, x.ndim)
+        return reshape(Softmax(first, log)(reshape(x, (*x.shape[:first], product(x.shape[first:])))), x.shape)
+
+
+_declare_softmax("Softmax", log=False)
+_declare_softmax("LogSoftmax", log=True)
+
+
+@operator("Dropout", ratio="fixed", training_mode="fixed")
+def _dropout(site: Site, x: Value, ratio: Any = None, training_mode: Any = None, *, seed: int = 0) -> Value:
+    rate = 0.5 if ratio is None else single(ratio)
+    if not single(training_mode) or rate == 0:
+        return x if site.outputs == 1 else (x, np.ones_like(x, BOOL if site.opset >= 10 else x.dtype))
+    if not 0 < rate < 1:
+        raise ValueError(f"ratio must be at least 0 and below 1, but is {rate}")
+    if site.graph is None:
+        kept = DropoutMask(rate)(x, np.asarray(seed))
+    else:
+        # Each run in training mode draws a new mask. The position tells apart nodes that have one seed.
+        position = len(site.graph.calls)
+        runs = site.graph.state(f"dropout_{position}/counter", np.int64(0))
+        kept = DropoutMask(rate)(x, np.array([seed, position]), runs)
+        site.graph.update(runs, runs + 1, after=kept)
+    return where(kept, narrowed(widened(x) / (1 - rate), x), 0), kept

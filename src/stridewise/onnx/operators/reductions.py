@@ -1,0 +1,83 @@
+"""Reductions over axes, and the running sum."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stridewise.core.dtypes import DType, is_float
+from stridewise.core.node import Value
+from stridewise.onnx.operators.registry import Ints, Site, operator, single
+from stridewise.ops.casts import cast
+from stridewise.ops.general import BOOL, parse_axes, parse_axis
+from stridewise.ops.reduce import ArgReduce, Cumsum, count, mean, reduce, sum_
+from stridewise.ops.slicing import flip
+from stridewise.ops.statistics import logsumexp, vector_norm
+
+Reduction = Callable[[Value, tuple[int, ...], bool], Value]
+
+
+def limits(dtype: DType) -> tuple[Any, Any]:
+    """The least and the greatest value of a type."""
+    if dtype == BOOL:
+        return False, True
+    return (-np.inf, np.inf) if is_float(dtype) else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+
+
+def _or_if_empty(reduction: Reduction, limit: int) -> Reduction:
+    """Over no elements, ONNX gives one of the type's `limits` where NumPy raises."""
+
+    def total(x: Value, axes: tuple[int, ...], keep: bool) -> Value:
+        if count(x, axes) == 0:
+            return np.full_like(sum_(x, axes, keepdims=keep), limits(x.dtype)[limit], x.dtype)
+        return reduction(x, axes, keep)
+
+    return total
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "ReduceSum": lambda x, axes, keep: sum_(x, axes, keepdims=keep),
+    "ReduceMean": lambda x, axes, keep: mean(x, axes, keepdims=keep),
+    "ReduceProd": lambda x, axes, keep: reduce("prod", x, axes, keep),
+    "ReduceMax": _or_if_empty(lambda x, axes, keep: reduce("max", x, axes, keep), 0),
+    "ReduceMin": _or_if_empty(lambda x, axes, keep: reduce("min", x, axes, keep), 1),
+    "ReduceL1": lambda x, axes, keep: sum_(abs(x), axes, keepdims=keep),
+    "ReduceL2": lambda x, axes, keep: vector_norm(x, axis=axes, keepdims=keep),
+    "ReduceSumSquare": lambda x, axes, keep: sum_(np.square(x), axes, keepdims=keep),
+    "ReduceLogSum": lambda x, axes, keep: np.log(sum_(x, axes, keepdims=keep)),
+    "ReduceLogSumExp": _or_if_empty(lambda x, axes, keep: logsumexp(x, axes, keepdims=keep), 0),
+}
+
+
+def _declare_reduction(name: str, reduction: Reduction) -> None:
+    @operator(name, axes="fixed")
+    def translate(
+        site: Site, x: Value, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Value:
+        if axes in (None, []):
+            axes = () if noop_with_empty_axes else None
+        return cast(reduction(x, parse_axes(name, axes, x.ndim), bool(keepdims)), x.dtype)
+
+
+def _declare_search(name: str) -> None:
+    @operator(name, x="flat")
+    def translate(site: Site, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+        search = ArgReduce(name.lower(), parse_axis(name, axis, x.ndim), bool(keepdims))
+        return -search(flip(x, axis)) + (x.shape[axis] - 1) if select_last_index else search(x)
+
+
+for _name, _reduction in _REDUCTIONS.items():
+    _declare_reduction(_name, _reduction)
+_declare_search("ArgMax")
+_declare_search("ArgMin")
+
+
+@operator("CumSum", axis="fixed")
+def _cumsum(site: Site, x: Value, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    axis = parse_axis("CumSum", single(axis), x.ndim)
+    terms = flip(x, axis) if reverse else x
+    if exclusive:
+        shifted = np.pad(terms, [(int(other == axis), 0) for other in range(x.ndim)])
+        terms = shifted[(slice(None),) * axis + (slice(-1),)]
+    sums = cast(Cumsum(axis)(terms), x.dtype)
+    return flip(sums, axis) if reverse else sums

@@ -1,0 +1,92 @@
+"""How an operator's translation is declared.
+
+A translation is a function of a `Site`, then the node's inputs by position and its attributes by keyword. So an
+argument that a later opset turned from an attribute into an input needs only one parameter. Since it is written in
+ops, one function both records on nodes and evaluates on arrays.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+from stridewise.core.backend import Array
+from stridewise.core.dims import Size
+from stridewise.core.node import Value
+from stridewise.graph.base import BaseGraph
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+Ints: TypeAlias = Sequence[int]
+Sizes: TypeAlias = Sequence[Size]
+
+# What an input is to its operator.
+#   data: anything that a gradient flows to
+#   weight: data that trains if it is stored, whatever it looks like
+#   setting: does not train, though the model may compute it
+#   fixed: decides a shape, so it must be known at load; the translation gets numbers, or lists of them
+#   flat: its values are read, but pass no gradient
+#   shape: only its shape is read
+Role: TypeAlias = Literal["data", "weight", "setting", "fixed", "flat", "shape"]
+
+
+class Site(NamedTuple):
+    """Where a translation is applied."""
+
+    opset: int
+    outputs: int  # How many results are read.
+    dtypes: tuple[Any, ...]  # Those of the inputs, for the fixed ones arrive without theirs.
+    graph: BaseGraph | None  # None while evaluating at load.
+
+    def lift(self, array: Array) -> Value:
+        """`array` in a form that ops can combine with unknown sizes."""
+        return array if self.graph is None else self.graph.lift(array)
+
+    def constant(self, value: Value) -> Array | None:
+        """The array behind an input, if it can never change."""
+        return value if self.graph is None else self.graph.constant_value(value)
+
+
+class Translation(NamedTuple):
+    function: Callable[..., Any]
+    since: int
+    signature: inspect.Signature
+    roles: tuple[Role, ...]  # The last one also stands for any further inputs.
+
+    def role(self, position: int) -> Role:
+        return self.roles[min(position, len(self.roles) - 1)]
+
+
+# The newest meaning of each operator comes first.
+TRANSLATIONS: dict[str, list[Translation]] = {}
+
+
+def operator(name: str, since: int = 1, **roles: Role) -> Callable[[Function], Function]:
+    """Declare what `name` means from opset `since` on. `roles` gives each input that is not data, by parameter."""
+
+    def declare(function: Function) -> Function:
+        signature = inspect.signature(function)
+        inputs = [entry.name for entry in signature.parameters.values() if entry.kind is not entry.KEYWORD_ONLY][1:]
+        versions = TRANSLATIONS.setdefault(name, [])
+        versions.append(Translation(function, since, signature, tuple(roles.get(key, "data") for key in inputs)))
+        versions.sort(key=lambda version: -version.since)
+        return function
+
+    return declare
+
+
+def translation_for(name: str, opset: int) -> Translation | None:
+    return next((version for version in TRANSLATIONS.get(name, ()) if version.since <= opset), None)
+
+
+def single(value: Any) -> Any:
+    """A fixed scalar, which exporters also write as a list of one."""
+    if not isinstance(value, list):
+        return value
+    if len(value) != 1:
+        raise ValueError(f"expected one number, but got {value}")
+    return single(value[0])
+
+
+def several(value: Any) -> list[Any]:
+    """A fixed list, which exporters also write as a scalar if it has one entry."""
+    return value if isinstance(value, list) else [value]

@@ -1,0 +1,123 @@
+"""Resize, and the Upsample that it replaced."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.core import arguments
+from stridewise.core.dims import Shape, Size, known
+from stridewise.core.dtypes import is_float
+from stridewise.core.node import Value
+from stridewise.onnx.operators.registry import Ints, Site, Sizes, operator
+from stridewise.onnx.symbolic import Ratio
+from stridewise.ops.casts import cast
+from stridewise.ops.general import parse_axes
+from stridewise.ops.resample import Resample
+
+# ONNX's names for the conventions of `Resample`. Saving reads these tables backwards.
+COORDINATES = {
+    "half_pixel": "half_pixel",
+    "half_pixel_symmetric": "half_pixel_symmetric",
+    "pytorch_half_pixel": "half_pixel_or_first",
+    "tf_half_pixel_for_nn": "half_pixel_unshifted",
+    "align_corners": "align_corners",
+    "tf_crop_and_resize": "align_corners",
+    "asymmetric": "asymmetric",
+}
+ROUNDINGS = {"round_prefer_floor": "half_down", "round_prefer_ceil": "half_up", "floor": "floor", "ceil": "ceil"}
+
+
+@operator("Resize", since=11, roi="fixed", scales="fixed", sizes="fixed")
+def _resize(
+    site: Site,
+    x: Value,
+    roi: Sequence[float] | None = None,
+    scales: Sequence[Any] | None = None,
+    sizes: Sizes | None = None,
+    *,
+    axes: Ints | None = None,
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    keep_aspect_ratio_policy: str = "stretch",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    antialias: int = 0,
+    extrapolation_value: float = 0.0,
+) -> Value:
+    chosen = parse_axes("Resize", axes, x.ndim)
+    lengths = tuple(x.shape[axis] for axis in chosen)
+    if bool(scales) == bool(sizes) or len(scales or sizes or ()) != len(chosen):
+        raise ValueError(f"needs either scales or sizes for {len(chosen)} axes, but got {scales} and {sizes}")
+    if scales:
+        size, factors = tuple(map(_scaled, lengths, scales)), list(scales)
+    else:
+        size, factors = _fitted(lengths, tuple(sizes or ()), keep_aspect_ratio_policy)
+    convention = arguments.choice("Resize", "the coordinate mode", coordinate_transformation_mode, list(COORDINATES))
+    regions = [(0.0, 1.0)] * len(chosen)
+    if cropping := convention == "tf_crop_and_resize":
+        if roi is None or len(roi) != 2 * len(chosen):
+            raise ValueError(f"tf_crop_and_resize needs a roi with two entries per axis, but got {roi}")
+        regions = list(zip(roi, roi[len(chosen) :], strict=False))
+
+    def changes(i: int) -> bool:
+        return size[i] != lengths[i] or factors[i] not in (1, None) or regions[i] != (0, 1)
+
+    changed = sorted(filter(changes, range(len(chosen))), key=chosen.__getitem__)
+    if not changed:
+        return x
+    # A scale places the outputs differently from the sizes only where it does not give a whole size.
+    scale = tuple(factors[i] for i in changed)
+    is_placed = all(isinstance(factor, float) for factor in scale) and not all(map(float.is_integer, scale))
+    y = Resample(
+        tuple(chosen[i] for i in changed),
+        tuple(size[i] for i in changed),
+        mode,
+        COORDINATES[convention],
+        ROUNDINGS[arguments.choice("Resize", "nearest_mode", nearest_mode, list(ROUNDINGS))],
+        scale if is_placed else None,
+        cubic_coeff_a,
+        bool(exclude_outside),
+        bool(antialias),
+        tuple(regions[i] for i in changed) if cropping else None,
+    )
+    result = y(x)
+    if cropping and extrapolation_value != 0:
+        result = np.where(y(np.ones_like(x)) == 0, extrapolation_value, result)
+    if not is_float(x.dtype) and mode == "cubic":
+        result = np.clip(np.rint(result), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    return cast(result, x.dtype)
+
+
+@operator("Resize", scales="fixed")
+@operator("Upsample", scales="fixed")
+def _upsample(site: Site, x: Value, scales: Sequence[Any], *, mode: str = "nearest") -> Value:
+    options: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
+    shrinking = [isinstance(scale, float) and scale < 1 for scale in scales]
+    if mode != "nearest" or not any(shrinking):
+        return _resize(site, x, None, scales, nearest_mode="floor", **options)
+    # These opsets leave the rounding open. ONNX Runtime rounds up on the axes that shrink.
+    for rounding, turn in (("ceil", True), ("floor", False)):
+        part = [scale if shrinks == turn else 1.0 for scale, shrinks in zip(scales, shrinking, strict=True)]
+        x = _resize(site, x, None, part, nearest_mode=rounding, **options)
+    return x
+
+
+def _scaled(length: Size, scale: float | Ratio) -> Size:
+    if isinstance(scale, float) and not 0 < scale < math.inf:
+        raise ValueError(f"each scale must be above 0, but one is {scale}")
+    if isinstance(length, int) and isinstance(scale, float):
+        return int(np.float32(length) * np.float32(scale))
+    return (Ratio(length) * Ratio.of(scale)).floor().top
+
+
+def _fitted(lengths: Shape, sizes: Shape, policy: str) -> tuple[Shape, list[Any]]:
+    """The output's sizes under an aspect ratio policy, and the scale of each axis if that sets one."""
+    policies = ("stretch", "not_larger", "not_smaller")
+    if arguments.choice("Resize", "keep_aspect_ratio_policy", policy, policies) == "stretch":
+        return sizes, [None] * len(sizes)
+    ratios = [goal / length for goal, length in zip(known(sizes), known(lengths), strict=True)]
+    scale = min(ratios) if policy == "not_larger" else max(ratios)
+    return tuple(int(scale * length + 0.5) for length in known(lengths)), [scale] * len(sizes)

@@ -1,0 +1,186 @@
+"""Operators that rearrange, cut, join and create arrays."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from stridewise.core import arguments
+from stridewise.core.backend import Array
+from stridewise.core.dims import Dim, Shape, Size, ceil_div, differ, maximum, product
+from stridewise.core.dtypes import FLOAT32, FLOAT64, INT64, is_float
+from stridewise.core.node import Value
+from stridewise.onnx.operators.registry import Ints, Site, Sizes, operator, several, single
+from stridewise.onnx.symbolic import Ratio, Symbolic
+from stridewise.ops.casts import cast
+from stridewise.ops.creation import Arange, range_size
+from stridewise.ops.general import broadcast_shapes, parse_axes, parse_axis
+from stridewise.ops.pad import pad
+from stridewise.ops.reshape import broadcast_to, expand_dims, reshape, squeeze, tile, transpose
+from stridewise.ops.slicing import concatenate, slice_axis, slice_spans, span
+
+# Exporters write "to the end" as this or any larger bound.
+_OPEN_END = 2**31 - 1
+
+
+@operator("Identity")
+def _identity(site: Site, x: Value) -> Value:
+    return x
+
+
+@operator("Shape", x="shape")
+def _shape(site: Site, x: Value, *, start: int = 0, end: int | None = None) -> Array | Symbolic:
+    return Symbolic.of_sizes(x.shape[start:end])
+
+
+@operator("Size", x="shape")
+def _size(site: Site, x: Value) -> Array | Symbolic:
+    return Symbolic.of_sizes(product(x.shape))
+
+
+@operator("Reshape", shape="fixed")
+def _reshape(site: Site, x: Value, shape: Sizes, *, allowzero: int = 0) -> Value:
+    return reshape(x, [x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(several(shape))])
+
+
+@operator("Flatten")
+def _flatten(site: Site, x: Value, *, axis: int = 1) -> Value:
+    cut = axis if axis == x.ndim else parse_axis("Flatten", axis, x.ndim)
+    return reshape(x, (product(x.shape[:cut]), product(x.shape[cut:])))
+
+
+@operator("Squeeze", axes="fixed")
+def _squeeze(site: Site, x: Value, axes: Ints | None = None) -> Value:
+    return squeeze(x, None if axes in (None, []) else tuple(several(axes)))
+
+
+@operator("Unsqueeze", axes="fixed")
+def _unsqueeze(site: Site, x: Value, axes: Ints) -> Value:
+    return expand_dims(x, axes)
+
+
+@operator("Transpose")
+def _transpose(site: Site, x: Value, *, perm: Ints | None = None) -> Value:
+    return transpose(x, perm)
+
+
+@operator("Expand", shape="fixed")
+def _expand(site: Site, x: Value, shape: Sizes) -> Value:
+    return broadcast_to(x, broadcast_shapes("Expand", x.shape, tuple(several(shape))))
+
+
+@operator("Tile", repeats="fixed")
+def _tile(site: Site, x: Value, repeats: Sizes) -> Value:
+    return tile(x, repeats)
+
+
+@operator("Concat")
+def _concat(site: Site, *parts: Value, axis: int) -> Value:
+    return concatenate(parts, axis)
+
+
+@operator("Split", split="fixed")
+def _split(site: Site, x: Value, split: Sizes | None = None, *, axis: int = 0, num_outputs: int = 0) -> Value:
+    axis = parse_axis("Split", axis, x.ndim)
+    if not split:
+        count = num_outputs or site.outputs
+        size = ceil_div(x.shape[axis], count)
+        split = [*[size] * (count - 1), x.shape[axis] - size * (count - 1)]
+    if differ(sum(split), x.shape[axis]):
+        raise ValueError(f"parts of sizes {split} do not add up to axis {axis} of shape {x.shape}")
+    cuts = zip(itertools.accumulate(split, initial=0), split, strict=False)
+    return tuple(slice_axis(x, axis, *cut) for cut in cuts)
+
+
+@operator("Slice", starts="fixed", ends="fixed", axes="fixed", steps="fixed")
+def _slice(
+    site: Site, x: Value, starts: Sizes, ends: Sizes, axes: Ints | None = None, steps: Ints | None = None
+) -> Value:
+    starts, ends = several(starts), several(ends)
+    chosen = parse_axes("Slice", range(len(starts)) if axes in (None, []) else axes, x.ndim)
+    spans = [(0, length, 1) for length in x.shape]
+    for axis, start, end, step in zip(chosen, starts, ends, several(steps or [1] * len(starts)), strict=True):
+        spans[axis] = _span(start, end, step, x.shape[axis])
+    return slice_spans(x, spans)
+
+
+def _span(start: Size, end: Size, step: int, length: Size) -> Any:
+    if step < 0 and isinstance(start, int) and start < 0:
+        start = maximum(start + length, 0)  # Where Python's slice would be empty, ONNX's starts at 0.
+    # Left as numbers, open ends would stay in every later size.
+    forwards = 1 if step > 0 else -1
+    first = None if isinstance(start, int) and start * forwards <= -_OPEN_END else start
+    last = None if isinstance(end, int) and end * forwards >= _OPEN_END else end
+    return span(slice(first, last, step), length)
+
+
+@operator("Pad", pads="fixed", value="setting", axes="fixed")
+def _pad(
+    site: Site, x: Value, pads: Sizes, value: Any = None, axes: Ints | None = None, *, mode: str = "constant"
+) -> Value:
+    chosen = parse_axes("Pad", axes, x.ndim)
+    if len(pads) != 2 * len(chosen):
+        raise ValueError(f"pads needs two entries for each of {len(chosen)} axes, but is {pads}")
+    given = dict(zip(chosen, zip(pads, pads[len(chosen) :], strict=False), strict=True))
+    pairs = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
+    widths = [(maximum(before, 0), maximum(after, 0)) for before, after in pairs]
+    if arguments.choice("Pad", "mode", mode, ("constant", "reflect", "edge", "wrap")) != "constant":
+        return pad(_crop(x, pairs), widths, mode)
+    if hasattr(value, "dtype"):
+        known = site.constant(value)
+        value = reshape(value, ()) if known is None else known.reshape(()) if known.size else None
+    return _crop(pad(x, widths, constant_values=value), pairs)
+
+
+def _crop(x: Value, pairs: list[tuple[Size, Size]]) -> Value:
+    """Cut off what negative padding removes."""
+    cuts = [(maximum(before, 0) - before, maximum(after, 0) - after) for before, after in pairs]
+    return slice_spans(x, [(front, n - front - back, 1) for n, (front, back) in zip(x.shape, cuts, strict=True)])
+
+
+@operator("DepthToSpace")
+def _depth_to_space(site: Site, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = x.shape
+    side, depth = blocksize, channels // blocksize**2
+    if _is_depth_last(mode):
+        blocks = transpose(reshape(x, (batch, side, side, depth, height, width)), (0, 3, 4, 1, 5, 2))
+    else:
+        blocks = transpose(reshape(x, (batch, depth, side, side, height, width)), (0, 1, 4, 2, 5, 3))
+    return reshape(blocks, (batch, depth, height * side, width * side))
+
+
+@operator("SpaceToDepth")
+def _space_to_depth(site: Site, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = x.shape
+    side, rows, columns = blocksize, height // blocksize, width // blocksize
+    blocks = reshape(x, (batch, channels, rows, side, columns, side))
+    order = (0, 3, 5, 1, 2, 4) if _is_depth_last(mode) else (0, 1, 3, 5, 2, 4)
+    return reshape(transpose(blocks, order), (batch, channels * side * side, rows, columns))
+
+
+def _is_depth_last(mode: str) -> bool:
+    return arguments.choice("blocks", "mode", mode, ("DCR", "CRD")) == "DCR"
+
+
+@operator("ConstantOfShape", shape="fixed")
+def _constant_of_shape(site: Site, shape: Shape, *, value: Array = None) -> Value:
+    return broadcast_to(site.lift(np.zeros((), FLOAT32) if value is None else value.reshape(())), shape)
+
+
+@operator("Range", start="fixed", limit="fixed", delta="fixed")
+def _range(site: Site, start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Value:
+    start, limit, delta = map(single, (start, limit, delta))
+    if isinstance(delta, Dim | Ratio) or delta == 0:
+        raise ValueError(f"delta must be a known number other than 0, but is {delta}")
+    dtype = site.dtypes[0]
+    if not is_float(dtype):
+        return Arange(start, range_size(start, limit, delta), delta)(site.lift(np.zeros((), dtype)))
+    if isinstance(start, Ratio):
+        raise ValueError("a range of floats cannot start at an unknown size")
+    if isinstance(limit, Ratio):
+        count = ((limit - Ratio.of(start)) / Ratio.of(delta)).ceil().top
+    else:
+        count = math.ceil((limit - start) / delta)
+    steps = Arange(0, maximum(count, 0))(site.lift(np.zeros((), INT64)))
+    return cast(cast(steps, FLOAT64 if dtype == FLOAT64 else FLOAT32) * delta + start, dtype)

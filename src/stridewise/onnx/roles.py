@@ -1,0 +1,62 @@
+"""What each value of a model is for, and so which stored floats are weights. The file does not say."""
+
+import math
+from collections.abc import Collection, Iterator
+
+from stridewise.core.backend import Array
+from stridewise.core.dtypes import is_float
+from stridewise.onnx.model import Model, Step
+from stridewise.onnx.operators.registry import Role, translation_for
+
+
+class Roles:
+    """Sets of the model's names."""
+
+    def __init__(self, model: Model, given: Collection[str] = ()) -> None:
+        """`given` are the inputs whose values are known at load."""
+        links = [(step, list(_inputs(step, model.opset))) for step in model.body.walk()]
+        self.fed = set(model.inputs).difference(given)  # These change with the values of the feeds.
+        for step, inputs in links:
+            if any(name in self.fed for name, role in inputs if role != "shape"):
+                self.fed.update(step.outputs)
+
+        self.data = set(model.body.outputs)  # A gradient can reach these.
+        self.weights: set[str] = set()  # These end up where an operator expects its weights.
+        self.settings: set[str] = set()  # These end up as settings or shapes.
+        self.fixed: set[str] = set()  # These must be known at load.
+        for step, inputs in reversed(links):
+            is_fed = not self.fed.isdisjoint(step.outputs)
+            for name, role in inputs:
+                if role in ("data", "weight") and (is_fed or not self.data.isdisjoint(step.outputs)):
+                    self.data.add(name)
+                if role == "weight" if is_fed else role == "data" and not self.weights.isdisjoint(step.outputs):
+                    self.weights.add(name)
+                if role in ("setting", "fixed") or (role != "shape" and not self.settings.isdisjoint(step.outputs)):
+                    self.settings.add(name)
+                if role == "fixed" or (role != "shape" and not self.fixed.isdisjoint(step.outputs)):
+                    self.fixed.add(name)
+
+    def trains(self, name: str, array: Array) -> bool:
+        if name not in self.data or not is_float(array.dtype) or array.size == 0:
+            return False
+        # One number is usually part of a formula, such as the 3 and the 6 of a hard swish.
+        return array.size > 1 or name in self.weights or (array.ndim > 0 and not _is_written(float(array.item())))
+
+
+def _inputs(step: Step, opset: int) -> Iterator[tuple[str, Role]]:
+    if step.operator == "If":
+        yield from ((name, "fixed") for name in step.inputs)
+        yield from ((name, "data") for body in step.bodies for name in body.outputs)
+        return
+    translation = translation_for(step.operator, opset)
+    for position, name in enumerate(step.inputs):
+        if name:
+            yield name, translation.role(position) if translation else "data"
+
+
+def _is_written(number: float) -> bool:
+    """Whether `number` looks chosen and not learnt: it has three digits, or is like 1/6, sqrt(2) or 1/sqrt(15)."""
+    if not 1e-30 < abs(number) < 1e30 or math.isclose(number, float(f"{number:.3g}"), rel_tol=1e-7):
+        return True
+    powers = (abs(number) ** power for power in (-1, 2, -2))
+    return any(power < 1025 and math.isclose(power, round(power), rel_tol=3e-7) for power in powers)

@@ -1,0 +1,155 @@
+"""From a model's steps to the nodes of a graph."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.core.backend import Array
+from stridewise.core.op import as_tuple
+from stridewise.core.spec import Spec
+from stridewise.graph.base import BaseGraph
+from stridewise.graph.cell import Cell
+from stridewise.graph.nodes import GraphNode, Kind
+from stridewise.onnx import symbolic
+from stridewise.onnx.model import Body, Step
+from stridewise.onnx.operators.registry import Role, Site, Translation, single, translation_for
+from stridewise.onnx.roles import Roles
+from stridewise.onnx.symbolic import NotSymbolic, Symbolic
+from stridewise.ops.reshape import Reshape
+
+
+class Translator:
+    """Evaluates what depends only on constants and sizes, and records the rest.
+
+    A name can be both `known` and `live`. Exporters merge equal arrays, so one may be a weight here and a running
+    variance there: the first use gets the variable, and the second the value that it has at load.
+    """
+
+    def __init__(self, graph: BaseGraph, opset: int, roles: Roles, given: Mapping[str, Array]) -> None:
+        self.graph, self.opset, self.roles = graph, opset, roles
+        self.known: dict[str, Array | Symbolic] = dict(given)
+        self.live: dict[str, GraphNode] = graph.placeholders
+        self._lifted: dict[str, GraphNode] = {}
+
+    def translate(self, body: Body) -> None:
+        for name, array in body.arrays.items():
+            self.known[name] = array
+            if self.roles.trains(name, array):
+                self.live[name] = self._leaf("variable", name, array)
+        for step in body.steps:
+            try:
+                with np.errstate(all="ignore"):
+                    self._branch(step) if step.operator == "If" else self._apply(step)
+            except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+                raise ValueError(f"{step}: {error}") from error
+
+    def node(self, name: str) -> GraphNode:
+        """The node for a name. What was evaluated at load joins the graph only now."""
+        return self.live[name] if name in self.live else self._frozen(name)
+
+    def _branch(self, step: Step) -> None:
+        (condition,) = step.inputs
+        if not isinstance(self.known.get(condition), np.ndarray):
+            raise ValueError("its condition depends on sizes that are unknown; fix them with shapes=")
+        body = step.attributes["then_branch" if single(self.known[condition].tolist()) else "else_branch"]
+        self.translate(body)
+        for inner, outer in zip(body.outputs, step.outputs, strict=True):
+            if inner != outer:
+                self._apply(Step("Identity", step.name, (inner,), (outer,), {}))
+
+    def _apply(self, step: Step) -> None:
+        translation = translation_for(step.operator, self.opset)
+        assert translation is not None  # The loader has refused such a model.
+        inputs = [(name, translation.role(position)) for position, name in enumerate(step.inputs)]
+        is_live = any(name in self.live for name, role in inputs if role in ("data", "weight", "flat"))
+        is_evaluable = all(name in self.known for name, role in inputs if name and role != "shape")
+        if is_evaluable and not (is_live and self.roles.settings.isdisjoint(step.outputs)):
+            try:
+                self.known.update(self._named(step, self._evaluate(step, translation, inputs)))
+            except NotSymbolic:
+                pass
+            else:
+                if not is_live or self.roles.data.isdisjoint(step.outputs):
+                    return
+        arguments = [self._recorded_argument(name, role) if name else None for name, role in inputs]
+        for name, result in self._named(step, self._call(step, translation, arguments, self.graph)):
+            node = self.graph.lift(result)
+            self.live[name] = self._give_name(node, name)
+
+    def _evaluate(self, step: Step, translation: Translation, inputs: Sequence[tuple[str, Role]]) -> Sequence[Any]:
+        arguments = [self._evaluated_argument(name, role) if name else None for name, role in inputs]
+        unknown = {role for name, role in inputs if role != "shape" and isinstance(self.known.get(name), Symbolic)}
+        if not unknown:
+            results = self._call(step, translation, arguments, None)
+            return [result if isinstance(result, Symbolic) else np.asarray(result) for result in results]
+        if "fixed" in unknown:
+            raise NotSymbolic
+        if step.operator in symbolic.MOVEMENTS:
+            moved = len(arguments) if step.operator == "Concat" else 1
+            if any(isinstance(argument, Symbolic) for argument in arguments[moved:]):
+                raise NotSymbolic
+            return symbolic.rearranged(
+                lambda *places: self._call(step, translation, [*places, *arguments[moved:]], None), arguments[:moved]
+            )
+        if step.operator not in symbolic.FORMULAS and step.operator not in symbolic.REDUCTIONS:
+            raise NotSymbolic
+        # A trial on ones checks the node, and gives the result's shape and type.
+        ones = [np.ones(value.shape, value.dtype) if isinstance(value, Symbolic) else value for value in arguments]
+        (trial,) = self._call(step, translation, ones, None)
+        if step.operator in symbolic.REDUCTIONS:
+            return [symbolic.reduced(step.operator, self.known[step.inputs[0]], trial.shape)]
+        operands = [self.known[name] for name, role in inputs if role != "shape"]
+        return [symbolic.calculated(step.operator, operands, step.attributes, trial.dtype)]
+
+    def _call(
+        self, step: Step, translation: Translation, arguments: Sequence[Any], graph: BaseGraph | None
+    ) -> tuple[Any, ...]:
+        outputs = max(position for position, name in enumerate(step.outputs) if name) + 1
+        dtypes = tuple(self._either(name).dtype if name else None for name in step.inputs)
+        try:
+            return as_tuple(
+                translation.function(Site(self.opset, outputs, dtypes, graph), *arguments, **step.attributes)
+            )
+        except TypeError:
+            # A wrong input count or an unknown attribute reads better without the function's name.
+            translation.signature.bind(None, *arguments, **step.attributes)
+            raise
+
+    def _named(self, step: Step, results: Sequence[Any]) -> list[tuple[str, Any]]:
+        if missing := [name for name in step.outputs[len(results) :] if name]:
+            raise ValueError(f"only {len(results)} of its outputs can be computed, and not {missing}")
+        return [(name, result) for name, result in zip(step.outputs, results, strict=False) if name]
+
+    def _either(self, name: str) -> Any:
+        return self.known[name] if name in self.known else self.live[name]
+
+    def _evaluated_argument(self, name: str, role: Role) -> Any:
+        return self.known[name].tolist() if role == "fixed" else self._either(name)
+
+    def _recorded_argument(self, name: str, role: Role) -> Any:
+        if role == "fixed" and name not in self.known:
+            raise ValueError(
+                f"its input {name!r} decides a shape, but cannot be worked out from sizes that are unknown; "
+                "fix them with shapes="
+            )
+        if role in ("fixed", "shape"):
+            return self._evaluated_argument(name, role)
+        return self._frozen(name) if role == "setting" and name in self.known else self.node(name)
+
+    def _frozen(self, name: str) -> GraphNode:
+        if name not in self._lifted:
+            value, is_free = self.known[name], name not in self.live
+            if isinstance(value, Symbolic):
+                node = value.record(self.graph)
+                self._lifted[name] = node.named(name) if is_free else node
+            else:
+                self._lifted[name] = self._leaf("constant", name if is_free else None, value)
+        return self._lifted[name]
+
+    def _leaf(self, kind: Kind, name: str | None, array: Array) -> GraphNode:
+        # The arrays are this load's own, so they need no copy.
+        return self.graph.add_leaf(kind, name, Spec(array.shape, array.dtype), Cell(array))
+
+    def _give_name(self, node: GraphNode, name: str) -> GraphNode:
+        return (Reshape(node.shape)(node) if node.is_named else node).named(name)
