@@ -73,22 +73,18 @@ class Direct final : public ConvMethod<T> {
   // [slot][phase][input][tap of the phase]
   void pack(const T* w, T* packed) const override {
     const Index slots = target_.slots.units() * target_.slots.per_unit();
-    const Index batch = std::max<Index>(1, 2048 / std::max<Index>(depth_, 1));
-    parallel_for(ceil_div(slots, batch), threads_for(3.0 * slots * depth_, threads_), [&](Index task) {
+    // Transposed weights are read across their rows, so a task takes a block of both slots and inputs.
+    const Index inputs = even_piece(job_.inputs, job_.transposed ? ceil_div(64, job_.taps) : job_.inputs);
+    const Index batch = even_piece(slots, 2048 / (inputs * job_.taps)), across = ceil_div(slots, batch);
+    parallel_for(across * ceil_div(job_.inputs, inputs), threads_for(3.0 * slots * depth_, threads_), [&](Index task) {
+      const Span from = piece(task / across, inputs, job_.inputs), to = piece(task % across, batch, slots);
+      const bool reorders = job_.transposed && (job_.taps > 1 || depth_ == 0);
       Scratch scratch;
-      T* const taps = scratch.take<T>(job_.transposed ? job_.taps * V : 0);
-      for (Index slot = task * batch; slot < std::min(slots, (task + 1) * batch); ++slot) {
+      T* const taps = scratch.take<T>(reorders ? inputs * job_.taps * V : 0);
+      for (Index slot = to.begin; slot < to.end; ++slot) {
         T* const column = packed + slot * depth_ * V;
-        if (!job_.transposed) {
-          job_.gather_weights(w, target_.slots, slot, {0, job_.inputs}, column);
-          continue;
-        }
-        for (Index i = 0; i < job_.inputs; ++i) {
-          job_.gather_weights(w, target_.slots, slot, {i, i + 1}, taps);
-          const Index* position = tap_positions_.data();
-          for (const Phase& phase : phases_)
-            for (Index t = 0; t < phase.taps; ++t) store(column + (phase.first + i * phase.taps + t) * V, load(taps + *position++ * V));
-        }
+        job_.gather_weights(w, target_.slots, slot, from, reorders ? taps : column + from.begin * job_.taps * V);
+        if (reorders) reorder_taps(taps, from, column);
       }
     });
   }
@@ -118,6 +114,14 @@ class Direct final : public ConvMethod<T> {
     Index target, first, taps;
     std::vector<Part> parts;
   };
+
+  void reorder_taps(const T* taps, Span inputs, T* column) const {
+    const Index* position = tap_positions_.data();
+    for (const Phase& phase : phases_)
+      for (Index t = 0; t < phase.taps; ++t, ++position)
+        for (Index i = 0; i < inputs.size(); ++i)
+          store(column + (phase.first + (inputs.begin + i) * phase.taps + t) * V, load(taps + (i * job_.taps + *position) * V));
+  }
 
   void split_work() {
     const Index inputs = source_.slots.per_unit(), columns = target_.slots.per_unit(), units = source_.slots.units();
@@ -296,7 +300,7 @@ double direct_cycles(const ConvJob& job, Lanes lanes, Index width) {
     const double unit_bytes = weights / to.units() * kVectorBytes;
     cycles *= 1.1 + std::min(1.0, (job.inputs + job.outputs) / 256.0 + unit_bytes / caches().l2 / 2);
   }
-  if (lanes == Lanes::boxes) cycles = cycles / std::clamp<double>(windows / 8, 1, width) + 3000 * to.units();
+  if (lanes == Lanes::boxes) cycles = cycles / std::clamp<double>(windows / 8, 1, width) * 1.1 + 3000 * to.units();
   return cycles + 3 * weights;
 }
 

@@ -45,6 +45,10 @@ struct ConvJob {
     constexpr Index V = kLanes<T>;
     const EvenRows lanes = weight_rows(w, slots, slot);
     const Index room = w + weights() - lanes.last();
+    if (taps == 1 && lanes.last() == lanes.rows[0] + V - 1 && lanes.rows[1] == lanes.rows[0] + 1) {
+      for (Index i = from.begin; i < from.end; ++i) store(vectors + (i - from.begin) * V, load(lanes.rows[0] + i * w_input));
+      return;
+    }
     const Index run = w_input == taps ? from.size() : 1;
     for (Index i = from.begin; i < from.end; i += run)
       rows_to_lanes(lanes.rows, i * w_input, 1, run * taps, room - i * w_input - run * taps,

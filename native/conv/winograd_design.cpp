@@ -74,7 +74,7 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
   // The points pass through L2 or L3 on their way to and from the products.
   const double moved = points * (parts * from.per_unit() + columns) * 1.5;
   const double products = points * depth * columns / 2 / product_efficiency(columns) * 1.08;
-  const double weights = depth * columns * (prepacked ? 0 : transform_cycles(Transform::weight, design.shapes) + 3 * points);
+  const double weights = (weight_grad ? 2 : 1) * depth * columns * (prepacked ? 0 : transform_cycles(Transform::weight, design.shapes) + 3 * points);
   // With few tiles, the time goes to fetching the transformed weights.
   const double fetched = points * depth * columns * kVectorBytes / 10;
   return job.groups * (tiles * (in + out + moved) + std::max(tiles * products, fetched) + fetched / 2 + weights) + 20000;

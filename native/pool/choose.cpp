@@ -45,7 +45,7 @@ double walked_cycles(const PoolJob& job, Index width) {
   const double windows = job.y.elements, taps = windows * job.window_cells(), targets = job.target().elements;
   if (job.kind == Pooling::norm) return 20 * taps;
   const double per_tap = job.kind == Pooling::indexed_max ? 2.2 : job.kind == Pooling::max ? 1.2 : 0.8;
-  if (!job.x.planar && job.channels >= width) return (taps * per_tap + targets * 2) / width + targets / job.channels * 25;
+  if (!job.x.planar && job.channels >= width) return (taps * per_tap + targets * 2) / width + (job.backward ? windows + taps / 2 : windows) / job.channels * 25;
   const Axis& row = job.axes.back();
   const bool along_row = job.x.planar && row.dilation == 1 && row.kernel >= width && job.kind != Pooling::indexed_max &&
                          (!job.backward || row.stride >= row.kernel);

@@ -69,7 +69,15 @@ SW_INLINE void rows_to_lanes(const T* const* rows, Index offset, Index step, Ind
     });
   };
   if (step != 1 || count + slack < B) {
-    for (Index i = 0; i < count; ++i) {
+    Index i = 0;
+    // At a step of 2, transposing every cell and keeping half is still faster than gathering.
+    for (; step == 2 && i + B / 2 < count; i += B / 2) {
+      Vec<T> v[B];
+      unroll<B>([&](auto j) SW_LAMBDA { v[j] = load_blocks<T, kVectorBytes, j>(rows, offset + 2 * i); });
+      transpose_blocks<T>(v);
+      SW_EACH(j, B / 2) store(vectors + (i + j) * stride, v[2 * j]);
+    }
+    for (; i < count; ++i) {
       Vec<T> v;
       unroll<kLanes<T>>([&](auto l) SW_LAMBDA { v[int(l)] = rows[l][offset + i * step]; });
       store(vectors + i * stride, v);
@@ -92,20 +100,34 @@ SW_INLINE void lanes_to_rows(const T* vectors, Index stride, Index count, T* con
       for (Index i = 0; i < count; ++i) std::memcpy(rows[l] + offset + i * step, vectors + i * stride + l, sizeof(T));
     return;
   }
-  const auto move = [&](Index i, Index stored) SW_LAMBDA {
+  if (count >= kLanes<T>) {
+    // A few rows at a time, each in whole vectors: the fewest stores, and the fewest streams of them.
+    const T* cells[kLanes<T>];
+    SW_EACH(i, kLanes<T>) cells[i] = vectors + i * stride;
+    for (Index first = 0; first < lanes; first += B) {
+      T* targets[B];
+      SW_EACH(j, B) targets[j] = rows[first + j < lanes ? first + j : first] + offset;
+      for (Index next = 0; next < count; next += kLanes<T>) {
+        const Index i = next < count - kLanes<T> ? next : count - kLanes<T>;
+        Vec<T> v[B];
+        unroll<B>([&](auto j) SW_LAMBDA { v[j] = load_blocks<T, kVectorBytes, j>(cells, i * stride + first); });
+        transpose_blocks<T>(v);
+        // Surplus lanes land on the first row, which is stored last.
+        SW_EACH(j, B) store(targets[B - 1 - j] + i, v[B - 1 - j]);
+      }
+    }
+    return;
+  }
+  const auto move = [&](Index i) SW_LAMBDA {
     Vec<T> v[B];
     unroll<B>([&](auto j) SW_LAMBDA { v[j] = load(vectors + (i + j) * stride); });
     transpose_blocks<T>(v);
     unroll<kLanes<T>>([&](auto l) SW_LAMBDA {
-      if (l < stored) store(rows[l] + offset + i, shuffle<B, lane_from<l / B * B>>(v[l % B], v[l % B]));
+      if (l < lanes) store(rows[l] + offset + i, shuffle<B, lane_from<l / B * B>>(v[l % B], v[l % B]));
     });
   };
-  if (lanes == kLanes<T>) {
-    for (Index i = 0; i < count - B; i += B) move(i, kLanes<T>);
-  } else {
-    for (Index i = 0; i < count - B; i += B) move(i, lanes);
-  }
-  move(count - B, lanes);
+  for (Index i = 0; i < count - B; i += B) move(i);
+  move(count - B);
 }
 
 // Rows a constant distance apart. Lanes past `lanes` repeat the last row, so that loads stay in bounds.
