@@ -9,6 +9,10 @@ from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stridewise as sw
+from stridewise.core.window import Window
+from stridewise.ops.max_indices import PaddedIndices
+from stridewise.ops.max_pool import MaxPool
+from stridewise.testing import validate
 
 import reference
 from harness import assert_close
@@ -62,7 +66,9 @@ class TestInputs:
         y = sw.max_pool(x, np.array([2, 3]), stride=[np.int32(2), 1], padding=np.array([[0, 1], [1, 0]]))
         assert_array_equal(y, reference.max_pool(x, (2, 3), stride=(2, 1), padding=((0, 1), (1, 0))))
 
-    @pytest.mark.parametrize(("good", "bad"), [((2, 2), (2.0, 2.0)), ((1, 1), (True, True)), (2, 2.0)])
+    @pytest.mark.parametrize(
+        ("good", "bad"), [((2, 2), (2.0, 2.0)), ((1, 1), (True, True)), ([2, 2], [2.0, 2]), (2, 2.0)]
+    )
     def test_an_earlier_call_does_not_excuse_an_equal_argument_of_the_wrong_kind(self, good, bad):
         x = normal(1, 1, 4, 4)
         sw.max_pool(x, good)
@@ -317,3 +323,12 @@ def test_a_single_cell_with_many_channels_pools_into_several(pool, dtype):
     y, pullback = sw.vjp(lambda x: pool(x, 2, stride=1, padding=1), x)
     np.testing.assert_allclose(y, np.broadcast_to(x, (2, 40, 2, 2)), rtol=1e-6)
     np.testing.assert_allclose(pullback(y)[0], 4 * x, rtol=1e-6)
+
+
+def test_padded_indices_drop_only_a_tie_with_padding_that_comes_first():
+    graph = sw.Graph()
+    x = graph.constant("x", signal(-inf, -inf, 1, -inf, -inf))
+    window = Window.parse("max_pool", 1, 2, 1, 1)
+    y, indices = MaxPool(window, indices="int64")(x)
+    dropped = PaddedIndices(window, (5,))(indices, y)
+    validate(graph, expected={indices: [[[0, 0, 2, 2, 3, 4]]], dropped: [[[-1, 0, 2, 2, 3, 4]]]})

@@ -171,6 +171,10 @@ def test_stopped_gradients_narrow_casts_and_unfed_branches_raise_no_false_alarm(
     validate(graph, {"x": X}, {"y": (X * X).astype(np.float16)})
 
 
+def test_choosing_by_mode_passes_the_gradient_to_the_side_chosen():
+    assert check_gradients(ByMode(), X, -X, order=2).kinks == 0
+
+
 @pytest.mark.parametrize("training", [False, True])
 def test_the_graph_is_checked_in_its_own_mode_and_left_as_it_was(training):
     graph = graph_of(lambda x: ByMode()(x * x.graph.state("count", np.float32(3)), -x))

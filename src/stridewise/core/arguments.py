@@ -17,6 +17,8 @@ MAX_RANK = 16
 PerAxis: TypeAlias = int | Sequence[int]
 SizeArgument: TypeAlias = int | Dim | Sequence[int | Dim]
 
+_SEQUENCES = frozenset([list, tuple])
+
 Parser = TypeVar("Parser", bound=Callable[..., Any])
 
 
@@ -91,17 +93,32 @@ def spatial_rank(op: str, name: str, shape: Shape) -> int:
 
 
 def parsed_once(parse: Parser) -> Parser:
-    """Remember the op that `parse` makes of its positional arguments; parsing outweighs a tiny call."""
-    remembered = functools.lru_cache(maxsize=512, typed=True)(parse)
+    """Remember the op that `parse` makes of its positional arguments; parsing outweighs a tiny call.
+
+    The arguments from the first one annotated `Any` are the user's own, as yet unchecked.
+    """
+    annotations = parse.__annotations__.values()
+    first = next((position for position, kind in enumerate(annotations) if kind in (Any, "Any")), 0)
+
+    @functools.lru_cache(maxsize=512, typed=True)
+    def remembered(*arguments: Any) -> Any:
+        return parse(*arguments)
+
+    @functools.lru_cache(maxsize=512, typed=True)
+    def remembered_as_spelled(spelling: str, *arguments: Any) -> Any:
+        return parse(*arguments)
 
     @functools.wraps(parse)
     def lookup(*arguments: Any) -> Any:
         try:
-            return remembered(*arguments)
+            if _SEQUENCES.isdisjoint(map(type, given := arguments[first:])):
+                return remembered(*arguments)
+            # (2.0, 2.0) equals (2, 2), but must not be let through by it.
+            return remembered_as_spelled(repr(given), *arguments)
         except TypeError:
             pass  # Lists and arrays cannot be keys. A real TypeError is raised again below.
         try:
-            return remembered(*map(_without_lists, arguments))
+            return remembered_as_spelled(repr(arguments[first:]), *map(_without_lists, arguments))
         except TypeError:
             pass
         return parse(*arguments)
