@@ -42,15 +42,32 @@ struct Options {
   std::string algorithm;  // Forces one wherever it applies.
 };
 
+// `rows` runs of `count` flat positions. The first starts at `first`, and each of the others `pitch` further on.
+struct Runs {
+  Index first, count, rows = 1, pitch = 0;
+};
+
 // Work on a finished part of a convolution's result, done while that part is still in the cache.
 class Epilogue {
  public:
   virtual ~Epilogue() = default;
 
-  // Updates `count` elements of `result` from flat position `first`. Many threads call it at once.
-  virtual void apply(void* const* operands, void* result, Index first, Index count) const = 0;
+  // Updates these elements of `result`. Many threads call it at once.
+  virtual void apply(void* const* operands, void* result, const Runs&) const = 0;
 
   std::vector<Index> operand_bytes;
+};
+
+// An epilogue, if there is one, with the buffers of a call. Short runs cost far less if they come together.
+struct Finish {
+  const Epilogue* epilogue;
+  void* const* operands;
+  void* result;
+
+  explicit operator bool() const { return epilogue; }
+  void operator()(Index first, Index count, Index rows = 1, Index pitch = 0) const {
+    epilogue->apply(operands, result, {first, count, rows, pitch});
+  }
 };
 
 // A convolution from x to y, with weights [groups * y_channels][x_channels][taps...].

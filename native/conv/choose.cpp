@@ -98,11 +98,7 @@ class Conv final : public ConvKernel {
       packed = Block(method.packed_size * Index(sizeof(T)));
       method.pack(input(1), packed.data<T>());
     }
-    Finish finish;
-    if (form_.epilogue)
-      finish = [&, operands = buffers + 2 + form_.biased + form_.prepacked](Index first, Index count) {
-        form_.epilogue->apply(operands, target, first, count);
-      };
+    const Finish finish{form_.epilogue.get(), buffers + 2 + form_.biased + form_.prepacked, target};
     return method.run(input(0), prepacked ? input(2 + form_.biased) : packed.data<T>(), form_.biased ? input(2) : nullptr, target, finish);
   }
 

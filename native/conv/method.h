@@ -63,9 +63,6 @@ struct ConvJob {
   }
 };
 
-// Called on each finished run of the target, as (first element, count). It may be empty.
-using Finish = std::function<void(Index, Index)>;
-
 template <class T>
 class ConvMethod {
  public:

@@ -23,10 +23,6 @@ using AxisTuples = std::vector<std::array<Index, 7>>;
 // Below this many bytes a call is over sooner than another thread could take the GIL.
 constexpr Index kBriefCall = 4096;
 
-void require(bool condition, const char* what) {
-  if (!condition) throw nb::value_error(what);
-}
-
 // Checks that `count` images of either size are not empty, and that their offsets fit an Index.
 std::vector<Axis> checked_axes(const AxisTuples& tuples, std::initializer_list<Index> counts, bool allow_adaptive) {
   require(!tuples.empty() && tuples.size() <= 16, "the native core takes 1 to 16 spatial axes");
@@ -79,11 +75,6 @@ void convert_arrays(nb::handle source, Element from, nb::handle target, Element 
 int export_block(PyObject* self, Py_buffer* view, int flags) {
   const Block& block = *nb::inst_ptr<Block>(self);
   return PyBuffer_FillInfo(view, self, block.data(), block.capacity(), 0, flags);
-}
-
-Element floating(Element element) {
-  require(element == Element::float32 || element == Element::float64, "the kernel takes float32 or float64");
-  return element;
 }
 
 void bind_runtime(nb::module_& module) {
@@ -154,6 +145,7 @@ void bind_kernels(nb::module_& module) {
   bind_runtime(module);
   bind_products(module);
   bind_pooling(module);
+  bind_fused(module);
   bind_replay(module);
 }
 

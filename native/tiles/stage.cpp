@@ -295,17 +295,23 @@ void Stage<T>::store(T* array, std::span<const Place> places, Span range, const 
 }
 
 template <class T>
-void Stage<T>::for_each_run(std::span<const Place> places, Span range,
-                            const std::function<void(Index, Index)>& visit) const {
+void Stage<T>::for_each_run(std::span<const Place> places, Span range, const Finish& finish) const {
   const Span channels = slots.channels_of(range);
   const Index planes = layout.planar ? channels.size() : 1, depth = layout.planar ? 1 : channels.size();
-  Span pending{0, 0};
-  const auto add = [&](Index first, Index count) {
-    if (first != pending.end) {
-      if (pending.size()) visit(pending.begin, pending.size());
-      pending.begin = first;
+  Runs pending{0, 0, 0, 0};
+  const auto flush = [&] {
+    if (pending.rows) finish(pending.first, pending.count, pending.rows, pending.pitch);
+  };
+  const auto add = [&](const Runs& next) {
+    const Index pitch = pending.rows > 1 ? pending.pitch : next.first - pending.first;
+    if (pending.rows == 1 && next.rows == 1 && pitch == pending.count) {
+      pending.count += next.count;
+    } else if (next.count == pending.count && next.first == pending.first + pending.rows * pitch && (next.rows == 1 || next.pitch == pitch)) {
+      pending.rows += next.rows, pending.pitch = pitch;
+    } else {
+      flush();
+      pending = next;
     }
-    pending.end = first + count;
   };
   for (const Place& place : places) {
     const Clip clip(layout, frame, place);
@@ -313,11 +319,10 @@ void Stage<T>::for_each_run(std::span<const Place> places, Span range,
     for (Index plane = 0; plane < planes; ++plane)
       for_each_row(frame, clip, [&](Index offset, Index, Index count) {
         offset += (channels.begin + plane) * layout.channel_stride;
-        if (step == depth) return add(offset, count * depth);
-        for (Index i = 0; i < count; ++i) add(offset + i * step, depth);
+        add(step == depth ? Runs{offset, count * depth} : Runs{offset, depth, count, step});
       });
   }
-  if (pending.size()) visit(pending.begin, pending.size());
+  flush();
 }
 
 template struct Stage<float>;

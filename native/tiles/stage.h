@@ -82,8 +82,8 @@ struct Stage {
   // Cells outside the image, and unused lanes, are dropped.
   void store(T* array, std::span<const Place>, Span slot_range, const T* tile, Index slot_stride) const;
 
-  // Visits the contiguous runs of the array that `store` writes, as (first element, count).
-  void for_each_run(std::span<const Place>, Span slot_range, const std::function<void(Index, Index)>&) const;
+  // Finishes the runs of the array that `store` writes.
+  void for_each_run(std::span<const Place>, Span slot_range, const Finish&) const;
 };
 
 }  // namespace stridewise

@@ -1,13 +1,16 @@
 """The CPU back end: NumPy arrays, on the native core."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
-from stridewise.backends.cpu import pooling, products
+from stridewise.backends.cpu import fused, pooling, products
 from stridewise.backends.cpu.native import show_config
 from stridewise.core.backend import Backend, ConvProblem, Divisor, Kernel, PoolProblem
 from stridewise.core.dtypes import DType
+from stridewise.core.formula import Formula
+from stridewise.core.spec import Spec
 
 __all__ = ["cpu_backend", "show_config"]
 
@@ -45,6 +48,9 @@ class CpuBackend(Backend):
 
     def lp_pool_grad(self, problem: PoolProblem, p: float) -> Kernel:
         return pooling.lp_pool(problem, p, backward=True)
+
+    def fused(self, formula: Formula, dtype: DType, operands: Sequence[Spec], results: Sequence[Spec]) -> Kernel | None:
+        return fused.fused(formula, dtype, operands, results)
 
 
 @functools.cache

@@ -1,0 +1,25 @@
+// Functions that take more than a few instructions, on whole vectors in memory.
+#pragma once
+
+#include "fused/fused.h"
+#include "simd.h"
+
+namespace stridewise {
+
+// Replaces `count` values, a whole number of vectors, by the function of each. Errors stay within 4 units in
+// the last place, and NaN, the infinities and subnormals come out as in NumPy.
+template <class T>
+void apply_function(Opcode function, T* values, Index count);
+
+template <class T>
+SW_INLINE Vec<T> magnitude(Vec<T> x) {
+  return Vec<T>(Mask<T>(x) & ~Mask<T>(splat(T(-0.0))));
+}
+
+// These keep a NaN in `x`, and ignore one in `bound`.
+template <class Vector>
+SW_INLINE Vector at_least(Vector x, Vector bound) { return x < bound ? bound : x; }
+template <class Vector>
+SW_INLINE Vector at_most(Vector x, Vector bound) { return bound < x ? bound : x; }
+
+}  // namespace stridewise

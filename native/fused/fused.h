@@ -1,0 +1,86 @@
+// The kernels between the convolutions: elementwise programs, sums, normalisation, resampling and copies.
+#pragma once
+
+#include "kernel.h"
+
+namespace stridewise {
+
+// A machine with one register, r. A truth value is 1 or 0.
+enum class Opcode {
+  // These read no source.
+  absolute, square, sign, sqrt, exp, log, tanh, sigmoid, erf, floor, ceil, rint,
+  // r = a; a = r; then r = function(r, a), or for a reversed one, function(a, r).
+  load, store, add, subtract, reversed_subtract, multiply, divide, reversed_divide, maximum, minimum,
+  equal, not_equal, less, less_equal, greater, greater_equal,
+  // r = r * a + b; r = r + a * b; r = r ? a : b
+  multiply_add, add_product, select,
+};
+
+constexpr int sources_of(Opcode opcode) { return opcode < Opcode::load ? 0 : opcode < Opcode::multiply_add ? 1 : 2; }
+
+// Sources are numbered through the operands, the results, the temporaries and then the constants.
+struct Instruction {
+  Opcode opcode;
+  int a, b;
+};
+
+struct ProgramArray {
+  std::vector<Index> shape;  // Of the program's rank. An operand's sizes may be 1, and are then stretched.
+  bool boolean;              // Whether it holds a byte for each element.
+};
+
+struct Program {
+  static constexpr int kMostArrays = 48, kMostTemporaries = 24;
+
+  Element element;
+  std::vector<ProgramArray> operands, results;
+  int temporaries;
+  std::vector<double> constants;
+  std::vector<Instruction> instructions;
+};
+
+// (operands...) -> (results...). A lone result may lie exactly on an operand of its shape and type.
+KernelPtr plan_program(const Program&, const Options&);
+
+// Operand 0 is what the convolution gave, and the one result replaces it.
+std::shared_ptr<Epilogue> plan_epilogue(const Program&);
+
+// An array [outer][rows][kept][run], in groups: one for each position along `outer` and `kept`.
+struct Grouping {
+  Element element;
+  Index outer, rows, kept, run;
+
+  Index groups() const { return outer * kept; }
+  Index members() const { return rows * run; }
+  Index bytes() const { return groups() * members() * size_of(element); }
+};
+
+// x -> each group's sum, or its mean
+KernelPtr plan_sum(const Grouping&, bool mean, const Options&);
+
+// x -> y, within each group. Either `rows` or `run` is 1.
+KernelPtr plan_softmax(const Grouping&, bool log, const Options&);
+
+enum class Normalization {
+  layer,       // x -> y
+  batch,       // (x, scale, bias) -> (y, mean, variance)
+  fixed,       // (x, scale, bias, mean, variance) -> y
+  batch_grad,  // (dy, x, scale, mean, variance) -> (dx, dscale, dbias)
+};
+
+KernelPtr plan_normalization(const Grouping&, Normalization, double eps, const Options&);
+
+// Along `axis`, output o is the sum of weights[o][t] * x[cells[o][t]] over the taps t whose weight is not 0.
+struct Blend {
+  Index axis, taps;
+  std::vector<Index> cells;
+  std::vector<double> weights;
+};
+
+// x -> y, by one blend after another, each along an axis of its own.
+KernelPtr plan_resample(Element, const std::vector<Index>& shape, const std::vector<Blend>&, const Options&);
+
+// (parts...) -> their rows side by side. `widths` are in bytes.
+KernelPtr plan_concatenate(Index rows, const std::vector<Index>& widths, const Options&);
+
+}  // namespace stridewise
