@@ -53,7 +53,9 @@ class Summary(str):
         notes = [*([f"{hidden:,} more rows; print(graph.summary()) shows all"] if hidden > 0 else []), *self.totals]
         body = "\n".join(line("td", row) for row in self.rows[:MAX_HTML_ROWS])
         footer = "<br>".join(map(html.escape, notes))
-        return f"<table><thead>{line('th', HEADINGS)}</thead><tbody>\n{body}\n</tbody></table>\n<p>{footer}</p>"
+        table = f"<table><thead>{line('th', HEADINGS)}</thead><tbody>\n{body}\n</tbody></table>"
+        # Without these classes, a notebook typesets whatever stands between two dollar signs in a name.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}\n<p>{footer}</p></div>'
 
 
 class Entry(NamedTuple):

@@ -1,0 +1,6 @@
+"""`python -m stridewise`"""
+
+from stridewise.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())
