@@ -11,7 +11,7 @@ from stridewise.testing import coverage
 
 GIVES_INTEGERS = "it gives integers, which have no gradient"
 
-NO_FORWARD = {}
+NO_FORWARD = {"fused": "it exists only inside plans, whose results every validate compares with the expected"}
 NO_GRADIENT = {
     "arange": "it reads no value",
     "arg_reduce": GIVES_INTEGERS,

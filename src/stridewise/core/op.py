@@ -143,9 +143,9 @@ def register(name: str) -> Callable[[OpClass], OpClass]:
         def hash_once(self: Any) -> int:
             # Every eager call looks its kernel up by the op.
             try:
-                return self._hash  # type: ignore[no-any-return]
+                return self._hash
             except AttributeError:
-                return vars(self).setdefault("_hash", hash((name, hash_fields(self))))  # type: ignore[no-any-return]
+                return vars(self).setdefault("_hash", hash((name, hash_fields(self))))
 
         cls.name, cls.__hash__ = name, hash_once
         OPS[name] = cls

@@ -75,9 +75,7 @@ class BatchNorm(ChannelOp):
         return y, center.ravel(), variance.ravel()
 
     @np.errstate(all="ignore")
-    def grad(
-        self, wanted: Sequence[bool], dys: Any, y: Any, x: Value, scale: Value, bias: Value
-    ) -> list[Value | None]:
+    def grad(self, wanted: Sequence[bool], dys: Any, y: Any, x: Value, scale: Value, bias: Value) -> list[Value | None]:
         (dy, dmean, dvariance), (_, center, variance) = dys, y
         dx = dscale = dbias = None
         if dy is not None:
