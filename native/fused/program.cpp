@@ -39,9 +39,8 @@ template <class T>
 SW_INLINE void fetch(T* target, const T* source, Index count, const T* end) {
   Index i = 0;
   for (; i + kLanes<T> <= count; i += kLanes<T>) {
-    Vec<T> value = load(source + i);
-    keep_in_register(value);  // Or this becomes a call of memcpy, which is slow for short runs.
-    store(target + i, value);
+    store(target + i, load(source + i));
+    asm("");  // Or this may become a call of memcpy, which is slow for short runs.
   }
   if (i < count) store(target + i, load_some(source + i, count - i, end));
 }
