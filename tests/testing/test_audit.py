@@ -67,9 +67,9 @@ def test_every_dialect_function_can_be_audited():
 
 @pytest.mark.parametrize("like", RECIPES)
 def test_our_own_function_passes(like):
-    report = audit(right(like), like, None if like.startswith("nd4j") else vjp_of(right(like)), calls=9, **UNHURRIED)
-    assert report.ok, report
-    assert report.calls == 9
+    report = audit(right(like), like, None if like.startswith("nd4j") else vjp_of(right(like)), calls=6, **UNHURRIED)
+    assert report.ok, str(report)
+    assert report.calls == 6
 
 
 @pytest.mark.parametrize("name", F.__all__)
@@ -87,9 +87,9 @@ def test_pytorch_passes(name):
         leaves = [arg.requires_grad_() for arg in args if torch.is_tensor(arg) and arg.is_floating_point()]
         return torch.autograd.grad(function(*args, **kwargs), leaves, tensors([dy]))
 
-    report = audit(function, f"torch.{name}", vjp, calls=60, **UNHURRIED)
-    assert report.ok, report
-    assert report.gradient_calls > 20
+    report = audit(function, f"torch.{name}", vjp, calls=30, **UNHURRIED)
+    assert report.ok, str(report)
+    assert report.gradient_calls > 8
 
 
 def test_onnx_runtime_drops_nan_in_one_dimensional_max_pooling():

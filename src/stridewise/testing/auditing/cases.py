@@ -112,7 +112,8 @@ class Case:
             options = [option for option in options if option != "read-only"]
         elif array.size <= LARGE_ARRAY and (repeating := _repeating_axes(array)):
             options = [*options, *[f"zero stride on axis {axis}" for axis in repeating] * (len(options) // 2)]
-        weights = [len(options), *(4 if "order" in option else 1 for option in options[1:])]
+        # Libraries have code of their own for dense orders, and most of all for channels last.
+        weights = [len(options), *(12 if how.endswith(", 1)") else 3 if "order" in how else 1 for how in options[1:])]
         chosen = self.draw.pick(f"layout of {name}", options, weights)
         return CONTIGUOUS if chosen in _seemingly_contiguous(tuple(min(n, 2) for n in array.shape)) else chosen
 

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stridewise.testing.auditing.cases import CONTIGUOUS
-from stridewise.testing.auditing.judge import TOLERANCES, Failure, largest_finite, wrong_cells
+from stridewise.testing.auditing.draws import Array
+from stridewise.testing.auditing.judge import Failure, largest_finite, relative_tolerance, wrong_cells
 from stridewise.testing.auditing.rivals import argument_rivals, op_rivals
 
 # Whether the function is right once these choices have these ranks.
@@ -36,13 +37,14 @@ def causes(smallest: Failure, witnesses: Sequence[Failure], passes: Experiment) 
     found = list(_layout_causes(smallest, passes))
     if smallest.case.called_before and smallest.kind == "values" and passes({"an earlier call": 0}):
         return [*found, "something is remembered from an earlier call on the same buffers, which held other values"]
-    if smallest.kind == "values" and (lost := _lost_precision(smallest, witnesses)):
+    scaled = list(_scaled(smallest, witnesses)) if smallest.kind == "values" else []
+    if smallest.kind == "values" and not scaled and (lost := _lost_precision(smallest, witnesses)):
         return [*found, lost]
     if smallest.kind in ("values", "shape"):
         for rivals in (op_rivals, argument_rivals):
             found += _best_rival(smallest, witnesses, rivals(smallest.case))
     if smallest.kind == "values":
-        found += [*_scaled(smallest, witnesses), *_tail([smallest, *witnesses])]
+        found += [*scaled, *_tail([smallest, *witnesses])]
     return [*found, *_value_causes(smallest, passes), *_size_causes(smallest, passes)]
 
 
@@ -82,17 +84,22 @@ def _size_causes(failure: Failure, passes: Experiment) -> Iterator[str]:
 def _lost_precision(smallest: Failure, witnesses: Sequence[Failure]) -> str | None:
     dtype = smallest.case.draw.dtype.name
     limit, narrower = NARROWER[dtype]
-    errors = [_relative_error(failure) for failure in (smallest, *witnesses) if failure.case.draw.dtype == dtype]
-    if max(errors) < limit:
+    failures = [failure for failure in (smallest, *witnesses) if failure.case.draw.dtype == dtype]
+    errors = [_relative_error(failure) for failure in failures]
+    # Rounding is small, and touches many elements.
+    if max(errors) < limit and any(_wrong(failure).mean() > 0.1 for failure in failures):
         return f"lost precision: a relative error of {errors[0]:.0e} in {dtype}, as if it were computed in {narrower}"
     return None
 
 
+def _wrong(failure: Failure) -> Array:
+    return wrong_cells(failure.got[failure.position], failure.expected[failure.position], failure.tolerance)
+
+
 def _relative_error(failure: Failure) -> float:
     got, expected = failure.got[failure.position], failure.expected[failure.position]
-    wrong = wrong_cells(got, expected, failure.tolerance)
-    scale = failure.tolerance / TOLERANCES[failure.case.draw.dtype.name]
-    errors = np.abs(got - expected)[wrong]
+    scale = failure.tolerance / relative_tolerance(failure.case)
+    errors = np.abs(got - expected)[_wrong(failure)]
     return float(errors.max() / scale) if scale and np.isfinite(errors).all() else np.inf
 
 
@@ -111,7 +118,7 @@ def _explains(rival: Callable[..., Any], failure: Failure) -> bool:
     # A mistake often makes the call invalid, and then it explains nothing.
     with contextlib.suppress(ValueError):
         got, answer = failure.got[failure.position], failure.case.reference(failure.stage, rival)[failure.position]
-        tolerance = TOLERANCES[failure.case.draw.dtype.name] * largest_finite(answer) if got.dtype.kind == "f" else 0
+        tolerance = relative_tolerance(failure.case) * largest_finite(answer) if got.dtype.kind == "f" else 0
         return got.shape == answer.shape and not wrong_cells(got, answer, max(tolerance, failure.tolerance)).any()
     return False
 
@@ -130,19 +137,19 @@ def _scaled(smallest: Failure, witnesses: Sequence[Failure]) -> Iterator[str]:
 
 def _tail(failures: Sequence[Failure]) -> Iterator[str]:
     """Whether every wrong element lies past the last whole vector of some axis, or of the flat array."""
-    masks = [
-        wrong_cells(failure.got[failure.position], failure.expected[failure.position], failure.tolerance)
-        for failure in failures
-    ]
+    masks = [_wrong(failure) for failure in failures]
     fits = {}
     for axis in [*range(-1, -min(mask.ndim for mask in masks) - 1, -1), None]:
         rows = [mask.ravel() if axis is None else np.moveaxis(mask, axis, 0) for mask in masks]
         firsts = [int(np.nonzero(row)[0][0]) for row in rows]
         for width in VECTOR_WIDTHS:
             tails = [len(row) - len(row) % width for row in rows]
-            if all(map(operator.ge, firsts, tails)):
-                fits[width, axis] = sum(first == tail > 0 for first, tail in zip(firsts, tails, strict=True))
-    # One failure that starts at a tail may do so by chance.
+            lengths = [
+                len(row) - tail for row, first, tail in zip(rows, firsts, tails, strict=True) if first == tail > 0
+            ]
+            if all(map(operator.ge, firsts, tails)) and max(lengths, default=0) > 1:
+                fits[width, axis] = len(lengths)
+    # One failure may start at a tail by chance, and a tail of one cell is also just the last cell.
     if max(fits.values(), default=0) > 1:
         width, axis = max(fits, key=fits.__getitem__)
         place = "the flat array" if axis is None else f"axis {axis}"

@@ -15,6 +15,9 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 Option = TypeVar("Option")
 
+# The ranks to which some choices are confined, by their names without the axis.
+Leaning: TypeAlias = Mapping[str, Sequence[int]]
+
 # Kinds of values, simplest first. All but TIED and NOT_FINITE hold no two equal numbers.
 TIED = ("ties", "constant", "repeated")
 NANS = ("one NaN", "several NaNs")
@@ -39,10 +42,17 @@ class Draw:
     """`budget` limits the elements of an array, and `reach` is the chance that a size is not a small one."""
 
     def __init__(
-        self, seed: int, dtypes: Sequence[str], budget: int, reach: float, replay: Mapping[str, int] | None = None
+        self,
+        seed: int,
+        dtypes: Sequence[str],
+        budget: int,
+        reach: float,
+        replay: Mapping[str, int] | None = None,
+        leaning: Leaning | None = None,
     ) -> None:
         self.seed, self.budget, self.choices = seed, budget, dict[str, int]()
         self._reach, self._replay, self._random = reach, replay, random.Random(seed)
+        self._leaning = leaning or {}
         # Fast paths are written for windows that are the same on every axis.
         self._square = self._random.random() < 0.4
         self.dtype = np.dtype(self.pick("dtype", dtypes))
@@ -102,7 +112,11 @@ class Draw:
 
     def _choose(self, name: str, options: int, sample: Callable[[], int]) -> int:
         if name not in self.choices:
-            rank = sample() if self._replay is None else self._replay.get(name, 0)
+            if self._replay is not None:
+                rank = self._replay.get(name, 0)
+            else:
+                favoured = self._leaning.get(name.rstrip(" 0123456789"))
+                rank = self._random.choice(favoured) if favoured else sample()
             self.choices[name] = min(rank, options - 1)
         return self.choices[name]
 

@@ -16,6 +16,7 @@ Kind: TypeAlias = Literal["crash", "modified input", "shared result", "count", "
 
 # Relative to the largest result on absolute values. That leaves room for Winograd and the FFT.
 TOLERANCES = {"float32": 2e-5, "float64": 1e-12}
+SHORT_SUM, MOST_DRIFT = 4000, 50
 
 # Few libraries take these layouts, so refusing them is no fault. A wrong answer on them is one.
 REFUSABLE_LAYOUTS = ("big-endian", "a field of packed records")
@@ -54,6 +55,12 @@ def judge(audited: Audited, case: Case) -> Failure | None:
 
 def wrong_cells(got: Array, expected: Array, tolerance: float) -> Array:
     return np.asarray(~np.isclose(got, expected, rtol=0, atol=tolerance, equal_nan=True))
+
+
+def relative_tolerance(case: Case) -> float:
+    """Plain sums drift as they grow long, in the frameworks too. Lost precision shows on small calls anyway."""
+    largest = max(array.size for array in case.arrays.values())
+    return TOLERANCES[case.draw.dtype.name] * min(max(largest / SHORT_SUM, 1), MOST_DRIFT)
 
 
 def largest_finite(array: Array) -> float:
@@ -148,7 +155,7 @@ def _compare(case: Case, stage: Stage, got: list[Array]) -> Failure | None:
 def _tolerance(case: Case, right: Array) -> float:
     if right.dtype.kind != "f":
         return 0.0
-    return TOLERANCES[case.draw.dtype.name] * max(largest_finite(right), case.call.least_scale)
+    return relative_tolerance(case) * max(largest_finite(right), case.call.least_scale)
 
 
 def _is_size(actual: Array, right: Array) -> bool:

@@ -19,10 +19,7 @@ from stridewise.testing.auditing.causes import causes
 from stridewise.testing.auditing.draws import Draw, Unfit
 from stridewise.testing.auditing.judge import TOLERANCES, Audited, Declined, Failure, judge
 from stridewise.testing.auditing.report import Report, describe
-
-# From small calls to large ones: up to which share of the calls, the most elements in an array, and the chance
-# that a size is not small. A slow function runs out of time, so the cheap calls come first.
-PHASES = ((0.1, 500, 0.0), (0.6, 4_000, 0.2), (0.9, 20_000, 0.3), (0.985, 150_000, 0.6), (1.0, 1_000_000, 0.9))
+from stridewise.testing.auditing.schedule import draws
 
 MOST_WITNESSES = 6
 MOST_SHRINKING_CALLS = 600
@@ -34,7 +31,7 @@ def audit(
     vjp: Callable[..., Any] | None = None,
     *,
     seed: int = 0,
-    calls: int = 600,
+    calls: int = 800,
     seconds: float = 8.0,
     dtypes: Sequence[str] = ("float64", "float32"),
     declines: tuple[type[BaseException], ...] = (),
@@ -84,20 +81,17 @@ class Search:
             return Report(like, seed, *counts, out_of_time=self.judged + self.declined < calls)
         smallest, note = self._shrink(first, time.monotonic() + seconds / 2)
         # A cause that fits one tiny call may do so by chance, so it is tried on more of the same kind.
-        more = self._failures(seed + 1, calls // 3, time.monotonic() + seconds / 8)
+        more = self._failures(seed + 1, calls // 4, time.monotonic() + seconds / 8)
         witnesses = [first, *itertools.islice((other for other in more if _alike(other, smallest)), MOST_WITNESSES - 1)]
         named = causes(smallest, witnesses, functools.partial(self._passes_with, smallest))
         return Report(like, seed, *counts, finding=describe(self.audited, smallest, named, note))
 
     def _failures(self, seed: int, calls: int, deadline: float) -> Iterator[Failure]:
-        seeds = random.Random(seed)
+        chance = random.Random(seed)
         for number in range(calls):
             if number and time.monotonic() > deadline:
                 return
-            budget, reach = next(phase[1:] for phase in PHASES if number < phase[0] * calls)
-            case = None
-            while case is None:
-                case = self._case(Draw(seeds.getrandbits(32), self.dtypes, budget, reach))
+            case = next(filter(None, map(self._case, draws(number / calls, self.dtypes, chance))))
             try:
                 failure = judge(self.audited, case)
             except Declined:

@@ -16,6 +16,9 @@ from stridewise.testing.auditing.draws import FOR_MAXIMA, FOR_SUMS, NANS, Array,
 # An odd or fractional root is ill-conditioned where terms cancel, so sums are kept exact or of one sign.
 FOR_ODD_ROOTS = ("counting", "shuffled", "positive", "negative", "ties", "constant")
 
+# Its fourth power is still a normal float32.
+SMALLEST_BASE = 1e-8
+
 
 def _conv(draw: Draw, rank: int) -> Call:
     word = draw.pick("padding word", (None, "valid", "same"), (7, 1, 2))
@@ -69,7 +72,7 @@ def _lp_pool(draw: Draw, rank: int) -> Call:
     args = (x, power, window.kernel[0] if rank == 1 else spelled(draw, window.kernel))
     y = getattr(torch, f"lp_pool{rank}d")(*args, **options)
     # The gradient is open at a result of 0 or NaN, and near 0 rounding decides whether a result is 0.
-    settled = parts.is_finite(x) and np.abs(y).min() > 1e-6 * np.abs(y).max()
+    settled = parts.is_finite(x) and np.abs(y).min() > max(1e-6 * np.abs(y).max(), SMALLEST_BASE)
     return Call(args, options, gradients=settled, contiguous=_fragile(x, rank))
 
 
