@@ -69,7 +69,7 @@ class Op:
         raise TypeError(f"{self.name} has no gradient")
 
     def for_gradient(self) -> Op:
-        """The op to run when a gradient will follow: this one's results, then any that `grad` reuses."""
+        """The op to run when a gradient will follow: itself, or one that gives its sole result, then more for `grad`."""
         return self
 
     def flops(self, *inputs: Any) -> int:

@@ -66,8 +66,7 @@ class Tape(Recorder):
             Traced(self, call, index, result) if is_float(result.dtype) else result
             for index, result in enumerate(call.results)
         )
-        shown = returned if saving is op else op.infer(*map(spec_of, operands))
-        return nodes[: len(shown)] if type(shown) is tuple else nodes[0]
+        return nodes if saving is op and type(returned) is tuple else nodes[0]
 
     def lift(self, array: Value, like: Node) -> Value:
         primal = self.unwrap(like)
