@@ -194,7 +194,7 @@ KernelPtr plan_unpool(const PoolProblem& problem, Element index, bool accumulate
   // With channels last and little overlap, each cell can ask its few windows whether it won, a vector at a time.
   const PoolJob job(problem, Pooling::indexed_max, true);
   const Index bytes = size_of(problem.element), lanes = kVectorBytes / bytes;
-  const bool gathers = from_window && accumulate && size_of(index) == bytes && !job.x.planar && job.channels >= lanes;
+  const bool gathers = from_window && accumulate && size_of(index) == bytes && !job.x.planar && !job.y.planar && job.channels >= lanes;
   if (gathers && (job.window_cells() <= 1.5 * lanes + double(job.x.elements) / job.y.elements || options.algorithm == "walked"))
     return plan(job, problem.element, {options.threads, options.exact, "walked"});
   return plan_scatter(problem, index, accumulate, from_window, options.threads);
