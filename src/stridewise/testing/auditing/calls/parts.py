@@ -33,7 +33,7 @@ class Call:
     # The size of terms that may cancel, which bounds how small an error can be asked for.
     least_scale: float = 0.0
     supplies_outputs: bool = False
-    # The arguments on whose strides the framework itself raises.
+    # The arguments on whose strides the framework itself fails.
     contiguous: tuple[str, ...] = ()
 
 

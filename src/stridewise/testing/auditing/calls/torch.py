@@ -29,7 +29,10 @@ def _conv(draw: Draw, rank: int) -> Call:
     x, w = parts.convolution(draw, window, parts.input_size(draw, window), split)
     options = _options(draw, stride=window.stride, padding=padding, dilation=window.dilation)
     options |= {"groups": split[0]} | ({"padding": word} if word else {})
-    return Call((_unbatch(draw, x), w, *parts.bias(draw, split)), options, gradients=parts.is_finite(x))
+    # PyTorch's grouped weight gradient is wrong for channels-last weights when axes of size 1 blur the input's order.
+    contiguous = ("weight",) if split[0] > 1 and 1 in x.shape[2:] else ()
+    arrays = (_unbatch(draw, x), w, *parts.bias(draw, split))
+    return Call(arrays, options, gradients=parts.is_finite(x), contiguous=contiguous)
 
 
 def _conv_transpose(draw: Draw, rank: int) -> Call:
@@ -179,7 +182,7 @@ def _options(draw: Draw, **per_axis: tuple[int, ...]) -> dict[str, Any]:
 
 def _fragile(x: Array, rank: int) -> tuple[str, ...]:
     """PyTorch's max_pool3d refuses an unbatched volume whose strides look like those of a channels-last image."""
-    return ("input",) if (rank, x.ndim) == (3, 4) else ()
+    return ("input", "dy") if (rank, x.ndim) == (3, 4) else ()
 
 
 def _unbatch(draw: Draw, x: Array) -> Array:
