@@ -21,9 +21,9 @@ struct PoolJob {
   int rank() const { return int(axes.size()); }
   const Layout& source() const { return backward ? y : x; }
   const Layout& target() const { return backward ? x : y; }
-  bool adaptive() const {
-    return std::any_of(axes.begin(), axes.end(), [](const Axis& axis) { return axis.kernel == 0; });
-  }
+
+  // Whether both arrays hold a vector or more of adjacent channels. An image of one cell does in either layout.
+  bool has_channel_vectors(Index width) const { return !x.planar && !y.planar && channels >= width; }
 
   // One axis's factor of the divisor of window `o`. It is at least 1: an empty window's sum is 0 anyway.
   Index counted(int axis, Index o) const;

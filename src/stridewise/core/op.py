@@ -69,7 +69,7 @@ class Op:
         raise TypeError(f"{self.name} has no gradient")
 
     def for_gradient(self) -> Op:
-        """The op to run when a gradient will follow: itself, or one that gives its sole result, then more for `grad`."""
+        """The op to run when a gradient will follow: itself, or one that adds to its sole result for `grad`."""
         return self
 
     def flops(self, *inputs: Any) -> int:
