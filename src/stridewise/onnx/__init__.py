@@ -7,5 +7,6 @@ if importlib.util.find_spec("onnx") is None:
 
 from stridewise.onnx.backend import Backend
 from stridewise.onnx.loading import load
+from stridewise.onnx.saving import save
 
-__all__ = ["Backend", "load"]
+__all__ = ["Backend", "load", "save"]

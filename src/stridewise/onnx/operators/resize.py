@@ -52,7 +52,7 @@ def _resize(
     if bool(scales) == bool(sizes) or len(scales or sizes or ()) != len(chosen):
         raise ValueError(f"needs either scales or sizes for {len(chosen)} axes, but got {scales} and {sizes}")
     if scales:
-        size, factors = tuple(map(_scaled, lengths, scales)), list(scales)
+        size, factors = tuple(map(scaled, lengths, scales)), list(scales)
     else:
         size, factors = _fitted(lengths, tuple(sizes or ()), keep_aspect_ratio_policy)
     convention = arguments.choice("Resize", "the coordinate mode", coordinate_transformation_mode, list(COORDINATES))
@@ -105,7 +105,7 @@ def _upsample(site: Site, x: Value, scales: Sequence[Any], *, mode: str = "neare
     return x
 
 
-def _scaled(length: Size, scale: float | Ratio) -> Size:
+def scaled(length: Size, scale: float | Ratio) -> Size:
     if isinstance(scale, float) and not 0 < scale < math.inf:
         raise ValueError(f"each scale must be above 0, but one is {scale}")
     if isinstance(length, int) and isinstance(scale, float):

@@ -21,7 +21,7 @@ from stridewise.ops.reshape import broadcast_to, expand_dims, reshape, squeeze, 
 from stridewise.ops.slicing import concatenate, slice_axis, slice_spans, span
 
 # Exporters write "to the end" as this or any larger bound.
-_OPEN_END = 2**31 - 1
+_OPEN_END = 10**9
 
 
 @operator("Identity")

@@ -1,0 +1,91 @@
+"""Convolutions, and the columns of windows."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from stridewise.core.dims import product
+from stridewise.core.node import Value
+from stridewise.core.spec import Spec
+from stridewise.core.window import Pairs
+from stridewise.onnx.exports.movement import numbers
+from stridewise.onnx.exports.windows import (
+    are_plain,
+    attributes,
+    padded_space,
+    unpadded,
+    with_overhang,
+    writes_channels_first,
+)
+from stridewise.onnx.exports.writer import Writer, writes
+from stridewise.ops.columns import Col2im, Im2col
+from stridewise.ops.conv import Conv, ConvTranspose
+from stridewise.ops.gather import Gather
+from stridewise.ops.reshape import reshape, transpose
+
+
+@writes_channels_first(Conv)
+def _conv(w: Writer, op: Conv, result: Spec, *inputs: Value) -> Value:
+    x, *weights = (w.cast(value, result.dtype) for value in inputs)
+    pairs = with_overhang(op.window, x.shape[2:])
+    if not are_plain(pairs):
+        x, pairs = padded_space(w, x, pairs, 0), ()
+    return w.emit("Conv", x, *weights, group=op.groups, kernel_shape=op.window.kernel, **attributes(op.window, pairs))
+
+
+@writes_channels_first(ConvTranspose)
+def _conv_transpose(w: Writer, op: ConvTranspose, result: Spec, *inputs: Value) -> Value:
+    x, kernel, *bias = (w.cast(value, result.dtype) for value in inputs)
+    window, options = op.window, {"group": op.groups, "kernel_shape": op.window.kernel}
+    whole = unpadded(window).smallest_input(x.shape[2:])
+    axes = zip(whole, op.size, window.pads(op.size), strict=True)
+    cuts = tuple((before, cells - before - size) for cells, size, (before, _) in axes)
+    extra = [
+        min(max(-after, 0), step - 1) if isinstance(after, int) else 0
+        for (_, after), step in zip(cuts, window.stride, strict=True)
+    ]
+    pairs = tuple((before, after + more) for (before, after), more in zip(cuts, extra, strict=True))
+    if are_plain(pairs):
+        return w.emit("ConvTranspose", x, kernel, *bias, output_padding=extra, **options, **attributes(window, pairs))
+    spec = Spec((*result.shape[:2], *whole), result.dtype)
+    y = padded_space(
+        w, w.emit("ConvTranspose", x, kernel, gives=spec, **options, **attributes(window)), _negated(cuts), 0
+    )
+    return y + reshape(bias[0], (-1, *(1,) * window.rank)) if bias else y
+
+
+@writes(Im2col)
+def _im2col(w: Writer, op: Im2col, result: Spec, x: Value) -> Value:
+    window, rank = op.window, op.window.rank
+    if op.channels_last:
+        columns = replace(op, channels_last=False)(np.moveaxis(x, -1, 1))
+        return transpose(columns, _channels_last_order(rank))
+    space = x.shape[2:]
+    x = padded_space(w, w.cast(x, result.dtype), with_overhang(window, space), op.fill)
+    axes = zip(window.kernel, window.dilation, window.stride, window.output(space), strict=True)
+    for axis, (kernel, dilation, stride, count) in enumerate(axes):
+        x = Gather(2 + 2 * axis)(x, np.arange(kernel)[:, None] * dilation + numbers(w, count, 0, stride))
+    return transpose(x, (0, 1, *range(2, x.ndim, 2), *range(3, x.ndim, 2)))
+
+
+@writes(Col2im)
+def _col2im(w: Writer, op: Col2im, result: Spec, columns: Value) -> Value:
+    window, rank = op.window, op.window.rank
+    if op.channels_last:
+        first = transpose(columns, np.argsort(_channels_last_order(rank)).tolist())
+        return np.moveaxis(replace(op, channels_last=False)(first), 1, -1)
+    pairs = with_overhang(window, op.size)
+    size = [before + cells + after for cells, (before, after) in zip(op.size, pairs, strict=True)]
+    shape = (columns.shape[0], product(columns.shape[1 : 2 + rank]), product(columns.shape[2 + rank :]))
+    rows, spec = reshape(w.cast(columns, result.dtype), shape), Spec((*result.shape[:2], *size), result.dtype)
+    whole = w.emit("Col2Im", rows, w.sizes(size), w.sizes(window.kernel), gives=spec, **attributes(window))
+    return padded_space(w, whole, _negated(pairs), 0)
+
+
+def _channels_last_order(rank: int) -> tuple[int, ...]:
+    """From (N, C, *kernel, *out) to (N, *out, *kernel, C)."""
+    return (0, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank), 1)
+
+
+def _negated(pairs: Pairs) -> Pairs:
+    return tuple((-before, -after) for before, after in pairs)

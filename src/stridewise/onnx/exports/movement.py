@@ -1,0 +1,164 @@
+"""Ops that move, cut, pad and create elements."""
+
+import numpy as np
+
+from stridewise.core.dims import Dim, Size, maximum, product
+from stridewise.core.dtypes import INT64
+from stridewise.core.node import Value
+from stridewise.core.op import Op
+from stridewise.core.spec import Spec
+from stridewise.onnx.exports.writer import Writer, writes
+from stridewise.ops.casts import Cast, StopGradient
+from stridewise.ops.creation import Arange, SizeValue
+from stridewise.ops.elementwise import where
+from stridewise.ops.gather import Gather, ScatterAdd
+from stridewise.ops.general import replaced
+from stridewise.ops.pad import Pad
+from stridewise.ops.reduce import SumTo
+from stridewise.ops.reshape import BroadcastTo, Reshape, Transpose, broadcast_to, reshape
+from stridewise.ops.slicing import Concatenate, Slice, SliceGrad
+
+_OPEN_END = int(np.iinfo(INT64).max)
+
+
+def numbers(w: Writer, size: Size, start: Size = 0, step: int = 1) -> Value:
+    """`size` integers from `start`, `step` apart."""
+    return Arange(start, size, step)(w.lift(np.zeros((), INT64)))
+
+
+@writes(Cast, StopGradient)
+def _same_values(w: Writer, op: Op, result: Spec, x: Value) -> Value:
+    return x  # The writer casts every result to its inferred type.
+
+
+@writes(Reshape)
+def _reshape(w: Writer, op: Reshape, result: Spec, x: Value) -> Value:
+    if op.shape == x.shape:
+        return x
+    if sum(isinstance(size, Dim) for size in op.shape) <= 1 and 0 not in op.shape:
+        return w.emit("Reshape", x, w.sizes(-1 if isinstance(size, Dim) else size for size in op.shape))
+    return w.emit("Reshape", x, w.sizes(op.shape), allowzero=1)
+
+
+@writes(Transpose)
+def _transpose(w: Writer, op: Transpose, result: Spec, x: Value) -> Value:
+    return w.emit("Transpose", x, perm=op.axes)
+
+
+@writes(BroadcastTo)
+def _broadcast_to(w: Writer, op: BroadcastTo, result: Spec, x: Value) -> Value:
+    return w.emit("Expand", x, w.sizes(op.shape))
+
+
+@writes(Concatenate)
+def _concatenate(w: Writer, op: Concatenate, result: Spec, *parts: Value) -> Value:
+    return w.emit("Concat", *parts, axis=op.axis)
+
+
+@writes(SizeValue)
+def _size_value(w: Writer, op: SizeValue, result: Spec, zero: Value) -> Value:
+    return reshape(w.sizes([op.size]), ())
+
+
+@writes(Arange)
+def _arange(w: Writer, op: Arange, result: Spec, zero: Value) -> Value:
+    bounds = (op.start, op.start + op.size * op.step, op.step)
+    return w.emit("Range", *(reshape(w.sizes([n]), ()) if isinstance(n, Dim) else np.int64(n) for n in bounds))
+
+
+@writes(Slice)
+def _slice(w: Writer, op: Slice, result: Spec, x: Value) -> Value:
+    cuts = []
+    for axis, (start, size, step, length) in enumerate(zip(op.starts, op.sizes, op.steps, x.shape, strict=True)):
+        end = start + size * step
+        if size == 0:
+            cuts.append((0, 0, axis, 1))
+        elif step > 0 and (start, size, step) != (0, length, 1):
+            cuts.append((start, _OPEN_END if end == length else end, axis, step))
+        elif step < 0 and isinstance(end, int) and (isinstance(size, int) or start == length - 1):
+            cuts.append((-1 if start == length - 1 else start, -_OPEN_END if end < 0 else end, axis, step))
+        elif step < 0:
+            # An unknown bound may turn out negative, which ONNX would count from the end.
+            x = Gather(axis)(x, numbers(w, size, start, step))
+    return w.emit("Slice", x, *map(w.sizes, zip(*cuts, strict=True))) if cuts else x
+
+
+@writes(SliceGrad)
+def _slice_grad(w: Writer, op: SliceGrad, result: Spec, dy: Value) -> Value:
+    for axis, (start, step, length) in enumerate(zip(op.starts, op.steps, op.shape, strict=True)):
+        if (start, dy.shape[axis], step) != (0, length, 1):
+            dy = ScatterAdd(axis, replaced(dy.shape, axis, length))(dy, numbers(w, dy.shape[axis], start, step))
+    return dy
+
+
+@writes(SumTo)
+def _sum_to(w: Writer, op: SumTo, result: Spec, x: Value) -> Value:
+    for axis, size in enumerate(op.shape):
+        if size != x.shape[axis]:
+            x = ScatterAdd(axis, replaced(x.shape, axis, size))(x, numbers(w, x.shape[axis]) % maximum(size, 1))
+    return x
+
+
+@writes(Gather)
+def _gather(w: Writer, op: Gather, result: Spec, x: Value, *indices: Value) -> Value:
+    if len(indices) == 1:
+        return w.emit("Gather", x, w.cast(indices[0], INT64), axis=op.axis)
+    end = op.axis + len(indices)
+    merged = reshape(x, (*x.shape[: op.axis], product(x.shape[op.axis : end]), *x.shape[end:]))
+    return Gather(op.axis)(merged, _flat_index(w, indices, x.shape[op.axis : end]))
+
+
+@writes(ScatterAdd)
+def _scatter_add(w: Writer, op: ScatterAdd, result: Spec, dy: Value, *indices: Value) -> Value:
+    end = op.axis + len(indices)
+    outer, inner = product(op.shape[: op.axis]), product(op.shape[end:])
+    places = _flat_index(w, indices, op.shape[op.axis : end])
+    shape = (outer, places.size, inner)
+    zeros = np.zeros((outer, product(op.shape[op.axis : end]), inner), dy.dtype, like=dy)
+    spread = broadcast_to(reshape(places, (places.size, 1)), shape)
+    return reshape(w.emit("ScatterElements", zeros, spread, reshape(dy, shape), axis=1, reduction="add"), op.shape)
+
+
+def _flat_index(w: Writer, indices: tuple[Value, ...], sizes: tuple[Size, ...]) -> Value:
+    flat = None
+    for index, size in zip(indices, sizes, strict=True):
+        place = w.cast(index, INT64)
+        place = where(place < 0, place + size, place)
+        flat = place if flat is None else flat * size + place
+    return flat
+
+
+@writes(Pad)
+def _pad(w: Writer, op: Pad, result: Spec, x: Value) -> Value:
+    if op.mode in ("constant", "edge") or (op.mode == "reflect" and all(map(_is_one_mirror, x.shape, op.widths))):
+        return padded(w, x, op.widths, op.value if op.mode == "constant" else None, op.mode)
+    # ONNX has no symmetric padding, and ONNX Runtime reflects and wraps only once.
+    for axis, (size, (before, after)) in enumerate(zip(x.shape, op.widths, strict=True)):
+        if (before, after) != (0, 0):
+            x = Gather(axis)(x, _folded(numbers(w, before + size + after, -before), size, op.mode))
+    return x
+
+
+def _is_one_mirror(size: Size, widths: tuple[Size, Size]) -> bool:
+    return all(width == 0 or (isinstance(room := size - width, int) and room > 0) for width in widths)
+
+
+def _folded(places: Value, size: Size, mode: str) -> Value:
+    """The cell of an axis of `size` that each place beyond its ends copies."""
+    if mode == "wrap":
+        return places % size
+    period = 2 * size if mode == "symmetric" else maximum(2 * size - 2, 1)
+    phase = places % period
+    return where(phase < size, phase, -phase + (period - (mode == "symmetric")))
+
+
+def padded(
+    w: Writer, x: Value, widths: tuple[tuple[Size, Size], ...], value: float | None, mode: str = "constant"
+) -> Value:
+    """`x` with cells of `value` round it. Unlike the op, this takes negative widths, which cut cells off."""
+    if all(pair == (0, 0) for pair in widths):
+        return x
+    shape = tuple(before + size + after for size, (before, after) in zip(x.shape, widths, strict=True))
+    pads = w.sizes([pair[side] for side in (0, 1) for pair in widths])
+    fill = [] if value is None else [np.array(value, x.dtype)]
+    return w.emit("Pad", x, pads, *fill, gives=Spec(shape, x.dtype), mode=mode)

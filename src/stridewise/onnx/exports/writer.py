@@ -1,0 +1,157 @@
+"""A recorder that writes ONNX nodes.
+
+An op's rule emits ONNX nodes, or calls simpler ops, which come back to the writer and are written by their own rules.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import onnx
+
+from stridewise.core.backend import Array
+from stridewise.core.dims import Dim, Factor, Size
+from stridewise.core.dtypes import INT64, DType
+from stridewise.core.node import Call, Node, Recorder, Value
+from stridewise.core.op import Op, as_tuple
+from stridewise.core.spec import Spec
+from stridewise.ops.creation import never_negative
+
+# The first with dilated average pooling, wrapped padding and every convention of Resize.
+OPSET = 19
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+# (writer, op, the first result's spec, *inputs) -> its results, whose shapes the writer fills in.
+RULES: dict[type[Op], Callable[..., Any]] = {}
+
+
+def writes(*ops: type[Op]) -> Callable[[Rule], Rule]:
+    def declare(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return declare
+
+
+class Inexpressible(Exception):
+    """ONNX has no way to say this. The message gives the reason."""
+
+
+class Tensor(Node):
+    """A value of the file being written."""
+
+    __slots__ = ("label",)
+
+    def __init__(self, writer: Writer, label: str, spec: Spec) -> None:
+        super().__init__(writer, Call(None), 0, spec)
+        self.label = label
+
+
+class Emitted(NamedTuple):
+    operator: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+
+
+class Writer(Recorder):
+    level = 0
+
+    def __init__(self, taken: Container[str]) -> None:
+        self.nodes: list[Emitted] = []
+        self.arrays: dict[str, Array] = {}
+        self._taken, self._numbers = taken, itertools.count()
+        self._axes: dict[Size, tuple[Tensor, int]] = {}  # Where each unknown size can be read.
+        self._sizes: dict[Size, Tensor] = {}
+
+    def record(self, op: Op, inputs: Sequence[Value]) -> Any:
+        if type(op) not in RULES:
+            raise Inexpressible(f"ONNX has no counterpart of {op.label}")
+        tensors = [self.lift(value) for value in inputs]
+        inferred = op.infer(*(tensor.spec for tensor in tensors))
+        specs = as_tuple(inferred)
+        written = as_tuple(RULES[type(op)](self, op, specs[0], *tensors))
+        results = tuple(
+            self.tensor(self.cast(result, spec.dtype).label, spec) for result, spec in zip(written, specs, strict=True)
+        )
+        return results if type(inferred) is tuple else results[0]
+
+    def lift(self, array: Value, like: Node | None = None) -> Value:
+        return array if isinstance(array, Node) else self.stored(self._new_label("constant"), np.asarray(array))
+
+    def stored(self, label: str, array: Array) -> Tensor:
+        self.arrays[label] = array
+        return Tensor(self, label, Spec(array.shape, array.dtype))
+
+    def tensor(self, label: str, spec: Spec) -> Tensor:
+        tensor = Tensor(self, label, spec)
+        for axis, size in enumerate(spec.shape):
+            if isinstance(size, Dim):
+                self._axes.setdefault(size, (tensor, axis))
+        return tensor
+
+    def emit(self, operator: str, *inputs: Value, gives: Spec | list[Spec] | None = None, **attributes: Any) -> Any:
+        """Add a node. Without `gives` its result is like its first input. An input of None is left out."""
+        tensors = [None if value is None else self.lift(value) for value in inputs]
+        for position, tensor in enumerate(tensors):
+            if tensor is not None and not _accepts(operator, position, tensor.dtype):
+                raise Inexpressible(f"ONNX's {operator} does not take {tensor.dtype}")
+        specs = gives if isinstance(gives, list) else [gives or self.lift(tensors[0]).spec]
+        results = tuple(Tensor(self, self._new_label(operator), spec) for spec in specs)
+        labels = ["" if tensor is None else tensor.label for tensor in tensors]
+        self.nodes.append(Emitted(operator, labels, [result.label for result in results], attributes))
+        return results if isinstance(gives, list) else results[0]
+
+    def cast(self, x: Tensor, dtype: DType) -> Tensor:
+        if x.dtype == dtype:
+            return x
+        return self.emit("Cast", x, gives=Spec(x.shape, dtype), to=onnx.helper.np_dtype_to_tensor_dtype(dtype))
+
+    def sizes(self, sizes: Iterable[Size]) -> Tensor:
+        """A vector of int64, in which the unknown sizes are computed from the shapes of earlier values."""
+        entries = list(sizes)
+        if not any(isinstance(size, Dim) for size in entries):
+            return self.lift(np.array(entries, INT64))
+        parts = [self._size(size) for size in entries]
+        return parts[0] if len(parts) == 1 else self.emit("Concat", *parts, gives=Spec((len(parts),), INT64), axis=0)
+
+    def _size(self, size: Size) -> Tensor:
+        if size not in self._sizes:
+            if not isinstance(size, Dim):
+                self._sizes[size] = self.sizes([size])
+            elif size in self._axes:
+                source, axis = self._axes[size]
+                self._sizes[size] = self.emit("Shape", source, gives=Spec((1,), INT64), start=axis, end=axis + 1)
+            else:
+                self._sizes[size] = functools.reduce(np.add, itertools.starmap(self._term, size.terms))
+        return self._sizes[size]
+
+    def _term(self, factors: Sequence[Factor], count: int) -> Tensor:
+        scale = [] if factors and count == 1 else [self._size(count)]
+        return functools.reduce(np.multiply, [*scale, *map(self._factor, factors)])
+
+    def _factor(self, factor: Factor) -> Tensor:
+        if (alone := factor.substitute({})) in self._axes:
+            return self._size(alone)
+        if factor.kind == "symbol":
+            raise Inexpressible(f"no placeholder has an axis of the size {factor.text!r}")
+        operands = [self._size(operand) for operand in factor.operands]
+        if factor.kind == "max":
+            return self.emit("Max", *operands)
+        # ONNX's division rounds towards zero.
+        return self.emit("Div", *operands) if all(map(never_negative, factor.operands)) else operands[0] // operands[1]
+
+    def _new_label(self, stem: str) -> str:
+        return next(label for number in self._numbers if (label := f"{stem}_{number}") not in self._taken)
+
+
+@functools.cache
+def _accepts(operator: str, position: int, dtype: DType) -> bool:
+    formal = onnx.defs.get_schema(operator, OPSET).inputs
+    name = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(dtype)).lower()
+    return f"tensor({name})" in formal[min(position, len(formal) - 1)].types

@@ -1,0 +1,123 @@
+"""`save`: a graph as an ONNX file."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+import stridewise
+from stridewise.core.op import as_tuple
+from stridewise.graph.base import BaseGraph, Nodes
+from stridewise.graph.conversion import to_host
+from stridewise.graph.files import FilePath, writable_path, write_atomically
+from stridewise.graph.mode import ByMode, ancestors, live_inputs
+from stridewise.graph.nodes import GraphNode
+from stridewise.graph.sizes import symbol_name
+from stridewise.onnx.exports.writer import OPSET, Emitted, Inexpressible, Tensor, Writer
+from stridewise.onnx.loading import ORIGINS, Origin
+
+IR_VERSION = 9  # The one that came with the opset, so that older runtimes read the file.
+
+
+def save(graph: BaseGraph, path: FilePath, outputs: Nodes | None = None) -> None:
+    """Write what `outputs` need in inference mode as an ONNX file, or refuse and name each node that ONNX lacks.
+
+    `outputs` defaults to what `graph.run` computes: for a loaded model, its own outputs.
+    """
+    if not isinstance(graph, BaseGraph):
+        raise TypeError(f"save: takes a graph and then a path, but the first argument is a {type(graph).__name__}")
+    writable_path(path)
+    try:
+        model = _model(graph, outputs)
+    except ValueError as error:
+        raise ValueError(f"cannot save {os.fspath(path)} as ONNX: {error}") from None
+    write_atomically(path, model)
+
+
+def _model(graph: BaseGraph, outputs: Nodes | None) -> bytes:
+    results = list(dict.fromkeys((graph.outputs or graph.unread()) if outputs is None else graph.find(outputs, "save")))
+    if not results:
+        raise ValueError("there are no outputs; name some with outputs=")
+    writer, names = _written(graph, results)
+    wanted = {node.name for node in results}
+    nodes = _needed(writer.nodes, {label for label, name in names.items() if name in wanted})
+    read = {label for node in nodes for label in node.inputs} | wanted
+    arrays = {label: array for label, array in writer.arrays.items() if label in read}
+    if (size := sum(array.nbytes for array in arrays.values())) > 0.99 * onnx.checker.MAXIMUM_PROTOBUF:
+        raise ValueError(f"its arrays take {size:,} bytes, and one ONNX file holds 2 GiB")
+
+    origin = ORIGINS.get(graph, Origin((), {}))
+    # Code that feeds the original model must be able to feed this one, even an input that nothing reads.
+    kept = read.union(origin.inputs if outputs is None else ())
+    inputs = [node for name, node in graph.placeholders.items() if name in kept]
+    body = onnx.helper.make_graph(
+        [_node(node, names) for node in nodes],
+        "stridewise",
+        list(map(_declared, inputs)),
+        list(map(_declared, results)),
+    )
+    model = onnx.helper.make_model(
+        body,
+        opset_imports=[onnx.helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+        producer_name="stridewise",
+        producer_version=stridewise.__version__,
+    )
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(to_host(array), name) for name, array in arrays.items())
+    onnx.helper.set_model_props(model, origin.metadata)
+    data = model.SerializeToString()
+    del model
+    try:
+        onnx.checker.check_model(data, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise ValueError(f"ONNX's checker refuses it: {error}") from None
+    return data
+
+
+def _written(graph: BaseGraph, results: Sequence[GraphNode]) -> tuple[Writer, dict[str, str]]:
+    """A writer that holds `results`, and the graph's name for each of its labels that has one."""
+    writer, calls = Writer(graph.names.nodes), ancestors(results, training=False)
+    # An unknown size is read from the first tensor that has it, which should be one that is needed anyway.
+    needed = [call.results[0] for call in calls if call.results[0].kind == "placeholder"]
+    tensors = {node: writer.tensor(node.name, node.spec) for node in (*needed, *graph.placeholders.values())}
+    names: dict[str, str] = {}
+    refusals, wanted = [], set(results)
+    for call in calls:
+        first = call.results[0]
+        if call.op is None:
+            if first.cell is not None:
+                tensors[first] = writer.stored(first.name, first.cell.array)
+            continue
+        inputs = [tensors[node] for node in live_inputs(call, training=False)]
+        try:
+            written = inputs if isinstance(call.op, ByMode) else as_tuple(writer.record(call.op, inputs))
+        except Inexpressible as reason:
+            refusals.append(f"{first.name!r} ({reason})")
+            written = [Tensor(writer, node.name, node.spec) for node in call.results]
+        for node, tensor in zip(call.results, written, strict=True):
+            is_taken = tensor.label in names or tensor.label in graph or tensor.label in writer.arrays
+            tensors[node] = writer.emit("Identity", tensor) if is_taken and node in wanted else tensor
+            if not is_taken or node in wanted:
+                names[tensors[node].label] = node.name
+    if refusals:
+        raise ValueError(f"these nodes cannot be expressed: {'; '.join(refusals)}")
+    return writer, names
+
+
+def _needed(nodes: Sequence[Emitted], outputs: set[str]) -> list[Emitted]:
+    kept = []
+    for node in reversed(nodes):
+        if not outputs.isdisjoint(node.outputs):
+            kept.append(node)
+            outputs.update(node.inputs)
+    return kept[::-1]
+
+
+def _node(node: Emitted, names: Mapping[str, str]) -> onnx.NodeProto:
+    inputs, outputs = ([names.get(label, label) for label in labels] for labels in (node.inputs, node.outputs))
+    return onnx.helper.make_node(node.operator, inputs, outputs, outputs[0], **node.attributes)
+
+
+def _declared(node: GraphNode) -> onnx.ValueInfoProto:
+    shape = [size if isinstance(size, int) else symbol_name(size) for size in node.shape]
+    return onnx.helper.make_tensor_value_info(node.name, onnx.helper.np_dtype_to_tensor_dtype(node.dtype), shape)
