@@ -1,8 +1,10 @@
 """`explain`. The calls that it prints are run, on the dialects and on PyTorch itself."""
 
+import functools
 import math
 import random
 import re
+import shlex
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -44,6 +46,14 @@ def padded(op, x, advice):
     return np.pad(x, [(0, 0), (0, 0), *pads], constant_values=-np.inf if op == "max_pool" else 0)
 
 
+def onnx_node(operator, *arrays, **attributes):
+    import onnx
+
+    from stridewise.onnx import Backend
+
+    return Backend.run_node(onnx.helper.make_node(operator, ["x", "w"][: len(arrays)], ["y"], **attributes), arrays)[0]
+
+
 def evaluate(framework, call, x, w):
     """With one image and one channel, every framework's layout is a reshape."""
     names = {"sw": sw, "tf": SimpleNamespace(nn=dialects.tensorflow), "execute": dialects.nd4j.execute, "x": x, "w": w}
@@ -55,6 +65,8 @@ def evaluate(framework, call, x, w):
     if framework == "nd4j" and "pool" in call and x.ndim == 3:
         names["x"] = x[None]
     names |= vars(dialects.systemds) | {"X": x.reshape(1, -1), "W": w.reshape(1, -1), "b": np.zeros((1, 1))}
+    if framework == "onnx":
+        names |= {name: functools.partial(onnx_node, name) for name in ("Conv", "MaxPool", "AveragePool")}
     result = eval(call.replace("::", "."), names)
     return (result[0] if isinstance(result, list | tuple) else result).ravel()
 
@@ -147,3 +159,10 @@ def test_other_picture_formats(cli, name, start):
 )
 def test_mistakes(cli, words, reason):
     assert re.search(reason, cli.refusal("explain", *words.split()))
+
+
+def test_the_manual_shows_what_the_command_prints(cli):
+    pytest.importorskip("onnx")
+    page = (Path(__file__).parents[2] / "docs/command-line.md").read_text()
+    command, shown = re.search(r"```console\n\$ stridewise (.*?)\n(.*?)```", page, re.DOTALL).groups()
+    assert cli.text(*shlex.split(command)) == shown

@@ -102,3 +102,12 @@ def test_a_layout_keeps_every_edge_and_overlaps_nothing(seed):
     for row in rows:
         assert all(lower.row == spot.row + 1 for spot in row for lower in spot.below)
         assert all(a.x + a.width / 2 < b.x - b.width / 2 for a, b in itertools.pairwise(row))
+
+
+def test_a_long_formula_for_a_size_is_left_to_the_json(cli):
+    g = sw.Graph()
+    x = g.placeholder("x", ("batch", 3, "a_rather_long_name"))
+    sw.max_pool(x, 2).named("y")
+    g.save("m")
+    assert "(batch, 3, ?)" in cli.text("summary", "m") and "(batch, 3, ?)" in g.summary()
+    assert cli.json("summary", "m")["nodes"][1]["shape"] == ["batch", 3, "a_rather_long_name//2"]

@@ -4,6 +4,7 @@ No size is computed here. A spelling is recorded through its dialect in a graph,
 """
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -40,11 +41,12 @@ def attempt(write: Writer, request: Request) -> Outcome:
 
     try:
         spelling = write(request)
-        spelling.function(*map(operand, spelling.args), **spelling.kwargs)
+        result = spelling.function(*map(operand, spelling.args), **spelling.kwargs)
     except (ValueError, TypeError) as error:
-        op, _, reason = str(error).partition(": ")
-        return Outcome(refusal=str(error) if " " in op else reason)
-    sliding: Any = next(call.op for call in graph.calls if hasattr(call.op, "window"))
+        # The library's messages start with the name of an op, which here is the one asked about.
+        return Outcome(refusal=re.sub(r"^(.*: )?[\w.]+: ", "", str(error)))
+    y = result[0] if isinstance(result, list | tuple) else result
+    sliding: Any = next(call.op for call in y.graph.calls if hasattr(call.op, "window"))
     lifted = sliding.window.rank - request.rank
     axes = sliding.window.resolve((1,) * lifted + request.size)[lifted:]
     return Outcome(str(spelling), axes, counts_padding=getattr(sliding, "divisor", "real") != "real")

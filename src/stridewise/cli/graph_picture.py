@@ -10,7 +10,7 @@ from stridewise.cli.terminal import shortened
 from stridewise.core.node import Call
 from stridewise.core.window import Window
 from stridewise.graph.nodes import GraphNode
-from stridewise.graph.summary import Entry, printable
+from stridewise.graph.summary import Entry, printable, shape_text
 
 MOST_BOXES = 5000
 LONGEST_LABEL = 40
@@ -69,7 +69,7 @@ def _label(results: Sequence[Entry], is_output: bool) -> list[Text]:
         Text(0, 0, f"{first.op} (output)" if is_output else first.op, weight="bold"),
         Text(0, 0, names if first.node.is_named or is_output or call.op is None else ""),
         *(Text(0, 0, detail, colour=FAINT) for detail in details),
-        *(Text(0, 0, f"{entry.node.dtype} {entry.shape}") for entry in results[:MOST_WEIGHT_LINES]),
+        *(Text(0, 0, f"{entry.node.dtype} {shape_text(entry.shape)}") for entry in results[:MOST_WEIGHT_LINES]),
     ]
     return [
         line._replace(text=shortened(printable(line.text), LONGEST_LABEL), anchor="middle")
@@ -88,7 +88,7 @@ def _window_text(call: Call) -> str:
 
 
 def _stored_text(node: GraphNode) -> str:
-    if node.ndim == 0 and not node.is_named:
+    if node.ndim == 0 and node.kind == "constant":
         return f"constant {float(node.value):g}"
     return f"{shortened(node.name, LONGEST_LABEL // 2)} {node.shape}"
 

@@ -8,6 +8,7 @@ from stridewise.core.dims import Shape
 from stridewise.graph.mode import ancestors
 from stridewise.graph.names import listing, suggestion
 from stridewise.graph.nodes import GraphNode
+from stridewise.graph.summary import shape_text
 from stridewise.train.graph import Graph, load
 
 
@@ -79,7 +80,7 @@ def given_shapes(graph: Graph, texts: Sequence[str], candidates: Sequence[GraphN
         except argparse.ArgumentTypeError as error:
             raise ValueError(f"--shape: {error}") from None
         if min(shape) < 0 or len(shape) != node.ndim:
-            raise ValueError(f"--shape {text} does not fit {node.name!r}, which has shape {node.shape}")
+            raise ValueError(f"--shape {text} does not fit {node.name!r}, which has shape {shape_text(node.shape)}")
         if shapes.setdefault(node, shape) != shape:
             raise ValueError(f"--shape gives {node.name!r} two shapes; keep one")
     return shapes

@@ -4,10 +4,8 @@ import argparse
 import os
 import re
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 from pathlib import Path
 
-from stridewise.core.settings import config
 from stridewise.graph.files import writable_path
 
 
@@ -32,11 +30,6 @@ def positive(text: str) -> int:
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=positive, metavar="N", help="use at most N threads")
     parser.add_argument("--exact", action="store_true", help="sum convolutions directly")
-    parser.add_argument("--no-optimize", action="store_true", help="run the graph as it was written")
-
-
-def settings(options: argparse.Namespace) -> AbstractContextManager[None]:
-    return config(threads=options.threads, exact=options.exact, optimize=not options.no_optimize)
 
 
 def check_target(path: str, inputs: Iterable[str] = (), suffixes: Iterable[str] = ()) -> None:

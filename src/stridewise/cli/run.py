@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from stridewise.cli import arrays, models
-from stridewise.cli.options import add_settings, check_target, settings, suffix
+from stridewise.cli.options import add_settings, check_target, suffix
 from stridewise.cli.terminal import json_number, print_json, table, wrapped
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_float
+from stridewise.core.settings import config
 from stridewise.graph.names import listing
+from stridewise.graph.summary import shape_text
 
 MOST_SHOWN_VALUES = 32
 STATISTICS: dict[str, Any] = {"min": np.min, "mean": np.mean, "max": np.max}
@@ -27,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="write the results to a .npz file, or one to a .npy")
     models.add_nodes(parser, "compute this node")
     add_settings(parser)
+    parser.add_argument("--no-optimize", action="store_true", help="run the graph as it was written")
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -36,7 +39,7 @@ def execute(options: argparse.Namespace) -> int:
     needed = models.needed_placeholders(graph, nodes)
     feeds = arrays.read_feeds(graph, sources, needed)
     if missing := [node for node in needed if node not in feeds]:
-        wanted = ", ".join(f"{node.name!r} ({node.dtype} {node.shape})" for node in missing)
+        wanted = ", ".join(f"{node.name!r} ({node.dtype} {shape_text(node.shape)})" for node in missing)
         raise ValueError(f"no feed for {wanted}; add {missing[0].name}=FILE.npy, or choose other results with --node")
     if options.output is not None:
         check_target(options.output, [options.model, *(source.path for source in sources)], (".npz", ".npy"))
@@ -45,7 +48,7 @@ def execute(options: argparse.Namespace) -> int:
                 f"a .npy file holds one array, but the results are {listing([node.name for node in nodes])}; "
                 "write a .npz file, or choose one with --node"
             )
-    with settings(options):
+    with config(threads=options.threads, exact=options.exact, optimize=not options.no_optimize):
         results = graph.run(feeds, nodes)
     if options.output is not None:
         arrays.write_results(options.output, results)

@@ -1,10 +1,14 @@
 """How each framework's call is written, given a window. What the call then does is left to the dialects."""
 
+import functools
+import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from stridewise.core.dims import known
 from stridewise.dialects import chainer, nd4j, systemds, tensorflow, torch, windows
+from stridewise.graph.nodes import GraphNode
 from stridewise.ops.avg_pool import avg_pool
 from stridewise.ops.conv import conv
 from stridewise.ops.max_pool import max_pool
@@ -161,6 +165,30 @@ def _systemds(request: Request) -> Spelling:
     return Spelling(f"{layer}::forward", getattr(systemds, layer).forward, tuple(args), kwargs)
 
 
+def _onnx(request: Request) -> Spelling:
+    name = {"conv": "Conv", "max_pool": "MaxPool", "avg_pool": "AveragePool"}[request.op]
+    kwargs: dict[str, Any] = {"kernel_shape": list(request.kernel), "strides": list(request.stride)}
+    if isinstance(request.padding, str):
+        kwargs["auto_pad"] = "SAME_UPPER" if request.padding == "same" else request.padding.upper()
+    else:
+        kwargs["pads"] = [cells for side in zip(*request.padding, strict=True) for cells in side]
+    kwargs |= {"dilations": list(request.dilation)} if request.dilated else {}
+    kwargs |= dict.fromkeys(_ceil_mode(request), 1)
+    operands = _channels_first(request)[: 2 if request.op == "conv" else 1]
+    return Spelling(name, functools.partial(_load_onnx_node, name), operands, kwargs)
+
+
+def _load_onnx_node(operator: str, *operands: GraphNode, **attributes: Any) -> GraphNode:
+    from onnx import TensorProto, helper
+
+    from stridewise.onnx import load
+
+    inputs = [helper.make_tensor_value_info(node.name, TensorProto.FLOAT, known(node.shape)) for node in operands]
+    step = helper.make_node(operator, [node.name for node in operands], ["y"], **attributes)
+    result = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
+    return load(helper.make_model(helper.make_graph([step], operator, inputs, [result])))["y"]
+
+
 FRAMEWORKS: dict[str, Callable[[Request], Spelling]] = {
     "stridewise": _stridewise,
     "PyTorch": _torch,
@@ -168,6 +196,7 @@ FRAMEWORKS: dict[str, Callable[[Request], Spelling]] = {
     "Chainer": _chainer,
     "ND4J": _nd4j,
     "SystemDS": _systemds,
+    **({"ONNX": _onnx} if importlib.util.find_spec("onnx") else {}),
 }
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 HEADINGS = ("name", "op", "shape", "dtype", "parameters", "flops", "inputs")
 NUMERIC = ("parameters", "flops")
 MAX_HTML_ROWS = 1000
+MAX_SIZE_TEXT = 16
 MAX_PADDED_WIDTH = 48  # One very long cell must not widen every row.
 
 
@@ -135,13 +136,19 @@ def _row(entry: Entry) -> list[str]:
     cells = (
         node.name,
         entry.op,
-        str(shape),
+        shape_text(shape),
         str(node.dtype),
         f"{entry.parameters:,}" if node.kind == "variable" else "",
         "?" if flops is None else f"{flops:,}" if flops else "",
         ", ".join(str(source.value[()]) if _is_literal(source) else source.name for source in sources),
     )
     return [printable(cell) for cell in cells]
+
+
+def shape_text(shape: Shape) -> str:
+    """The shape, with a ? for an unknown size whose formula is too long to take in."""
+    sizes = [text if len(text) <= MAX_SIZE_TEXT else "?" for text in map(str, shape)]
+    return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
 
 
 def printable(text: str) -> str:
