@@ -1,16 +1,15 @@
-"""From some nodes of a graph and the shapes of its feeds to a program."""
+"""From some nodes of a graph to a program, and from that to the program for feeds of given shapes."""
 
 from collections.abc import Mapping, Sequence
 
 from stridewise.core.dims import Shape, shapes_differ
-from stridewise.core.node import Call
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.graph.mode import ByMode, ancestors, live_inputs
 from stridewise.graph.names import listing
 from stridewise.graph.nodes import GraphNode
 from stridewise.graph.program import Program, Step
-from stridewise.graph.sizes import Substitution, bind_sizes, symbol_name
+from stridewise.graph.sizes import Substitution, bind_sizes, holds_unknown_size, symbol_name
 
 
 def lower(
@@ -20,60 +19,84 @@ def lower(
 
     It takes one feed for each placeholder in `shapes`, in that order, even where only the shape is used.
     """
-    calls = ancestors(outputs, training)
-    leaves = [call.results[0] for call in calls if call.op is None]
-    _require_feeds([leaf for leaf in leaves if leaf.kind == "placeholder" and leaf not in shapes], outputs)
-    substitution = Substitution(bind_sizes(shapes))
+    program, slots = transcribe(outputs, list(shapes), training)
+    return specialise(program, shapes), slots
 
+
+def transcribe(
+    outputs: Sequence[GraphNode], fed: Sequence[GraphNode], training: bool
+) -> tuple[Program, dict[GraphNode, int]]:
+    """The program for `outputs` with the sizes that the graph declares, and the slot of each node in it."""
+    calls = ancestors(outputs, training)
     program = Program()
-    slots = {node: program.new_slot(Spec(shape, node.dtype)) for node, shape in shapes.items()}
-    program.feeds = list(slots.values())
+    slots: dict[GraphNode, int] = {}
+
+    def new_slot(node: GraphNode) -> int:
+        slot = slots[node] = program.new_slot(node.spec)
+        program.nodes[slot] = node
+        return slot
+
+    program.feeds = [new_slot(node) for node in fed]
+    leaves = [call.results[0] for call in calls if call.op is None]
+    _require_feeds([leaf for leaf in leaves if leaf.kind == "placeholder" and leaf not in slots], outputs)
     for leaf in leaves:
-        if leaf.cell is not None:
-            slot = slots[leaf] = program.new_slot(leaf.spec)
-            if leaf.kind == "constant":
-                program.constants[slot] = leaf.cell.array
-            else:
-                program.variables[slot] = leaf.cell
+        if leaf.cell is not None and leaf.kind == "constant":
+            program.constants[new_slot(leaf)] = leaf.cell.array
+        elif leaf.cell is not None:
+            program.variables[new_slot(leaf)] = leaf.cell
     for call in calls:
         if isinstance(call.op, ByMode):
             slots[call.results[0]] = slots[live_inputs(call, training)[0]]
         elif call.op is not None:
             inputs = tuple([slots[node] for node in call.inputs])
-            op, specs = _specialise(call, [program.specs[slot] for slot in inputs], substitution)
-            written = tuple(map(program.new_slot, specs))
-            slots.update(zip(call.results, written, strict=True))
-            program.steps.append(Step(op, inputs, written))
+            program.steps.append(Step(call.op, inputs, tuple([new_slot(node) for node in call.results])))
     program.outputs = [slots[node] for node in outputs]
     return program, slots
 
 
-def _specialise(call: Call, inputs: Sequence[Spec], substitution: Substitution) -> tuple[Op, tuple[Spec, ...]]:
-    """The call's op with its sizes known, and its results' specs. This makes the checks that had to wait."""
-    first = call.results[0]
+def specialise(program: Program, shapes: Mapping[GraphNode, Shape]) -> Program:
+    """`program` with every size known, from the shapes of its feeds. This makes the checks that had to wait."""
+    substitution = Substitution(bind_sizes(shapes))
+    result = program.with_steps()
+    declared, specs = program.specs, result.specs
+    for slot, shape in zip(program.feeds, shapes.values(), strict=True):
+        specs[slot] = Spec(shape, specs[slot].dtype)
+    for step in program.steps:
+        given = [specs[slot] for slot in step.inputs]
+        if holds_unknown_size(step.op):
+            step = step._replace(op=_with_sizes(step.op, program.nodes[step.outputs[0]], substitution))
+        elif given == [declared[slot] for slot in step.inputs]:
+            result.steps.append(step)
+            continue
+        result.steps.append(step)
+        try:
+            inferred = as_tuple(step.op.infer(*given))
+        except ValueError as error:
+            name = program.nodes[step.outputs[0]].name
+            raise ValueError(f"node {name!r} cannot be computed from feeds of these shapes: {error}") from None
+        for slot, spec in zip(step.outputs, inferred, strict=True):
+            specs[slot] = spec
+            # Later nodes have the declared sizes in their attributes, and would silently go wrong.
+            if (expected := substitution(declared[slot].shape)) != spec.shape and shapes_differ(expected, spec.shape):
+                raise ValueError(
+                    f"node {program.nodes[slot].name!r} was built with shape {declared[slot].shape}, which is "
+                    f"{expected} for these feeds, but comes out as {spec.shape}; where unknown sizes meet, feed "
+                    "equal ones or declare one as 1"
+                )
+    return result
+
+
+def _with_sizes(op: Op, node: GraphNode, substitution: Substitution) -> Op:
     substitution.unbound.clear()
-    op: Op = substitution(call.op)
+    sized: Op = substitution(op)
     if substitution.unbound:
-        placeholders = first.graph.placeholders.values()
-        setters = [node for node in placeholders if substitution.unbound & set(map(symbol_name, node.shape))]
+        placeholders = node.graph.placeholders.values()
+        setters = [other for other in placeholders if substitution.unbound & set(map(symbol_name, other.shape))]
         raise ValueError(
-            f"node {first.name!r} depends on the size {listing(sorted(substitution.unbound))}, which no feed gives; "
-            f"add a feed for one of these placeholders: {listing([node.name for node in setters])}"
+            f"node {node.name!r} depends on the size {listing(sorted(substitution.unbound))}, which no feed gives; "
+            f"add a feed for one of these placeholders: {listing([other.name for other in setters])}"
         )
-    if (op, inputs) == (call.op, [node.spec for node in call.inputs]):
-        return op, tuple([node.spec for node in call.results])
-    try:
-        specs = as_tuple(op.infer(*inputs))
-    except ValueError as error:
-        raise ValueError(f"node {first.name!r} cannot be computed from feeds of these shapes: {error}") from None
-    for node, spec in zip(call.results, specs, strict=True):
-        # Later nodes have the declared sizes in their attributes, and would silently go wrong.
-        if (declared := substitution(node.shape)) != spec.shape and shapes_differ(declared, spec.shape):
-            raise ValueError(
-                f"node {node.name!r} was built with shape {node.shape}, which is {declared} for these feeds, but "
-                f"comes out as {spec.shape}; where unknown sizes meet, feed equal ones or declare one as 1"
-            )
-    return op, specs
+    return sized
 
 
 def _require_feeds(missing: Sequence[GraphNode], outputs: Sequence[GraphNode]) -> None:

@@ -4,15 +4,30 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from stridewise.core.backend import BACKENDS, Array, array_package
+from stridewise.core.backend import BACKENDS, Array, Backend, array_package
 from stridewise.core.dims import Shape
 from stridewise.core.settings import Settings, current_settings
+from stridewise.graph import passes
+from stridewise.graph.arena import Arenas
 from stridewise.graph.execution import Executable
-from stridewise.graph.lowering import lower
+from stridewise.graph.lowering import specialise, transcribe
 from stridewise.graph.mode import triggered
 from stridewise.graph.nodes import GraphNode, Update
+from stridewise.graph.program import Program
+from stridewise.graph.replay import Replay
+from stridewise.graph.weights import Store, Weights
 
 MAX_PLANS = 32
+
+
+class Outline(NamedTuple):
+    """The part of a plan that holds for feeds of every size."""
+
+    written: Program
+    program: Program  # Optimised, and without the steps that `weights` takes.
+    weights: Weights
+    backend: Backend
+    updates: Sequence[Update]
 
 
 class Plan(NamedTuple):
@@ -23,30 +38,59 @@ class Plan(NamedTuple):
 class Runner:
     """The plans of one graph. The graph takes a new runner when a constant, a kind or its updates change."""
 
-    def __init__(self, updates: Sequence[Update]) -> None:
-        self.plan = functools.lru_cache(MAX_PLANS)(functools.partial(_make_plan, updates))
+    def __init__(self, updates: Sequence[Update], arenas: Arenas | None = None) -> None:
+        outline = functools.lru_cache(MAX_PLANS)(functools.partial(_make_outline, updates, Store()))
+        self.plan = functools.lru_cache(MAX_PLANS)(functools.partial(_make_plan, outline, arenas or Arenas()))
 
     def __call__(self, outputs: Sequence[GraphNode], feeds: Mapping[GraphNode, Array], training: bool) -> list[Array]:
         """The values of `outputs`. Each feed already has its placeholder's dtype."""
-        signature = tuple([(node, array.shape, array_package(array)) for node, array in feeds.items()])
-        executable, updates = self.plan(tuple(outputs), signature, training, current_settings())
+        executable, updates = self.plan_for(outputs, feeds, training)
         results = executable(list(feeds.values()))
         for update, value in zip(updates, results[len(outputs) :], strict=True):
             update.state.take_over(value)
         return results[: len(outputs)]
 
+    def plan_for(self, outputs: Sequence[GraphNode], feeds: Mapping[GraphNode, Array], training: bool) -> Plan:
+        signature = tuple([(node, array.shape, array_package(array)) for node, array in feeds.items()])
+        return self.plan(tuple(outputs), signature, training, current_settings())
+
+
+def _make_outline(
+    updates: Sequence[Update],
+    store: Store,
+    outputs: tuple[GraphNode, ...],
+    fed: tuple[GraphNode, ...],
+    packages: frozenset[str],
+    training: bool,
+    optimize: bool,
+    exact: bool,
+) -> Outline:
+    updates = triggered(updates, outputs) if training else []
+    written, _ = transcribe([*outputs, *(update.value for update in updates)], fed, training)
+    stored = (*written.constants.values(), *(cell.array for cell in written.variables.values()))
+    # One array on a device takes the whole run there.
+    backend = BACKENDS[min({*packages, *map(array_package, stored)} - {"numpy"}, default="numpy")]()
+    program, derivation = passes.separate(passes.for_any_size(written, backend, training) if optimize else written)
+    if optimize and backend.name == "cpu":
+        program = passes.fuse_elementwise(program)
+    return Outline(written, program, Weights(derivation, backend, store, exact), backend, updates)
+
 
 def _make_plan(
-    updates: Sequence[Update],
+    outline_for: "functools._lru_cache_wrapper[Outline]",
+    arenas: Arenas,
     outputs: tuple[GraphNode, ...],
     feeds: tuple[tuple[GraphNode, Shape, str], ...],
     training: bool,
-    settings: Settings,  # Only a key: kernels read the same settings while they are prepared.
+    settings: Settings,  # Kernels read the same settings while they are prepared.
 ) -> Plan:
-    updates = triggered(updates, outputs) if training else []
-    shapes = {node: shape for node, shape, _ in feeds}
-    program, _ = lower([*outputs, *(update.value for update in updates)], shapes, training)
-    stored = (*program.constants.values(), *(cell.array for cell in program.variables.values()))
-    # One array on a device takes the whole run there.
-    devices = {*(package for _, _, package in feeds), *map(array_package, stored)} - {"numpy"}
-    return Plan(Executable(program, BACKENDS[min(devices, default="numpy")]()), updates)
+    shapes, packages = {node: shape for node, shape, _ in feeds}, frozenset(package for _, _, package in feeds)
+    outline = outline_for(outputs, tuple(shapes), packages, training, settings.optimize, settings.exact)
+    try:
+        program = specialise(outline.program, shapes)
+    except ValueError:
+        specialise(outline.written, shapes)  # It finds the same fault, in the user's own nodes and shapes.
+        raise
+    if not (settings.optimize and outline.backend.name == "cpu"):
+        return Plan(Executable(program, outline.backend, outline.weights), outline.updates)
+    return Plan(Replay(passes.for_one_size(program), outline.backend, outline.weights, arenas), outline.updates)

@@ -1,10 +1,12 @@
 """Finding a graph's unknown sizes from the shapes of its feeds, and putting them into ops."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stridewise.core.dims import Dim, Shape, Size, substitute
+from stridewise.core.op import Op
 from stridewise.graph.nodes import GraphNode
 
 
@@ -75,6 +77,12 @@ class Substitution:
             changes = {name: new for name, old in fields if (new := self(old)) is not old}
             return dataclasses.replace(value, **changes) if changes else value
         return value
+
+
+@functools.lru_cache(4096)
+def holds_unknown_size(op: Op) -> bool:
+    (search := Substitution({}))(op)
+    return bool(search.unbound)
 
 
 def _fits(declared: Shape, shape: Shape) -> bool:

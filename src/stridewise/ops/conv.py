@@ -46,7 +46,7 @@ class Conv(Op):
         return Spec(shape, float_result(*(spec.dtype for spec in (x, w, *bias))))
 
     def prepare(self, backend: Backend, x: Spec, w: Spec, *bias: Spec) -> Kernel:
-        return backend.conv(_problem(self, x.shape, w.shape, self.infer(x, w, *bias)), bool(bias))
+        return backend.conv(conv_problem(self, x.shape, w.shape, self.infer(x, w, *bias)), bool(bias))
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value, w: Value, *bias: Value) -> list[Value | None]:
         return [
@@ -87,7 +87,7 @@ class ConvTranspose(Op):
 
     def prepare(self, backend: Backend, y: Spec, w: Spec, *bias: Spec) -> Kernel:
         x = self.infer(y, w, *bias)
-        return backend.conv_input_grad(_problem(self, x.shape, w.shape, x), bool(bias))
+        return backend.conv_input_grad(conv_problem(self, x.shape, w.shape, x), bool(bias))
 
     def grad(self, wanted: Sequence[bool], dx: Value, x: Value, y: Value, w: Value, *bias: Value) -> list[Value | None]:
         return [
@@ -125,7 +125,7 @@ class ConvWeightGrad(Op):
 
     def prepare(self, backend: Backend, x: Spec, dy: Spec) -> Kernel:
         dw = self.infer(x, dy)
-        return backend.conv_weight_grad(_problem(self, x.shape, dw.shape, dw))
+        return backend.conv_weight_grad(conv_problem(self, x.shape, dw.shape, dw))
 
     def grad(self, wanted: Sequence[bool], ddw: Value, dw: Value, x: Value, dy: Value) -> list[Value | None]:
         return [
@@ -312,7 +312,7 @@ def _layout_hint(op: ConvOp, x: Spec, channels: Size) -> str:
     return f". Did you mean channels_last={not op.channels_last}?" if fits else ""
 
 
-def _problem(op: ConvOp, x: Shape, w: Shape, result: Spec) -> ConvProblem:
+def conv_problem(op: ConvOp, x: Shape, w: Shape, result: Spec) -> ConvProblem:
     batch, _, space = split_shape(x, op.channels_last)
     filters, depth = known(w[:2])
     axes = op.window.resolve(space)

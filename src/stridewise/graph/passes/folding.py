@@ -1,0 +1,169 @@
+"""Folding batch norm, scales, shifts and zero padding into a convolution's weights and window.
+
+Only what follows a convolution moves into its weights. A shift before it stays, since it does not reach
+the padding, and since a sum taken before a large shift would lose the digits that the shift saves.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from stridewise.core.dims import Shape, known
+from stridewise.core.dtypes import FLOAT32, FLOAT64
+from stridewise.core.spec import Spec, spatial_axes
+from stridewise.graph.passes.hoisting import steady_slots
+from stridewise.graph.passes.simplification import prune
+from stridewise.graph.program import Program, Step
+from stridewise.ops.conv import Conv, ConvTranspose
+from stridewise.ops.elementwise import Elementwise
+from stridewise.ops.normalization import BatchNormFixed
+from stridewise.ops.pad import Pad
+from stridewise.ops.reshape import BroadcastTo, Reshape
+
+_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE = map(Elementwise, ("add", "subtract", "multiply", "divide"))
+
+
+def expand_batch_norm(program: Program) -> Program:
+    """Spell batch norm with fixed statistics as arithmetic, which later passes fold or fuse."""
+    result = program.with_steps()
+    for step in program.steps:
+        op, (x, *vectors), outputs = step
+        if not (isinstance(op, BatchNormFixed) and has_one_native_float(program, step)):
+            result.steps.append(step)
+            continue
+        scale, bias, center, variance = vectors
+        spec = program.specs[x]
+        shape = program.specs[scale].shape + (1,) * (0 if op.channels_last else spec.ndim - 2)
+        deviation = result.add(Elementwise("sqrt"), result.add(_ADD, variance, _constant(result, op.eps, spec)))
+        gain = result.add(_DIVIDE, scale, deviation)
+        center, gain, bias = (_reshaped(result, slot, shape) for slot in (center, gain, bias))
+        centred, scaled = (result.new_slot(spec, outputs[0]) for _ in range(2))
+        result.steps += [
+            Step(_SUBTRACT, (x, center), (centred,)),
+            Step(_MULTIPLY, (centred, gain), (scaled,)),
+            Step(_ADD, (scaled, bias), outputs),
+        ]
+    return result
+
+
+def fold_padding(program: Program) -> Program:
+    """Move zeros round the space of a convolution's input into its window. A pool's padding is not zeros."""
+    pads = {step.outputs[0]: step for step in program.steps if isinstance(step.op, Pad)}
+    result = program.with_steps()
+    for step in program.steps:
+        op, (x, *weights), outputs = step
+        if isinstance(op, Conv) and x in pads and (widened := _over_padding(op, pads[x].op)):
+            step = Step(widened, (*pads[x].inputs, *weights), outputs)
+        result.steps.append(step)
+    return prune(result)
+
+
+def fold_scales(program: Program) -> Program:
+    """Move a steady scale or shift for each channel of a convolution's result into its weights and bias."""
+    steady, reads, result = steady_slots(program), program.reads(), program.with_steps()
+    waiting: dict[int, Step] = {}  # Convolutions by their result, held back until its only reader is seen.
+    for step in program.steps:
+        parts = _affine_parts(program, step, steady)
+        if parts and parts[0] in waiting and (folded := _folded(result, waiting[parts[0]], step, parts[1])):
+            del waiting[parts[0]]
+            step = folded
+            steady.update(step.inputs[1:])
+        result.steps += [waiting.pop(slot) for slot in step.inputs if slot in waiting]
+        is_conv = isinstance(step.op, Conv | ConvTranspose) and has_one_native_float(result, step)
+        y = step.outputs[0]
+        if is_conv and steady.issuperset(step.inputs[1:]) and reads[y] == 1 and y not in program.outputs:
+            waiting[y] = step
+        else:
+            result.steps.append(step)
+    return prune(result)
+
+
+def merge_scales(program: Program) -> Program:
+    """Turn x * a * b into x * (a * b), and x / a * b into x * (b / a), where a is a constant of modest size."""
+    steady, reads, result = steady_slots(program), program.reads(), program.with_steps()
+    scaled: dict[int, tuple[Step, int, int]] = {}
+    for step in program.steps:
+        if step.op in (_MULTIPLY, _DIVIDE) and (parts := _affine_parts(program, step, steady)):
+            x, factor = parts
+            if step.op == _MULTIPLY and x in scaled and reads[x] == 1:
+                earlier, source, first = scaled[x]
+                step = Step(_MULTIPLY, (source, result.add(earlier.op, factor, first)), step.outputs)
+            elif _is_modest(program.constants.get(factor)):
+                scaled[step.outputs[0]] = step, x, factor
+        result.steps.append(step)
+    return prune(result)
+
+
+def has_one_native_float(program: Program, step: Step) -> bool:
+    """Whether the step reads and writes only float32, or only float64. Narrower types round at every step."""
+    return {program.specs[slot].dtype for slot in (*step.inputs, *step.outputs)} in ({FLOAT32}, {FLOAT64})
+
+
+def _is_modest(array: object) -> bool:
+    """Whether a factor is too near 1 to be what keeps a product from overflowing."""
+    return isinstance(array, np.ndarray) and array.size == 1 and 1 / 256 <= abs(float(array.item())) <= 256
+
+
+def _over_padding(op: Conv, pad: object) -> Conv | None:
+    assert isinstance(pad, Pad)
+    space = spatial_axes(len(pad.widths), op.channels_last)
+    others = {pair for axis, pair in enumerate(pad.widths) if axis not in space}
+    window = op.window
+    if (pad.mode, pad.value, others, window.rounding) != ("constant", 0, {(0, 0)}, "floor"):
+        return None
+    if isinstance(window.padding, str):
+        return None
+    pairs = zip(window.padding, (pad.widths[axis] for axis in space), strict=True)
+    padding = tuple((own[0] + more[0], own[1] + more[1]) for own, more in pairs)
+    return replace(op, window=replace(window, padding=padding))
+
+
+def _affine_parts(program: Program, step: Step, steady: set[int]) -> tuple[int, int] | None:
+    """(x, a) of a step that gives x + a, x - a, x * a or x / a in the shape of x, where only a is steady."""
+    if not isinstance(step.op, Elementwise) or step.op not in (_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE):
+        return None
+    x, other = step.inputs
+    if x in steady and step.op in (_ADD, _MULTIPLY):
+        x, other = other, x
+    fits = x not in steady and other in steady and program.specs[x] == program.specs[step.outputs[0]]
+    return (x, other) if fits and has_one_native_float(program, step) else None
+
+
+def _folded(program: Program, conv: Step, step: Step, operand: int) -> Step | None:
+    """One convolution for `conv` and then `step`, unless the `operand` of that varies within a channel."""
+    op, (x, w, *bias), (y,) = conv
+    assert isinstance(op, Conv | ConvTranspose)
+    spec, sizes = program.specs[y], known(program.specs[operand].shape)
+    axis = spec.ndim - 1 if op.channels_last else 1
+    sizes = (1,) * (spec.ndim - len(sizes)) + sizes
+    if any(size != 1 for position, size in enumerate(sizes) if position != axis) or spec.shape[axis] == 0:
+        return None
+    vector = _reshaped(program, operand, (sizes[axis],))
+    if bias:
+        bias = [program.add(step.op, bias[0], vector)]
+    elif step.op in (_ADD, _SUBTRACT):
+        shift = vector if step.op == _ADD else program.add(Elementwise("negative"), vector)
+        bias = [shift if sizes[axis] == spec.shape[axis] else program.add(BroadcastTo((spec.shape[axis],)), shift)]
+    if step.op in (_MULTIPLY, _DIVIDE):
+        shape = known(program.specs[w].shape)
+        if sizes[axis] == 1:
+            w = program.add(step.op, w, vector)
+        elif isinstance(op, Conv):
+            w = program.add(step.op, w, _reshaped(program, vector, (shape[0],) + (1,) * (len(shape) - 1)))
+        else:
+            grouped = _reshaped(program, w, (op.groups, shape[0] // op.groups, *shape[1:]))
+            factors = _reshaped(program, vector, (op.groups, 1, shape[1]) + (1,) * (len(shape) - 2))
+            w = _reshaped(program, program.add(step.op, grouped, factors), shape)
+    return Step(op, (x, w, *bias), step.outputs)
+
+
+def _reshaped(program: Program, slot: int, shape: Shape) -> int:
+    return slot if program.specs[slot].shape == shape else program.add(Reshape(shape), slot)
+
+
+def _constant(program: Program, value: float, like: Spec) -> int:
+    slot = program.new_slot(Spec((), like.dtype))
+    program.constants[slot] = np.array(value, like.dtype)
+    program.constants[slot].flags.writeable = False
+    program.steady.add(slot)
+    return slot

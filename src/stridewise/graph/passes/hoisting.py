@@ -1,0 +1,47 @@
+"""Finding what depends on no feed, and taking it out of the run."""
+
+import math
+from dataclasses import replace
+
+from stridewise.graph.passes.simplification import size_if_known
+from stridewise.graph.program import Program, Step
+from stridewise.graph.sizes import holds_unknown_size
+from stridewise.ops.conv import ConvWeightGrad
+
+# A result may be kept between runs if it has no more elements than this, or than twice its inputs.
+_ALWAYS_KEPT = 1 << 16
+
+
+def mark_steady(program: Program, training: bool) -> Program:
+    """Constants are steady. So are variables, unless this is a training step, after which they all change."""
+    trains = training or any(isinstance(step.op, ConvWeightGrad) for step in program.steps)
+    return replace(program, steady={*program.constants, *(() if trains else program.variables)})
+
+
+def is_steady(program: Program, step: Step, steady: set[int]) -> bool:
+    """Whether `step` reads only slots in `steady`, and its results are worth keeping."""
+    if not steady.issuperset(step.inputs) or holds_unknown_size(step.op):
+        return False
+    read, written = (sum([size_if_known(program.specs[slot]) for slot in slots]) for slots in step[1:])
+    return written <= max(2 * read, _ALWAYS_KEPT) < math.inf
+
+
+def steady_slots(program: Program) -> set[int]:
+    """The steady leaves, and all that is derived from them alone."""
+    steady = program.steady.copy()
+    for step in program.steps:
+        if is_steady(program, step, steady):
+            steady.update(step.outputs)
+    return steady
+
+
+def separate(program: Program) -> tuple[Program, Program]:
+    """The steps of a run, and a program whose outputs are all that the run reads beside its feeds."""
+    steady = steady_slots(program)
+    run = replace(program, steps=[step for step in program.steps if step.outputs[0] not in steady], steady=steady)
+    stored = steady | program.variables.keys() | program.constants.keys()
+    read = run.reads().keys() & stored
+    steps = [step for step in program.steps if step.outputs[0] in steady]
+    derivation = replace(program, feeds=[], steps=steps, outputs=sorted(read))
+    run.constants = {slot: array for slot, array in program.constants.items() if slot in read}
+    return run, derivation

@@ -1,0 +1,40 @@
+"""Where the time of an optimised run goes, step by step."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from stridewise.core.backend import Array
+from stridewise.core.dims import known
+from stridewise.core.settings import override
+from stridewise.graph.nodes import GraphNode
+from stridewise.graph.replay import Replay
+
+
+class StepProfile(NamedTuple):
+    name: str  # Of the node that the step's first result stands for.
+    label: str  # Of the op, or of those that were fused, joined by "+".
+    algorithm: str
+    input_shapes: tuple[tuple[int, ...], ...]  # As they lie in memory, so images mostly have their channels last.
+    shape: tuple[int, ...]
+    flops: int
+    seconds: float  # The median of the runs.
+
+
+def profile(
+    outputs: Sequence[GraphNode], feeds: Mapping[GraphNode, Array], runs: int = 5, training: bool = False
+) -> list[StepProfile]:
+    """Time the steps that compute `outputs` on the CPU, from feeds of their placeholders' dtypes. No state changes."""
+    with override(optimize=True):
+        replay = outputs[0].graph.runner.plan_for(outputs, feeds, training).executable
+        if not isinstance(replay, Replay):
+            raise TypeError(f"profile: only runs on the CPU can be timed, but this one is on {replay.backend.name}")
+        _, *timings = (replay.seconds(list(feeds.values())) for _ in range(runs + 1))
+    program, found = replay.program, []
+    for number, seconds in zip(replay.numbers, zip(*timings, strict=True), strict=True):
+        op, inputs, (result, *_) = program.steps[number]
+        specs = [program.specs[slot] for slot in inputs]
+        shapes = tuple(known(spec.shape) for spec in specs), known(program.specs[result].shape)
+        names = program.nodes[result].name, op.label, replay.kernels[number].algorithm
+        found.append(StepProfile(*names, *shapes, op.flops(*specs), statistics.median(seconds)))
+    return found

@@ -1,0 +1,133 @@
+"""Convolutions and matrix products in the forms that the CPU runs fastest.
+
+Passes make these after differentiating. They have no gradient, and are not registered, so no file can hold one.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stridewise.backends.cpu import products
+from stridewise.core.backend import Array, Backend, ConvProblem, FunctionKernel, Kernel
+from stridewise.core.dims import known
+from stridewise.core.op import Op, as_tuple
+from stridewise.core.spec import Spec, join_shape, split_shape
+from stridewise.core.window import Axis
+from stridewise.ops.conv import ConvOp, ConvTranspose, ConvWeightGrad, conv_problem
+from stridewise.ops.fused import Fused
+from stridewise.ops.matmul import MatMul
+
+
+@dataclass(frozen=True)
+class Product(Op):
+    """(*the inputs of `op`, *operands) -> the result of `op`, or `epilogue` of that result and the operands
+
+    All are float32, or all float64, but for bool operands. With `packed`, the second input seldom changes.
+    """
+
+    op: Op
+    arity: int = 2
+    packed: bool = False
+    epilogue: Fused | None = None
+
+    @property
+    def label(self) -> str:
+        return self.op.label + (f"+{self.epilogue.label}" if self.epilogue else "")
+
+    def plain_inputs(self, inputs: tuple[Spec, ...]) -> tuple[Spec, ...]:
+        """The specs as `op` takes them."""
+        return inputs[: self.arity]
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return as_tuple(self.op.infer(*self.plain_inputs(inputs)))[0]
+
+    def flops(self, *inputs: Spec) -> int:
+        finishing = self.epilogue.flops(self.infer(*inputs), *inputs[self.arity :]) if self.epilogue else 0
+        return self.op.flops(*self.plain_inputs(inputs)) + finishing
+
+    def form(self, inputs: tuple[Spec, ...], result: Spec, transposed: bool) -> products.Form:
+        formula = self.epilogue.formula if self.epilogue else None
+        return products.Form(result, transposed, self.arity > 2, self.packed, formula, inputs[self.arity :])
+
+
+@dataclass(frozen=True)
+class PlacedConv(Product):
+    """A convolution or one of its gradients, whose two images each have their own layout.
+
+    `op` is written for channels first. `lasts` says which images have them last, the inputs before the result.
+    """
+
+    name = "conv"
+
+    op: ConvOp
+    lasts: tuple[bool, bool] = (False, False)
+
+    @property
+    def input_lasts(self) -> tuple[bool, ...]:
+        return self.lasts if isinstance(self.op, ConvWeightGrad) else self.lasts[:1]
+
+    def plain_inputs(self, inputs: tuple[Spec, ...]) -> tuple[Spec, ...]:
+        images = [_relaid(spec, last, False) for spec, last in zip(inputs, self.input_lasts, strict=False)]
+        return (*images, *inputs[len(images) : self.arity])
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return self._placed(super().infer(*inputs))
+
+    def prepare(self, backend: Backend, *inputs: Spec) -> Kernel:
+        source, other, *_ = plain = self.plain_inputs(inputs)
+        result = self.op.infer(*plain)
+        if any(0 in spec.shape for spec in (source, other, result)):
+            return self._on_views(self.op.prepare(backend, *plain))
+        if isinstance(self.op, ConvWeightGrad):
+            return products.placed_weight_grad(conv_problem(self.op, source.shape, result.shape, result), self.lasts)
+        transposed = isinstance(self.op, ConvTranspose)
+        problem = conv_problem(self.op, (result if transposed else source).shape, other.shape, result)
+        lasts = self.lasts[::-1] if transposed else self.lasts
+        return products.placed_conv(problem, lasts, self.form(inputs, self._placed(result), transposed))
+
+    def _placed(self, result: Spec) -> Spec:
+        return result if isinstance(self.op, ConvWeightGrad) else _relaid(result, False, self.lasts[1])
+
+    def _on_views(self, kernel: Kernel) -> Kernel:
+        """For empty arrays, which the native core does not take."""
+
+        def run(*arrays: Array) -> Any:
+            images = [np.moveaxis(a, -1, 1) if last else a for a, last in zip(arrays, self.input_lasts, strict=False)]
+            result = kernel(*images, *arrays[len(images) :])
+            return np.moveaxis(result, 1, -1) if len(images) == 1 and self.lasts[1] else result
+
+        return FunctionKernel(run)
+
+
+@dataclass(frozen=True)
+class DenseMatMul(Product):
+    """A product of matrices that are not empty, and whose batch axes need no broadcasting.
+
+    When it is `packed` it runs as a convolution of one tap, and only then may it have an epilogue.
+    """
+
+    name = "matmul"
+
+    op: MatMul
+
+    def prepare(self, backend: Backend, *inputs: Spec) -> Kernel:
+        (a, b, *_), result = inputs, self.infer(*inputs)
+        *batch, rows, columns = known(result.shape)
+        count, depth = math.prod(batch), int(a.shape[-2 if self.op.transpose_a else -1])
+        if math.prod(known(b.shape[:-2])) == 1 and not self.op.transpose_a:
+            count, rows = 1, count * rows
+        if not self.packed:
+            return products.dense_matmul(
+                (count, rows, depth, columns), self.op.transpose_a, self.op.transpose_b, result
+            )
+        # A matrix (depth, columns) lies as the weights of a transposed convolution do.
+        transposed = not self.op.transpose_b
+        channels = (columns, depth) if transposed else (depth, columns)
+        problem = ConvProblem(1, 1, *channels, (Axis(rows, rows, 1, 1, 1, 0, 0),), True, result.dtype)
+        return products.placed_conv(problem, (True, True), self.form(inputs, result, transposed))
+
+
+def _relaid(spec: Spec, is_last: bool, to_last: bool) -> Spec:
+    return spec if is_last == to_last else Spec(join_shape(*split_shape(spec.shape, is_last), to_last), spec.dtype)
