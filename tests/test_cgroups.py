@@ -21,4 +21,4 @@ def test_the_tightest_quota_of_any_control_group_counts(tmp_path, groups, files,
     ).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert cgroup_cores(tmp_path) == cores
+    assert cgroup_cores(str(tmp_path)) == cores

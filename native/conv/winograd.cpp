@@ -168,12 +168,14 @@ class Winograd final : public ConvMethod<T> {
     const Index base = group * target_.slots.per_unit();
     for (Index first = within.begin; first < within.end; first += chunk_slots_) {
       const Span slots{base + first, base + std::min(first + chunk_slots_, within.end)};
+      const T* const weights = packed + slots.begin * slot_columns_ * column_size();
       for (Index point = 0; point < points_; ++point)
         multiply<T>({.rows = work.tiles, .depth = depth_, .columns = slots.size() * slot_columns_,
                      .a = work.points + point * input_.point_stride, .a_rows = a_rows_.data(), .a_depth = a_depth_.data(),
-                     .b = packed + slots.begin * slot_columns_ * column_size() + point * weight_point(),
+                     .b = weights + point * weight_point(),
                      .b_depth = V, .b_column = column_size(),
-                     .c = sums + point * sum_point_, .c_rows = c_rows_.data(), .c_column = V});
+                     .c = sums + point * sum_point_, .c_rows = c_rows_.data(), .c_column = V,
+                     .b_next = weights + (point + 1) * weight_point()});
       if (bias) gather_bias(bias, target_.slots, slots, biases);
       for (Index lane = job_.outputs; bias && lane < shared_ * job_.outputs; ++lane) biases[lane] = biases[lane - job_.outputs];
       for (Index tile = 0; tile < work.tiles; ++tile)

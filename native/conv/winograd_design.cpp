@@ -73,11 +73,13 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
   if (weight_grad) in *= ceil_div(job.outputs, 128), out *= ceil_div(job.inputs, 128);
   // The points pass through L2 or L3 on their way to and from the products.
   const double moved = points * (parts * from.per_unit() + columns) * 1.5;
-  const double products = points * depth * columns / 2 / product_efficiency(columns) * 1.08;
+  const double bytes = points * depth * columns * kVectorBytes;
+  const double products = points * depth * columns / 2 / product_efficiency(columns) * (bytes > 4.0 * caches().l2 ? 1.2 : 1.08);
   const double weights = (weight_grad ? 2 : 1) * depth * columns * (prepacked ? 0 : transform_cycles(Transform::weight, design.shapes) + 3 * points);
-  // With few tiles, the time goes to fetching the transformed weights.
-  const double fetched = points * depth * columns * kVectorBytes / 10;
-  return job.groups * (tiles * (in + out + moved) + std::max(tiles * products, fetched) + fetched / 2 + weights) + 20000;
+  // With few tiles, the time goes to fetching the transformed weights. Those packed ahead of
+  // time belong to a whole network, which no cache holds.
+  const double fetched = bytes / (prepacked ? 4 : 10);
+  return job.groups * (tiles * (in + out + moved) + std::max(tiles * products, fetched) + bytes / 20 + weights) + 20000;
 }
 
 }  // namespace

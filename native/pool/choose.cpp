@@ -45,7 +45,7 @@ double walked_cycles(const PoolJob& job, Index width) {
   const double windows = job.y.elements, taps = windows * job.window_cells(), targets = job.target().elements;
   if (job.kind == Pooling::norm) return 20 * taps;
   const double per_tap = job.kind == Pooling::indexed_max ? 2.2 : job.kind == Pooling::max ? 1.2 : 0.8;
-  if (!job.x.planar && job.channels >= width) return (taps * per_tap + targets * 2) / width + (job.backward ? windows + taps / 2 : windows) / job.channels * 25;
+  if (job.has_channel_vectors(width)) return (taps * per_tap + targets * 2) / width + (job.backward ? windows + taps / 2 : windows) / job.channels * 25;
   const Axis& row = job.axes.back();
   const bool along_row = job.x.planar && row.dilation == 1 && row.kernel >= width && job.kind != Pooling::indexed_max &&
                          (!job.backward || row.stride >= row.kernel);
@@ -194,7 +194,7 @@ KernelPtr plan_unpool(const PoolProblem& problem, Element index, bool accumulate
   // With channels last and little overlap, each cell can ask its few windows whether it won, a vector at a time.
   const PoolJob job(problem, Pooling::indexed_max, true);
   const Index bytes = size_of(problem.element), lanes = kVectorBytes / bytes;
-  const bool gathers = from_window && accumulate && size_of(index) == bytes && !job.x.planar && !job.y.planar && job.channels >= lanes;
+  const bool gathers = from_window && accumulate && size_of(index) == bytes && job.has_channel_vectors(lanes);
   if (gathers && (job.window_cells() <= 1.5 * lanes + double(job.x.elements) / job.y.elements || options.algorithm == "walked"))
     return plan(job, problem.element, {options.threads, options.exact, "walked"});
   return plan_scatter(problem, index, accumulate, from_window, options.threads);

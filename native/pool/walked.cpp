@@ -47,7 +47,7 @@ class Walked final : public PoolMethod<T> {
   Walked(const PoolJob& job, int threads) : job_(job), last_(job.rank() - 1) {
     const Layout& target = job.target();
     const double per_cell = 2 + job.window_cells() * job.y.elements / target.elements;
-    vectors_ = !job.x.planar && !job.y.planar && job.channels >= V && job.kind != Pooling::norm;
+    vectors_ = job.has_channel_vectors(V) && job.kind != Pooling::norm;
     const double per_channel = per_cell * (vectors_ ? 1.0 / V : job.kind == Pooling::norm ? 20 : 0.5);
     threads_ = threads_for(per_channel * target.elements, threads);
     // A task of some 30,000 cycles takes channels first, as far as they share cache lines, then cells, then rows.

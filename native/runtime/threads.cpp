@@ -1,6 +1,7 @@
 #include "runtime/threads.h"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -33,6 +34,26 @@ bool spin_until(Done&& done) {
   return true;
 }
 
+int current_core() {
+#ifdef __linux__
+  return sched_getcpu();
+#else
+  return -1;
+#endif
+}
+
+// While another library's threads spin, Linux wakes a worker on its caller's core and leaves the two
+// to share it for many milliseconds. Forbidding that core for an instant moves the worker off it.
+void leave_core([[maybe_unused]] int core, [[maybe_unused]] int threads) {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (core < 0 || current_core() != core || sched_getaffinity(0, sizeof allowed, &allowed) || CPU_COUNT(&allowed) < threads) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+#endif
+}
+
 class Pool {
  public:
   bool try_run(Index tasks, int threads, void (*task)(const void*, Index), const void* context) {
@@ -43,6 +64,7 @@ class Pool {
       shares_[t].next.store(tasks * t / threads, std::memory_order_relaxed);
       shares_[t].end = tasks * (t + 1) / threads;
     }
+    caller_core_ = current_core();
     open_ = true;
     ++generation_;
     generation_.notify_all();
@@ -77,6 +99,7 @@ class Pool {
       if (wanted) spin_until([&] { return generation_.load(std::memory_order_relaxed) != seen; });
       generation_.wait(seen);
       seen = generation_;
+      leave_core(caller_core_, threads_);
       ++inside_;
       if (open_ && (wanted = id < threads_)) work(id);
       --inside_;
@@ -86,8 +109,8 @@ class Pool {
   // A thread's own share is contiguous, so that neighbouring tasks share its cache. Then it helps the others.
   void work(int id) {
     try {
-      for (int t = 0; t < threads_; ++t) {
-        Share& share = shares_[(id + t) % threads_];
+      for (int t = 0, threads = threads_; t < threads; ++t) {
+        Share& share = shares_[(id + t) % threads];
         while (share.next.load(std::memory_order_relaxed) < share.end)
           if (const Index i = share.next.fetch_add(1, std::memory_order_relaxed); i < share.end) task_(context_, i);
       }
@@ -99,9 +122,9 @@ class Pool {
   Share shares_[kMaxThreads];
   alignas(64) std::atomic<std::uint32_t> generation_ = 0;
   std::atomic<bool> open_ = false;
+  std::atomic<int> caller_core_ = -1, threads_ = 0;
   void (*task_)(const void*, Index) = nullptr;
   const void* context_ = nullptr;
-  int threads_ = 0;
   alignas(64) std::atomic<int> inside_ = 0;
   alignas(64) std::atomic<bool> busy_ = false, failed_ = false;
   int workers_ = 0;

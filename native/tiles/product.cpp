@@ -7,10 +7,17 @@
 namespace stridewise {
 namespace {
 
+// While a panel of b is in use, its tiles fetch the next one: each a stretch of one column, a little at every k.
+struct Lookahead {
+  const void* panel;
+  Index step;  // In bytes.
+  unsigned tile = 0;
+};
+
 // Computes `tiles` tiles of Rows by Columns, starting at `row`. Every sum starts from zero, so that a
 // long one is added up in blocks and does not drift.
 template <class T, bool VectorA, int Rows, int Columns>
-__attribute__((noinline)) void run_tiles(const Product<T>& p, Index row, Index tiles) {
+__attribute__((noinline)) void run_tiles(const Product<T>& p, Index row, Index tiles, Lookahead& ahead) {
   for (; tiles > 0; --tiles, row += Rows) {
     const T* a[Rows];
     Vec<T> sum[Rows][Columns];
@@ -19,11 +26,19 @@ __attribute__((noinline)) void run_tiles(const Product<T>& p, Index row, Index t
       asm("" : "+r"(a[r]));  // Otherwise the base and the row are added again at every k.
       SW_EACH(j, Columns) sum[r][j] = Vec<T>{};
     }
+    SW_EACH(r, Rows) SW_EACH(line, (Columns * kVectorBytes + 63) / 64)
+      prefetch(p.c + p.c_rows[row + r], line * 64 / kVectorBytes * p.c_column * Index(sizeof(T)));
+    constexpr bool kLooksAhead = !VectorA && Rows <= 8;
+    const Index step = ahead.step;
+    std::uintptr_t next = reinterpret_cast<std::uintptr_t>(ahead.panel) +
+                          ahead.tile % Columns * p.b_column * sizeof(T) + ahead.tile / Columns * p.depth * step;
+    ++ahead.tile;
     const T* b = p.b;
     const Index b_depth = p.b_depth, b_column = p.b_column;
     for (const Index *k = p.a_depth, *end = k + p.depth; k != end; ++k, b += b_depth) {
       Vec<T> weights[Columns];
       SW_EACH(j, Columns) weights[j] = load(b + j * b_column);
+      if (kLooksAhead) __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2), next += step;
       const Index offset = *k;
       SW_EACH(r, Rows) {
         Vec<T> input = VectorA ? load(a[r] + offset) : splat(a[r][offset]);
@@ -48,10 +63,12 @@ __attribute__((noinline)) void run_tiles(const Product<T>& p, Index row, Index t
 
 // Rows are split evenly, since a last tile of one or two would wait on its own additions.
 template <class T, bool VectorA, int Columns>
-void run_panel(const Product<T>& p) {
+void run_panel(const Product<T>& p, const T* next) {
   constexpr int most = tile_rows(Columns);
+  const unsigned rounds = std::max(1u, unsigned(ceil_div(p.rows, most)) / Columns);
+  Lookahead ahead{next ? next : p.b, next && p.b_depth == kLanes<T> ? (kVectorBytes + rounds - 1) / rounds : 0};
   const auto run = [&](Index rows, Index row, Index tiles) {
-    if (tiles) with_constant<most>(rows, [&](auto r) SW_LAMBDA { run_tiles<T, VectorA, r, Columns>(p, row, tiles); });
+    if (tiles) with_constant<most>(rows, [&](auto r) SW_LAMBDA { run_tiles<T, VectorA, r, Columns>(p, row, tiles, ahead); });
   };
   const Index whole = std::max<Index>(ceil_div(p.rows, most) - 2, 0), left = p.rows - whole * most;
   if (left % most == 0) return run(most, 0, p.rows / most);
@@ -76,7 +93,8 @@ void run_product(const Product<T>& p) {
       columns = left <= widest ? left : left == kTileColumns + 1 ? kTileColumns - 1 : kTileColumns;
       part.b = p.b + k * p.b_depth + j * p.b_column, part.c = p.c + j * p.c_column;
       part.bias = p.bias ? p.bias + j * kLanes<T> : nullptr;
-      with_constant<widest>(columns, [&](auto n) SW_LAMBDA { run_panel<T, VectorA, n>(part); });
+      const T* const next = columns < left ? part.b + columns * p.b_column : k + block < p.depth ? p.b + (k + block) * p.b_depth : p.b_next;
+      with_constant<widest>(columns, [&](auto n) SW_LAMBDA { run_panel<T, VectorA, n>(part, next); });
     }
   } while ((k += block) < p.depth);
 }

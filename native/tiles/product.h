@@ -29,6 +29,7 @@ struct Product {
   Index c_column;
   const T* bias = nullptr;  // One vector for each column.
   bool accumulate = false;  // Whether c itself is the start.
+  const T* b_next = nullptr;  // The b of the product that will follow, to be fetched meanwhile.
 };
 
 // Each element of `a` is one number, the same for all lanes.

@@ -22,7 +22,7 @@ def draw_window(rng, longest):
     dilation = rng.choice([1, 1, 1, 1, 2, 3, 7 if rank < 3 else 1], rank)
     padding = rng.integers(0, 4 if rank < 4 else 2, (rank, 2)) * rng.integers(2)
     least = np.maximum(1, (kernel - 1) * dilation + 1 - padding.sum(axis=1))
-    size = least + rng.integers(0, [300, 30, 9, 4][rank - 1], rank)
+    size = least + rng.integers(0, [300, 30, 9, 4][rank - 1], rank) * (rng.random() > 0.15)
     window = {"stride": stride.tolist(), "dilation": dilation.tolist(), "padding": padding.tolist()}
     return size.tolist(), kernel.tolist(), window | {"channels_last": bool(rng.integers(2))}
 

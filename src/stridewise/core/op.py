@@ -76,6 +76,23 @@ class Op:
         """Floating-point operations on inputs of these known specs: by default, one per result element."""
         return sum(math.prod(known(spec.shape)) for spec in as_tuple(self.infer(*inputs)))
 
+    @functools.cached_property
+    def _attributes(self) -> tuple[tuple[str, Any], ...]:
+        return tuple((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.name, self._attributes))
+
+    def __hash__(self) -> int:
+        return self._hash  # Every eager call looks its kernel up by the op.
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and other._attributes == self._attributes
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._attributes)})"
+
     def __call__(self, *inputs: Value, out: Array | None = None) -> Any:
         key = [self, current_settings()]
         for value in inputs:
@@ -137,17 +154,9 @@ def register(name: str) -> Callable[[OpClass], OpClass]:
     def declare(cls: Any) -> Any:
         if name in OPS:
             raise ValueError(f"there are two ops named {name}")
-        cls = dataclasses.dataclass(frozen=True)(cls)
-        hash_fields = cls.__hash__
-
-        def hash_once(self: Any) -> int:
-            # Every eager call looks its kernel up by the op.
-            try:
-                return self._hash
-            except AttributeError:
-                return vars(self).setdefault("_hash", hash((name, hash_fields(self))))
-
-        cls.name, cls.__hash__ = name, hash_once
+        # Op compares and prints any subclass. Generating those methods for each would slow the import.
+        cls = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        cls.name = name
         OPS[name] = cls
         return cls
 

@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 import math
 import os
-from pathlib import Path
 from typing import Any
 
 from stridewise.core.settings import MAX_THREADS, current_settings
@@ -31,8 +30,11 @@ INSTRUCTION_SET = _choose_build()
 native: Any = importlib.import_module(f"{_BUILDS}.{INSTRUCTION_SET}")
 
 
-def cgroup_cores(root: Path = Path("/")) -> float:
+def cgroup_cores(top: str = "/") -> float:
     """The cores' worth of time that this process's control groups allow."""
+    from pathlib import Path  # Slow to import, and needed once.
+
+    root = Path(top)
 
     def words(path: Path) -> list[str]:
         return path.read_text().split() if os.access(path, os.R_OK) else []
