@@ -240,7 +240,7 @@ class Depthwise final : public ConvMethod<T> {
                 {walk_.lines * share / shares, walk_.lines * (share + 1) / shares}, channels, scratch, [&](Index first, Index cells) {
                   if (!finish) return;
                   if (walk_.blocks == 1) return finish(first * channels_, cells * channels_);
-                  for (Index cell = first; cell < first + cells; ++cell) finish(cell * channels_ + channels.begin, channels.size());
+                  finish(first * channels_ + channels.begin, channels.size(), cells, channels_);
                 });
     });
     return true;

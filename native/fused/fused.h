@@ -83,4 +83,13 @@ KernelPtr plan_resample(Element, const std::vector<Index>& shape, const std::vec
 // (parts...) -> their rows side by side. `widths` are in bytes.
 KernelPtr plan_concatenate(Index rows, const std::vector<Index>& widths, const Options&);
 
+// Some elements of an array. All is in bytes.
+struct View {
+  Index bytes, offset;
+  std::vector<Index> strides;
+};
+
+// x -> y, whose `target` takes the `source` of x. Both views have `shape`. The rest of y is zero.
+KernelPtr plan_copy(Element, const std::vector<Index>& shape, const View& source, const View& target, const Options&);
+
 }  // namespace stridewise

@@ -63,10 +63,66 @@ void bind_programs(nb::module_& module) {
   });
 }
 
+void bind_groups(nb::module_& module) {
+  nb::class_<Grouping>(module, "Grouping").def("__init__", [](Grouping* self, Element element, Index outer, Index rows, Index kept, Index run) {
+    check_shape({outer, rows, kept, run});
+    new (self) Grouping{floating(element), outer, rows, kept, run};
+  });
+  nb::enum_<Normalization>(module, "Normalization")
+      .value("layer", Normalization::layer).value("batch", Normalization::batch)
+      .value("fixed", Normalization::fixed).value("batch_grad", Normalization::batch_grad);
+  module.def("plan_sum", plan_sum);
+  module.def("plan_normalization", plan_normalization);
+  module.def("plan_softmax", [](const Grouping& grouping, bool log, const Options& options) {
+    require(grouping.rows == 1 || grouping.run == 1, "a softmax is along one axis");
+    return plan_softmax(grouping, log, options);
+  });
+}
+
+using ViewTuple = std::tuple<Index, Index, Shape>;
+
+View checked_view(const ViewTuple& given, const Shape& shape, Element element) {
+  const auto& [bytes, offset, strides] = given;
+  require(strides.size() == shape.size(), "a view has another rank than the copy");
+  double least = double(offset), most = least;
+  for (std::size_t a = 0; a < shape.size(); ++a) (strides[a] < 0 ? least : most) += double(shape[a] - 1) * double(strides[a]);
+  require(least >= 0 && most + double(size_of(element)) <= double(bytes), "a view reaches outside its array");
+  return {bytes, offset, strides};
+}
+
+void bind_movement(nb::module_& module) {
+  module.def("plan_resample", [](Element element, const Shape& shape, const std::vector<std::tuple<Index, Index, Shape, std::vector<double>>>& tables,
+                                 const Options& options) {
+    check_shape(shape);
+    require(!tables.empty(), "there is nothing to blend");
+    std::vector<Blend> blends;
+    for (const auto& [axis, taps, cells, weights] : tables) {
+      require(axis >= 0 && axis < std::ssize(shape), "no such axis");
+      for (const Blend& earlier : blends) require(earlier.axis != axis, "an axis is blended twice");
+      require(taps > 0 && !cells.empty() && std::ssize(cells) % taps == 0 && cells.size() == weights.size(), "a blend's rows are uneven");
+      for (const Index cell : cells) require(cell >= 0 && cell < shape[axis], "a blend reads outside its axis");
+      blends.push_back({axis, taps, cells, weights});
+    }
+    return plan_resample(floating(element), shape, blends, options);
+  });
+  module.def("plan_concatenate", [](Index rows, const Shape& widths, const Options& options) {
+    Index total = 0;
+    for (const Index width : widths) require(width >= 0, "a width is negative"), total += width;
+    check_shape({rows, total});
+    return plan_concatenate(rows, widths, options);
+  });
+  module.def("plan_copy", [](Element element, const Shape& shape, const ViewTuple& source, const ViewTuple& target, const Options& options) {
+    check_shape(shape);
+    return plan_copy(element, shape, checked_view(source, shape, element), checked_view(target, shape, element), options);
+  });
+}
+
 }  // namespace
 
 void bind_fused(nb::module_& module) {
   bind_programs(module);
+  bind_groups(module);
+  bind_movement(module);
 }
 
 }  // namespace stridewise

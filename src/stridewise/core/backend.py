@@ -14,6 +14,7 @@ from stridewise.core.dtypes import DType, accumulator
 from stridewise.core.formula import Formula
 from stridewise.core.spec import Spec, join_shape
 from stridewise.core.taps import channels_first, columns_first, columns_shape, real_taps
+from stridewise.core.view import View
 from stridewise.core.window import Axis
 
 # An array on some device.
@@ -22,6 +23,9 @@ Array: TypeAlias = Any
 # What an average divides by: a window's cells inside the input, those inside the input and its
 # padding, all of its taps, or a fixed number.
 Divisor: TypeAlias = Literal["real", "padded", "kernel"] | float
+
+# Layer norm; then batch norm with the batch's statistics, with given ones, and the gradient of the former.
+Normalization: TypeAlias = Literal["layer", "batch", "fixed", "batch_grad"]
 
 
 class Kernel(ABC):
@@ -177,6 +181,30 @@ class Backend(ABC):
 
     def fused(self, formula: Formula, dtype: DType, operands: Sequence[Spec], results: Sequence[Spec]) -> Kernel | None:
         """(*operands) -> results, computed in `dtype`"""
+        return None
+
+    def total(self, x: Spec, axes: Sequence[int], mean: bool, result: Spec) -> Kernel | None:
+        """x -> its sum or its mean over `axes`, which does not drift"""
+        return None
+
+    def softmax(self, result: Spec, axis: int, log: bool) -> Kernel | None:
+        """x -> y"""
+        return None
+
+    def normalize(self, kind: Normalization, axes: Sequence[int], eps: float, results: Sequence[Spec]) -> Kernel | None:
+        """The normalisation over `axes`, with the inputs and results of the op that `kind` stands for."""
+        return None
+
+    def resample(self, x: Spec, blends: Sequence[tuple[int, Array, Array]], result: Spec) -> Kernel | None:
+        """x -> y, by one (axis, cells, weights) after another: output o sums weights[o] * x[cells[o]]."""
+        return None
+
+    def concatenate(self, parts: Sequence[Spec], axis: int, result: Spec) -> Kernel | None:
+        """(*parts) -> y"""
+        return None
+
+    def copy(self, x: Spec, source: View, result: Spec, target: View) -> Kernel | None:
+        """x -> y, whose `target` takes the `source` of x, and whose other elements are zero"""
         return None
 
 

@@ -53,9 +53,8 @@ class Fused(GeneralOp):
         results = tuple(Spec(shape, dtypes[value]) for value in self.formula.results)
         return results if len(results) > 1 else results[0]
 
-    def prepare(self, backend: Backend, *operands: Spec) -> Kernel:
-        results = as_tuple(self.infer(*operands))
-        return backend.fused(self.formula, self.dtype, operands, results) or super().prepare(backend, *operands)
+    def device_kernel(self, backend: Backend, *operands: Spec) -> Kernel | None:
+        return backend.fused(self.formula, self.dtype, operands, as_tuple(self.infer(*operands)))
 
     def compute(self, xp: ModuleType, *operands: Array) -> Any:
         values = list(operands)

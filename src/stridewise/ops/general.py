@@ -8,11 +8,12 @@ import numpy as np
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel
-from stridewise.core.dims import Dim, Shape, Size, maximum
+from stridewise.core.dims import Dim, Shape, Size, known, maximum
 from stridewise.core.dtypes import FLOAT32, DType, is_float, is_supported, native_order
 from stridewise.core.node import Node, Value
 from stridewise.core.op import Op
 from stridewise.core.spec import Spec
+from stridewise.core.view import View
 
 Axes: TypeAlias = int | tuple[int, ...] | None
 
@@ -29,7 +30,13 @@ class GeneralOp(Op):
     As in the native kernels, overflow and invalid operations give inf and NaN without a warning.
     """
 
+    def device_kernel(self, backend: Backend, *inputs: Any) -> Kernel | None:
+        """The device's own kernel, if it has one for these specs. Otherwise the op uses `compute`."""
+        return None
+
     def prepare(self, backend: Backend, *inputs: Any) -> Kernel:
+        if kernel := self.device_kernel(backend, *inputs):
+            return kernel
         xp, inferred = backend.xp, self.infer(*inputs)
 
         @np.errstate(all="ignore")
@@ -47,6 +54,20 @@ class MovementOp(GeneralOp):
 
     def flops(self, *inputs: Any) -> int:
         return 0
+
+
+class ViewOp(MovementOp):
+    """An op whose result is a strided view of its one input."""
+
+    is_view = True
+
+    def view(self, whole: View) -> View:
+        raise NotImplementedError
+
+    def copying_kernel(self, backend: Backend, x: Spec) -> Kernel | None:
+        """A kernel that writes the result into an array of its own, if the device has one."""
+        source = self.view(View.whole(known(x.shape)))
+        return backend.copy(x, source, Spec(source.shape, x.dtype), View.whole(source.shape))
 
 
 def parse_axis(op: str, axis: Any, ndim: int) -> int:

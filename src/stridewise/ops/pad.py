@@ -1,5 +1,6 @@
 """Padding, as `numpy.pad` does it."""
 
+import math
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from stridewise.core import arguments
-from stridewise.core.backend import Array
-from stridewise.core.dims import Size
+from stridewise.core.backend import Array, Backend, Kernel
+from stridewise.core.dims import Size, known
 from stridewise.core.dtypes import is_float
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
+from stridewise.core.view import View
 from stridewise.ops.casts import cast
 from stridewise.ops.creation import full_like, positions
 from stridewise.ops.elementwise import where
@@ -40,6 +42,13 @@ class Pad(MovementOp):
         if self.mode != "constant" and any(size == 0 and pair != (0, 0) for size, pair in axes):
             raise ValueError(f"pad: mode {self.mode!r} cannot extend an empty axis of shape {x.shape}")
         return Spec(tuple(before + size + after for size, (before, after) in axes), x.dtype)
+
+    def device_kernel(self, backend: Backend, x: Spec) -> Kernel | None:
+        if self.mode != "constant" or self.value != 0 or math.copysign(1, self.value) < 0:
+            return None
+        y, starts = self.infer(x), known(tuple(before for before, _ in self.widths))
+        inside = View.whole(known(y.shape)).sliced(starts, known(x.shape), (1,) * x.ndim)
+        return backend.copy(x, View.whole(inside.shape), y, inside)
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         if self.mode != "constant":

@@ -67,14 +67,21 @@ class Resample(Op):
         source, target = map(known, (y.shape, x.shape) if self.is_adjoint else (x.shape, y.shape))
         blends = {axis: self._blend(i, source[axis], target[axis]) for i, axis in enumerate(self.axes)}
         factors = {axis: _repeats(blend, source[axis]) for axis, blend in blends.items()}
-        if all(factors.values()) and source != target:
-            return _block_kernel(backend, source, target, y.dtype, self.is_adjoint)
-        # Shrinking first leaves less for the other axes to do.
+
+        def urgency(axis: int) -> tuple[float, int]:
+            # Shrinking first leaves less for the other axes to do. Inner axes are slow, and get the smaller array.
+            ratio = int(y.shape[axis]) / int(x.shape[axis])
+            return ratio, axis if ratio < 1 else -axis
+
         steps = [
             (axis, blends[axis].transposed(source[axis]) if self.is_adjoint else blends[axis])
-            for axis in sorted(self.axes, key=lambda axis: int(y.shape[axis]) / int(x.shape[axis]))
+            for axis in sorted(self.axes, key=urgency)
             if factors[axis] != 1
         ]
+        if steps and (kernel := backend.resample(x, [(axis, *blend) for axis, blend in steps], y)):
+            return kernel
+        if steps and all(factors.values()):
+            return _block_kernel(backend, source, target, y.dtype, self.is_adjoint)
 
         def run(array: Array) -> Array:
             result = array.astype(accumulator(y.dtype), order="C", copy=not steps)

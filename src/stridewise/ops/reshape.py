@@ -9,14 +9,16 @@ import numpy as np
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array
-from stridewise.core.dims import Dim, Shape, Size, differ, product
+from stridewise.core.dims import Dim, Shape, Size, differ, known, product
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
+from stridewise.core.view import View
 from stridewise.ops.general import (
     Axes,
     MovementOp,
+    ViewOp,
     broadcast_shapes,
     can_broadcast,
     is_negative,
@@ -50,10 +52,8 @@ class Reshape(MovementOp):
 
 
 @register("transpose")
-class Transpose(MovementOp):
+class Transpose(ViewOp):
     """x -> x with its axes in the order `axes`"""
-
-    is_view = True
 
     axes: tuple[int, ...]
 
@@ -61,6 +61,9 @@ class Transpose(MovementOp):
         if sorted(self.axes) != list(range(x.ndim)):
             raise ValueError(f"transpose: axes {self.axes} must name each axis of shape {x.shape} once")
         return Spec(tuple(x.shape[axis] for axis in self.axes), x.dtype)
+
+    def view(self, whole: View) -> View:
+        return whole.transposed(self.axes)
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         return x.transpose(self.axes)
@@ -70,10 +73,8 @@ class Transpose(MovementOp):
 
 
 @register("broadcast_to")
-class BroadcastTo(MovementOp):
+class BroadcastTo(ViewOp):
     """x -> x stretched to `shape`"""
-
-    is_view = True
 
     shape: Shape
 
@@ -81,6 +82,9 @@ class BroadcastTo(MovementOp):
         if any(map(is_negative, self.shape)) or not can_broadcast(x.shape, self.shape):
             raise ValueError(f"broadcast_to: shape {x.shape} cannot be broadcast to {self.shape}")
         return Spec(self.shape, x.dtype)
+
+    def view(self, whole: View) -> View:
+        return whole.stretched(known(self.shape))
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         return xp.broadcast_to(x, self.shape)

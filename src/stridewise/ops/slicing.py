@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 
 from stridewise.core import arguments
-from stridewise.core.backend import Array
-from stridewise.core.dims import Dim, Shape, Size, differ, maximum, minimum, shapes_differ
+from stridewise.core.backend import Array, Backend, Kernel
+from stridewise.core.dims import Dim, Shape, Size, differ, known, maximum, minimum, shapes_differ
 from stridewise.core.node import Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
+from stridewise.core.view import View
 from stridewise.ops.casts import cast
 from stridewise.ops.creation import never_negative, range_size
 from stridewise.ops.general import (
     Axes,
     MovementOp,
     OutOfRangeError,
+    ViewOp,
     check_axes,
     check_same_dtype,
     common_dtype,
@@ -38,10 +40,8 @@ Span = tuple[Size, Size, int]
 
 
 @register("slice")
-class Slice(MovementOp):
+class Slice(ViewOp):
     """x -> along each axis, `sizes` elements from `starts`, `steps` apart. An empty slice may start anywhere."""
-
-    is_view = True
 
     starts: Shape
     sizes: Shape
@@ -50,6 +50,9 @@ class Slice(MovementOp):
     def infer(self, x: Spec) -> Spec:
         _check_spans(self.starts, self.sizes, self.steps, x.shape)
         return Spec(self.sizes, x.dtype)
+
+    def view(self, whole: View) -> View:
+        return whole.sliced(known(self.starts), known(self.sizes), self.steps)
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         return x[_slices(self.starts, self.sizes, self.steps)]
@@ -69,6 +72,10 @@ class SliceGrad(MovementOp):
     def infer(self, dy: Spec) -> Spec:
         _check_spans(self.starts, dy.shape, self.steps, self.shape)
         return Spec(self.shape, dy.dtype)
+
+    def device_kernel(self, backend: Backend, dy: Spec) -> Kernel | None:
+        target = View.whole(known(self.shape)).sliced(known(self.starts), known(dy.shape), self.steps)
+        return backend.copy(dy, View.whole(target.shape), self.infer(dy), target)
 
     def compute(self, xp: ModuleType, dy: Array) -> Array:
         dx = xp.zeros(self.shape, dy.dtype)
@@ -96,6 +103,9 @@ class Concatenate(MovementOp):
         columns = list(zip(*(part.shape for part in parts), strict=True))
         shape = tuple(next((size for size in sizes if isinstance(size, int)), sizes[0]) for sizes in columns)
         return Spec(replaced(shape, self.axis, sum(columns[self.axis])), check_same_dtype(self.name, *parts))
+
+    def device_kernel(self, backend: Backend, *parts: Spec) -> Kernel | None:
+        return backend.concatenate(parts, self.axis, self.infer(*parts))
 
     def compute(self, xp: ModuleType, *parts: Array) -> Array:
         return xp.concatenate(parts, axis=self.axis)

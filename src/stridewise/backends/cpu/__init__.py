@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stridewise.backends.cpu import fused, pooling, products
+from stridewise.backends.cpu import fused, groups, movement, pooling, products
 from stridewise.backends.cpu.native import show_config
-from stridewise.core.backend import Backend, ConvProblem, Divisor, Kernel, PoolProblem
+from stridewise.core.backend import Array, Backend, ConvProblem, Divisor, Kernel, Normalization, PoolProblem
 from stridewise.core.dtypes import DType
 from stridewise.core.formula import Formula
 from stridewise.core.spec import Spec
+from stridewise.core.view import View
 
 __all__ = ["cpu_backend", "show_config"]
 
@@ -51,6 +52,24 @@ class CpuBackend(Backend):
 
     def fused(self, formula: Formula, dtype: DType, operands: Sequence[Spec], results: Sequence[Spec]) -> Kernel | None:
         return fused.fused(formula, dtype, operands, results)
+
+    def total(self, x: Spec, axes: Sequence[int], mean: bool, result: Spec) -> Kernel | None:
+        return groups.total(x, axes, mean, result)
+
+    def softmax(self, result: Spec, axis: int, log: bool) -> Kernel | None:
+        return groups.softmax(result, axis, log)
+
+    def normalize(self, kind: Normalization, axes: Sequence[int], eps: float, results: Sequence[Spec]) -> Kernel | None:
+        return groups.normalize(kind, axes, eps, results)
+
+    def resample(self, x: Spec, blends: Sequence[tuple[int, Array, Array]], result: Spec) -> Kernel | None:
+        return movement.resample(x, blends, result)
+
+    def concatenate(self, parts: Sequence[Spec], axis: int, result: Spec) -> Kernel | None:
+        return movement.concatenate(parts, axis, result)
+
+    def copy(self, x: Spec, source: View, result: Spec, target: View) -> Kernel | None:
+        return movement.copy(x, source, result, target)
 
 
 @functools.cache

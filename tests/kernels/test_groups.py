@@ -1,0 +1,130 @@
+"""Native sums, softmax and normalisation on shapes that span several tiles, against float64 formulas."""
+
+import itertools
+
+import numpy as np
+import pytest
+from scipy import special
+
+import stridewise as sw
+from stridewise.backends.cpu import cpu_backend
+from stridewise.core.values import spec_of
+from stridewise.ops.normalization import BatchNormGrad
+from stridewise.ops.reduce import Reduce
+
+from harness import assert_close
+
+SHAPES = [(3, 5, 7, 9), (2, 37, 100, 3), (700, 1, 2, 19), (2, 3, 1, 9001), (1, 1100, 1, 41), (130, 531)]
+each_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
+each_float = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+
+
+def normal(shape, dtype, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def at_any_thread_count(function):
+    with sw.config(threads=1):
+        alone = function()
+    with sw.config(threads=3):
+        np.testing.assert_equal(function(), alone)
+    return alone
+
+
+def standardised(x, axes, eps=1e-5):
+    x = x.astype(np.float64)
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + eps)
+
+
+@each_float
+@each_shape
+def test_sums_and_means_over_any_axes(shape, dtype):
+    x = normal(shape, dtype)
+    for count in range(len(shape) + 1):
+        for axes, function in itertools.product(itertools.combinations(range(x.ndim), count), ("sum", "mean")):
+            actual = at_any_thread_count(lambda: Reduce(function, axes)(x))  # noqa: B023
+            assert_close(actual, getattr(np, function)(x, axes, np.float64))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_long_sums_do_not_drift(axis):
+    for dtype, tolerance in ((np.float32, 1e-7), (np.float64, 2e-14)):
+        x = np.full((2, 1 << 21) if axis else (1 << 21, 2), 0.1, dtype)
+        kernel = Reduce("mean", (axis,)).kernel_for(cpu_backend(), [spec_of(x)])
+        assert kernel.algorithm == "group-sum"
+        np.testing.assert_allclose(kernel(x), x[0, :2], rtol=tolerance)
+
+
+@each_float
+@each_shape
+def test_softmax_along_any_axis(shape, dtype):
+    x = normal(shape, dtype) * 30
+    for axis in range(x.ndim):
+        for ours, reference in ((sw.softmax, special.softmax), (sw.log_softmax, special.log_softmax)):
+            assert_close(at_any_thread_count(lambda: ours(x, axis)), reference(x.astype(np.float64), axis))  # noqa: B023
+
+
+@pytest.mark.parametrize("size", [3, 21, 70])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_special_values_stay_in_their_own_softmax(axis, size):
+    x = normal((3 * size + 2, size), np.float32)
+    for block, value in enumerate((np.nan, np.inf, -np.inf)):
+        np.fill_diagonal(x[block * size : (block + 1) * size], value)
+    x[-1] = -np.inf
+    x = x if axis else x.T
+    with np.errstate(invalid="ignore"):
+        powers = np.exp(x - x.max(axis, keepdims=True))
+    np.testing.assert_allclose(sw.softmax(x, axis), powers / powers.sum(axis, keepdims=True), rtol=1e-5)
+
+
+@each_float
+@each_shape
+def test_layer_norm_over_any_axes(shape, dtype):
+    x = normal(shape, dtype)
+    for axes in (axes for count in (1, 2) for axes in itertools.combinations(range(x.ndim), count)):
+        assert_close(at_any_thread_count(lambda: sw.layer_norm(x, axis=axes)), standardised(x, axes))  # noqa: B023
+
+
+@each_float
+@each_shape
+@pytest.mark.parametrize("last", [False, True])
+def test_batch_norm_and_its_gradient(shape, dtype, last):
+    x, dy = normal(shape, dtype) * 3 + 2, normal(shape, dtype, 1)
+    channel = x.ndim - 1 if last else 1
+    axes = tuple(axis for axis in range(x.ndim) if axis != channel)
+    scale, bias = normal((2, shape[channel]), dtype, 2)
+    wide, z, gain = x.astype(np.float64), standardised(x, axes), np.expand_dims(scale, axes)
+
+    y, mean, variance = at_any_thread_count(
+        lambda: sw.batch_norm(x, scale, bias, return_statistics=True, channels_last=last)
+    )
+    assert_close(y, z * gain + np.expand_dims(bias, axes))
+    assert_close(mean, wide.mean(axes))
+    assert_close(variance, wide.var(axes))
+    assert_close(sw.batch_norm(x, scale, bias, mean, variance, channels_last=last), y)
+
+    dx, dscale, dbias = at_any_thread_count(lambda: BatchNormGrad(1e-5, last)(dy, x, scale, mean, variance))
+    dy = dy.astype(np.float64)
+    centred = dy - dy.mean(axes, keepdims=True) - z * (dy * z).mean(axes, keepdims=True)
+    assert_close(dx, centred * gain / np.sqrt(wide.var(axes, keepdims=True) + 1e-5))
+    assert_close(dscale, (dy * z).sum(axes))
+    assert_close(dbias, dy.sum(axes))
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [(np.float32, 1e5), (np.float64, 1e9)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_large_mean_costs_no_digits(axis, dtype, offset):
+    x = normal((300, 300), dtype) + dtype(offset)
+    assert_close(sw.layer_norm(x, axis=axis), standardised(x - dtype(offset), axis))
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("position", [0, 5])
+def test_special_values_stay_in_their_own_channel(position, last):
+    x, ones = normal((4, 3, 20), np.float32), np.ones(3, np.float32)
+    x[0, :2, position] = np.inf, np.nan
+    y, mean, variance = sw.batch_norm(x.mT if last else x, ones, ones, return_statistics=True, channels_last=last)
+    y = y.mT if last else y
+    np.testing.assert_array_equal([mean[:2], variance[:2]], [[np.inf, np.nan], [np.nan, np.nan]])
+    assert np.isnan(y[:, :2]).all()
+    assert_close(y[:, 2], standardised(x[:, 2], None) + 1)
