@@ -23,7 +23,7 @@ Parser = TypeVar("Parser", bound=Callable[..., Any])
 
 
 def integer(op: str, name: str, value: Any, least: int = 1, most: int = MAX_ARGUMENT) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
+    if type(value) is not int and (isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value)):
         raise TypeError(f"{op}: {name} takes whole numbers, but got {value!r}")
     number = operator.index(value)
     if number < least:
@@ -53,6 +53,8 @@ def choice(op: str, name: str, value: Any, choices: Sequence[str]) -> str:
 
 
 def is_sequence(value: Any) -> bool:
+    if type(value) in (int, tuple, list):  # The general test costs a microsecond.
+        return type(value) is not int
     return (isinstance(value, Sequence) and not isinstance(value, str | bytes)) or np.ndim(value) > 0
 
 
@@ -127,4 +129,6 @@ def parsed_once(parse: Parser) -> Parser:
 
 
 def _without_lists(value: Any) -> Any:
-    return tuple(map(_without_lists, value)) if type(value) in (list, tuple) else value
+    if type(value) not in _SEQUENCES:
+        return value
+    return tuple(value if _SEQUENCES.isdisjoint(map(type, value)) else map(_without_lists, value))

@@ -47,8 +47,13 @@ def _plain(request: Request, rank: int, x: Value, w: Value, bias: Sequence[Value
     last, order = _formats(request.name, request.iargs, 4 * rank + 1)
     w = weights.to_core(w, order)
     _check_channels(request, x, last, w.shape[1], order)
-    window = _window(request.name, request.iargs, w.shape[2:], False)
-    return Layer(request.name, Conv(window, 1, last), w, bias, functools.partial(weights.from_core, order=order))
+    return Layer(
+        request.name,
+        _conv(request.name, w.shape[2:], 1, last, request.iargs),
+        w,
+        bias,
+        functools.partial(weights.from_core, order=order),
+    )
 
 
 def _transposed(request: Request, rank: int, x: Value, w: Value, bias: Sequence[Value]) -> Layer:
@@ -65,7 +70,7 @@ def _depthwise(request: Request, rank: int, x: Value, w: Value, bias: Sequence[V
     multiplier, channels, *kernel = weights.to_core(w, order).shape
     _check_channels(request, x, last, channels, order)
     groups = arguments.integer(request.name, "the number of channels", channels)
-    op = Conv(_window(request.name, request.iargs, tuple(kernel), False), groups, last)
+    op = _conv(request.name, tuple(kernel), groups, last, request.iargs)
     restore = functools.partial(weights.depthwise_from_core, order=order, multiplier=multiplier)
     return Layer(request.name, op, weights.depthwise_to_core(w, order), bias, restore)
 
@@ -159,7 +164,7 @@ def _check_channels(request: Request, x: Value, last: bool, channels: Size, orde
 
 
 @arguments.parsed_once
-def _formats(op: str, iargs: Sequence[Any], position: int) -> tuple[bool, str]:
+def _formats(op: str, iargs: Any, position: int) -> tuple[bool, str]:
     """Whether channels are last, and the weights' order."""
     weight_format = integer_at(op, iargs, position + 1, "the weight format", 0)
     if weight_format not in (0, 1, 2):
@@ -168,7 +173,12 @@ def _formats(op: str, iargs: Sequence[Any], position: int) -> tuple[bool, str]:
 
 
 @arguments.parsed_once
-def _window(op: str, iargs: Sequence[Any], kernel: Shape, transposed: bool) -> Window:
+def _conv(op: str, kernel: Shape, groups: int, last: bool, iargs: Any) -> Conv:
+    return Conv(_window(op, iargs, kernel, False), groups, last)
+
+
+@arguments.parsed_once
+def _window(op: str, iargs: Any, kernel: Shape, transposed: bool) -> Window:
     rank = len(kernel)
     (stated, stride, padding, dilation), mode = geometry(op, rank, iargs)
     if any(k != actual and (k > 0 or op in STATED_KERNEL) for k, actual in zip(stated, kernel, strict=True)):

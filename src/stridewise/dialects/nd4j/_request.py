@@ -122,7 +122,7 @@ def geometry(op: str, rank: int, iargs: Sequence[Any]) -> tuple[list[tuple[int, 
 
 
 @arguments.parsed_once
-def pool_window(op: str, rank: int, iargs: Sequence[Any]) -> Window:
+def pool_window(op: str, rank: int, iargs: Any) -> Window:
     """The window of an op without weights, for which any mode but 0 is SAME."""
     (kernel, stride, padding, dilation), mode = geometry(op, rank, iargs)
     return windows.nd4j(op, rank, kernel, stride, padding, dilation, windows.ND4J_SAME if mode else windows.ND4J_VALID)
