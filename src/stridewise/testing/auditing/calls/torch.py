@@ -54,7 +54,10 @@ def _max_pool(draw: Draw, rank: int) -> Call:
     parts.require_real_cells(draw, window, size)
     x = parts.pooled_image(draw, window, size, FOR_MAXIMA)
     call = _maximum(draw, x, spelled(draw, window.kernel), options | _options(draw, dilation=window.dilation))
-    return replace(call, contiguous=_fragile(call.args[0], rank))
+    # In a channels-last volume, PyTorch misplaces the index of a window that holds only -inf.
+    return replace(
+        call, contiguous=("input", "dy") if (rank, draw.kind) == (3, "-inf") else _fragile(call.args[0], rank)
+    )
 
 
 def _avg_pool(draw: Draw, rank: int) -> Call:
