@@ -63,7 +63,7 @@ class Network:
         return sw.conv_transpose(x, w, self.pick([None, self.stored(w.shape[1] * groups)]), groups=groups)
 
     def padded(self, x):
-        widths = [(0, 0), (0, self.pick([0, 0, 0, 1])), *[(self.pick([1, 2]), 1)] * self.rank]
+        widths = [(0, 0), (0, int(self.rng.random() < 0.1)), *[(self.pick([1, 2]), 1)] * self.rank]
         options = self.pick([{}, {}, {}, {}, {"constant_values": 0.5}, {"mode": "edge"}])
         y = np.pad(x, widths, **options)
         return self.pick([lambda: self.conv(y, self.pick([0, 0, 1, 1, "same"]))] * 2 + [lambda: self.pool(y)])()
@@ -134,9 +134,8 @@ class Network:
 
 
 LAYERS = [
-    *["conv", "conv_and_scales", "activation"] * 3,
-    "padded",
-    *["conv_transpose", "padded", "affine", "fixed_norm", "batch_norm", "residual", "pool", "excite", "join"],
+    *["conv", "conv_and_scales", "activation", "padded"] * 3,
+    *["conv_transpose", "affine", "fixed_norm", "batch_norm", "residual", "pool", "excite", "join"],
     *["cut", "shuffle", "resize", "normalise", "attend", "branch_off"],
 ]
 

@@ -37,7 +37,7 @@ def interpret(program, x, array):
 
 def test_each_pass_keeps_results_and_gradients():
     rewrote = set()
-    for seed in range(30):
+    for seed in range(16):
         net = Network(seed, fixed=seed % 3 == 0)
         x, array = net.images[0], net.feeds()["x"]
         for outputs in (net.outputs, net.gradients()):

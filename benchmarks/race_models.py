@@ -1,0 +1,174 @@
+"""Race whole networks: `infer` against ONNX Runtime and OpenVINO, `train` against PyTorch in both memory formats.
+
+`start` and `memory` use a fresh process for each library, on Linux. `start` measures the time from loading a
+model to its first result, peak memory, and the cost of a new input size; `memory` a training step's peak.
+A result that differs from a peer's stops the race.
+"""
+
+import argparse
+import importlib.util
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from first_run import loader, peak_megabytes
+from networks import INFERENCE, TRAINING, Layers, Network
+from timing import Run, processor, ratio, take_turns
+
+import stridewise as sw
+
+Shape = tuple[int, ...]
+
+TRAINERS = ("stridewise", "torch", "torch-nhwc")
+
+
+def require_close(got: np.ndarray, want: np.ndarray, tolerance: float, what: str) -> None:
+    allowed = tolerance * np.linalg.norm(want) + 1e-7 * np.sqrt(want.size)
+    if got.shape != want.shape or not np.linalg.norm(got - want) <= allowed:
+        raise SystemExit(f"{what} differs from the peer's")
+
+
+def feeds_for(path: Path, shape: Shape) -> tuple[dict[str, np.ndarray], bool]:
+    """The model's input, and whether its width is free."""
+    (source,) = onnxruntime.InferenceSession(path).get_inputs()
+    rng, is_free = np.random.default_rng(0), not isinstance(source.shape[-1], int) or source.shape[-1] < 0
+    if source.type != "tensor(float)":
+        return {source.name: rng.integers(256, size=shape, dtype=np.int32)}, is_free
+    # Rows of dark strokes on white, since a text detector sees nothing in noise.
+    rows, columns = np.ogrid[: shape[-2], : shape[-1]]
+    ink = (rows % 48 > 12) & (rows % 48 < 36) & ((columns + rows // 4) % 9 < 3)
+    return {source.name: (0.9 - 1.8 * ink + 0.1 * rng.random(shape)).astype(np.float32)}, is_free
+
+
+def inference_runs(path: Path, shape: Shape) -> dict[str, Run]:
+    feeds, threads = feeds_for(path, shape)[0], torch.get_num_threads()
+    runs: dict[str, Any] = {
+        name: partial(loader(name, threads)(str(path)), feeds) for name in ("stridewise", "onnxruntime")
+    }
+    for (name, got), want in zip(runs["stridewise"]().items(), runs["onnxruntime"](), strict=True):
+        require_close(got, want, 1e-3, f"{path.name}: {name}")
+    if importlib.util.find_spec("openvino"):
+        import openvino
+
+        model = openvino.Core().read_model(path)
+        model.reshape(list(shape))
+        runs["openvino"] = partial(openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}), feeds)
+    return runs
+
+
+def training_run(trainer: str, network: Network, shape: Shape) -> Run:
+    """One batch's loss and gradients, with batch statistics. It gives the gradients."""
+    rng, parameters = np.random.default_rng(0), list[Any]()
+    images, labels = rng.standard_normal(shape, np.float32), rng.integers(10, size=shape[0])
+    network(Layers("torch", parameters, training=True), torch.from_numpy(images[:1]))
+
+    def loss(parameters: list[Any], images: Any, labels: Any) -> Any:
+        layers = Layers(trainer.partition("-")[0], parameters, training=True)
+        return layers.loss(network(layers, images), labels)
+
+    if trainer == "stridewise":
+        step, arrays = sw.jit(sw.value_and_grad(loss)), [parameter.numpy() for parameter in parameters]
+        return lambda: step(arrays, images, labels)[1]
+    layout = torch.channels_last if trainer == "torch-nhwc" else torch.contiguous_format
+    tensors = (torch.from_numpy(images), *parameters)
+    x, *leaves = (tensor.contiguous(memory_format=layout) if tensor.ndim == 4 else tensor for tensor in tensors)
+    leaves = [leaf.requires_grad_() for leaf in leaves]
+    return lambda: torch.autograd.grad(loss(leaves, x, torch.from_numpy(labels)), leaves)
+
+
+def training_runs(network: Network, shape: Shape) -> dict[str, Run]:
+    runs: dict[str, Any] = {trainer: training_run(trainer, network, shape) for trainer in TRAINERS}
+    for number, (got, want) in enumerate(zip(runs["stridewise"](), runs["torch"](), strict=True)):
+        # Rounding flips a few ReLUs, and each flip moves the gradients before it.
+        require_close(got, want.numpy(), 5e-2, f"{network.__name__}: gradient {number}")
+    return runs
+
+
+def race(races: Iterator[tuple[str, dict[str, Run]]]) -> None:
+    speedups = []
+    for title, runs in races:
+        times = take_turns(runs, seconds=0.2)
+        medians = {name: statistics.median(each) for name, each in times.items()}
+        peer = min(medians.keys() - {"stridewise"}, key=medians.__getitem__)
+        speedups.append(ratio(times[peer], times["stridewise"]))
+        figures = (f"{name} {1e3 * seconds:.2f} ms" for name, seconds in medians.items())
+        print(f"{title:<36}{speedups[-1]:5.2f}x", *figures, sep="  ", flush=True)
+    print(f"geometric mean {statistics.geometric_mean(speedups):.2f}x, worst {min(speedups):.2f}x")
+
+
+def in_fresh_process(script: Path, *arguments: object) -> Any:
+    command = [sys.executable, script, *map(str, arguments)]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
+
+
+def report_start(title: str, path: Path, shape: Shape) -> None:
+    feeds, is_free = feeds_for(path, shape)
+    widths = [shape[-1] - 32 * step for step in (1, 2, 3)] if is_free else []
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(saved := Path(folder) / "feeds.npz", **feeds)  # type: ignore[arg-type]
+        arguments = torch.get_num_threads(), path, saved, widths
+        script = Path(__file__).with_name("first_run.py")
+        ours, peer = (in_fresh_process(script, library, *arguments) for library in ("stridewise", "onnxruntime"))
+    print(
+        f"{title:<36}first result {ours['first_s']:.3f} s, {ours['first_s'] / peer['first_s']:.2f} of onnxruntime's",
+        f"peak {ours['peak_mb']:.0f} MB, {ours['peak_mb'] / peer['peak_mb']:.2f} of onnxruntime's",
+        f"a new width takes {ours['new_size_runs']:.1f} runs" if widths else "one width",
+        sep="; ",
+        flush=True,
+    )
+
+
+def report_memory(network: Network, shape: Shape) -> None:
+    """Every process imports the same libraries, so the peaks differ only by what a step needs."""
+    command = Path(__file__), "memory", "--only", network.__name__, "--trainer"
+    peaks = (f"{trainer} {in_fresh_process(*command, trainer):.0f} MB" for trainer in TRAINERS)
+    print(f"{f'{network.__name__} {shape}':<36}", *peaks, sep="  ", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", choices=["infer", "train", "start", "memory"])
+    parser.add_argument("models", nargs="*", metavar="FILE:SHAPE", help="in place of the usual, as m.onnx:1,3,224,224")
+    parser.add_argument("--only", default="", help="only networks whose name contains this")
+    parser.add_argument("--trainer", choices=TRAINERS, help="for memory: print this process's peak after three steps")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore", torch.jit.TracerWarning)
+    onnxruntime.set_default_logger_severity(3)
+
+    given = [
+        (Path(path), tuple(map(int, shape.split(","))))
+        for path, _, shape in (m.rpartition(":") for m in options.models)
+    ]
+    known = [(path.stem, partial(Path, path), shape) for path, shape in given] or INFERENCE
+    models = ((f"{name} {shape}", find(), shape) for name, find, shape in known if options.only in name)
+    networks = [(network, shape) for network, shape in TRAINING if options.only in network.__name__]
+    print(f"{processor()}, {torch.get_num_threads()} threads")
+    if options.job == "infer":
+        race((title, inference_runs(path, shape)) for title, path, shape in models)
+    elif options.job == "train":
+        race((f"{network.__name__} {shape}", training_runs(network, shape)) for network, shape in networks)
+    elif options.job == "start":
+        for model in models:
+            report_start(*model)
+    elif options.trainer:
+        step = training_run(options.trainer, *networks[0])
+        for _ in range(3):
+            step()
+        print(peak_megabytes())
+    else:
+        for network, shape in networks:
+            report_memory(network, shape)
+
+
+if __name__ == "__main__":
+    main()
