@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import stridewise
-from stridewise.cli import audit, convert, explain, info, run, summary
+from stridewise.cli import audit, convert, explain, info, profile, run, summary
 from stridewise.cli.terminal import tell
 
 # Each module has `configure(parser)` and `execute(options) -> exit code`. Its docstring is its help.
-COMMANDS = (info, explain, audit, summary, run, convert)
+COMMANDS = (info, explain, audit, summary, run, profile, convert)
 
 MISTAKE = 2
 INTERRUPTED = 130  # A shell reports a signal as 128 plus its number.

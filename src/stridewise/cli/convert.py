@@ -11,8 +11,9 @@ import argparse
 
 from stridewise.cli import models
 from stridewise.cli.options import check_target
-from stridewise.cli.terminal import print_json, wrapped
+from stridewise.cli.terminal import print_json, tell, wrapped
 from stridewise.graph.names import listing
+from stridewise.train.graph import Graph
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +32,8 @@ def execute(options: argparse.Namespace) -> int:
         stridewise.onnx.save(graph, options.target)
     else:
         graph.save(options.target)
+        if models.is_onnx(options.model):
+            _note_lost_metadata(graph)
     names = [node.name for node in graph.outputs]
     if options.json:
         print_json({"file": options.target, "format": "onnx" if to_onnx else "stridewise", "outputs": names})
@@ -38,3 +41,10 @@ def execute(options: argparse.Namespace) -> int:
         kind = "an ONNX model" if to_onnx else "a stridewise graph"
         print(wrapped(f"Wrote {options.target}, {kind} that gives {listing(names)}."))
     return 0
+
+
+def _note_lost_metadata(graph: Graph) -> None:
+    from stridewise.onnx.loading import ORIGINS
+
+    if keys := ORIGINS[graph].metadata:
+        tell(f"note: a stridewise graph has no place for the model's metadata ({listing(keys)}), so keep the original")

@@ -1,0 +1,141 @@
+"""Time each op of a model, with its algorithm and GFLOP/s.
+
+A placeholder without a feed gets seeded noise, at a batch of 1 unless --shape says otherwise.
+
+examples:
+  stridewise profile model.onnx --shape 8,3,224,224 --top 10
+  stridewise profile model.safetensors batch.npz --threads 1
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.backends.cpu import native
+from stridewise.cli import arrays, models
+from stridewise.cli.options import add_settings, positive
+from stridewise.cli.terminal import counted, print_json, table, wrapped
+from stridewise.core.backend import Array
+from stridewise.core.dims import Shape, known
+from stridewise.core.dtypes import is_float
+from stridewise.core.settings import config
+from stridewise.graph.conversion import cast
+from stridewise.graph.nodes import GraphNode
+from stridewise.graph.profiling import StepProfile, profile
+from stridewise.graph.sizes import Substitution, bind_sizes, symbol_name
+from stridewise.train.graph import Graph
+
+TIMING = ("ms", "share", "GFLOP/s")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    models.add_model(parser)
+    arrays.add_feeds(parser)
+    models.add_shapes(parser)
+    models.add_nodes(parser, "time what this node needs")
+    parser.add_argument("--runs", type=positive, default=10, metavar="N", help="take the median of N runs (10)")
+    parser.add_argument("--top", type=positive, metavar="N", help="list only the N slowest steps")
+    add_settings(parser)
+
+
+def execute(options: argparse.Namespace) -> int:
+    graph = models.load_model(options.model)
+    nodes = models.chosen_nodes(graph, options.node)
+    feeds = _feeds(graph, models.needed_placeholders(graph, nodes), options)
+    with config(threads=options.threads, exact=options.exact):
+        steps = profile(nodes, feeds, options.runs, graph.training)
+        seconds = statistics.median(_time_run(graph, feeds, nodes) for _ in range(options.runs))
+        threads = native.threads()
+
+    # A step's own shape is that in memory, where the channels may have moved.
+    sizes = Substitution(bind_sizes({node: array.shape for node, array in feeds.items()}))
+    steps = [step._replace(shape=sizes(graph[step.name].shape)) for step in steps]
+    listed = steps if options.top is None else _slowest(steps)[: options.top]
+    flops = sum(step.flops for step in steps)
+    if options.json:
+        shapes = {node.name: array.shape for node, array in feeds.items()}
+        whole = {"feeds": shapes, "threads": threads, "runs": options.runs, **_rates(flops, seconds)}
+        print_json(whole | {"steps": list(map(_as_json, listed))})
+        return 0
+    _show_steps(listed, steps)
+    print(wrapped(", ".join(f"{node.name} {array.shape}" for node, array in feeds.items()) or "none", "feeds: "))
+    print(
+        wrapped(
+            f"{1e3 * seconds:.3f} ms at {flops / seconds / 1e9:.1f} GFLOP/s, on {counted(threads, 'thread')} "
+            f"(median of {options.runs})",
+            "whole run: ",
+        )
+    )
+    return 0
+
+
+def _feeds(graph: Graph, needed: Sequence[GraphNode], options: argparse.Namespace) -> dict[GraphNode, Array]:
+    read = arrays.read_feeds(graph, [arrays.parse_source(graph, text) for text in options.feeds], needed)
+    shapes = models.given_shapes(graph, options.shape, needed)
+    for node, array in read.items():
+        if shapes.setdefault(node, array.shape) != array.shape:
+            raise ValueError(f"the feed for {node.name!r} has shape {array.shape}, not that of --shape; keep one")
+    rng = np.random.default_rng(0)
+    made = {node: _noise(rng, node, shape) for node, shape in _all_shapes(needed, shapes).items() if node not in read}
+    fed = graph.match_feeds(read | made, "profile")
+    return {node: cast(f"the feed for {node.name!r}", array, node.dtype) for node, array in fed.items()}
+
+
+def _all_shapes(needed: Sequence[GraphNode], given: Mapping[GraphNode, Shape]) -> dict[GraphNode, Shape]:
+    """Placeholders whose batch is not given take that of another, or 1."""
+    sizes = bind_sizes(given)
+    batch = next((shape[0] for node, shape in given.items() if shape and symbol_name(node.shape[0])), 1)
+    batches = {name: batch for node in needed if node.ndim and (name := symbol_name(node.shape[0]))}
+    substitution = Substitution(batches | sizes)
+    shapes = {node: substitution(node.shape) for node in needed} | dict(given)
+    if unknown := [node for node, shape in shapes.items() if not all(isinstance(size, int) for size in shape)]:
+        hints = " ".join(map(models.shape_hint, unknown))
+        raise ValueError(f"the model leaves sizes open; give a feed, or fill in {hints}")
+    return shapes
+
+
+def _noise(rng: np.random.Generator, node: GraphNode, shape: Shape) -> Array:
+    """Integers are zeros, which are valid as labels and as indices."""
+    return rng.random(known(shape), np.float32) if is_float(node.dtype) else np.zeros(known(shape), node.dtype)
+
+
+def _time_run(graph: Graph, feeds: Mapping[GraphNode, Array], nodes: Sequence[GraphNode]) -> float:
+    start = time.perf_counter()
+    graph.run(feeds, nodes)
+    return time.perf_counter() - start
+
+
+def _slowest(steps: Sequence[StepProfile]) -> list[StepProfile]:
+    return sorted(steps, key=lambda step: -step.seconds)
+
+
+def _rates(flops: int, seconds: float) -> dict[str, Any]:
+    return {"seconds": seconds, "flops": flops, "gflops_per_second": flops / seconds / 1e9 if seconds else None}
+
+
+def _as_json(step: StepProfile) -> dict[str, Any]:
+    facts = {"name": step.name, "op": step.label, "algorithm": step.algorithm, "shape": step.shape}
+    return facts | _rates(step.flops, step.seconds)
+
+
+def _show_steps(listed: Sequence[StepProfile], steps: Sequence[StepProfile]) -> None:
+    """The `listed` steps, then the sums of all `steps` by op."""
+    total = sum(step.seconds for step in steps)
+
+    def timing(group: Sequence[StepProfile]) -> tuple[str, ...]:
+        seconds, flops = sum(step.seconds for step in group), sum(step.flops for step in group)
+        rate = f"{flops / seconds / 1e9:.1f}" if flops and seconds else ""
+        return f"{1e3 * seconds:.3f}", f"{seconds / total:.1%}" if total else "", rate
+
+    rows = [(step.name, step.label, step.algorithm, str(step.shape), *timing([step])) for step in listed]
+    print(table(("name", "op", "algorithm", "shape", *TIMING), rows, TIMING, spare=["shape", "share", "name"]) + "\n")
+    by_op: dict[str, list[StepProfile]] = {}
+    for step in steps:
+        by_op.setdefault(step.label.partition("+")[0], []).append(step)
+    ranked = sorted(by_op.items(), key=lambda item: -sum(step.seconds for step in item[1]))
+    rows = [(op, str(len(group)), *timing(group)) for op, group in (*ranked, ("all", steps))]
+    print(table(("op", "steps", *TIMING), rows, ("steps", *TIMING), spare=["steps"]) + "\n")
