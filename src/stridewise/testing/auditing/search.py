@@ -79,7 +79,7 @@ class Search:
         counts = self.judged, self.with_gradients, self.declined
         if first is None:
             return Report(like, seed, *counts, out_of_time=self.judged + self.declined < calls)
-        smallest, note = self._shrink(first, time.monotonic() + seconds / 2)
+        smallest, note = self._shrink(first, seconds / 2)
         # A cause that fits one tiny call may do so by chance, so it is tried on more of the same kind.
         more = self._failures(seed + 1, calls // 4, time.monotonic() + seconds / 8)
         witnesses = [first, *itertools.islice((other for other in more if _alike(other, smallest)), MOST_WITNESSES - 1)]
@@ -117,7 +117,7 @@ class Search:
             return case is not None and failure.stage in case.stages and judge(self.audited, case) is None
         return False
 
-    def _shrink(self, first: Failure, deadline: float) -> tuple[Failure, str]:
+    def _shrink(self, first: Failure, seconds: float) -> tuple[Failure, str]:
         """The simplest failure of the same kind that lowering the choices' ranks reaches, and a note if none can be."""
         try:
             import hypothesis
@@ -128,11 +128,13 @@ class Search:
         outcomes: dict[tuple[int, ...], Failure | None] = {tuple(ranks.values()): first}
 
         def fails(lowered: tuple[int, ...]) -> bool:
-            if lowered not in outcomes and len(outcomes) < MOST_SHRINKING_CALLS and time.monotonic() < deadline:
-                outcomes[lowered] = None
+            nonlocal seconds  # Only the calls count, since Hypothesis can be slow to start.
+            if lowered not in outcomes and len(outcomes) < MOST_SHRINKING_CALLS and seconds > 0:
+                outcomes[lowered], start = None, time.monotonic()
                 with contextlib.suppress(Declined):
                     case = self._replay(first, dict(zip(ranks, lowered, strict=True)))
                     outcomes[lowered] = judge(self.audited, case) if case else None
+                seconds -= time.monotonic() - start
             return _alike(outcomes.get(lowered), first)
 
         # Hypothesis shrinks only what it has found itself. Most draws overshoot every rank and are cut back to
