@@ -3,6 +3,8 @@
 // Rank, stride, dilation and layout are all folded into tables of offsets.
 #pragma once
 
+#include <algorithm>
+
 #include "simd.h"
 
 namespace stridewise {
@@ -11,8 +13,7 @@ namespace stridewise {
 // general register to point at each.
 constexpr int kTileColumns = kRegisters >= 32 ? 4 : 2;
 constexpr int tile_rows(int columns) {
-  const int rows = (kRegisters - columns - 1) / columns;
-  return rows < 10 ? rows : 10;
+  return std::min((kRegisters - columns - 1) / columns, columns == 1 ? 10 : 10 - columns);
 }
 
 // For every row r and column j, with b and c in vectors:
