@@ -18,7 +18,9 @@ SW_INLINE Words widen(Words half, bool brain) {
   const Words magnitude = half & 0x7fff, shifted = magnitude << 13;
   // A subnormal is built as a normal number and its implicit one subtracted, which avoids slow arithmetic.
   const Words subnormal = Words(Floats(shifted + (113 << 23)) - 0x1p-14f);
-  return (half & 0x8000) << 16 | (magnitude >= 0x7c00 ? shifted | 0x7f800000 : magnitude < 0x400 ? subnormal : shifted + (112 << 23));
+  return (half & 0x8000) << 16 | (magnitude >= 0x7c00 ? shifted | 0x7f800000
+                                  : magnitude < 0x400 ? subnormal
+                                                      : shifted + (112 << 23));
 }
 
 SW_INLINE Words narrow(Words single, bool brain) {
@@ -66,7 +68,8 @@ void convert_run(const char* from, Element source, char* to, Element target, con
   if (source == target) return copy_run(from, run.from, to, run.to, run.count, from_size);
   const bool brain = source == Element::bfloat16 || target == Element::bfloat16;
   const auto vectors = from_size == 2 ? brain ? convert_vectors<true, true> : convert_vectors<true, false>
-                                      : brain ? convert_vectors<false, true> : convert_vectors<false, false>;
+                       : brain        ? convert_vectors<false, true>
+                                      : convert_vectors<false, false>;
   const Index direct = run.from == from_size && run.to == to_size ? run.count / kLanes<float> * kLanes<float> : 0;
   vectors(from, to, direct);
   for (Index i = direct; i < run.count; i += kRun) {
@@ -95,11 +98,14 @@ std::vector<CopyAxis> order_axes(const Strided& source, const Strided& target, c
   std::vector<CopyAxis> axes, merged{{1, 0, 0}, {1, 0, 0}};
   for (std::size_t a = 0; a < shape.size(); ++a)
     if (shape[a] != 1) axes.push_back({shape[a], source.strides[a], target.strides[a]});
-  std::sort(axes.begin(), axes.end(), [](const CopyAxis& a, const CopyAxis& b) { return std::abs(a.to) > std::abs(b.to); });
+  std::sort(axes.begin(), axes.end(),
+            [](const CopyAxis& a, const CopyAxis& b) { return std::abs(a.to) > std::abs(b.to); });
   for (const CopyAxis& axis : axes) {
     CopyAxis& outer = merged.back();
-    if (outer.from == axis.from * axis.count && outer.to == axis.to * axis.count) outer = {outer.count * axis.count, axis.from, axis.to};
-    else merged.push_back(axis);
+    if (outer.from == axis.from * axis.count && outer.to == axis.to * axis.count)
+      outer = {outer.count * axis.count, axis.from, axis.to};
+    else
+      merged.push_back(axis);
   }
   return merged;
 }
@@ -117,15 +123,19 @@ void convert(const Strided& source, const Strided& target, const std::vector<Ind
   const CopyAxis row = axes.back();
   axes.pop_back();
   // Blocks span the axes that are the fastest in each array, so that both are read by whole cache lines.
-  const auto speed = [](const CopyAxis& axis) { return axis.count == 1 || axis.from == 0 ? INT64_MAX : std::abs(axis.from); };
-  const auto fastest = std::min_element(axes.begin(), axes.end(), [&](auto& a, auto& b) { return speed(a) < speed(b); });
+  const auto speed = [](const CopyAxis& axis) {
+    return axis.count == 1 || axis.from == 0 ? INT64_MAX : std::abs(axis.from);
+  };
+  const auto fastest =
+      std::min_element(axes.begin(), axes.end(), [&](auto& a, auto& b) { return speed(a) < speed(b); });
   const bool crossed = speed(*fastest) < std::abs(row.from);
   if (crossed) std::rotate(fastest, fastest + 1, axes.end());
   const CopyAxis column = axes.back();
   axes.pop_back();
 
   const Index size = size_of(source.element);
-  const Index width = even_piece(row.count, crossed ? 128 : 16384), height = even_piece(column.count, crossed ? 64 : 16384 / width);
+  const Index width = even_piece(row.count, crossed ? 128 : 16384),
+              height = even_piece(column.count, crossed ? 64 : 16384 / width);
   const Index across = ceil_div(row.count, width), down = ceil_div(column.count, height);
   const bool transposes = crossed && source.element == target.element && size > 2 && column.from == size &&
                           row.to == size && is_aligned(source) && is_aligned(target);
@@ -140,7 +150,8 @@ void convert(const Strided& source, const Strided& target, const std::vector<Ind
       Index outer = block / across / down;
       for (auto axis = axes.rbegin(); axis != axes.rend(); outer /= axis->count, ++axis)
         from += outer % axis->count * axis->from, to += outer % axis->count * axis->to;
-      CopyAxis run{std::min(width, row.count - i), row.from, row.to}, lines{std::min(height, column.count - j), column.from, column.to};
+      CopyAxis run{std::min(width, row.count - i), row.from, row.to},
+          lines{std::min(height, column.count - j), column.from, column.to};
       if (transposes && run.count * size >= kVectorBytes) {
         (size == 4 ? transpose<float> : transpose<double>)(from, to, lines, run);
         continue;

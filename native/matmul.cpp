@@ -17,11 +17,15 @@ class Matmul final : public Kernel {
   Matmul(const MatmulProblem& m, int threads) : m_(m) {
     const double vectors = double(m.batch) * m.depth * ceil_div(m.columns, V);
     threads_ = threads_for(vectors * (m.rows / 2.0 + 3), threads);
-    rows_ = even_piece(m.rows, 288), columns_ = round_up(even_piece(m.columns, 512 / Index(sizeof(T))), kTileColumns * V);
+    rows_ = even_piece(m.rows, 288),
+    columns_ = round_up(even_piece(m.columns, 512 / Index(sizeof(T))), kTileColumns * V);
     while (tasks() < 4 * threads_ && tasks() % threads_) {
-      if (columns_ > kTileColumns * V && (columns_ >= rows_ || rows_ <= 48)) columns_ = round_up(columns_ / 2, kTileColumns * V);
-      else if (rows_ > 12) rows_ = ceil_div(rows_, 2);
-      else break;
+      if (columns_ > kTileColumns * V && (columns_ >= rows_ || rows_ <= 48))
+        columns_ = round_up(columns_ / 2, kTileColumns * V);
+      else if (rows_ > 12)
+        rows_ = ceil_div(rows_, 2);
+      else
+        break;
     }
     constexpr Index bytes = sizeof(T);
     algorithm = "matmul";
@@ -36,7 +40,8 @@ class Matmul final : public Kernel {
       run_block(static_cast<const T*>(buffers[0]) + item * m_.rows * m_.depth,
                 static_cast<const T*>(buffers[1]) + item * m_.depth * m_.columns,
                 static_cast<T*>(buffers[2]) + item * m_.rows * m_.columns,
-                piece(task / column_blocks % row_blocks, rows_, m_.rows), piece(task % column_blocks, columns_, m_.columns));
+                piece(task / column_blocks % row_blocks, rows_, m_.rows),
+                piece(task % column_blocks, columns_, m_.columns));
     });
   }
 
@@ -58,18 +63,27 @@ class Matmul final : public Kernel {
       for (Index i = 0; i < count; ++i) offsets[i] = i * stride;
       return offsets;
     };
-    Product<T> p{.rows = rows.size(), .depth = 0, .columns = vectors,
-                 .a = a_packed, .a_rows = multiples(rows.size(), m_.a_transposed ? 1 : m_.depth),
+    Product<T> p{.rows = rows.size(),
+                 .depth = 0,
+                 .columns = vectors,
+                 .a = a_packed,
+                 .a_rows = multiples(rows.size(), m_.a_transposed ? 1 : m_.depth),
                  .a_depth = multiples(depth, m_.a_transposed ? a_line : 1),
-                 .b = b_packed, .b_depth = b_in_place ? m_.columns : V, .b_column = b_in_place ? V : panel,
+                 .b = b_packed,
+                 .b_depth = b_in_place ? m_.columns : V,
+                 .b_column = b_in_place ? V : panel,
                  .c = ragged ? c_padded : c + rows.begin * m_.columns + columns.begin,
-                 .c_rows = multiples(rows.size(), ragged ? vectors * V : m_.columns), .c_column = V};
+                 .c_rows = multiples(rows.size(), ragged ? vectors * V : m_.columns),
+                 .c_column = V};
     for (Index k = 0; k < m_.depth; k += depth, p.accumulate = true) {
       p.depth = std::min(depth, m_.depth - k);
       if (!m_.a_transposed) p.a = a + rows.begin * m_.depth + k;
-      for (Index i = 0; m_.a_transposed && i < p.depth; ++i) std::copy_n(a + (k + i) * m_.rows + rows.begin, rows.size(), a_packed + i * a_line);
-      if (b_in_place) p.b = b + k * m_.columns + columns.begin;
-      else pack(b, {k, k + p.depth}, columns, b_packed, panel);
+      for (Index i = 0; m_.a_transposed && i < p.depth; ++i)
+        std::copy_n(a + (k + i) * m_.rows + rows.begin, rows.size(), a_packed + i * a_line);
+      if (b_in_place)
+        p.b = b + k * m_.columns + columns.begin;
+      else
+        pack(b, {k, k + p.depth}, columns, b_packed, panel);
       multiply(p);
     }
     for (Index r = 0; ragged && r < rows.size(); ++r)
@@ -80,7 +94,8 @@ class Matmul final : public Kernel {
     const T* const end = b + m_.depth * m_.columns;
     if (m_.b_transposed) {
       for (Index j = columns.begin; j < columns.end; j += V, packed += panel)
-        rows_to_lanes(EvenRows(b + j * m_.depth, m_.depth, columns.end - j).rows, depth.begin, 1, depth.size(), 0, packed, V);
+        rows_to_lanes(EvenRows(b + j * m_.depth, m_.depth, columns.end - j).rows, depth.begin, 1, depth.size(), 0,
+                      packed, V);
       return;
     }
     for (Index k = depth.begin; k < depth.end; ++k, packed += V)
@@ -96,7 +111,8 @@ class Matmul final : public Kernel {
 }  // namespace
 
 KernelPtr plan_matmul(const MatmulProblem& problem, const Options& options) {
-  return with_float(problem.element, [&]<class T>(T) -> KernelPtr { return std::make_shared<Matmul<T>>(problem, options.threads); });
+  return with_float(problem.element,
+                    [&]<class T>(T) -> KernelPtr { return std::make_shared<Matmul<T>>(problem, options.threads); });
 }
 
 }  // namespace stridewise

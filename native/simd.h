@@ -41,9 +41,8 @@ using Mask = Vec<IntLike<T>>;
 
 template <int Count, class Body>
 SW_INLINE void unroll(Body&& body) {
-  [&]<int... I>(std::integer_sequence<int, I...>) SW_LAMBDA {
-    (body(std::integral_constant<int, I>{}), ...);
-  }(std::make_integer_sequence<int, Count>{});
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      SW_LAMBDA { (body(std::integral_constant<int, I>{}), ...); }(std::make_integer_sequence<int, Count>{});
 }
 
 // Calls `body` with `value`, which lies in [1, Most], as a compile-time constant.
@@ -116,9 +115,8 @@ SW_INLINE void store_some(T* target, Vec<T> value, Index count) {
 // A shuffle of two vectors; `Pick` maps each lane of the result to a lane of their concatenation.
 template <int Lanes, auto Pick, class Vector>
 SW_INLINE auto shuffle(Vector a, Vector b) {
-  return [&]<int... I>(std::integer_sequence<int, I...>) SW_LAMBDA {
-    return __builtin_shufflevector(a, b, Pick(I)...);
-  }(std::make_integer_sequence<int, Lanes>{});
+  return [&]<int... I>(std::integer_sequence<int, I...>)
+             SW_LAMBDA { return __builtin_shufflevector(a, b, Pick(I)...); }(std::make_integer_sequence<int, Lanes>{});
 }
 
 template <class Vector>

@@ -62,7 +62,9 @@ class Packer final : public Kernel {
     algorithm = method_->packing;
     input_bytes = {weight_bytes}, output_bytes = {method_->packed_size * Index(sizeof(T))};
   }
-  void run(void* const* buffers) const override { method_->pack(static_cast<const T*>(buffers[0]), static_cast<T*>(buffers[1])); }
+  void run(void* const* buffers) const override {
+    method_->pack(static_cast<const T*>(buffers[0]), static_cast<T*>(buffers[1]));
+  }
 
  private:
   std::shared_ptr<const ConvMethod<T>> method_;
@@ -73,14 +75,17 @@ class Conv final : public ConvKernel {
  public:
   Conv(const ConvJob& job, const ConvForm& form, const Choice& choice, int threads)
       : form_(form),
-        method_(choice.winograd ? plan_winograd<T>(job, *choice.winograd, threads) : choice.depthwise ? plan_depthwise<T>(job, threads) : plan_direct<T>(job, choice.lanes, threads)),
+        method_(choice.winograd    ? plan_winograd<T>(job, *choice.winograd, threads)
+                : choice.depthwise ? plan_depthwise<T>(job, threads)
+                                   : plan_direct<T>(job, choice.lanes, threads)),
         direct_([job, lanes = choice.lanes, threads] { return plan_direct<T>(job, lanes, threads); }) {
     constexpr Index bytes = sizeof(T);
     algorithm = method_->name;
     input_bytes = {job.source.elements * bytes, job.weights() * bytes}, output_bytes = {job.target.elements * bytes};
     if (form.biased) input_bytes.push_back(job.target.channels * bytes);
     if (form.prepacked) input_bytes.push_back(method_->packed_size * bytes);
-    if (form.epilogue) input_bytes.insert(input_bytes.end(), form.epilogue->operand_bytes.begin(), form.epilogue->operand_bytes.end());
+    if (form.epilogue)
+      input_bytes.insert(input_bytes.end(), form.epilogue->operand_bytes.begin(), form.epilogue->operand_bytes.end());
   }
 
   KernelPtr packer() const override { return std::make_shared<Packer<T>>(method_, input_bytes[1]); }
@@ -99,7 +104,8 @@ class Conv final : public ConvKernel {
       method.pack(input(1), packed.data<T>());
     }
     const Finish finish{form_.epilogue.get(), buffers + 2 + form_.biased + form_.prepacked, target};
-    return method.run(input(0), prepacked ? input(2 + form_.biased) : packed.data<T>(), form_.biased ? input(2) : nullptr, target, finish);
+    return method.run(input(0), prepacked ? input(2 + form_.biased) : packed.data<T>(),
+                      form_.biased ? input(2) : nullptr, target, finish);
   }
 
   ConvForm form_;
@@ -113,8 +119,9 @@ class WeightGrad final : public Kernel {
   WeightGrad(const ConvJob& job, const Choice& choice, int threads)
       : size_(job.weights()),
         threads_(threads),
-        method_(choice.winograd ? plan_winograd_weight_grad<T>(job, *choice.winograd, threads)
-                                : choice.depthwise ? plan_depthwise_weight_grad<T>(job, threads) : plan_direct_weight_grad<T>(job, choice.lanes, threads)),
+        method_(choice.winograd    ? plan_winograd_weight_grad<T>(job, *choice.winograd, threads)
+                : choice.depthwise ? plan_depthwise_weight_grad<T>(job, threads)
+                                   : plan_direct_weight_grad<T>(job, choice.lanes, threads)),
         direct_([job, lanes = choice.lanes == Lanes::groups ? Lanes::groups : Lanes::channels, threads] {
           return plan_direct_weight_grad<T>(job, lanes, threads);
         }) {
@@ -141,7 +148,8 @@ class WeightGrad final : public Kernel {
       FiniteCheck<T> check;
       for (Index i = span.begin; i < span.end; i += V) {
         Vec<T> sum = {};
-        for (const T* part = partials; part < partials + method.chunks * size_; part += size_) sum += load_some(part + i, span.end - i, part + span.end);
+        for (const T* part = partials; part < partials + method.chunks * size_; part += size_)
+          sum += load_some(part + i, span.end - i, part + span.end);
         check(sum), store_some(dw + i, sum, span.end - i);
       }
       if (!check.passed()) finite = false;
@@ -174,7 +182,8 @@ ConvJob::ConvJob(const ConvProblem& problem, bool transposed)
 std::shared_ptr<ConvKernel> plan_conv(const ConvProblem& problem, const ConvForm& form, const Options& options) {
   const ConvJob job(problem, form.transposed);
   return with_float(problem.element, [&]<class T>(T) -> std::shared_ptr<ConvKernel> {
-    return std::make_shared<Conv<T>>(job, form, choose(job, kLanes<T>, options, false, form.prepacked), options.threads);
+    return std::make_shared<Conv<T>>(job, form, choose(job, kLanes<T>, options, false, form.prepacked),
+                                     options.threads);
   });
 }
 

@@ -36,7 +36,8 @@ void run_block(const RowBlock<T>& block) {
   const RowBlock<T> b = block;
   T* weights = b.weights;
   for (Index next = 0; next < b.channels; next += V, weights += b.weight_stride) {
-    const Index channel = std::min(next, b.channels - V), from = b.cells_moved + channel, to = b.outputs_moved + channel;
+    const Index channel = std::min(next, b.channels - V), from = b.cells_moved + channel,
+                to = b.outputs_moved + channel;
     // The processor cannot guess this order of access, so the next blocks are fetched in their own order.
     const Index ahead = b.lead + next * Width * Index(sizeof(T));
     SW_EACH(line, (Width * kVectorBytes + 63) / 64) {
@@ -56,8 +57,10 @@ void run_block(const RowBlock<T>& block) {
         SW_EACH(t, Taps) {
           const int start = cell - t;
           if (start < 0 || start % Stride || start / Stride >= Width) continue;
-          if (Gradient) taps[t] += input * out[start / Stride];
-          else out[start / Stride] += input * taps[t];
+          if (Gradient)
+            taps[t] += input * out[start / Stride];
+          else
+            out[start / Stride] += input * taps[t];
         }
       }
       if constexpr (Gradient) {
@@ -97,8 +100,10 @@ class RowWalk {
       auto& pair = functions_.emplace_back();
       with_constant<kMaxRowTaps>(std::max<Index>(std::ssize(taps), 1), [&](auto n) {
         with_constant<2>(row_.box_stride(), [&](auto s) {
-          if (gradient) pair = {run_block<T, n, s, kNarrow, true>, run_block<T, n, s, kWide, true>};
-          else pair = {run_block<T, n, s, kNarrow, false>, run_block<T, n, s, kWide, false>};
+          if (gradient)
+            pair = {run_block<T, n, s, kNarrow, true>, run_block<T, n, s, kWide, true>};
+          else
+            pair = {run_block<T, n, s, kNarrow, false>, run_block<T, n, s, kWide, false>};
         });
       });
     }
@@ -113,14 +118,28 @@ class RowWalk {
 
   // `target` is only read for the gradient. `done` is told of each finished line, as (first cell, cells).
   template <class Done>
-  void run(const T* source, T* target, T* weights, const T* bias, Span range, Span channels, Scratch& scratch, Done&& done) const {
+  void run(const T* source, T* target, T* weights, const T* bias, Span range, Span channels, Scratch& scratch,
+           Done&& done) const {
     const Index most = job_.taps / row_.kernel;
-    Tables tables{scratch.take<const T*>(most), scratch.take<const T*>(most * (2 * kWide + kMaxRowTaps)),
-                  scratch.take<T>(channels.size()), scratch.take<T>(channels.size()), {}};
+    Tables tables{scratch.take<const T*>(most),
+                  scratch.take<const T*>(most * (2 * kWide + kMaxRowTaps)),
+                  scratch.take<T>(channels.size()),
+                  scratch.take<T>(channels.size()),
+                  {}};
     Index* const runs = scratch.take<Index>(most);
     std::fill_n(tables.zeros, channels.size(), T(0)), std::fill_n(tables.spare, channels.size(), T(0));
-    RowBlock<T> block{tables.cells, tables.outputs, 0, 0, runs, 0, channels.size(), weights, job_.taps * V, bias ? bias + channels.begin : nullptr,
-                      {}, 2 * kWide * job_.groups * Index(sizeof(T))};
+    RowBlock<T> block{tables.cells,
+                      tables.outputs,
+                      0,
+                      0,
+                      runs,
+                      0,
+                      channels.size(),
+                      weights,
+                      job_.taps * V,
+                      bias ? bias + channels.begin : nullptr,
+                      {},
+                      2 * kWide * job_.groups * Index(sizeof(T))};
     for (Index line = range.begin; line < range.end; ++line) {
       const Index row = line / across_, depth = list_rows(row, source + channels.begin, tables.rows, runs);
       const Span steps = piece(line % across_, span_, row_.steps);
@@ -132,7 +151,8 @@ class RowWalk {
           run_line(block, tables, target + row * row_.target * job_.groups + channels.begin, phase, {first, end});
         block.weights += row_.phases[phase].size() * V;
       }
-      done(row * row_.target + steps.begin * row_.pitch, std::min(row_.target, steps.end * row_.pitch) - steps.begin * row_.pitch);
+      done(row * row_.target + steps.begin * row_.pitch,
+           std::min(row_.target, steps.end * row_.pitch) - steps.begin * row_.pitch);
     }
   }
 
@@ -155,7 +175,8 @@ class RowWalk {
       const Index cell = row % axis.target, origin = cell / axis.pitch * axis.stride;
       const auto& taps = axis.phases[cell % axis.pitch];
       const auto begin = std::find_if(taps.begin(), taps.end(), [&](const Tap& t) { return origin + t.offset >= 0; });
-      const Index inside = std::find_if(begin, taps.end(), [&](const Tap& t) { return origin + t.offset >= axis.source; }) - begin;
+      const Index inside =
+          std::find_if(begin, taps.end(), [&](const Tap& t) { return origin + t.offset >= axis.source; }) - begin;
       for (Index t = inside - 1; t >= 0; --t)
         for (Index i = 0; i < count; ++i) {
           rows[t * count + i] = rows[i] + (origin + begin[t].offset) * job_.source.stride[a];
@@ -174,16 +195,19 @@ class RowWalk {
     bool reusable = false;
     for (Index step = steps.begin; step < steps.end; step += kWide * gap) {
       const bool wide = step + kNarrow * gap < steps.end;
-      const Index width = wide ? kWide : kNarrow, cells = (width - 1) * box_stride_ + count, origin = step * row_.stride + offset;
+      const Index width = wide ? kWide : kNarrow, cells = (width - 1) * box_stride_ + count,
+                  origin = step * row_.stride + offset;
       const Span inside = Span::inside(origin, cell_step_, cells, row_.source);
       const bool whole = inside.size() == cells && step + (width - 1) * gap < steps.end;
       if (reusable && whole && wide) {
-        block.cells_moved += kWide * gap * row_.stride * channels, block.outputs_moved += kWide * gap * row_.pitch * channels;
+        block.cells_moved += kWide * gap * row_.stride * channels,
+            block.outputs_moved += kWide * gap * row_.pitch * channels;
       } else {
         block.cells_moved = block.outputs_moved = 0;
         for (Index i = 0; i < cells; ++i)
           for (Index k = 0; k < block.depth; ++k)
-            tables.cells[k * cells + i] = inside.holds(i) ? tables.rows[k] + (origin + i * cell_step_) * channels : tables.zeros;
+            tables.cells[k * cells + i] =
+                inside.holds(i) ? tables.rows[k] + (origin + i * cell_step_) * channels : tables.zeros;
         for (Index i = 0, at = step; i < width; ++i, at += gap)
           tables.outputs[i] = at < steps.end ? target + (at * row_.pitch + phase) * channels : tables.spare;
       }
@@ -213,7 +237,9 @@ class Depthwise final : public ConvMethod<T> {
 
  public:
   Depthwise(const ConvJob& job, int threads)
-      : walk_(job, false), channels_(job.groups), taps_(job.taps),
+      : walk_(job, false),
+        channels_(job.groups),
+        taps_(job.taps),
         threads_(threads_for(direct_cycles(job, Lanes::groups, V), threads)) {
     this->name = "depthwise";
     this->packing = this->name + describe_order(walk_.row_order);
@@ -226,7 +252,8 @@ class Depthwise final : public ConvMethod<T> {
     for (Index vector = 0; vector * V < channels_; ++vector, packed += taps_ * V) {
       rows_to_lanes(EvenRows(w + first_channel(vector, channels_, V) * taps_, taps_, V).rows, 0, 1, taps_, 0, taps, V);
       for (Index row = 0; row < taps_; row += walk_.row_taps())
-        for (std::size_t t = 0; t < walk_.row_order.size(); ++t) store(packed + (row + t) * V, load(taps + (row + walk_.row_order[t]) * V));
+        for (std::size_t t = 0; t < walk_.row_order.size(); ++t)
+          store(packed + (row + t) * V, load(taps + (row + walk_.row_order[t]) * V));
     }
   }
 
@@ -237,7 +264,8 @@ class Depthwise final : public ConvMethod<T> {
       const Span channels = walk_.channels(task % walk_.blocks);
       Scratch scratch;
       walk_.run(source, target, const_cast<T*>(packed) + channels.begin * taps_, bias,
-                {walk_.lines * share / shares, walk_.lines * (share + 1) / shares}, channels, scratch, [&](Index first, Index cells) {
+                {walk_.lines * share / shares, walk_.lines * (share + 1) / shares}, channels, scratch,
+                [&](Index first, Index cells) {
                   if (!finish) return;
                   if (walk_.blocks == 1) return finish(first * channels_, cells * channels_);
                   finish(first * channels_ + channels.begin, channels.size(), cells, channels_);
@@ -261,7 +289,9 @@ class DepthwiseWeightGrad final : public WeightGradMethod<T> {
 
  public:
   DepthwiseWeightGrad(const ConvJob& job, int threads)
-      : walk_(job, true), channels_(job.groups), taps_(job.taps),
+      : walk_(job, true),
+        channels_(job.groups),
+        taps_(job.taps),
         threads_(threads_for(direct_cycles(job, Lanes::groups, V), threads)) {
     this->name = "depthwise";
     this->chunks = std::min(walk_.lines, count_chunks(double(job.target.elements / channels_), 48, walk_.blocks));
@@ -279,17 +309,20 @@ class DepthwiseWeightGrad final : public WeightGradMethod<T> {
       std::fill_n(sums, 2 * size, T(0));
       Index pending = 0;
       const auto flush = [&] {
-        for (Index i = 0; i < size; i += V) store(totals + i, load(totals + i) + load(sums + i)), store(sums + i, Vec<T>{});
+        for (Index i = 0; i < size; i += V)
+          store(totals + i, load(totals + i) + load(sums + i)), store(sums + i, Vec<T>{});
         pending = 0;
       };
-      walk_.run(x, const_cast<T*>(dy), sums, nullptr, {walk_.lines * chunk / chunks, walk_.lines * (chunk + 1) / chunks},
-                channels, scratch, [&](Index, Index cells) {
+      walk_.run(x, const_cast<T*>(dy), sums, nullptr,
+                {walk_.lines * chunk / chunks, walk_.lines * (chunk + 1) / chunks}, channels, scratch,
+                [&](Index, Index cells) {
                   if ((pending += cells) >= kShortSum) flush();
                 });
       flush();
       T* const dw = partials + (chunk * channels_ + channels.begin) * taps_;
       for (Index vector = 0; vector * V < channels.size(); ++vector)
-        lanes_to_rows(totals + vector * taps_ * V, V, taps_, EvenRows(dw + first_channel(vector, channels.size(), V) * taps_, taps_, V).rows, V, 0, 1);
+        lanes_to_rows(totals + vector * taps_ * V, V, taps_,
+                      EvenRows(dw + first_channel(vector, channels.size(), V) * taps_, taps_, V).rows, V, 0, 1);
     });
   }
 

@@ -18,7 +18,9 @@ struct Addressing {
   static Addressing of(const Stage<T>& stage, Index stacked, bool in_place) {
     constexpr Index V = kLanes<T>;
     const Frame& frame = stage.frame;
-    if (!in_place) return {false, dense_strides(frame.rank, frame.cells, V), odd_lines<T>(stacked * frame.volume() * V), frame.volume() * V};
+    if (!in_place)
+      return {false, dense_strides(frame.rank, frame.cells, V), odd_lines<T>(stacked * frame.volume() * V),
+              frame.volume() * V};
     Addressing view{true, {}, V, 0};
     for (int a = 0; a < frame.rank; ++a) view.cell[a] = frame.step[a] * stage.layout.stride[a];
     return view;
@@ -56,8 +58,9 @@ class Direct final : public ConvMethod<T> {
         threads_(threads_for(direct_cycles(job, lanes, V), threads)),
         sliding_(slides(job, sweep_, lanes)) {
     const auto whole_steps = [](const SweepAxis& a) { return a.target % a.pitch == 0; };
-    const bool read_in_place = !sliding_ && !sweep_.reads_padding() &&
-                               (lanes == Lanes::channels ? !job.source.planar : fills_whole_vectors(job.source, source_.slots));
+    const bool read_in_place =
+        !sliding_ && !sweep_.reads_padding() &&
+        (lanes == Lanes::channels ? !job.source.planar : fills_whole_vectors(job.source, source_.slots));
     const bool write_in_place = fills_whole_vectors(job.target, target_.slots) &&
                                 std::all_of(sweep_.axes.begin(), sweep_.axes.end(), whole_steps);
     split_work();
@@ -98,7 +101,8 @@ class Direct final : public ConvMethod<T> {
       const Index stack = job_.source.planar ? within % stacks : within / unit_blocks;
       const Index block = job_.source.planar ? within / stacks : within % unit_blocks;
       run_task(source, packed, bias, target, finish, piece(stack, stack_, tiling_.boxes),
-               piece(block, units_, source_.slots.units()), piece(task / (stacks * unit_blocks), task_columns_, columns));
+               piece(block, units_, source_.slots.units()),
+               piece(task / (stacks * unit_blocks), task_columns_, columns));
     });
     return true;
   }
@@ -120,7 +124,8 @@ class Direct final : public ConvMethod<T> {
     for (const Phase& phase : phases_)
       for (Index t = 0; t < phase.taps; ++t, ++position)
         for (Index i = 0; i < inputs.size(); ++i)
-          store(column + (phase.first + (inputs.begin + i) * phase.taps + t) * V, load(taps + (i * job_.taps + *position) * V));
+          store(column + (phase.first + (inputs.begin + i) * phase.taps + t) * V,
+                load(taps + (i * job_.taps + *position) * V));
   }
 
   void split_work() {
@@ -133,8 +138,9 @@ class Direct final : public ConvMethod<T> {
     const bool light = job_.inputs * columns <= 2 && planar;
     Coord reach{};
     for (int a = 0; a < sweep_.rank(); ++a) reach[a] = sweep_.axes[a].box_reach();
-    const Index budget = std::max((light ? caches().l1 * 2 : caches().l2 / 2) / kVectorBytes,
-                                  4 * std::min(volume(sweep_.rank(), reach), job_.taps * 4) * inputs * (lanes_ != Lanes::channels));
+    const Index budget =
+        std::max((light ? caches().l1 * 2 : caches().l2 / 2) / kVectorBytes,
+                 4 * std::min(volume(sweep_.rank(), reach), job_.taps * 4) * inputs * (lanes_ != Lanes::channels));
     const auto footprint = [&](const Tiling& t) {
       return units_ * (t.source.volume() * inputs + t.target.volume() * std::min(chunk_columns_, columns));
     };
@@ -144,16 +150,19 @@ class Direct final : public ConvMethod<T> {
     tiling_.shrink(planar || sliding_ ? 48 : 4, [&](const Tiling& t) {
       const bool fits = footprint(t) <= budget || (t.box_steps() <= fewest && footprint(t) <= 16 * budget);
       const bool lanes_full = t.boxes % lanes == 0 || t.boxes >= 8 * lanes || t.box_steps() <= 8;
-      return fits && lanes_full && (balanced(ceil_div(t.boxes, lanes) * unit_blocks, threads_) || t.box_steps() <= 2 * fewest);
+      return fits && lanes_full &&
+             (balanced(ceil_div(t.boxes, lanes) * unit_blocks, threads_) || t.box_steps() <= 2 * fewest);
     });
     stack_ = lanes;
     if (lanes_ != Lanes::boxes) {
-      const Index wanted = std::min(ceil_div(2 * fewest, tiling_.box_steps()), budget / std::max<Index>(footprint(tiling_), 1));
+      const Index wanted =
+          std::min(ceil_div(2 * fewest, tiling_.box_steps()), budget / std::max<Index>(footprint(tiling_), 1));
       stack_ = even_piece(tiling_.boxes, std::min(wanted, ceil_div(tiling_.boxes * unit_blocks, threads_)));
     }
     const Index tasks = ceil_div(tiling_.boxes, stack_) * unit_blocks;
     const bool splits = !whole_units && !balanced(tasks, threads_);
-    task_columns_ = splits ? round_up(ceil_div(columns, threads_ / std::gcd<Index>(tasks, threads_)), kTileColumns) : columns;
+    task_columns_ =
+        splits ? round_up(ceil_div(columns, threads_ / std::gcd<Index>(tasks, threads_)), kTileColumns) : columns;
   }
 
   void list_phases() {
@@ -208,7 +217,8 @@ class Direct final : public ConvMethod<T> {
     T* const tile_in = scratch.take<T>(from_.in_place ? 0 : units.size() * inputs * from_.slot);
     T* const tile_out = scratch.take<T>(to_.in_place ? 0 : units.size() * chunk * to_.slot + V);
     T* const biases = scratch.take<T>(units.size() * chunk * V);
-    if (!from_.in_place) source_.load(source, stack.source_places(), {units.begin * inputs, units.end * inputs}, tile_in, from_.slot, 0);
+    if (!from_.in_place)
+      source_.load(source, stack.source_places(), {units.begin * inputs, units.end * inputs}, tile_in, from_.slot, 0);
     const Rows rows = list_rows(stack, scratch);
     for (Index first = columns.begin; first < columns.end; first += chunk) {
       const Index count = std::min(chunk, columns.end - first);
@@ -216,12 +226,20 @@ class Direct final : public ConvMethod<T> {
       if (bias) gather_bias(bias, target_.slots, slots, biases);
       for (Index u = 0; u < units.size(); ++u) {
         const Index slot = slots.begin + u * outputs;
-        Product<T> p{.rows = 0, .depth = 0, .columns = count,
-                     .a = from_.in_place ? source + source_.slots.at((units.begin + u) * inputs).channel : tile_in + u * inputs * from_.slot,
-                     .a_rows = rows.sources, .a_depth = nullptr,
-                     .b = packed + slot * depth_ * V, .b_depth = V, .b_column = depth_ * V,
+        Product<T> p{.rows = 0,
+                     .depth = 0,
+                     .columns = count,
+                     .a = from_.in_place ? source + source_.slots.at((units.begin + u) * inputs).channel
+                                         : tile_in + u * inputs * from_.slot,
+                     .a_rows = rows.sources,
+                     .a_depth = nullptr,
+                     .b = packed + slot * depth_ * V,
+                     .b_depth = V,
+                     .b_column = depth_ * V,
                      .c = to_.in_place ? target + target_.slots.at(slot).channel : tile_out + u * count * to_.slot,
-                     .c_rows = rows.targets, .c_column = to_.slot, .bias = bias ? biases + u * count * V : nullptr};
+                     .c_rows = rows.targets,
+                     .c_column = to_.slot,
+                     .bias = bias ? biases + u * count * V : nullptr};
         for (const Phase& phase : phases_) run_phase(p, phase, rows);
       }
       if (!to_.in_place) target_.store(target, stack.target_places(), slots, tile_out, to_.slot);
@@ -239,10 +257,13 @@ class Direct final : public ConvMethod<T> {
   Rows list_rows(const Stack& stack, Scratch& scratch) const {
     const int rank = sweep_.rank() - sliding_;
     const Index boxes = lanes_ == Lanes::boxes ? 1 : stack.size, most = boxes * volume(rank, tiling_.steps);
-    Rows rows{scratch.take<Index>(most), scratch.take<Index>(most), 0, boxes, lanes_ == Lanes::boxes ? &tiling_.steps : stack.steps};
+    Rows rows{scratch.take<Index>(most), scratch.take<Index>(most), 0, boxes,
+              lanes_ == Lanes::boxes ? &tiling_.steps : stack.steps};
     for (Index b = 0; b < boxes; ++b) {
-      list_offsets(rank, rows.steps[b], source_steps_, from_.start(job_.source, stack.sources[b], b), rows.sources + rows.count);
-      rows.count += list_offsets(rank, rows.steps[b], target_steps_, to_.start(job_.target, stack.targets[b], b), rows.targets + rows.count);
+      list_offsets(rank, rows.steps[b], source_steps_, from_.start(job_.source, stack.sources[b], b),
+                   rows.sources + rows.count);
+      rows.count += list_offsets(rank, rows.steps[b], target_steps_, to_.start(job_.target, stack.targets[b], b),
+                                 rows.targets + rows.count);
     }
     return rows;
   }
@@ -258,7 +279,8 @@ class Direct final : public ConvMethod<T> {
         column.b += j * p.b_column, column.c += j * p.c_column, column.bias = p.bias ? p.bias + j * V : nullptr;
         for (Index b = 0; b < rows.boxes; ++b, column.a_rows += column.rows, column.c_rows += column.rows) {
           column.rows = volume(last, rows.steps[b]);
-          slide(column, {part.slide_taps, sweep_.axes[last].box_stride(), rows.steps[b][last], target_steps_[last], b_runs_.data() + part.first});
+          slide(column, {part.slide_taps, sweep_.axes[last].box_stride(), rows.steps[b][last], target_steps_[last],
+                         b_runs_.data() + part.first});
         }
       }
       p.accumulate = true;

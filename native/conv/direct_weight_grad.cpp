@@ -32,7 +32,8 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
   }
 
   void run(const T* x, const T* dy, T* partials) const override {
-    const Index row_blocks = ceil_div(x_.slots.per_unit(), inputs_), column_blocks = ceil_div(dy_.slots.per_unit(), columns_);
+    const Index row_blocks = ceil_div(x_.slots.per_unit(), inputs_),
+                column_blocks = ceil_div(dy_.slots.per_unit(), columns_);
     const Index stacks = ceil_div(tiling_.boxes, stack_), chunks = this->chunks;
     parallel_for(chunks * blocks(), threads_, [&](Index task) {
       const Index chunk = task / blocks(), block = task % blocks();
@@ -45,7 +46,8 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
 
  private:
   Index blocks() const {
-    return ceil_div(x_.slots.units(), units_) * ceil_div(x_.slots.per_unit(), inputs_) * ceil_div(dy_.slots.per_unit(), columns_);
+    return ceil_div(x_.slots.units(), units_) * ceil_div(x_.slots.per_unit(), inputs_) *
+           ceil_div(dy_.slots.per_unit(), columns_);
   }
 
   void split_work(double cycles) {
@@ -58,7 +60,9 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
       inputs_ = even_piece(inputs_, std::min(640 / (slot_channels_ * job_.taps), 256 / slot_channels_));
     }
     this->chunks = count_chunks(steps, std::max(384.0, steps * blocks() * 40000 / cycles), blocks());
-    const auto footprint = [&](const Tiling& t) { return units_ * (t.source.volume() * inputs_ + t.box_steps() * columns_); };
+    const auto footprint = [&](const Tiling& t) {
+      return units_ * (t.source.volume() * inputs_ + t.box_steps() * columns_);
+    };
     const bool light = job_.inputs * columns_ <= 2 && units_ == 1;
     const Index budget = std::max((light ? caches().l1 * 2 : caches().l2 / 2) / kVectorBytes, 4 * job_.taps * inputs_);
     tiling_.shrink(job_.source.planar ? 48 : 4, [&](const Tiling& t) {
@@ -82,7 +86,8 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
     const Index channels = std::min(inputs_ * slot_channels_, job_.inputs);
     a_rows_.resize(channels * job_.taps), c_rows_.resize(a_rows_.size());
     for (Index i = 0; i < channels; ++i)
-      list_offsets(rank, sweep_.of(&SweepAxis::kernel), tap_strides, i / slot_channels_ * x_slot_ + i % slot_channels_, &a_rows_[i * job_.taps]);
+      list_offsets(rank, sweep_.of(&SweepAxis::kernel), tap_strides, i / slot_channels_ * x_slot_ + i % slot_channels_,
+                   &a_rows_[i * job_.taps]);
     for (Index row = 0; row < std::ssize(c_rows_); ++row) c_rows_[row] = row * V;
   }
 
@@ -104,10 +109,18 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
       x_.load(x, stack.source_places(), x_slots, x_tile, x_slot_, 0);
       const Index depth = load_steps(dy, stack, dy_slots, dy_tile, steps);
       for (Index u = 0; u < units.size(); ++u) {
-        const Product<T> p{.rows = rows, .depth = depth, .columns = columns.size(),
-                           .a = x_tile + u * inputs.size() * x_slot_, .a_rows = a_rows_.data(), .a_depth = steps,
-                           .b = dy_tile + u * columns.size() * dy_slot_, .b_depth = V, .b_column = dy_slot_,
-                           .c = sums + u * columns.size() * sum_slot, .c_rows = c_rows_.data(), .c_column = sum_slot,
+        const Product<T> p{.rows = rows,
+                           .depth = depth,
+                           .columns = columns.size(),
+                           .a = x_tile + u * inputs.size() * x_slot_,
+                           .a_rows = a_rows_.data(),
+                           .a_depth = steps,
+                           .b = dy_tile + u * columns.size() * dy_slot_,
+                           .b_depth = V,
+                           .b_column = dy_slot_,
+                           .c = sums + u * columns.size() * sum_slot,
+                           .c_rows = c_rows_.data(),
+                           .c_column = sum_slot,
                            .accumulate = s > stacks.begin};
         lanes_ == Lanes::channels ? multiply(p) : multiply_lanes(p);
       }

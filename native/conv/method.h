@@ -46,7 +46,8 @@ struct ConvJob {
     const EvenRows lanes = weight_rows(w, slots, slot);
     const Index room = w + weights() - lanes.last();
     if (taps == 1 && lanes.last() == lanes.rows[0] + V - 1 && lanes.rows[1] == lanes.rows[0] + 1) {
-      for (Index i = from.begin; i < from.end; ++i) store(vectors + (i - from.begin) * V, load(lanes.rows[0] + i * w_input));
+      for (Index i = from.begin; i < from.end; ++i)
+        store(vectors + (i - from.begin) * V, load(lanes.rows[0] + i * w_input));
       return;
     }
     const Index run = w_input == taps ? from.size() : 1;

@@ -15,7 +15,8 @@ constexpr double power(double base, int exponent) { return exponent ? base * pow
 constexpr double coefficient(int points, int skipped, int k) {
   double terms[4] = {1};
   for (int pair = 0; pair < points / 2 - 1; ++pair)
-    for (int i = 3; i >= 0 && pair != skipped; --i) terms[i] = (i ? terms[i - 1] : 0) - terms[i] * power(point(points, pair), 2);
+    for (int i = 3; i >= 0 && pair != skipped; --i)
+      terms[i] = (i ? terms[i - 1] : 0) - terms[i] * power(point(points, pair), 2);
   return terms[k];
 }
 
@@ -61,7 +62,7 @@ SW_INLINE Vec<T> alternate_sum(const Vec<T> (&in)[N]) {
 
 template <class T, int N>
 bool input_pass(const Pass<T>& pass, const T* from, T* to, Index items, const T*) {
-  for_each_line<T, N>(pass, from, to, items, [](const Vec<T> (&in)[N], Index, auto&& put) SW_LAMBDA {
+  for_each_line<T, N>(pass, from, to, items, [](const Vec<T>(&in)[N], Index, auto&& put) SW_LAMBDA {
     put(0, alternate_sum<T, N, -1, 0>(in));
     unroll<N / 2 - 1>([&](auto q) SW_LAMBDA {
       constexpr T p = T(point(N, q));
@@ -76,16 +77,20 @@ bool input_pass(const Pass<T>& pass, const T* from, T* to, Index items, const T*
 template <class T, int N, int M, bool Last>
 bool output_pass(const Pass<T>& pass, const T* from, T* to, Index items, const T* bias) {
   FiniteCheck<T> check;
-  for_each_line<T, N>(pass, from, to, items, [&](const Vec<T> (&in)[N], Index item, auto&& put) SW_LAMBDA {
+  for_each_line<T, N>(pass, from, to, items, [&](const Vec<T>(&in)[N], Index item, auto&& put) SW_LAMBDA {
     Vec<T> out[M];
     unroll<N / 2 - 1>([&](auto q) SW_LAMBDA {
       const Vec<T> folded[2] = {in[2 * q + 1] + in[2 * q + 2], in[2 * q + 1] - in[2 * q + 2]};
       unroll<M>([&](auto k) SW_LAMBDA {
         constexpr T factor = T(power(point(N, decltype(q)::value), k));
-        if constexpr (decltype(q)::value > 0) out[k] += factor * folded[k % 2];
-        else if constexpr (k == 0) out[k] = in[0] + folded[0];
-        else if constexpr (k == M - 1) out[k] = in[N - 1] + factor * folded[k % 2];
-        else out[k] = factor * folded[k % 2];
+        if constexpr (decltype(q)::value > 0)
+          out[k] += factor * folded[k % 2];
+        else if constexpr (k == 0)
+          out[k] = in[0] + folded[0];
+        else if constexpr (k == M - 1)
+          out[k] = in[N - 1] + factor * folded[k % 2];
+        else
+          out[k] = factor * folded[k % 2];
       });
     });
     if constexpr (Last) {
@@ -100,7 +105,7 @@ bool output_pass(const Pass<T>& pass, const T* from, T* to, Index items, const T
 
 template <class T, int N, int M>
 bool output_adjoint_pass(const Pass<T>& pass, const T* from, T* to, Index items, const T*) {
-  for_each_line<T, M>(pass, from, to, items, [](const Vec<T> (&in)[M], Index, auto&& put) SW_LAMBDA {
+  for_each_line<T, M>(pass, from, to, items, [](const Vec<T>(&in)[M], Index, auto&& put) SW_LAMBDA {
     put(0, in[0]);
     unroll<N / 2 - 1>([&](auto q) SW_LAMBDA {
       constexpr T p = T(point(N, q));
@@ -120,7 +125,7 @@ template <class T, int In>
 bool matrix_pass(const Pass<T>& pass, const T* from, T* to, Index items, const T*) {
   const T* const matrix = pass.matrix.data();
   const Index count = pass.count;
-  for_each_line<T, In>(pass, from, to, items, [&](const Vec<T> (&in)[In], Index, auto&& put) SW_LAMBDA {
+  for_each_line<T, In>(pass, from, to, items, [&](const Vec<T>(&in)[In], Index, auto&& put) SW_LAMBDA {
     for (Index i = 0; i < count; ++i) {
       Vec<T> sum = matrix[i * In] * in[0];
       unroll<In - 1>([&](auto j) SW_LAMBDA { sum += matrix[i * In + j + 1] * in[j + 1]; });
@@ -146,16 +151,18 @@ void choose_function(Pass<T>& pass, Transform kind, const TileShape& shape, bool
     const auto [in, out] = lengths(kind, shape);
     for (Index i = 0; i < out; ++i)
       for (Index j = 0; j < in; ++j)
-        pass.matrix.push_back(T(kind == Transform::weight ? weight_coefficient(shape, i, j) : weight_coefficient(shape, j, i)));
+        pass.matrix.push_back(
+            T(kind == Transform::weight ? weight_coefficient(shape, i, j) : weight_coefficient(shape, j, i)));
     return with_constant<8>(in, [&](auto n) { pass.run = matrix_pass<T, n>; });
   }
   with_constant<3>(shape.points / 2 - 1, [&](auto pairs) {
     constexpr int N = 2 * pairs + 2;
     with_constant<N - 2>(shape.outputs - 1, [&](auto more) {
       constexpr int M = more + 1;
-      pass.run = kind == Transform::input ? input_pass<T, N>
+      pass.run = kind == Transform::input            ? input_pass<T, N>
                  : kind == Transform::output_adjoint ? output_adjoint_pass<T, N, M>
-                 : last ? output_pass<T, N, M, true> : output_pass<T, N, M, false>;
+                 : last                              ? output_pass<T, N, M, true>
+                                                     : output_pass<T, N, M, false>;
     });
   });
 }
@@ -163,7 +170,8 @@ void choose_function(Pass<T>& pass, Transform kind, const TileShape& shape, bool
 }  // namespace
 
 template <class T>
-TransformChain<T>::TransformChain(Transform kind, const std::vector<TileShape>& shapes, const Side& from, const Side& to) {
+TransformChain<T>::TransformChain(Transform kind, const std::vector<TileShape>& shapes, const Side& from,
+                                  const Side& to) {
   const int rank = int(shapes.size());
   int last = 0;
   Coord extent{};

@@ -86,7 +86,8 @@ class Winograd final : public ConvMethod<T> {
     const Index tile_bytes = points_ * (parts_ * inputs_ + chunk_slots_ * slot_columns_) * kVectorBytes;
     const Index weight_bytes = column_size() * slots * slot_columns_ * Index(sizeof(T));
     const Index fitting = (caches().l2 * 3 / 4 - weight_bytes) / (tile_bytes * 3 / 2);
-    const Index most = fitting >= 12 ? std::min<Index>(fitting, 96) : std::clamp<Index>(4 * caches().l2 / tile_bytes, 18, 48);
+    const Index most =
+        fitting >= 12 ? std::min<Index>(fitting, 96) : std::clamp<Index>(4 * caches().l2 / tile_bytes, 18, 48);
     tiling_.shrink(job_.source.planar || job_.target.planar ? 24 : 2, [&](const Tiling& t) {
       const Index tiles = t.box_steps() / outputs;
       return tiles <= most && (balanced(t.boxes * job_.groups, threads_) || tiles < 24);
@@ -94,7 +95,8 @@ class Winograd final : public ConvMethod<T> {
     const Index box_tiles = tiling_.box_steps() / outputs;
     stack_ = even_piece(tiling_.boxes, most / box_tiles);
     const auto tasks = [&] { return ceil_div(tiling_.boxes, stack_) * job_.groups; };
-    while (!balanced(tasks(), threads_) && (stack_ - 1) * box_tiles >= 12) stack_ = even_piece(tiling_.boxes, stack_ - 1);
+    while (!balanced(tasks(), threads_) && (stack_ - 1) * box_tiles >= 12)
+      stack_ = even_piece(tiling_.boxes, stack_ - 1);
     const Index blocks = balanced(tasks(), threads_) ? 1 : threads_ / std::gcd<Index>(tasks(), threads_);
     task_slots_ = round_up(ceil_div(slots, blocks), kTileColumns);
   }
@@ -102,7 +104,9 @@ class Winograd final : public ConvMethod<T> {
   void plan_transforms(const WinogradDesign& design) {
     const int rank = design.sweep.rank();
     const Coord points = design.of(&TileShape::points), phases = design.sweep.phase_counts();
-    weights_ = {Transform::weight, design.shapes, {dense_strides(rank, design.of(&TileShape::taps), V), part_taps_ * V},
+    weights_ = {Transform::weight,
+                design.shapes,
+                {dense_strides(rank, design.of(&TileShape::taps), V), part_taps_ * V},
                 {dense_strides(rank, points, weight_point()), V}};
     const Index sum_tile = chunk_slots_ * slot_columns_ * V;
     sum_point_ = odd_lines<T>(input_.most_tiles * sum_tile);
@@ -110,7 +114,10 @@ class Winograd final : public ConvMethod<T> {
     const Coord cell = dense_strides(rank, target_.frame.cells, V);
     Coord step{};
     for (int a = 0; a < rank; ++a) step[a] = phases[a] * cell[a], tile_steps_[a] = design.shapes[a].outputs * step[a];
-    outputs_ = {Transform::output, design.shapes, {dense_strides(rank, points, sum_point_), slot_columns_ * V}, {step, target_slot_}};
+    outputs_ = {Transform::output,
+                design.shapes,
+                {dense_strides(rank, points, sum_point_), slot_columns_ * V},
+                {step, target_slot_}};
     writes_in_place_ = !job_.target.planar && job_.outputs % V == 0 && phases_ == 1;
     if (writes_in_place_) {
       for (int a = 0; a < rank; ++a)
@@ -170,22 +177,34 @@ class Winograd final : public ConvMethod<T> {
       const Span slots{base + first, base + std::min(first + chunk_slots_, within.end)};
       const T* const weights = packed + slots.begin * slot_columns_ * column_size();
       for (Index point = 0; point < points_; ++point)
-        multiply<T>({.rows = work.tiles, .depth = depth_, .columns = slots.size() * slot_columns_,
-                     .a = work.points + point * input_.point_stride, .a_rows = a_rows_.data(), .a_depth = a_depth_.data(),
+        multiply<T>({.rows = work.tiles,
+                     .depth = depth_,
+                     .columns = slots.size() * slot_columns_,
+                     .a = work.points + point * input_.point_stride,
+                     .a_rows = a_rows_.data(),
+                     .a_depth = a_depth_.data(),
                      .b = weights + point * weight_point(),
-                     .b_depth = V, .b_column = column_size(),
-                     .c = sums + point * sum_point_, .c_rows = c_rows_.data(), .c_column = V,
+                     .b_depth = V,
+                     .b_column = column_size(),
+                     .c = sums + point * sum_point_,
+                     .c_rows = c_rows_.data(),
+                     .c_column = V,
                      .b_next = weights + (point + 1) * weight_point()});
       if (bias) gather_bias(bias, target_.slots, slots, biases);
-      for (Index lane = job_.outputs; bias && lane < shared_ * job_.outputs; ++lane) biases[lane] = biases[lane - job_.outputs];
+      for (Index lane = job_.outputs; bias && lane < shared_ * job_.outputs; ++lane)
+        biases[lane] = biases[lane - job_.outputs];
       for (Index tile = 0; tile < work.tiles; ++tile)
         for (Index column = 0; column < slot_columns_; ++column) {
           const Span phases = piece(column, shared_, phases_);
           T* const out = (in_place ? target + slots.begin * V : tile_out) + cells[tile];
-          if (!(in_place ? outputs_in_place_ : outputs_).run(sums + c_rows_[tile] + column * V, out + phase_cells_[phases.begin], slots.size(), between, biases)) return false;
+          if (!(in_place ? outputs_in_place_ : outputs_)
+                   .run(sums + c_rows_[tile] + column * V, out + phase_cells_[phases.begin], slots.size(), between,
+                        biases))
+            return false;
           for (Index phase = phases.begin + 1; phase < phases.end; ++phase)
             for (const Index cell : tile_cells_)
-              store(out + cell + phase_cells_[phase], load(out + cell + phase_cells_[phases.begin] + (phase - phases.begin) * job_.outputs));
+              store(out + cell + phase_cells_[phase],
+                    load(out + cell + phase_cells_[phases.begin] + (phase - phases.begin) * job_.outputs));
         }
       if (!in_place) target_.store(target, stack.target_places(), slots, tile_out, target_slot_);
       if (finish) target_.for_each_run(stack.target_places(), slots, finish);

@@ -29,7 +29,8 @@ struct WinogradDesign {
 };
 
 // The cheapest design within the error budget, if any saves multiplications. `most_points` caps each axis.
-std::optional<WinogradDesign> design_winograd(const ConvJob&, Index width, bool weight_grad, bool prepacked, Index most_points);
+std::optional<WinogradDesign> design_winograd(const ConvJob&, Index width, bool weight_grad, bool prepacked,
+                                              Index most_points);
 
 // How many phases share one vector of columns: several, where the outputs are too few to fill it.
 inline Index phases_per_vector(const ConvJob& job, Index width) { return std::max<Index>(1, width / job.outputs); }
@@ -54,7 +55,8 @@ class WinogradInput {
   std::vector<Index> channel_offsets(Index channels) const;
 
   // Lists the tiles of a stack, given the distances between tiles and where each box starts.
-  Index list_tiles(const Stack&, const Coord& tile_strides, Index* offsets, const std::function<Index(Index)>& box_start) const;
+  Index list_tiles(const Stack&, const Coord& tile_strides, Index* offsets,
+                   const std::function<Index(Index)>& box_start) const;
 
   Index most_tiles, tile_stride, point_stride;
 

@@ -56,12 +56,15 @@ std::vector<AxisOption> axis_options(const SweepAxis& axis, Index most_points) {
   return options;
 }
 
-double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, Index width, bool weight_grad, bool prepacked) {
+double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, Index width, bool weight_grad,
+                bool prepacked) {
   const Slots from = job.source_slots(Lanes::channels, width), to = job.target_slots(Lanes::channels, width);
   const Index phases = volume(design.sweep.rank(), design.sweep.phase_counts());
   const Index columns = to.per_unit() * ceil_div(phases, phases_per_vector(job, width));
   const double parts = design.parts(), points = design.count(&TileShape::points), depth = parts * job.inputs;
-  const auto transform = [&](Transform kind, Index items) { return transform_cycles(kind, design.shapes) * (items + 0.7) + 15; };
+  const auto transform = [&](Transform kind, Index items) {
+    return transform_cycles(kind, design.shapes) * (items + 0.7) + 15;
+  };
   double cells = design.count(&TileShape::outputs), halo = 1.3;
   for (const SweepAxis& axis : design.sweep.axes) halo *= axis.box_stride();
   const double gathered = design.sweep.axes.back().cell_step() > 1 ? 4 : 1;
@@ -69,13 +72,16 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
     return cells * slots.per_unit() * staging_cycles(layout, slots) * (layout.planar ? gathered : 1);
   };
   double in = parts * transform(Transform::input, from.per_unit()) + halo * staging(job.source, from);
-  double out = transform(weight_grad ? Transform::output_adjoint : Transform::output, columns) + phases * staging(job.target, to);
+  double out = transform(weight_grad ? Transform::output_adjoint : Transform::output, columns) +
+               phases * staging(job.target, to);
   if (weight_grad) in *= ceil_div(job.outputs, 128), out *= ceil_div(job.inputs, 128);
   // The points pass through L2 or L3 on their way to and from the products.
   const double moved = points * (parts * from.per_unit() + columns) * 1.5;
   const double bytes = points * depth * columns * kVectorBytes;
-  const double products = points * depth * columns / 2 / product_efficiency(columns) * (bytes > 4.0 * caches().l2 ? 1.2 : 1.08);
-  const double weights = (weight_grad ? 2 : 1) * depth * columns * (prepacked ? 0 : transform_cycles(Transform::weight, design.shapes) + 3 * points);
+  const double products =
+      points * depth * columns / 2 / product_efficiency(columns) * (bytes > 4.0 * caches().l2 ? 1.2 : 1.08);
+  const double weights = (weight_grad ? 2 : 1) * depth * columns *
+                         (prepacked ? 0 : transform_cycles(Transform::weight, design.shapes) + 3 * points);
   // With few tiles, the time goes to fetching the transformed weights. Those packed ahead of
   // time belong to a whole network, which no cache holds.
   const double fetched = bytes / (prepacked ? 4 : 10);
@@ -84,7 +90,8 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
 
 }  // namespace
 
-std::optional<WinogradDesign> design_winograd(const ConvJob& job, Index width, bool weight_grad, bool prepacked, Index most_points) {
+std::optional<WinogradDesign> design_winograd(const ConvJob& job, Index width, bool weight_grad, bool prepacked,
+                                              Index most_points) {
   WinogradDesign design{job.sweep(true), {}, {}, 0};
   const int rank = design.sweep.rank();
   std::vector<std::vector<AxisOption>> options;
@@ -125,7 +132,8 @@ Coord WinogradDesign::part_counts() const {
 
 Tiling WinogradDesign::tiling(Index batch) const {
   Coord reach{};
-  for (int a = 0; a < sweep.rank(); ++a) reach[a] = starts[a].back() + (shapes[a].taps - 1) * sweep.axes[a].box_stride() + 1;
+  for (int a = 0; a < sweep.rank(); ++a)
+    reach[a] = starts[a].back() + (shapes[a].taps - 1) * sweep.axes[a].box_stride() + 1;
   return {sweep, batch, of(&TileShape::outputs), reach};
 }
 
@@ -147,7 +155,8 @@ std::vector<Index> WinogradDesign::tap_positions() const {
           const SweepAxis& axis = sweep.axes[a];
           const auto& taps = axis.phases[phase[a]];
           const Index offset = axis.low + (starts[a][part[a]] + tap[a] * axis.box_stride()) * axis.cell_step();
-          const auto found = std::partition_point(taps.begin(), taps.end(), [&](const Tap& t) { return t.offset < offset; });
+          const auto found =
+              std::partition_point(taps.begin(), taps.end(), [&](const Tap& t) { return t.offset < offset; });
           position = found != taps.end() && found->offset == offset ? position + found->index * kernel_strides[a] : -1;
         }
         positions.push_back(position);
@@ -158,7 +167,8 @@ std::vector<Index> WinogradDesign::tap_positions() const {
 }
 
 template <class T>
-WinogradInput<T>::WinogradInput(const ConvJob& job, const WinogradDesign& design, const Tiling& tiling, Index stack, Index slots)
+WinogradInput<T>::WinogradInput(const ConvJob& job, const WinogradDesign& design, const Tiling& tiling, Index stack,
+                                Index slots)
     : stage_(Stage<T>{job.source, tiling.source, job.source_slots(Lanes::channels, kLanes<T>)}),
       outputs_(design.of(&TileShape::outputs)),
       tile_steps_{},
@@ -182,7 +192,9 @@ WinogradInput<T>::WinogradInput(const ConvJob& job, const WinogradDesign& design
   tile_stride = design.parts() * slots * kLanes<T>;
   if (tile_stride * sizeof(T) % 512 == 0) tile_stride = odd_lines<T>(tile_stride);
   point_stride = odd_lines<T>(most_tiles * tile_stride);
-  chain_ = {Transform::input, design.shapes, {step, slot_stride_},
+  chain_ = {Transform::input,
+            design.shapes,
+            {step, slot_stride_},
             {dense_strides(rank, design.of(&TileShape::points), point_stride), kLanes<T>}};
 }
 
@@ -207,11 +219,13 @@ Index WinogradInput<T>::list_tiles(const Stack& stack, const Coord& tile_strides
 
 template <class T>
 void WinogradInput<T>::run(const T* source, const Stack& stack, Span slots, Work& work) const {
-  work.tiles = list_tiles(stack, tile_steps_, work.cells, [&](Index box) { return box * stage_->frame.volume() * kLanes<T>; });
+  work.tiles =
+      list_tiles(stack, tile_steps_, work.cells, [&](Index box) { return box * stage_->frame.volume() * kLanes<T>; });
   const Index batch = even_piece(slots.size(), chain_.kMaxItems);
   for (Index first = 0; first < slots.size(); first += batch) {
     const Index items = std::min(batch, slots.size() - first);
-    stage_->load(source, stack.source_places(), {slots.begin + first, slots.begin + first + items}, work.staged, slot_stride_, 0);
+    stage_->load(source, stack.source_places(), {slots.begin + first, slots.begin + first + items}, work.staged,
+                 slot_stride_, 0);
     for (Index tile = 0; tile < work.tiles; ++tile)
       for (Index part = 0; part < std::ssize(part_cells_); ++part)
         chain_.run(work.staged + work.cells[tile] + part_cells_[part],

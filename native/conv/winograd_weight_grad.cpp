@@ -50,7 +50,8 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
     // Blocks of 128 channels transform each array few times. Smaller ones make up for a lack of chunks.
     for (const Index channels : {128, 64}) {
       inputs_ = even_piece(x_slots_, std::max<Index>(1, channels * 4 / kVectorBytes / parts_));
-      columns_ = std::min(dy_.slots.per_unit(), round_up(even_piece(dy_.slots.per_unit(), channels * 4 / kVectorBytes), kTileColumns));
+      columns_ = std::min(dy_.slots.per_unit(),
+                          round_up(even_piece(dy_.slots.per_unit(), channels * 4 / kVectorBytes), kTileColumns));
       this->chunks = count_chunks(tiles, std::max(64.0, tiles * blocks() * 40000 / design.cycles), blocks());
       if (this->chunks * blocks() >= 4) break;
     }
@@ -69,10 +70,13 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
     for (int a = 0; a < rank; ++a) tile_steps_[a] = design.shapes[a].outputs * cell[a];
     dy_slot_ = odd_lines<T>(stack_ * dy_.frame.volume() * V);
     dy_tile_ = odd_lines<T>(columns_ * V), dy_point_ = odd_lines<T>(input_.most_tiles * dy_tile_);
-    outputs_ = {Transform::output_adjoint, design.shapes, {cell, dy_slot_}, {dense_strides(rank, points, dy_point_), V}};
+    outputs_ = {
+        Transform::output_adjoint, design.shapes, {cell, dy_slot_}, {dense_strides(rank, points, dy_point_), V}};
     const Index rows = parts_ * std::min(inputs_ * V, job_.inputs);
     sum_column_ = odd_lines<T>(rows * V), sum_point_ = odd_lines<T>(columns_ * sum_column_);
-    weights_ = {Transform::weight_adjoint, design.shapes, {dense_strides(rank, points, sum_point_), V},
+    weights_ = {Transform::weight_adjoint,
+                design.shapes,
+                {dense_strides(rank, points, sum_point_), V},
                 {dense_strides(rank, design.of(&TileShape::taps), V), part_taps_ * V}};
     for (Index tile = 0; tile < input_.most_tiles; ++tile) a_depth_.push_back(tile * input_.tile_stride);
     for (Index row = 0; row < rows; ++row) c_rows_.push_back(row * V);
@@ -101,10 +105,18 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
           outputs_.run(staged + cells[tile], gradients + tile * dy_tile_ + first * V, items, between);
       }
       for (Index point = 0; point < points_; ++point)
-        multiply<T>({.rows = std::ssize(a_rows), .depth = work.tiles, .columns = columns.size(),
-                     .a = work.points + point * input_.point_stride, .a_rows = a_rows.data(), .a_depth = a_depth_.data(),
-                     .b = gradients + point * dy_point_, .b_depth = dy_tile_, .b_column = V,
-                     .c = sums + point * sum_point_, .c_rows = c_rows_.data(), .c_column = sum_column_,
+        multiply<T>({.rows = std::ssize(a_rows),
+                     .depth = work.tiles,
+                     .columns = columns.size(),
+                     .a = work.points + point * input_.point_stride,
+                     .a_rows = a_rows.data(),
+                     .a_depth = a_depth_.data(),
+                     .b = gradients + point * dy_point_,
+                     .b_depth = dy_tile_,
+                     .b_column = V,
+                     .c = sums + point * sum_point_,
+                     .c_rows = c_rows_.data(),
+                     .c_column = sum_column_,
                      .accumulate = s > stacks.begin});
     }
     T* const grid = scratch.take<T>(kItems * part_taps_ * V);
@@ -115,10 +127,12 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
         for (Index part = 0; part < parts_; ++part) {
           weights_.run(sums + column * sum_column_ + (part * channels.size() + first) * V, grid, items, between);
           for (Index t = 0; t < part_taps_; ++t)
-            for (Index item = 0, position = tap_positions_[part * part_taps_ + t]; item < items && position >= 0; ++item)
+            for (Index item = 0, position = tap_positions_[part * part_taps_ + t]; item < items && position >= 0;
+                 ++item)
               store(taps + (item * job_.taps + position) * V, load(grid + (item * part_taps_ + t) * V));
         }
-        job_.scatter_weights(taps, dy_.slots, first_slot + column, {channels.begin + first, channels.begin + first + items}, dw);
+        job_.scatter_weights(taps, dy_.slots, first_slot + column,
+                             {channels.begin + first, channels.begin + first + items}, dw);
       }
   }
 
@@ -139,11 +153,13 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
 }  // namespace
 
 template <class T>
-std::unique_ptr<WeightGradMethod<T>> plan_winograd_weight_grad(const ConvJob& job, const WinogradDesign& design, int threads) {
+std::unique_ptr<WeightGradMethod<T>> plan_winograd_weight_grad(const ConvJob& job, const WinogradDesign& design,
+                                                               int threads) {
   return std::make_unique<WinogradWeightGrad<T>>(job, design, threads);
 }
 
 template std::unique_ptr<WeightGradMethod<float>> plan_winograd_weight_grad(const ConvJob&, const WinogradDesign&, int);
-template std::unique_ptr<WeightGradMethod<double>> plan_winograd_weight_grad(const ConvJob&, const WinogradDesign&, int);
+template std::unique_ptr<WeightGradMethod<double>> plan_winograd_weight_grad(const ConvJob&, const WinogradDesign&,
+                                                                             int);
 
 }  // namespace stridewise

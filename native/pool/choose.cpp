@@ -45,7 +45,8 @@ double walked_cycles(const PoolJob& job, Index width) {
   const double windows = job.y.elements, taps = windows * job.window_cells(), targets = job.target().elements;
   if (job.kind == Pooling::norm) return 20 * taps;
   const double per_tap = job.kind == Pooling::indexed_max ? 2.2 : job.kind == Pooling::max ? 1.2 : 0.8;
-  if (job.has_channel_vectors(width)) return (taps * per_tap + targets * 2) / width + (job.backward ? windows + taps / 2 : windows) / job.channels * 25;
+  if (job.has_channel_vectors(width))
+    return (taps * per_tap + targets * 2) / width + (job.backward ? windows + taps / 2 : windows) / job.channels * 25;
   const Axis& row = job.axes.back();
   const bool along_row = job.x.planar && row.dilation == 1 && row.kernel >= width && job.kind != Pooling::indexed_max &&
                          (!job.backward || row.stride >= row.kernel);
@@ -58,7 +59,8 @@ double tiled_cycles(const PoolJob& job, Lanes lanes, Index width) {
   double cells = job.x.elements, cycles = (job.x.elements + job.y.elements) * (staging + 0.5);
   for (auto axis = job.axes.rbegin(); axis != job.axes.rend(); ++axis) {
     cells = cells / axis->size * axis->out;
-    cycles += cells * (std::min<double>(axis->kernel, 12.0 * axis->stride) * (job.kind == Pooling::indexed_max ? 2 : 1) + 0.5);
+    cycles += cells *
+              (std::min<double>(axis->kernel, 12.0 * axis->stride) * (job.kind == Pooling::indexed_max ? 2 : 1) + 0.5);
   }
   cycles /= job.channels;
   if (lanes == Lanes::groups) return cycles * slots.units() + 600;
@@ -67,9 +69,10 @@ double tiled_cycles(const PoolJob& job, Lanes lanes, Index width) {
 
 bool has_long_rows(const PoolJob& job, Index width) {
   const Axis& row = job.axes.back();
-  return (job.kind == Pooling::max || job.kind == Pooling::average) && !job.backward && job.x.planar && row.stride <= 2 &&
-         row.out >= width && row.size >= width && row.before >= 0 && row.kernel * row.dilation <= 256 &&
-         row.kernel <= 32 && job.window_cells() <= 64 * std::min(row.kernel, row.size);
+  return (job.kind == Pooling::max || job.kind == Pooling::average) && !job.backward && job.x.planar &&
+         row.stride <= 2 && row.out >= width && row.size >= width && row.before >= 0 &&
+         row.kernel * row.dilation <= 256 && row.kernel <= 32 &&
+         job.window_cells() <= 64 * std::min(row.kernel, row.size);
 }
 
 double row_cycles(const PoolJob& job, Index width) {
@@ -105,7 +108,8 @@ class Pool final : public Kernel {
     for (const Axis& axis : job_.axes) {
       if (axis.kernel == 0 || axis.kernel > kMaxTiledTaps) return;
       // Backward, a tile holds every phase of the stride, and the whole span of a dilated window.
-      cells *= job_.backward ? double(axis.stride + (axis.kernel - 1) * (axis.stride > 1 ? axis.dilation : 1)) : double(axis.kernel);
+      cells *= job_.backward ? double(axis.stride + (axis.kernel - 1) * (axis.stride > 1 ? axis.dilation : 1))
+                             : double(axis.kernel);
     }
     if (cells > kMaxTiledCells || std::isinf(job_.p) || options.algorithm == "walked") return;
     double least = walked_cycles(job_, kLanes<T>);
@@ -117,8 +121,10 @@ class Pool final : public Kernel {
     std::optional<Lanes> tiled;
     for (const Lanes lanes : {Lanes::groups, Lanes::boxes})
       if (wins(std::string("tiled-") + name_of(lanes), tiled_cycles(job_, lanes, kLanes<T>))) tiled = lanes;
-    if (has_long_rows(job_, kLanes<T>) && wins("rows", row_cycles(job_, kLanes<T>))) fast_ = plan_row_pool<T>(job_, options.threads);
-    else if (tiled) fast_ = plan_tiled_pool<T>(job_, *tiled, options.threads);
+    if (has_long_rows(job_, kLanes<T>) && wins("rows", row_cycles(job_, kLanes<T>)))
+      fast_ = plan_row_pool<T>(job_, options.threads);
+    else if (tiled)
+      fast_ = plan_tiled_pool<T>(job_, *tiled, options.threads);
   }
 
   PoolJob job_;
@@ -144,8 +150,10 @@ PoolJob::PoolJob(const PoolProblem& problem, Pooling kind, bool backward)
 Index PoolJob::counted(int a, Index o) const {
   const Axis& axis = axes[a];
   if (divisor.counted == Divisor::Counted::none) return 1;
-  if (divisor.counted == Divisor::Counted::input || axis.kernel == 0) return std::max<Index>(cells_of(axis, o).count, 1);
-  return std::max<Index>(Span::inside(o * axis.stride, axis.dilation, axis.kernel, axis.before + axis.size + axis.after).size(), 1);
+  if (divisor.counted == Divisor::Counted::input || axis.kernel == 0)
+    return std::max<Index>(cells_of(axis, o).count, 1);
+  return std::max<Index>(
+      Span::inside(o * axis.stride, axis.dilation, axis.kernel, axis.before + axis.size + axis.after).size(), 1);
 }
 
 double PoolJob::window_cells() const {
@@ -190,12 +198,14 @@ KernelPtr plan_lp_pool(const PoolProblem& problem, double p, bool backward, cons
   return plan(job, problem.element, options);
 }
 
-KernelPtr plan_unpool(const PoolProblem& problem, Element index, bool accumulate, bool from_window, const Options& options) {
+KernelPtr plan_unpool(const PoolProblem& problem, Element index, bool accumulate, bool from_window,
+                      const Options& options) {
   // With channels last and little overlap, each cell can ask its few windows whether it won, a vector at a time.
   const PoolJob job(problem, Pooling::indexed_max, true);
   const Index bytes = size_of(problem.element), lanes = kVectorBytes / bytes;
   const bool gathers = from_window && accumulate && size_of(index) == bytes && job.has_channel_vectors(lanes);
-  if (gathers && (job.window_cells() <= 1.5 * lanes + double(job.x.elements) / job.y.elements || options.algorithm == "walked"))
+  if (gathers &&
+      (job.window_cells() <= 1.5 * lanes + double(job.x.elements) / job.y.elements || options.algorithm == "walked"))
     return plan(job, problem.element, {options.threads, options.exact, "walked"});
   return plan_scatter(problem, index, accumulate, from_window, options.threads);
 }

@@ -47,7 +47,7 @@ struct PoolBuffers {
   const T* source;  // x, or backward, dy.
   T* target;
   IntLike<T>* indices = nullptr;
-  const T *y = nullptr, *x = nullptr;  // For the gradient of a norm.
+  const T *y = nullptr, *x = nullptr;   // For the gradient of a norm.
   const IntLike<T>* winners = nullptr;  // For the gradient of a maximum.
 };
 
@@ -84,7 +84,9 @@ struct Maximum {
 
   Maximum() = default;
   SW_INLINE explicit Maximum(Vec<T> first) : value(first), nan(first != first) {}
-  SW_INLINE void add(Vec<T> next) { next = in_register(next), nan |= next != next, value = next > value ? next : value; }
+  SW_INLINE void add(Vec<T> next) {
+    next = in_register(next), nan |= next != next, value = next > value ? next : value;
+  }
   SW_INLINE Vec<T> result() const { return Vec<T>(Mask<T>(value) | nan); }
 };
 

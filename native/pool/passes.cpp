@@ -24,11 +24,13 @@ void add_stage(std::vector<std::vector<PoolPass>>& stages, Coord& extent, const 
   Coord phases{}, steps{}, from_steps{}, to_steps{};
   for (int a = 0; a < rank; ++a) extent[a] = axes[a].cells(), phases[a] = std::ssize(axes[a].phases);
   const Coord to = dense_strides(rank, extent, 1);
-  for (int a = 0; a < rank; ++a) steps[a] = axes[a].steps, from_steps[a] = axes[a].stride * from[a], to_steps[a] = phases[a] * to[a];
+  for (int a = 0; a < rank; ++a)
+    steps[a] = axes[a].steps, from_steps[a] = axes[a].stride * from[a], to_steps[a] = phases[a] * to[a];
   // Lines that continue one another are one line.
   int inner = rank - 1;
   Index width = steps[inner];
-  while (inner > 0 && from_steps[inner - 1] == width * from_steps[rank - 1] && to_steps[inner - 1] == width * to_steps[rank - 1])
+  while (inner > 0 && from_steps[inner - 1] == width * from_steps[rank - 1] &&
+         to_steps[inner - 1] == width * to_steps[rank - 1])
     width *= steps[--inner];
   auto& passes = stages.emplace_back();
   for_each_point(rank, phases, [&](const Coord& phase) {
@@ -52,10 +54,12 @@ SW_INLINE void for_each_result(const PoolPass& pass, Reduce&& reduce) {
   const auto run = [&](auto&& tap, auto count) SW_LAMBDA {
     const Index width = pass.width, from_step = pass.from_step * V, to_step = pass.to_step * V;
     for (const auto& [from_line, to_line] : pass.lines)
-      for (Index i = 0, from = from_line * V, to = to_line * V; i < width; ++i, from += from_step, to += to_step) reduce(from, to, tap, count);
+      for (Index i = 0, from = from_line * V, to = to_line * V; i < width; ++i, from += from_step, to += to_step)
+        reduce(from, to, tap, count);
   };
   const Index count = std::ssize(pass.taps);
-  if (count == 0 || count > kUnrolledTaps) return run([taps = pass.taps.data()](Index t) SW_LAMBDA { return taps[t] * V; }, count);
+  if (count == 0 || count > kUnrolledTaps)
+    return run([taps = pass.taps.data()](Index t) SW_LAMBDA { return taps[t] * V; }, count);
   with_constant<kUnrolledTaps>(count, [&](auto fixed) SW_LAMBDA {
     Index taps[fixed];
     for (Index t = 0; t < fixed; ++t) taps[t] = pass.taps[t] * V;
@@ -106,7 +110,8 @@ PoolPasses::PoolPasses(const Sweep& sweep, const Tiling& tiling, bool overlap) {
       along.phases[0].clear();
       for (Index t = 0; t < kernel; t += held) along.phases[0].push_back(std::min(t, kernel - held) * gap);
     }
-    if (kernel > 1 || along.cells() != extent[a] || along.phases.size() > 1 || along.phases[0].empty() || (a == 0 && stages.empty()))
+    if (kernel > 1 || along.cells() != extent[a] || along.phases.size() > 1 || along.phases[0].empty() ||
+        (a == 0 && stages.empty()))
       add_along_axis(along);
   }
 }
@@ -137,7 +142,8 @@ void max_pass(const PoolPass& pass, const T* from, T* to) {
 }
 
 template <class T>
-void indexed_max_pass(const PoolPass& pass, const T* from, const IntLike<T>* from_indices, T* to, IntLike<T>* to_indices) {
+void indexed_max_pass(const PoolPass& pass, const T* from, const IntLike<T>* from_indices, T* to,
+                      IntLike<T>* to_indices) {
   for_each_result<kLanes<T>>(pass, [=](Index in, Index out, auto&& tap, auto count) SW_LAMBDA {
     Vec<T> best = load(from + in + tap(0));
     Mask<T> where = load(from_indices + in + tap(0));

@@ -16,17 +16,22 @@ class Rows final : public PoolMethod<T> {
 
  public:
   Rows(const PoolJob& job, int threads)
-      : job_(job), last_(job.rank() - 1), row_(job.axes.back()), rows_(volume(last_, job.y.size)),
+      : job_(job),
+        last_(job.rank() - 1),
+        row_(job.axes.back()),
+        rows_(volume(last_, job.y.size)),
         threads_(threads_for(2.0 * job.x.elements / V, threads)) {
     width_ = even_piece(row_.out, 2048);
     pitch_ = round_up(cells_under(width_) + 1, V);
     height_ = even_piece(rows_, caches().l1 / 3 / Index(sizeof(T)) / pitch_);
     const Index planes = job.batch * job.channels;
-    planes_ = even_piece(planes, std::min(planes * ceil_div(rows_, height_) / (4 * threads_), 65536 / (height_ * pitch_)));
+    planes_ =
+        even_piece(planes, std::min(planes * ceil_div(rows_, height_) / (4 * threads_), 65536 / (height_ * pitch_)));
   }
 
   bool run(const PoolBuffers<T>& buffers) const override {
-    const Index planes = job_.batch * job_.channels, across = ceil_div(row_.out, width_), down = ceil_div(rows_, height_);
+    const Index planes = job_.batch * job_.channels, across = ceil_div(row_.out, width_),
+                down = ceil_div(rows_, height_);
     parallel_for(ceil_div(planes, planes_) * down * across, threads_, [&](Index task) {
       run_task(buffers, piece(task / across / down, planes_, planes), piece(task / across % down, height_, rows_),
                {task % across * row_.out / across, (task % across + 1) * row_.out / across});
@@ -63,24 +68,30 @@ class Rows final : public PoolMethod<T> {
     Index* const offsets = scratch.take<Index>(rows.size() * most);
     for (Index r = 0; r < rows.size(); ++r) stripes[r] = stripe_of(rows.begin + r, offsets + r * most);
     T* const shares = scratch.take<T>(outputs.size());
-    for (Index o = 0; kAverages && o < outputs.size(); ++o) shares[o] = T(1) / T(job_.counted(last_, outputs.begin + o));
+    for (Index o = 0; kAverages && o < outputs.size(); ++o)
+      shares[o] = T(1) / T(job_.counted(last_, outputs.begin + o));
 
     // Reduced rows have a vector of margin on each side, so that a short stretch can be a whole vector.
     const Index origin = outputs.begin * row_.stride - row_.before, pitch = pitch_ + 2 * V;
     const Span inside = Span::inside(origin, 1, cells_under(outputs.size()), row_.size);
-    const Index first = std::min(origin + inside.begin, row_.size - V), count = inside.size() ? std::max(V, inside.size()) : 0;
+    const Index first = std::min(origin + inside.begin, row_.size - V),
+                count = inside.size() ? std::max(V, inside.size()) : 0;
     T* const reduced = scratch.take<T>(rows.size() * pitch) + V;
     for (Index i = -V; i < rows.size() * pitch - V; i += V) store(reduced + i, splat(kPadding));
     for (Index plane = planes.begin; plane < planes.end; ++plane) {
       const T* const x = buffers.source + plane * volume(job_.rank(), job_.x.size) + first;
       T* const y = buffers.target + (plane * rows_ + rows.begin) * row_.out + outputs.begin;
-      for (Index r = 0; count && r < rows.size(); ++r) reduce_down(x, stripes[r], count, reduced + r * pitch + first - origin);
+      for (Index r = 0; count && r < rows.size(); ++r)
+        reduce_down(x, stripes[r], count, reduced + r * pitch + first - origin);
       const auto along = [&](auto stride, auto taps) SW_LAMBDA {
-        for (Index r = 0; r < rows.size(); ++r) reduce_along<stride>(reduced + r * pitch, taps, shares, stripes[r].share, outputs.size(), y + r * row_.out);
+        for (Index r = 0; r < rows.size(); ++r)
+          reduce_along<stride>(reduced + r * pitch, taps, shares, stripes[r].share, outputs.size(), y + r * row_.out);
       };
       with_constant<2>(row_.stride, [&](auto stride) {
-        if (row_.kernel > 5) along(stride, row_.kernel);
-        else with_constant<5>(row_.kernel, [&](auto taps) { along(stride, taps); });
+        if (row_.kernel > 5)
+          along(stride, row_.kernel);
+        else
+          with_constant<5>(row_.kernel, [&](auto taps) { along(stride, taps); });
       });
     }
   }

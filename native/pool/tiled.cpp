@@ -11,7 +11,9 @@ namespace stridewise {
 namespace {
 
 template <class T>
-SW_INLINE Vec<T> magnitude(Vec<T> v) { return Vec<T>(Mask<T>(v) & std::numeric_limits<IntLike<T>>::max()); }
+SW_INLINE Vec<T> magnitude(Vec<T> v) {
+  return Vec<T>(Mask<T>(v) & std::numeric_limits<IntLike<T>>::max());
+}
 
 // `base` is not negative.
 template <class T>
@@ -56,7 +58,8 @@ class Tiled final : public PoolMethod<T> {
         source_slot_(odd_lines<T>(tiling_.source.volume() * V)),
         target_slot_(odd_lines<T>(tiling_.target.volume() * V)) {
     // Several rounds share a task, and with it the indices or divisors of its boxes.
-    const Index rounds = ceil_div(slots_.units(), staged_), spare = ceil_div(tiling_.boxes, stack_) * rounds / (8 * threads_);
+    const Index rounds = ceil_div(slots_.units(), staged_),
+                spare = ceil_div(tiling_.boxes, stack_) * rounds / (8 * threads_);
     task_slots_ = staged_ * even_piece(rounds, std::min<Index>(spare, 8));
   }
 
@@ -64,8 +67,10 @@ class Tiled final : public PoolMethod<T> {
     const Index stacks = ceil_div(tiling_.boxes, stack_), blocks = ceil_div(slots_.units(), task_slots_);
     std::atomic<bool> in_range = true;
     parallel_for(stacks * blocks, threads_, [&](Index task) {
-      const Index stack = job_.x.planar ? task % stacks : task / blocks, block = job_.x.planar ? task / stacks : task % blocks;
-      if (!run_task(buffers, piece(stack, stack_, tiling_.boxes), piece(block, task_slots_, slots_.units()))) in_range = false;
+      const Index stack = job_.x.planar ? task % stacks : task / blocks,
+                  block = job_.x.planar ? task / stacks : task % blocks;
+      if (!run_task(buffers, piece(stack, stack_, tiling_.boxes), piece(block, task_slots_, slots_.units())))
+        in_range = false;
     });
     return in_range;
   }
@@ -87,7 +92,8 @@ class Tiled final : public PoolMethod<T> {
 
   // Fills a tile with a vector per cell, combined from one factor per axis: `factor(axis, coordinate)`.
   template <class U, class Factor, class Combine>
-  void fill_by_axes(const Frame& frame, std::span<const Place> places, U* tile, Vec<U> start, Factor&& factor, Combine&& combine) const {
+  void fill_by_axes(const Frame& frame, std::span<const Place> places, U* tile, Vec<U> start, Factor&& factor,
+                    Combine&& combine) const {
     Index count = 1;
     store(tile, start);
     for (int a = frame.rank - 1; a >= 0; count *= frame.cells[a--])
@@ -101,19 +107,22 @@ class Tiled final : public PoolMethod<T> {
   Int* list_indices(const Stack& stack, Scratch& scratch) const {
     Int* const tile = scratch.take<Int>(source_slot_);
     const Coord strides = dense_strides(job_.rank(), job_.x.size, 1);
-    fill_by_axes(source_.frame, stack.source_places(), tile, Mask<T>{},
-                 [&](int a, Index i) { return 0 <= i && i < job_.x.size[a] ? i * strides[a] : -1; },
-                 [](Mask<T> a, Mask<T> b) { return (a + b) | ((a | b) < 0); });
+    fill_by_axes(
+        source_.frame, stack.source_places(), tile, Mask<T>{},
+        [&](int a, Index i) { return 0 <= i && i < job_.x.size[a] ? i * strides[a] : -1; },
+        [](Mask<T> a, Mask<T> b) { return (a + b) | ((a | b) < 0); });
     return tile;
   }
 
   T* list_divisors(const Stack& stack, Scratch& scratch) const {
     T* const tile = scratch.take<T>(job_.backward ? source_slot_ : target_slot_);
-    fill_by_axes(job_.backward ? source_.frame : target_.frame, job_.backward ? stack.source_places() : stack.target_places(),
-                 tile, splat(T(job_.divisor.constant)),
-                 [&](int a, Index o) { return job_.counted(a, std::clamp<Index>(o, 0, job_.axes[a].out - 1)); },
-                 [](Vec<T> a, Vec<T> b) { return a * b; });
-    for (Index i = 0, end = (job_.backward ? source_ : target_).frame.volume() * V; i < end; i += V) store(tile + i, 1 / load(tile + i));
+    fill_by_axes(
+        job_.backward ? source_.frame : target_.frame, job_.backward ? stack.source_places() : stack.target_places(),
+        tile, splat(T(job_.divisor.constant)),
+        [&](int a, Index o) { return job_.counted(a, std::clamp<Index>(o, 0, job_.axes[a].out - 1)); },
+        [](Vec<T> a, Vec<T> b) { return a * b; });
+    for (Index i = 0, end = (job_.backward ? source_ : target_).frame.volume() * V; i < end; i += V)
+      store(tile + i, 1 / load(tile + i));
     return tile;
   }
 
@@ -140,7 +149,8 @@ class Tiled final : public PoolMethod<T> {
     FiniteCheck<T> finite;
     for (Index first = slots.begin; first < slots.end; first += staged_) {
       const Span round{first, std::min(first + staged_, slots.end)};
-      source_.load(buffers.source, stack.source_places(), round, in, source_slot_, is_max() ? -std::numeric_limits<T>::infinity() : 0);
+      source_.load(buffers.source, stack.source_places(), round, in, source_slot_,
+                   is_max() ? -std::numeric_limits<T>::infinity() : 0);
       if (y) source_.load(buffers.y, stack.source_places(), round, y, source_slot_, 0);
       if (x) target_.load(buffers.x, stack.target_places(), round, x, target_slot_, 0);
       for (Index s = 0; s < round.size(); ++s) {
@@ -154,21 +164,27 @@ class Tiled final : public PoolMethod<T> {
       }
       target_.store(buffers.target, stack.target_places(), round, out, target_slot_);
       // Staging only moves bits, so indices of the same width go the same way.
-      if (indexed) target_.store(reinterpret_cast<T*>(buffers.indices), stack.target_places(), round, reinterpret_cast<T*>(out_indices), target_slot_);
+      if (indexed)
+        target_.store(reinterpret_cast<T*>(buffers.indices), stack.target_places(), round,
+                      reinterpret_cast<T*>(out_indices), target_slot_);
     }
     return !any(range.seen) && finite.passed();
   }
 
-  void reduce(const T* from, const Int* from_indices, T* between, Int* between_indices, T* out, Int* out_indices) const {
+  void reduce(const T* from, const Int* from_indices, T* between, Int* between_indices, T* out,
+              Int* out_indices) const {
     for (std::size_t s = 0; s < passes_.stages.size(); ++s) {
       const bool last = s + 1 == passes_.stages.size();
       const Index half = s % 2 * passes_.between * V;
       T* const to = last ? out : between + half;
       Int* const to_indices = last || !out_indices ? out_indices : between_indices + half;
       for (const PoolPass& pass : passes_.stages[s]) {
-        if (out_indices) indexed_max_pass(pass, from, from_indices, to, to_indices);
-        else if (is_max()) max_pass(pass, from, to);
-        else sum_pass(pass, from, to);
+        if (out_indices)
+          indexed_max_pass(pass, from, from_indices, to, to_indices);
+        else if (is_max())
+          max_pass(pass, from, to);
+        else
+          sum_pass(pass, from, to);
       }
       from = to, from_indices = to_indices;
     }
@@ -177,15 +193,19 @@ class Tiled final : public PoolMethod<T> {
   // Calls `body` with p, which is a constant where it is 2, so that the loops within have no branch.
   template <class Body>
   SW_INLINE void with_power(Body&& body) const {
-    if (job_.p == 2) body(std::integral_constant<int, 2>{});
-    else body(job_.p);
+    if (job_.p == 2)
+      body(std::integral_constant<int, 2>{});
+    else
+      body(job_.p);
   }
 
   // Forward, |x|^p; backward, dy / y^(p - 1).
   void enter_norm(T* tile, const T* y, RangeCheck<T>& checked) const {
     RangeCheck<T> range = checked;
     with_power([&](auto p) SW_LAMBDA {
-      if (!y) return update(tile, source_.frame, [&](Vec<T> v, Index) SW_LAMBDA { return range(v, raise<T>(magnitude<T>(v), p)); });
+      if (!y)
+        return update(tile, source_.frame,
+                      [&](Vec<T> v, Index) SW_LAMBDA { return range(v, raise<T>(magnitude<T>(v), p)); });
       update(tile, source_.frame, [&](Vec<T> dy, Index i) SW_LAMBDA {
         const Vec<T> norm = load(y + i), scaled = dy / range(norm, raise<T>(norm, p - 1));
         return norm != 0 ? scaled : 0;
@@ -198,7 +218,9 @@ class Tiled final : public PoolMethod<T> {
   void leave_norm(T* tile, const T* x, FiniteCheck<T>& checked) const {
     FiniteCheck<T> finite = checked;
     with_power([&](auto p) SW_LAMBDA {
-      if (!x) return update(tile, target_.frame, [&](Vec<T> sum, Index) SW_LAMBDA { return finite(sum), raise<T>(sum, 1.0 / p); });
+      if (!x)
+        return update(tile, target_.frame,
+                      [&](Vec<T> sum, Index) SW_LAMBDA { return finite(sum), raise<T>(sum, 1.0 / p); });
       update(tile, target_.frame, [&](Vec<T> sum, Index i) SW_LAMBDA {
         Vec<T> slope = load(x + i);
         if (p != 2) {

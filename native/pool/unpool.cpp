@@ -21,7 +21,9 @@ class Unpool final : public Kernel {
     const Index wanted = (depth_ > 1 ? caches().l2 / 4 : caches().l1) / Index(sizeof(T));
     const Index overlap = std::max<Index>(0, (outer_.kernel - 1) * outer_.dilation + 1 - outer_.stride);
     banded_ = from_window && outer_.kernel > 0;
-    band_ = banded_ ? round_up(even_piece(outer_.size, std::max(wanted / (x_row_ * depth_), 12 * overlap)), outer_.stride) : outer_.size;
+    band_ = banded_
+                ? round_up(even_piece(outer_.size, std::max(wanted / (x_row_ * depth_), 12 * overlap)), outer_.stride)
+                : outer_.size;
     task_planes_ = even_piece(planes_, wanted / (std::min(band_, outer_.size) * x_row_ * depth_));
     algorithm = "scatter";
     input_bytes = {y * Index(sizeof(T)), y * Index(sizeof(Int))}, output_bytes = {x * Index(sizeof(T))};
@@ -42,7 +44,8 @@ class Unpool final : public Kernel {
         const Span cells{rows.begin * x_row_, rows.end * x_row_};
         std::fill_n(x, cells.size() * depth_, T(0));
         (accumulate_ ? scatter<true> : scatter<false>)(static_cast<const T*>(buffers[0]) + from,
-            static_cast<const Int*>(buffers[1]) + from, windows.size() * y_row_, depth_, cells, x);
+                                                       static_cast<const Int*>(buffers[1]) + from,
+                                                       windows.size() * y_row_, depth_, cells, x);
       }
     });
   }
@@ -76,7 +79,8 @@ class Unpool final : public Kernel {
 
 KernelPtr plan_scatter(const PoolProblem& problem, Element index, bool accumulate, bool from_window, int threads) {
   return with_float(problem.element, [&]<class T>(T) -> KernelPtr {
-    if (index == Element::int32) return std::make_shared<Unpool<T, std::int32_t>>(problem, accumulate, from_window, threads);
+    if (index == Element::int32)
+      return std::make_shared<Unpool<T, std::int32_t>>(problem, accumulate, from_window, threads);
     return std::make_shared<Unpool<T, std::int64_t>>(problem, accumulate, from_window, threads);
   });
 }

@@ -35,7 +35,8 @@ template <int N>
 using Count = std::integral_constant<int, N>;
 
 template <class T>
-constexpr T kLowest = std::numeric_limits<T>::has_infinity ? -std::numeric_limits<T>::infinity() : std::numeric_limits<T>::min();
+constexpr T kLowest =
+    std::numeric_limits<T>::has_infinity ? -std::numeric_limits<T>::infinity() : std::numeric_limits<T>::min();
 
 template <class T>
 class Walked final : public PoolMethod<T> {
@@ -59,13 +60,15 @@ class Walked final : public PoolMethod<T> {
     };
     rows_ = volume(last_, target.size);
     const Index cells = rows_ * target.size[last_];
-    channels_ = job.x.planar ? take(job.channels, 1, cells == 1 ? 4096 : 16) : round_up(take(job.channels, 8 * V, 4096), V);
+    channels_ =
+        job.x.planar ? take(job.channels, 1, cells == 1 ? 4096 : 16) : round_up(take(job.channels, 8 * V, 4096), V);
     width_ = take(target.size[last_], 1, 4096), height_ = take(rows_, 1, 4096);
   }
 
   bool run(const Buffers& buffers) const override {
     const Index width = job_.target().size[last_];
-    const Index across = ceil_div(width, width_), down = ceil_div(rows_, height_), blocks = ceil_div(job_.channels, channels_);
+    const Index across = ceil_div(width, width_), down = ceil_div(rows_, height_),
+                blocks = ceil_div(job_.channels, channels_);
     parallel_for(job_.batch * blocks * down * across, threads_, [&](Index task) {
       Span channels = piece(task / across / down % blocks, channels_, job_.channels);
       const Index image = task / across / down / blocks;
@@ -76,14 +79,18 @@ class Walked final : public PoolMethod<T> {
       }
       const Span rows = piece(task / across % down, height_, rows_), cells = piece(task % across, width_, width);
       const auto walk_with = [&](auto&& reduce) { walk(buffers, image, rows, cells, reduce); };
-      if (vectors_) walk_vectors(walk_with, channels);
-      else walk_with([&](const Buffers& at, const Reach<T>& reach) { reduce_channels(at, reach, channels); });
+      if (vectors_)
+        walk_vectors(walk_with, channels);
+      else
+        walk_with([&](const Buffers& at, const Reach<T>& reach) { reduce_channels(at, reach, channels); });
     });
     return true;
   }
 
  private:
-  Run run_of(int axis, Index i) const { return job_.backward ? windows_of(job_.axes[axis], i) : cells_of(job_.axes[axis], i); }
+  Run run_of(int axis, Index i) const {
+    return job_.backward ? windows_of(job_.axes[axis], i) : cells_of(job_.axes[axis], i);
+  }
   bool shares() const { return job_.backward && job_.kind == Pooling::average; }
 
   // Calls `reduce` for target cells, with the buffers moved to their image and cell.
@@ -101,7 +108,8 @@ class Walked final : public PoolMethod<T> {
       if (averages) counts.push_back(job_.counted(last_, i));
       if (!shares()) continue;
       firsts.push_back(std::ssize(run_shares));
-      for (Index j = 0; j < runs.back().count; ++j) run_shares.push_back(T(1) / T(job_.counted(last_, runs.back().first + j * runs.back().step)));
+      for (Index j = 0; j < runs.back().count; ++j)
+        run_shares.push_back(T(1) / T(job_.counted(last_, runs.back().first + j * runs.back().step)));
     }
     for (Index row = rows.begin; row < rows.end; ++row) {
       Run outer[kMaxRank];
@@ -125,11 +133,14 @@ class Walked final : public PoolMethod<T> {
       for (Index i = 0, repeats; i < cells.size(); i += repeats) {
         for (repeats = 1; shares() && i + repeats < cells.size() && runs[i + repeats] == runs[i];) ++repeats;
         const Index from = image * source.image_stride;
-        const Index cell = row * target.size[last_] + cells.begin + i, to = image * target.image_stride + cell * target.stride[last_];
+        const Index cell = row * target.size[last_] + cells.begin + i,
+                    to = image * target.image_stride + cell * target.stride[last_];
         const auto moved = [](auto* pointer, Index offset) SW_LAMBDA { return pointer ? pointer + offset : pointer; };
-        reduce(Buffers{buffers.source + from, buffers.target + to, moved(buffers.indices, to), moved(buffers.y, from), moved(buffers.x, to), moved(buffers.winners, from)},
+        reduce(Buffers{buffers.source + from, buffers.target + to, moved(buffers.indices, to), moved(buffers.y, from),
+                       moved(buffers.x, to), moved(buffers.winners, from)},
                Reach<T>{offsets.data(), std::ssize(offsets), runs[i], row_shares.data(),
-                        shares() ? run_shares.data() + firsts[i] : nullptr, averages ? divisor * counts[i] : 1, repeats, cell});
+                        shares() ? run_shares.data() + firsts[i] : nullptr, averages ? divisor * counts[i] : 1, repeats,
+                        cell});
       }
     }
   }
@@ -149,80 +160,88 @@ class Walked final : public PoolMethod<T> {
   void walk_vectors(Walk&& walk_with, Span channels) const {
     const Index stride = job_.channels;
     if (job_.kind == Pooling::max)
-      return walk_blocks<4>(walk_with, channels, [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
-        Maximum<T> best[n];
-        SW_EACH(j, n) best[j] = Maximum<T>(splat(kLowest<T>));
-        reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
-          SW_EACH(j, n) best[j].add(load(at.source + cell * stride + c + j * V));
-        });
-        SW_EACH(j, n) store(at.target + c + j * V, best[j].result());
-      });
+      return walk_blocks<4>(walk_with, channels,
+                            [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
+                              Maximum<T> best[n];
+                              SW_EACH(j, n) best[j] = Maximum<T>(splat(kLowest<T>));
+                              reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
+                                SW_EACH(j, n) best[j].add(load(at.source + cell * stride + c + j * V));
+                              });
+                              SW_EACH(j, n) store(at.target + c + j * V, best[j].result());
+                            });
     if (job_.kind == Pooling::indexed_max && job_.backward)
-      return walk_blocks<8>(walk_with, channels, [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
-        Vec<T> sum[n];
-        SW_EACH(j, n) sum[j] = Vec<T>{};
-        reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
-          SW_EACH(j, n) {
-            const Index i = cell * stride + c + j * V;
-            sum[j] += Vec<T>((load(at.winners + i) == IntLike<T>(reach.target)) & Mask<T>(load(at.source + i)));
-          }
-        });
-        SW_EACH(j, n) store(at.target + c + j * V, sum[j]);
-      });
+      return walk_blocks<8>(
+          walk_with, channels, [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
+            Vec<T> sum[n];
+            SW_EACH(j, n) sum[j] = Vec<T>{};
+            reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
+              SW_EACH(j, n) {
+                const Index i = cell * stride + c + j * V;
+                sum[j] += Vec<T>((load(at.winners + i) == IntLike<T>(reach.target)) & Mask<T>(load(at.source + i)));
+              }
+            });
+            SW_EACH(j, n) store(at.target + c + j * V, sum[j]);
+          });
     if (job_.kind == Pooling::indexed_max)
-      return walk_blocks<4>(walk_with, channels, [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
-        Vec<T> best[n];
-        Mask<T> where[n];
-        const auto first = splat(IntLike<T>(reach.cells() ? reach.rows[0] + reach.run.first : -1));
-        SW_EACH(j, n) best[j] = splat(kLowest<T>), where[j] = first;
-        reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
-          SW_EACH(j, n) {
-            const Vec<T> next = load(at.source + cell * stride + c + j * V);
-            const auto wins = beats(next, best[j]);
-            best[j] = select(wins, next, best[j]), where[j] = select(wins, splat(IntLike<T>(cell)), where[j]);
-          }
-        });
-        SW_EACH(j, n) store(at.target + c + j * V, best[j]), store(at.indices + c + j * V, where[j]);
-      });
+      return walk_blocks<4>(
+          walk_with, channels, [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
+            Vec<T> best[n];
+            Mask<T> where[n];
+            const auto first = splat(IntLike<T>(reach.cells() ? reach.rows[0] + reach.run.first : -1));
+            SW_EACH(j, n) best[j] = splat(kLowest<T>), where[j] = first;
+            reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
+              SW_EACH(j, n) {
+                const Vec<T> next = load(at.source + cell * stride + c + j * V);
+                const auto wins = beats(next, best[j]);
+                best[j] = select(wins, next, best[j]), where[j] = select(wins, splat(IntLike<T>(cell)), where[j]);
+              }
+            });
+            SW_EACH(j, n) store(at.target + c + j * V, best[j]), store(at.indices + c + j * V, where[j]);
+          });
     if constexpr (kFloat) {
-      if (job_.backward) walk_sums<true>(walk_with, channels);
-      else walk_sums<false>(walk_with, channels);
+      if (job_.backward)
+        walk_sums<true>(walk_with, channels);
+      else
+        walk_sums<false>(walk_with, channels);
     }
   }
 
   template <bool Backward, class Walk>
   void walk_sums(Walk&& walk_with, Span channels) const {
     const Index stride = job_.channels;
-    walk_blocks<8>(walk_with, channels, [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
-      Vec<T> sum[n];
-      const auto clear = [&]() SW_LAMBDA { SW_EACH(j, n) sum[j] = Vec<T>{}; };
-      const auto add = [&](Index cell, Index r, Index i) SW_LAMBDA {
-        const T share = Backward ? reach.row_shares[r] * reach.run_shares[i] : 1;
-        SW_EACH(j, n) sum[j] += share * load(at.source + cell * stride + c + j * V);
-      };
-      clear();
-      if (reach.cells() <= kShortSum) {
-        reach.for_each_cell(add);
-        if constexpr (!Backward) {
-          SW_EACH(j, n) sum[j] /= T(reach.divisor);
-        }
-      } else {
-        double totals[n * V] = {};
-        T lanes[n * V];
-        Index left = reach.cells();
-        reach.for_each_cell([&](Index cell, Index r, Index i) SW_LAMBDA {
-          add(cell, r, i);
-          if (--left % kShortSum) return;
-          SW_EACH(j, n) store(lanes + j * V, sum[j]);
-          for (Index l = 0; l < n * V; ++l) totals[l] += lanes[l];
-          clear();
-        });
-        for (Index l = 0; l < n * V; ++l) lanes[l] = T(totals[l] / reach.divisor);
-        SW_EACH(j, n) sum[j] = load(lanes + j * V);
-      }
-      for (Index copy = 0; copy < (Backward ? reach.repeats : 1); ++copy)
-        SW_EACH(j, n) store(at.target + copy * stride + c + j * V, sum[j]);
-    });
+    walk_blocks<8>(walk_with, channels,
+                   [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
+                     Vec<T> sum[n];
+                     const auto clear = [&]() SW_LAMBDA {
+                       SW_EACH(j, n) sum[j] = Vec<T>{};
+                     };
+                     const auto add = [&](Index cell, Index r, Index i) SW_LAMBDA {
+                       const T share = Backward ? reach.row_shares[r] * reach.run_shares[i] : 1;
+                       SW_EACH(j, n) sum[j] += share * load(at.source + cell * stride + c + j * V);
+                     };
+                     clear();
+                     if (reach.cells() <= kShortSum) {
+                       reach.for_each_cell(add);
+                       if constexpr (!Backward) {
+                         SW_EACH(j, n) sum[j] /= T(reach.divisor);
+                       }
+                     } else {
+                       double totals[n * V] = {};
+                       T lanes[n * V];
+                       Index left = reach.cells();
+                       reach.for_each_cell([&](Index cell, Index r, Index i) SW_LAMBDA {
+                         add(cell, r, i);
+                         if (--left % kShortSum) return;
+                         SW_EACH(j, n) store(lanes + j * V, sum[j]);
+                         for (Index l = 0; l < n * V; ++l) totals[l] += lanes[l];
+                         clear();
+                       });
+                       for (Index l = 0; l < n * V; ++l) lanes[l] = T(totals[l] / reach.divisor);
+                       SW_EACH(j, n) sum[j] = load(lanes + j * V);
+                     }
+                     for (Index copy = 0; copy < (Backward ? reach.repeats : 1); ++copy)
+                       SW_EACH(j, n) store(at.target + copy * stride + c + j * V, sum[j]);
+                   });
   }
 
   // One channel at a time, with vectors along the row where that is contiguous.
@@ -235,12 +254,17 @@ class Walked final : public PoolMethod<T> {
         at.target[to] = maximum(source, stride, reach, at.indices ? at.indices + to : nullptr);
       } else if constexpr (kFloat) {
         if (job_.kind == Pooling::norm) {
-          at.target[to] = job_.backward ? norm_gradient(source, at.y + from, at.x[to], stride, reach) : norm(source, stride, reach);
+          at.target[to] =
+              job_.backward ? norm_gradient(source, at.y + from, at.x[to], stride, reach) : norm(source, stride, reach);
         } else if (job_.backward) {
           double sum = 0;
-          reach.for_each_cell([&](Index cell, Index r, Index i) { sum += double(source[cell * stride]) * reach.row_shares[r] * reach.run_shares[i]; });
-          if (to_stride == 1) std::fill_n(at.target + to, reach.repeats, T(sum));
-          else for (Index copy = 0; copy < reach.repeats; ++copy) at.target[to + copy * to_stride] = T(sum);
+          reach.for_each_cell([&](Index cell, Index r, Index i) {
+            sum += double(source[cell * stride]) * reach.row_shares[r] * reach.run_shares[i];
+          });
+          if (to_stride == 1)
+            std::fill_n(at.target + to, reach.repeats, T(sum));
+          else
+            for (Index copy = 0; copy < reach.repeats; ++copy) at.target[to + copy * to_stride] = T(sum);
         } else {
           at.target[to] = T(total(source, stride, reach) / reach.divisor);
         }
@@ -257,7 +281,8 @@ class Walked final : public PoolMethod<T> {
     if (stride * reach.run.step == 1 && reach.run.count >= V && !index) {
       Maximum<T> lanes(splat(best));
       for (Index r = 0; r < reach.row_count; ++r)
-        for (Index i = 0; i < reach.run.count; i += V) lanes.add(load(source + reach.rows[r] + reach.run.first + std::min(i, reach.run.count - V)));
+        for (Index i = 0; i < reach.run.count; i += V)
+          lanes.add(load(source + reach.rows[r] + reach.run.first + std::min(i, reach.run.count - V)));
       for (Index l = 0; l < V; ++l) offer(lanes.result()[l], 0);
     } else {
       reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA { offer(source[cell * stride], cell); });
@@ -277,7 +302,8 @@ class Walked final : public PoolMethod<T> {
         double part = 0;
         if (step == 1 && end - i >= V) {
           Vec<T> lanes[4] = {};
-          for (; i + 4 * V <= end; i += 4 * V) SW_EACH(j, 4) lanes[j] += load(cells + i + j * V);
+          for (; i + 4 * V <= end; i += 4 * V)
+            SW_EACH(j, 4) lanes[j] += load(cells + i + j * V);
           for (; i + V <= end; i += V) lanes[0] += load(cells + i);
           part = sum_lanes<T>(lanes[0] + lanes[1] + (lanes[2] + lanes[3]));
         }
@@ -287,7 +313,9 @@ class Walked final : public PoolMethod<T> {
     return sum;
   }
 
-  double raise(double base, double exponent) const { return exponent == 1 ? base : exponent == 2 ? base * base : std::pow(base, exponent); }
+  double raise(double base, double exponent) const {
+    return exponent == 1 ? base : exponent == 2 ? base * base : std::pow(base, exponent);
+  }
 
   // Dividing by the largest magnitude first keeps every power within range.
   T norm(const T* source, Index stride, const Reach<T>& reach) const {
@@ -296,13 +324,17 @@ class Walked final : public PoolMethod<T> {
       if (const double next = std::abs(source[cell * stride]); !(next <= largest) && largest == largest) largest = next;
     });
     if (largest == 0 || !std::isfinite(largest) || std::isinf(job_.p)) return T(largest);
-    reach.for_each_cell([&](Index cell, Index, Index) { sum += raise(std::abs(source[cell * stride]) / largest, job_.p); });
+    reach.for_each_cell(
+        [&](Index cell, Index, Index) { sum += raise(std::abs(source[cell * stride]) / largest, job_.p); });
     return T(largest * raise(sum, 1 / job_.p));
   }
 
   T norm_gradient(const T* dy, const T* y, T x, Index stride, const Reach<T>& reach) const {
     double sum = 0;
-    if (x != 0) reach.for_each_cell([&](Index cell, Index, Index) { sum += dy[cell * stride] * raise(std::abs(double(x)) / y[cell * stride], job_.p - 1); });
+    if (x != 0)
+      reach.for_each_cell([&](Index cell, Index, Index) {
+        sum += dy[cell * stride] * raise(std::abs(double(x)) / y[cell * stride], job_.p - 1);
+      });
     return T(x < 0 ? -sum : x == x || !reach.cells() ? sum : x);
   }
 

@@ -31,7 +31,8 @@ std::vector<Axis> checked_axes(const AxisTuples& tuples, std::initializer_list<I
   for (const Index count : counts) require(count > 0, "the native core takes no empty array"), cells *= count;
   for (const auto& [size, out, kernel, stride, dilation, before, after] : tuples) {
     require(std::min({size, out, kernel + allow_adaptive, stride, dilation}) > 0, "sizes and steps must be positive");
-    const double reach = double(out) * stride + double(kernel) * dilation + std::abs(double(before)) + std::abs(double(after));
+    const double reach =
+        double(out) * stride + double(kernel) * dilation + std::abs(double(before)) + std::abs(double(after));
     require(reach < 0x1p52, "the windows reach too far for 64-bit offsets");
     axes.push_back({size, out, kernel, stride, dilation, before, after});
     cells *= std::max(size, out);
@@ -49,7 +50,8 @@ bool run(const Kernel& kernel, const nb::args& arrays) {
   Index bytes = 0;
   for (std::size_t i = 0; i < count; ++i) {
     const Py_buffer& view = views.add(arrays[i], i >= inputs);
-    require(view.len == (i < inputs ? kernel.input_bytes[i] : kernel.output_bytes[i - inputs]), "an array does not have the planned size");
+    require(view.len == (i < inputs ? kernel.input_bytes[i] : kernel.output_bytes[i - inputs]),
+            "an array does not have the planned size");
     if (!PyBuffer_IsContiguous(&view, 'C') || reinterpret_cast<std::uintptr_t>(view.buf) % view.itemsize) return false;
     buffers[i] = view.buf, bytes += view.len;
   }
@@ -65,7 +67,8 @@ void convert_arrays(nb::handle source, Element from, nb::handle target, Element 
   const std::vector<Index> shape(in.shape, in.shape + in.ndim);
   require(std::equal(shape.begin(), shape.end(), out.shape, out.shape + out.ndim), "the shapes differ");
   require(in.itemsize == size_of(from) && out.itemsize == size_of(to), "the element sizes are not those named");
-  require(from == to || (in.itemsize + out.itemsize == 6 && (from == Element::float32 || to == Element::float32)), "no such conversion");
+  require(from == to || (in.itemsize + out.itemsize == 6 && (from == Element::float32 || to == Element::float32)),
+          "no such conversion");
   if (in.len == 0) return;
   const nb::gil_scoped_release unlocked;
   convert({static_cast<char*>(in.buf), from, {in.strides, in.strides + in.ndim}},
@@ -79,9 +82,12 @@ int export_block(PyObject* self, Py_buffer* view, int flags) {
 
 void bind_runtime(nb::module_& module) {
   nb::enum_<Element>(module, "Element")
-      .value("float16", Element::float16).value("bfloat16", Element::bfloat16)
-      .value("float32", Element::float32).value("float64", Element::float64)
-      .value("int32", Element::int32).value("int64", Element::int64);
+      .value("float16", Element::float16)
+      .value("bfloat16", Element::bfloat16)
+      .value("float32", Element::float32)
+      .value("float64", Element::float64)
+      .value("int32", Element::int32)
+      .value("int64", Element::int64);
   nb::class_<Options>(module, "Options").def(nb::init<int, bool, std::string>(), "threads"_a, "exact"_a, "algorithm"_a);
   nb::class_<Kernel>(module, "Kernel")
       .def_ro("algorithm", &Kernel::algorithm)
@@ -98,16 +104,25 @@ void bind_products(nb::module_& module) {
   nb::class_<Epilogue>(module, "Epilogue");
   nb::class_<ConvKernel, Kernel>(module, "ConvKernel").def("packer", &ConvKernel::packer);
   nb::class_<ConvProblem>(module, "ConvProblem")
-      .def("__init__", [](ConvProblem* self, Element element, Index batch, Index groups, Index x_channels, Index y_channels,
-                          const AxisTuples& axes, bool x_last, bool y_last) {
+      .def("__init__", [](ConvProblem* self, Element element, Index batch, Index groups, Index x_channels,
+                          Index y_channels, const AxisTuples& axes, bool x_last, bool y_last) {
         require(std::min(x_channels, y_channels) > 0, "the native core takes no empty array");
-        new (self) ConvProblem{floating(element), batch, groups, x_channels, y_channels,
-                               checked_axes(axes, {batch, groups, std::max(x_channels, y_channels)}, false), x_last, y_last};
+        new (self) ConvProblem{floating(element),
+                               batch,
+                               groups,
+                               x_channels,
+                               y_channels,
+                               checked_axes(axes, {batch, groups, std::max(x_channels, y_channels)}, false),
+                               x_last,
+                               y_last};
       });
-  module.def("plan_conv", [](const ConvProblem& problem, const Options& options, bool transposed, bool biased, bool prepacked,
-                             std::shared_ptr<Epilogue> epilogue) {
-    return plan_conv(problem, {transposed, biased, prepacked, std::move(epilogue)}, options);
-  }, "problem"_a, "options"_a, "transposed"_a, "biased"_a, "prepacked"_a = false, "epilogue"_a.none() = nb::none());
+  module.def(
+      "plan_conv",
+      [](const ConvProblem& problem, const Options& options, bool transposed, bool biased, bool prepacked,
+         std::shared_ptr<Epilogue> epilogue) {
+        return plan_conv(problem, {transposed, biased, prepacked, std::move(epilogue)}, options);
+      },
+      "problem"_a, "options"_a, "transposed"_a, "biased"_a, "prepacked"_a = false, "epilogue"_a.none() = nb::none());
   module.def("plan_conv_weight_grad", plan_conv_weight_grad);
   module.def("plan_matmul", [](Element element, Index batch, Index rows, Index depth, Index columns, bool a_transposed,
                                bool b_transposed, const Options& options) {
@@ -118,23 +133,27 @@ void bind_products(nb::module_& module) {
 
 void bind_pooling(nb::module_& module) {
   nb::class_<PoolProblem>(module, "PoolProblem")
-      .def("__init__", [](PoolProblem* self, Element element, Index batch, Index channels, const AxisTuples& axes, bool last) {
-        new (self) PoolProblem{element == Element::int64 ? element : floating(element), batch, channels,
-                               checked_axes(axes, {batch, channels}, true), last};
-      });
+      .def("__init__",
+           [](PoolProblem* self, Element element, Index batch, Index channels, const AxisTuples& axes, bool last) {
+             new (self) PoolProblem{element == Element::int64 ? element : floating(element), batch, channels,
+                                    checked_axes(axes, {batch, channels}, true), last};
+           });
   nb::enum_<Divisor::Counted>(module, "Counted")
-      .value("none", Divisor::Counted::none).value("input", Divisor::Counted::input)
+      .value("none", Divisor::Counted::none)
+      .value("input", Divisor::Counted::input)
       .value("input_and_padding", Divisor::Counted::input_and_padding);
   module.def("plan_max_pool", plan_max_pool);
-  module.def("plan_avg_pool", [](const PoolProblem& problem, Divisor::Counted counted, double constant, bool backward, const Options& options) {
+  module.def("plan_avg_pool", [](const PoolProblem& problem, Divisor::Counted counted, double constant, bool backward,
+                                 const Options& options) {
     return floating(problem.element), plan_avg_pool(problem, {counted, constant}, backward, options);
   });
   module.def("plan_lp_pool", [](const PoolProblem& problem, double p, bool backward, const Options& options) {
     return floating(problem.element), plan_lp_pool(problem, p, backward, options);
   });
-  module.def("plan_unpool", [](const PoolProblem& problem, Element index, bool accumulate, bool from_window, const Options& options) {
-    return floating(problem.element), plan_unpool(problem, index, accumulate, from_window, options);
-  });
+  module.def("plan_unpool",
+             [](const PoolProblem& problem, Element index, bool accumulate, bool from_window, const Options& options) {
+               return floating(problem.element), plan_unpool(problem, index, accumulate, from_window, options);
+             });
 }
 
 }  // namespace

@@ -21,7 +21,9 @@ class Block {
   ~Block();
 
   template <class T = char>
-  T* data() const { return static_cast<T*>(data_); }
+  T* data() const {
+    return static_cast<T*>(data_);
+  }
   Index capacity() const { return capacity_; }
 
  private:
@@ -37,7 +39,9 @@ class Scratch {
   ~Scratch();
 
   template <class T>
-  T* take(Index count) { return static_cast<T*>(take_bytes(count * Index(sizeof(T)))); }
+  T* take(Index count) {
+    return static_cast<T*>(take_bytes(count * Index(sizeof(T))));
+  }
 
  private:
   void* take_bytes(Index bytes);

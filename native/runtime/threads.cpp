@@ -47,7 +47,9 @@ int current_core() {
 void leave_core([[maybe_unused]] int core, [[maybe_unused]] int threads) {
 #ifdef __linux__
   cpu_set_t allowed;
-  if (core < 0 || current_core() != core || sched_getaffinity(0, sizeof allowed, &allowed) || CPU_COUNT(&allowed) < threads) return;
+  if (core < 0 || current_core() != core || sched_getaffinity(0, sizeof allowed, &allowed) ||
+      CPU_COUNT(&allowed) < threads)
+    return;
   cpu_set_t others = allowed;
   CPU_CLR(core, &others);
   if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);

@@ -26,8 +26,9 @@ __attribute__((noinline)) void run_tiles(const Product<T>& p, Index row, Index t
       asm("" : "+r"(a[r]));  // Otherwise the base and the row are added again at every k.
       SW_EACH(j, Columns) sum[r][j] = Vec<T>{};
     }
-    SW_EACH(r, Rows) SW_EACH(line, (Columns * kVectorBytes + 63) / 64)
-      prefetch(p.c + p.c_rows[row + r], line * 64 / kVectorBytes * p.c_column * Index(sizeof(T)));
+    SW_EACH(r, Rows)
+      SW_EACH(line, (Columns * kVectorBytes + 63) / 64)
+        prefetch(p.c + p.c_rows[row + r], line * 64 / kVectorBytes * p.c_column * Index(sizeof(T)));
     constexpr bool kLooksAhead = !VectorA && Rows <= 8;
     const Index step = ahead.step;
     std::uintptr_t next = reinterpret_cast<std::uintptr_t>(ahead.panel) +
@@ -50,9 +51,11 @@ __attribute__((noinline)) void run_tiles(const Product<T>& p, Index row, Index t
     const Index c_column = p.c_column;
     const Index* const c_rows = p.c_rows + row;
     if (p.accumulate) {
-      SW_EACH(r, Rows) SW_EACH(j, Columns) sum[r][j] += load(c + c_rows[r] + j * c_column);
+      SW_EACH(r, Rows)
+        SW_EACH(j, Columns) sum[r][j] += load(c + c_rows[r] + j * c_column);
     } else if (p.bias) {
-      SW_EACH(j, Columns) SW_EACH(r, Rows) sum[r][j] += load(p.bias + j * kLanes<T>);
+      SW_EACH(j, Columns)
+        SW_EACH(r, Rows) sum[r][j] += load(p.bias + j * kLanes<T>);
     }
     SW_EACH(r, Rows) {
       T* const target = c + c_rows[r];
@@ -68,7 +71,8 @@ void run_panel(const Product<T>& p, const T* next) {
   const unsigned rounds = std::max(1u, unsigned(ceil_div(p.rows, most)) / Columns);
   Lookahead ahead{next ? next : p.b, next && p.b_depth == kLanes<T> ? (kVectorBytes + rounds - 1) / rounds : 0};
   const auto run = [&](Index rows, Index row, Index tiles) {
-    if (tiles) with_constant<most>(rows, [&](auto r) SW_LAMBDA { run_tiles<T, VectorA, r, Columns>(p, row, tiles, ahead); });
+    if (tiles)
+      with_constant<most>(rows, [&](auto r) SW_LAMBDA { run_tiles<T, VectorA, r, Columns>(p, row, tiles, ahead); });
   };
   const Index whole = std::max<Index>(ceil_div(p.rows, most) - 2, 0), left = p.rows - whole * most;
   if (left % most == 0) return run(most, 0, p.rows / most);
@@ -93,7 +97,9 @@ void run_product(const Product<T>& p) {
       columns = left <= widest ? left : left == kTileColumns + 1 ? kTileColumns - 1 : kTileColumns;
       part.b = p.b + k * p.b_depth + j * p.b_column, part.c = p.c + j * p.c_column;
       part.bias = p.bias ? p.bias + j * kLanes<T> : nullptr;
-      const T* const next = columns < left ? part.b + columns * p.b_column : k + block < p.depth ? p.b + (k + block) * p.b_depth : p.b_next;
+      const T* const next = columns < left        ? part.b + columns * p.b_column
+                            : k + block < p.depth ? p.b + (k + block) * p.b_depth
+                                                  : p.b_next;
       with_constant<widest>(columns, [&](auto n) SW_LAMBDA { run_panel<T, VectorA, n>(part, next); });
     }
   } while ((k += block) < p.depth);
@@ -102,10 +108,14 @@ void run_product(const Product<T>& p) {
 }  // namespace
 
 template <class T>
-void multiply(const Product<T>& p) { run_product<T, false>(p); }
+void multiply(const Product<T>& p) {
+  run_product<T, false>(p);
+}
 
 template <class T>
-void multiply_lanes(const Product<T>& p) { run_product<T, true>(p); }
+void multiply_lanes(const Product<T>& p) {
+  run_product<T, true>(p);
+}
 
 template void multiply(const Product<float>&);
 template void multiply(const Product<double>&);

@@ -28,8 +28,8 @@ struct Product {
   T* c;
   const Index* c_rows;
   Index c_column;
-  const T* bias = nullptr;  // One vector for each column.
-  bool accumulate = false;  // Whether c itself is the start.
+  const T* bias = nullptr;    // One vector for each column.
+  bool accumulate = false;    // Whether c itself is the start.
   const T* b_next = nullptr;  // The b of the product that will follow, to be fetched meanwhile.
 };
 

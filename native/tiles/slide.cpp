@@ -60,9 +60,8 @@ void slide_lines(const Product<T>& p, const Slide& s) {
 
 template <class T>
 void slide(const Product<T>& p, const Slide& s) {
-  with_constant<kMaxSlideTaps>(s.taps, [&](auto taps) {
-    s.stride == 1 ? slide_lines<T, taps, 1>(p, s) : slide_lines<T, taps, 2>(p, s);
-  });
+  with_constant<kMaxSlideTaps>(
+      s.taps, [&](auto taps) { s.stride == 1 ? slide_lines<T, taps, 1>(p, s) : slide_lines<T, taps, 2>(p, s); });
 }
 
 template void slide(const Product<float>&, const Slide&);

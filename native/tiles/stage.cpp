@@ -52,7 +52,9 @@ SW_INLINE void fill_cells(T* tile, Index begin, Index end, Vec<T> fill) {
 }
 
 template <int Lanes, int Half>
-constexpr int woven_lane(int lane) { return Half * Lanes / 2 + lane / 2 + lane % 2 * Lanes; }
+constexpr int woven_lane(int lane) {
+  return Half * Lanes / 2 + lane / 2 + lane % 2 * Lanes;
+}
 
 // Slots whose channels follow one another in a channels-last cell: `count` vectors of neighbouring
 // channels, or with `depth` above 1, `count` of the channels of each of `lanes` groups.
@@ -87,7 +89,8 @@ void load_cells(const T* array, const T* end, Index step, Index cells, const Slo
   } else {
     const EvenRows lanes(array, run.depth, run.lanes);
     for (Index i = 0; i < cells; ++i)
-      rows_to_lanes(lanes.rows, i * step, 1, run.count, end - lanes.last() - i * step - run.count, tile + i * V, slot_stride);
+      rows_to_lanes(lanes.rows, i * step, 1, run.count, end - lanes.last() - i * step - run.count, tile + i * V,
+                    slot_stride);
   }
 }
 
@@ -108,7 +111,8 @@ void store_cells(T* array, Index step, Index cells, const SlotRun run, const T* 
     }
   } else {
     const EvenRows lanes(array, run.depth, run.lanes);
-    for (Index i = 0; i < cells; ++i) lanes_to_rows(tile + i * V, slot_stride, run.count, lanes.rows, run.lanes, i * step, 1);
+    for (Index i = 0; i < cells; ++i)
+      lanes_to_rows(tile + i * V, slot_stride, run.count, lanes.rows, run.lanes, i * step, 1);
   }
 }
 
@@ -141,7 +145,8 @@ void for_each_stretch(const Layout& layout, const Frame& frame, std::span<const 
         const Span span = clips[l].spans[last];
         if (!(present >> l & 1) || begin >= span.end) continue;
         end = std::min(end, begin < span.begin ? span.begin : span.end);
-        if (begin >= span.begin) inside |= 1u << l, offsets[l] = starts[l] + (begin - span.begin) * clips[l].strides[last];
+        if (begin >= span.begin)
+          inside |= 1u << l, offsets[l] = starts[l] + (begin - span.begin) * clips[l].strides[last];
       }
       visit(row + begin, end - begin, offsets, inside);
     }
@@ -172,7 +177,8 @@ void load_boxes(const Stage<T>& stage, const T* array, std::span<const Place> pl
         rows_to_lanes(rows, s * layout.channel_stride, step, cells, 0, first + s * slot_stride, V);
     } else {
       const Index room = array + layout.elements - *std::max_element(rows, rows + V) - count;
-      for (Index i = 0; i < cells; ++i) rows_to_lanes(rows, i * step, 1, count, room - i * step, first + i * V, slot_stride);
+      for (Index i = 0; i < cells; ++i)
+        rows_to_lanes(rows, i * step, 1, count, room - i * step, first + i * V, slot_stride);
     }
     if (inside != (1u << V) - 1)
       for (Index s = 0; s < count; ++s)
@@ -209,7 +215,9 @@ void store_boxes(const Stage<T>& stage, T* array, std::span<const Place> places,
 
 }  // namespace
 
-const char* name_of(Lanes lanes) { return lanes == Lanes::channels ? "channels" : lanes == Lanes::groups ? "groups" : "boxes"; }
+const char* name_of(Lanes lanes) {
+  return lanes == Lanes::channels ? "channels" : lanes == Lanes::groups ? "groups" : "boxes";
+}
 
 double staging_cycles(const Layout& layout, const Slots& slots) {
   const double wide = slots.width > 8 ? 1.7 : 1;
@@ -220,7 +228,8 @@ double staging_cycles(const Layout& layout, const Slots& slots) {
 }
 
 template <class T>
-void Stage<T>::load(const T* array, std::span<const Place> places, Span range, T* tile, Index slot_stride, T fill) const {
+void Stage<T>::load(const T* array, std::span<const Place> places, Span range, T* tile, Index slot_stride,
+                    T fill) const {
   constexpr Index V = kLanes<T>;
   if (slots.lanes == Lanes::boxes) return load_boxes(*this, array, places, range, tile, slot_stride, fill);
   const T* const end = array + layout.elements;
@@ -233,7 +242,8 @@ void Stage<T>::load(const T* array, std::span<const Place> places, Span range, T
     if (layout.planar) {
       for (Index slot = range.begin; slot < range.end; ++slot) {
         const Slots::Slot at = slots.at(slot);
-        const EvenRows lanes(array + at.channel * layout.channel_stride, slots.lane_step() * layout.channel_stride, at.lanes);
+        const EvenRows lanes(array + at.channel * layout.channel_stride, slots.lane_step() * layout.channel_stride,
+                             at.lanes);
         T* const plane = tile + (slot - range.begin) * slot_stride;
         const Index room = end - lanes.last();
         done = 0;
@@ -246,7 +256,8 @@ void Stage<T>::load(const T* array, std::span<const Place> places, Span range, T
       }
     } else {
       const auto pad = [&](Index until) {
-        for (Index s = 0; done < until && s < range.size(); ++s) fill_cells(tile + s * slot_stride, done, until, padding);
+        for (Index s = 0; done < until && s < range.size(); ++s)
+          fill_cells(tile + s * slot_stride, done, until, padding);
       };
       const SlotRun head(slots, range.begin, range.end);
       for_each_row(frame, clip, [&](Index offset, Index cell, Index count) {
@@ -274,7 +285,8 @@ void Stage<T>::store(T* array, std::span<const Place> places, Span range, const 
     if (layout.planar) {
       for (Index slot = range.begin; slot < range.end; ++slot) {
         const Slots::Slot at = slots.at(slot);
-        const EvenRows lanes(array + at.channel * layout.channel_stride, slots.lane_step() * layout.channel_stride, at.lanes);
+        const EvenRows lanes(array + at.channel * layout.channel_stride, slots.lane_step() * layout.channel_stride,
+                             at.lanes);
         const T* const plane = tile + (slot - range.begin) * slot_stride;
         for_each_row(frame, clip, [&](Index offset, Index cell, Index count) SW_LAMBDA {
           lanes_to_rows(plane + cell * V, V, count, lanes.rows, at.lanes, offset, step);
@@ -306,7 +318,8 @@ void Stage<T>::for_each_run(std::span<const Place> places, Span range, const Fin
     const Index pitch = pending.rows > 1 ? pending.pitch : next.first - pending.first;
     if (pending.rows == 1 && next.rows == 1 && pitch == pending.count) {
       pending.count += next.count;
-    } else if (next.count == pending.count && next.first == pending.first + pending.rows * pitch && (next.rows == 1 || next.pitch == pitch)) {
+    } else if (next.count == pending.count && next.first == pending.first + pending.rows * pitch &&
+               (next.rows == 1 || next.pitch == pitch)) {
       pending.rows += next.rows, pending.pitch = pitch;
     } else {
       flush();

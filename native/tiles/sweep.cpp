@@ -17,7 +17,9 @@ void measure_offsets(SweepAxis& axis) {
     }
 }
 
-bool is_pointwise(const Axis& a) { return a.kernel == 1 && a.before == 0 && a.out == a.size && (a.stride == 1 || a.size == 1); }
+bool is_pointwise(const Axis& a) {
+  return a.kernel == 1 && a.before == 0 && a.out == a.size && (a.stride == 1 || a.size == 1);
+}
 
 Coord filled(Index value) {
   Coord coord;
@@ -36,8 +38,9 @@ Coord box_reaches(const Sweep& sweep) {
 Index SweepAxis::cell_step() const { return std::gcd(stride * interleave, gap); }
 
 bool SweepAxis::has_adjacent_taps() const {
-  return std::all_of(phases.begin(), phases.end(),
-                     [&](const auto& taps) { return taps.size() < 2 || taps[1].offset - taps[0].offset == cell_step(); });
+  return std::all_of(phases.begin(), phases.end(), [&](const auto& taps) {
+    return taps.size() < 2 || taps[1].offset - taps[0].offset == cell_step();
+  });
 }
 
 void SweepAxis::remove_dilation() {
@@ -99,7 +102,8 @@ std::vector<Axis> merge_axes(const std::vector<Axis>& axes) {
   std::vector<Axis> merged;
   for (const Axis& axis : axes) {
     if (is_pointwise(axis) && !merged.empty() && (axis.size == 1 || is_pointwise(merged.back()))) {
-      if (axis.size != 1) merged.back() = {merged.back().size * axis.size, merged.back().size * axis.size, 1, 1, 1, 0, 0};
+      if (axis.size != 1)
+        merged.back() = {merged.back().size * axis.size, merged.back().size * axis.size, 1, 1, 1, 0, 0};
     } else if (!merged.empty() && is_pointwise(merged.back()) && merged.back().size == 1) {
       merged.back() = axis;
     } else {

@@ -37,10 +37,14 @@ SW_INLINE void transpose_blocks(Vec<T> (&v)[kBlock<T>]) {
 }
 
 template <int Parity>
-constexpr int alternate_lane(int lane) { return 2 * lane + Parity; }
+constexpr int alternate_lane(int lane) {
+  return 2 * lane + Parity;
+}
 
 template <int First>
-constexpr int lane_from(int lane) { return First + lane; }
+constexpr int lane_from(int lane) {
+  return First + lane;
+}
 
 // A vector whose blocks come from rows `First`, `First + kBlock` and so on.
 template <class T, int Bytes, int First>
