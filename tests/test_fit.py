@@ -264,3 +264,10 @@ def test_a_loss_without_variables_is_refused():
     g["w"].freeze(), g["b"].freeze()
     with pytest.raises(ValueError, match="nothing to train"):
         fit(g)
+
+
+def test_none_stands_for_no_metrics_and_no_callbacks():
+    g = sw.Graph()
+    loss = np.square(g.placeholder("x", (None,)) * g.variable("w", np.float32(1))).mean()
+    history = g.fit(loss, {"x": [2.0]}, optimizer=sw.optim.SGD(), metrics=None, callbacks=None, progress=False)
+    assert history == {"loss": [4]}

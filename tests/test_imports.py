@@ -3,7 +3,7 @@
 import ast
 import subprocess
 import sys
-from importlib.util import resolve_name
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
 import pytest
@@ -58,3 +58,13 @@ def test_importing_the_package_loads_no_library_but_numpy():
     code = "import sys, numpy; before = set(sys.modules); import stridewise; print(*set(sys.modules) - before)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names - {"numpy"} == {"stridewise"}
+
+
+def test_subpackages_are_reached_from_a_plain_import():
+    code = "import stridewise as sw; sw.testing.validate, sw.dialects.torch.conv2d, sw.optim.Adam"
+    subprocess.run([sys.executable, "-c", code + ", sw.onnx.load" * bool(find_spec("onnx"))], check=True)
+
+
+def test_a_star_import_needs_no_extra():
+    code = "import sys; sys.modules.update(onnx=None, hypothesis=None, matplotlib=None); from stridewise import *"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -332,3 +332,10 @@ def test_padded_indices_drop_only_a_tie_with_padding_that_comes_first():
     y, indices = MaxPool(window, indices="int64")(x)
     dropped = PaddedIndices(window, (5,))(indices, y)
     validate(graph, expected={indices: [[[0, 0, 2, 2, 3, 4]]], dropped: [[[-1, 0, 2, 2, 3, 4]]]})
+
+
+@pytest.mark.parametrize("value", [None, {"w": 1}, "w.npy"])
+def test_what_is_no_array_is_named_in_the_error(value):
+    with pytest.raises(TypeError) as refusal:
+        sw.conv(np.ones((1, 1, 3)), value)
+    assert str(refusal.value) == f"conv: w must be an array, but is {value!r}"

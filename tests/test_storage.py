@@ -236,3 +236,8 @@ def test_saving_follows_links_and_keeps_permissions(path):
         sw.Graph().save(path.parent)
     with pytest.raises(FileNotFoundError):
         sw.load(path.with_name("absent"))
+
+
+def test_a_number_is_no_path():
+    with pytest.raises(TypeError, match="PathLike"):
+        sw.load(999)

@@ -25,7 +25,8 @@ from stridewise.ops.statistics import clip_by_norm, logsumexp
 from stridewise.ops.unpool import max_unpool
 
 if TYPE_CHECKING:
-    from stridewise import callbacks, dialects, layers, optim
+    from stridewise import callbacks, dialects, layers, optim, testing
+    from stridewise import onnx as onnx
     from stridewise.graph.jit import jit
     from stridewise.train.graph import Graph, load
 else:
@@ -33,7 +34,7 @@ else:
     _HOMES = {"Graph": "train.graph", "load": "train.graph", "jit": "graph.jit"}
 
     def __getattr__(name: str) -> Any:
-        if name not in __all__:
+        if name not in __all__ and name != "onnx":  # A star import must work without that extra.
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
         return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
@@ -89,6 +90,7 @@ __all__ = [
     "softmax_cross_entropy",
     "squared_error",
     "stop_gradient",
+    "testing",
     "upsample",
     "value_and_grad",
     "vjp",

@@ -1,5 +1,6 @@
 """From whatever a user passes to an array or a node."""
 
+import reprlib
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ def as_value(op: str, name: str, value: Any) -> Value:
     """`value` as a node or as an array of real numbers, without a copy."""
     if (type(value) is np.ndarray and value.dtype in _COMMON_DTYPES) or isinstance(value, Node):
         return value
+    if value is None or isinstance(value, dict | set | str):
+        raise TypeError(f"{op}: {name} must be an array, but is {reprlib.repr(value)}")
     package = array_package(value)
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError(f"{op}: {name} is a masked array, whose mask would be ignored; pass {name}.filled(value)")

@@ -65,7 +65,7 @@ def read_tensors(path: FilePath) -> tuple[dict[str, Array], dict[str, str]]:
     """The arrays and the metadata of a safetensors file."""
     import safetensors
 
-    _check_extent(path)
+    _check_extent(os.fspath(path))  # `open` would take an int for a descriptor, and close it.
     try:
         with safetensors.safe_open(os.fspath(path), framework="np") as file:
             keys = file.keys()

@@ -33,7 +33,7 @@ class Graph(BaseGraph):
         epochs: int = 1,
         batch_size: int | None = None,
         validation: Data | None = None,
-        metrics: Nodes | Mapping[str, NodeOrName] = (),
+        metrics: Nodes | Mapping[str, NodeOrName] | None = (),
         shuffle: bool = True,
         seed: int | None = 0,
         drop_last: bool = False,
@@ -65,7 +65,7 @@ class Graph(BaseGraph):
                 lambda: int.from_bytes(os.urandom(6)) if seed is None else seed_number("fit", seed)
             )
             start = Position(order if arguments.flag("fit", "shuffle", shuffle) else None, batches.layout)
-            training = Training(self, self._figures(loss, metrics), optimizer, ranks, start)
+            training = Training(self, self._figures(loss, () if metrics is None else metrics), optimizer, ranks, start)
             listeners = as_callbacks(callbacks)
             if resume is not None:
                 training.resume(resume)
