@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument(
         "folder", nargs="?", type=Path, default="/usr/share/datasets/fashion-mnist", help="default: %(default)s"
     )
-    parser.add_argument("--epochs", type=int, default=5, help="default: %(default)s")
+    parser.add_argument("--epochs", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--out", type=Path, default="fashion", help="folder for the model and the plot: %(default)s")
     options = parser.parse_args()
     if options.epochs < 1:
