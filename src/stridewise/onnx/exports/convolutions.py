@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from stridewise.core.dims import product
+from stridewise.core.dims import Shape, product
 from stridewise.core.node import Value
 from stridewise.core.spec import Spec
-from stridewise.core.window import Pairs
+from stridewise.core.window import Pairs, Window
 from stridewise.onnx.exports.movement import numbers
 from stridewise.onnx.exports.windows import (
     are_plain,
@@ -20,7 +20,7 @@ from stridewise.onnx.exports.windows import (
 from stridewise.onnx.exports.writer import Writer, writes
 from stridewise.ops.columns import Col2im, Im2col
 from stridewise.ops.conv import Conv, ConvTranspose
-from stridewise.ops.gather import Gather
+from stridewise.ops.gather import Gather, ScatterAdd
 from stridewise.ops.reshape import reshape, transpose
 
 
@@ -62,10 +62,9 @@ def _im2col(w: Writer, op: Im2col, result: Spec, x: Value) -> Value:
         return transpose(columns, _channels_last_order(rank))
     space = x.shape[2:]
     x = padded_space(w, w.cast(x, result.dtype), with_overhang(window, space), op.fill)
-    axes = zip(window.kernel, window.dilation, window.stride, window.output(space), strict=True)
-    for axis, (kernel, dilation, stride, count) in enumerate(axes):
-        x = Gather(2 + 2 * axis)(x, np.arange(kernel)[:, None] * dilation + numbers(w, count, 0, stride))
-    return transpose(x, (0, 1, *range(2, x.ndim, 2), *range(3, x.ndim, 2)))
+    for axis, cells in enumerate(_window_cells(w, window, space)):
+        x = Gather(2 + 2 * axis)(x, cells)
+    return transpose(x, _kernel_first_order(rank))
 
 
 @writes(Col2im)
@@ -76,10 +75,29 @@ def _col2im(w: Writer, op: Col2im, result: Spec, columns: Value) -> Value:
         return np.moveaxis(replace(op, channels_last=False)(first), 1, -1)
     pairs = with_overhang(window, op.size)
     size = [before + cells + after for cells, (before, after) in zip(op.size, pairs, strict=True)]
-    shape = (columns.shape[0], product(columns.shape[1 : 2 + rank]), product(columns.shape[2 + rank :]))
-    rows, spec = reshape(w.cast(columns, result.dtype), shape), Spec((*result.shape[:2], *size), result.dtype)
-    whole = w.emit("Col2Im", rows, w.sizes(size), w.sizes(window.kernel), gives=spec, **attributes(window))
+    columns = w.cast(columns, result.dtype)
+    if rank == 2:
+        rows = reshape(columns, (columns.shape[0], product(columns.shape[1:4]), product(columns.shape[4:])))
+        spec = Spec((*result.shape[:2], *size), result.dtype)
+        whole = w.emit("Col2Im", rows, w.sizes(size), w.sizes(window.kernel), gives=spec, **attributes(window))
+    else:
+        # At other ranks, ONNX Runtime's Col2Im gives wrong sums for some dilated windows.
+        whole = transpose(columns, np.argsort(_kernel_first_order(rank)).tolist())
+        for axis, cells in enumerate(_window_cells(w, window, op.size), 2):
+            shape = (*whole.shape[:axis], size[axis - 2], *whole.shape[axis + 2 :])
+            whole = ScatterAdd(axis, shape)(whole, cells)
     return padded_space(w, whole, _negated(pairs), 0)
+
+
+def _window_cells(w: Writer, window: Window, space: Shape) -> list[Value]:
+    """For each axis, a (kernel, out) table of the padded input's cells."""
+    axes = zip(window.kernel, window.dilation, window.stride, window.output(space), strict=True)
+    return [np.arange(kernel)[:, None] * gap + numbers(w, count, 0, step) for kernel, gap, step, count in axes]
+
+
+def _kernel_first_order(rank: int) -> tuple[int, ...]:
+    """From (N, C, kernel, out, kernel, out, ...) to (N, C, *kernel, *out)."""
+    return (0, 1, *range(2, 2 + 2 * rank, 2), *range(3, 2 + 2 * rank, 2))
 
 
 def _channels_last_order(rank: int) -> tuple[int, ...]:

@@ -62,8 +62,12 @@ def _size_value(w: Writer, op: SizeValue, result: Spec, zero: Value) -> Value:
 
 @writes(Arange)
 def _arange(w: Writer, op: Arange, result: Spec, zero: Value) -> Value:
-    bounds = (op.start, op.start + op.size * op.step, op.step)
-    return w.emit("Range", *(reshape(w.sizes([n]), ()) if isinstance(n, Dim) else np.int64(n) for n in bounds))
+    # From 0 upwards, since ONNX Runtime turns Range and Gather into a Slice, which misreads negative bounds.
+    counted = w.emit(
+        "Range", np.int64(0), reshape(w.sizes([op.size]), ()), np.int64(1), gives=Spec(result.shape, INT64)
+    )
+    spaced = counted if op.step == 1 else counted * op.step
+    return spaced if op.start == 0 else spaced + op.start
 
 
 @writes(Slice)
@@ -114,7 +118,7 @@ def _scatter_add(w: Writer, op: ScatterAdd, result: Spec, dy: Value, *indices: V
     outer, inner = product(op.shape[: op.axis]), product(op.shape[end:])
     places = _flat_index(w, indices, op.shape[op.axis : end])
     shape = (outer, places.size, inner)
-    zeros = np.zeros((outer, product(op.shape[op.axis : end]), inner), dy.dtype, like=dy)
+    zeros = np.zeros_like(dy, shape=(outer, product(op.shape[op.axis : end]), inner))
     spread = broadcast_to(reshape(places, (places.size, 1)), shape)
     return reshape(w.emit("ScatterElements", zeros, spread, reshape(dy, shape), axis=1, reduction="add"), op.shape)
 

@@ -84,6 +84,8 @@ def _resample(w: Writer, op: Resample, result: Spec, x: Value) -> Value:
     if op.coordinates == "half_pixel_unshifted":
         raise Inexpressible("ONNX dropped the coordinate mode tf_half_pixel_for_nn in opset 13")
     x, rank = w.cast(x, result.dtype), max(len(op.axes), 2)
+    if op.mode != "nearest" and rank > 2 and (op.mode, x.ndim, op.axes) != ("linear", 5, (2, 3, 4)):
+        return _on_axes(op, slice(-2))(_on_axes(op, slice(-2, None))(x))
     if op.mode != "nearest" and (x.ndim != rank + 2 or min(op.axes) < 2):
         # ONNX Runtime blends only the last axes of an image or a volume.
         moved = moveaxis(x, op.axes, range(-len(op.axes), 0))
@@ -115,6 +117,12 @@ def _resample(w: Writer, op: Resample, result: Spec, x: Value) -> Value:
         exclude_outside=int(op.exclude_outside),
         antialias=int(op.antialias),
     )
+
+
+def _on_axes(op: Resample, part: slice) -> Resample:
+    """The part of the op that resamples some of its axes."""
+    scale, region = op.scale and op.scale[part], op.region and op.region[part]
+    return replace(op, axes=op.axes[part], size=op.size[part], scale=scale, region=region)
 
 
 def _whole_factors(op: Resample, x: Value) -> tuple[float, ...] | None:

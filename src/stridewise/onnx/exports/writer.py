@@ -122,22 +122,23 @@ class Writer(Recorder):
 
     def _size(self, size: Size) -> Tensor:
         if size not in self._sizes:
-            if not isinstance(size, Dim):
-                self._sizes[size] = self.sizes([size])
-            elif size in self._axes:
-                source, axis = self._axes[size]
-                self._sizes[size] = self.emit("Shape", source, gives=Spec((1,), INT64), start=axis, end=axis + 1)
-            else:
-                self._sizes[size] = functools.reduce(np.add, itertools.starmap(self._term, size.terms))
+            self._sizes[size] = self._computed(size) if isinstance(size, Dim) else self.sizes([size])
         return self._sizes[size]
 
+    def _computed(self, size: Dim) -> Tensor:
+        if size in self._axes:
+            source, axis = self._axes[size]
+            return self.emit("Shape", source, gives=Spec((1,), INT64), start=axis, end=axis + 1)
+        match size.terms:
+            case (((factor,), 1),):
+                return self._factor(factor)
+        return functools.reduce(np.add, itertools.starmap(self._term, size.terms))
+
     def _term(self, factors: Sequence[Factor], count: int) -> Tensor:
-        scale = [] if factors and count == 1 else [self._size(count)]
-        return functools.reduce(np.multiply, [*scale, *map(self._factor, factors)])
+        scale = [] if factors and count == 1 else [count]
+        return functools.reduce(np.multiply, map(self._size, [*scale, *(Dim((((f,), 1),)) for f in factors)]))
 
     def _factor(self, factor: Factor) -> Tensor:
-        if (alone := factor.substitute({})) in self._axes:
-            return self._size(alone)
         if factor.kind == "symbol":
             raise Inexpressible(f"no placeholder has an axis of the size {factor.text!r}")
         operands = [self._size(operand) for operand in factor.operands]

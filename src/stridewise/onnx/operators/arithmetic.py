@@ -13,6 +13,7 @@ from stridewise.onnx.operators.registry import Site, operator
 from stridewise.ops import activations
 from stridewise.ops.casts import cast, narrowed, widened
 from stridewise.ops.elementwise import clip, elementwise, where
+from stridewise.ops.linalg import Det
 from stridewise.ops.matmul import MatMul, matmul
 from stridewise.ops.reshape import reshape, squeeze, with_ndim
 from stridewise.ops.scalar_functions import FUNCTIONS
@@ -190,6 +191,11 @@ def _celu(site: Site, x: Value, *, alpha: float = 1.0) -> Value:
 @operator("MatMul", a="weight", b="weight")
 def _matmul(site: Site, a: Value, b: Value) -> Value:
     return matmul(a, b)
+
+
+@operator("Det")
+def _det(site: Site, x: Value) -> Value:
+    return Det()(x)
 
 
 @operator("Gemm", a="weight", b="weight", c="weight")

@@ -106,7 +106,7 @@ def _slice(
 
 
 def _span(start: Size, end: Size, step: int, length: Size) -> Any:
-    if step < 0 and isinstance(start, int) and start < 0:
+    if step < 0 and isinstance(start, int) and start < -1:
         start = maximum(start + length, 0)  # Where Python's slice would be empty, ONNX's starts at 0.
     # Left as numbers, open ends would stay in every later size.
     forwards = 1 if step > 0 else -1
