@@ -114,10 +114,8 @@ class Check:
     def all_orders(self, function: Function, inputs: list[Argument], order: int) -> GradientReport:
         reports, ops = [], []
         for level in range(1, order + 1):
-            gradients, cotangents = (
-                functools.partial(_gradients, function, len(inputs)),
-                self.cotangents(function, inputs),
-            )
+            gradients = functools.partial(_gradients, function, len(inputs))
+            cotangents = self.cotangents(function, inputs)
             what = "gradient" if level == 1 else f"gradient of order {level}"
             reports.append(self.one_order(function, gradients, inputs, cotangents, what))
             ops += _differentiated_ops(function, inputs)
