@@ -28,7 +28,7 @@ def profile(
     with override(optimize=True):
         replay = outputs[0].graph.runner.plan_for(outputs, feeds, training).executable
         if not isinstance(replay, Replay):
-            raise TypeError(f"profile: only runs on the CPU can be timed, but this one is on {replay.backend.name}")
+            raise ValueError("profile: only a run on the CPU, with no empty images or matrices, can be timed")
         _, *timings = (replay.seconds(list(feeds.values())) for _ in range(runs + 1))
     program, found = replay.program, []
     for number, seconds in zip(replay.numbers, zip(*timings, strict=True), strict=True):

@@ -21,6 +21,7 @@ from stridewise.graph.execution import Executable
 from stridewise.graph.ownership import owned
 from stridewise.graph.program import Program, Step, dead_after
 from stridewise.graph.weights import Weights
+from stridewise.ops.fused import Fused
 from stridewise.ops.reshape import Reshape
 
 # The arrays that lie outside the arena, by slot, and the arena itself.
@@ -95,7 +96,7 @@ class Replay(Executable):
         self._specs.append(kernel.packed)
         self._roots.append(slot)
         self._packings.append((slot, position, kernel.packing, kernel.pack))
-        return step._replace(inputs=(*step.inputs[: kernel.position], slot, *step.inputs[kernel.position :]))
+        return Step(step.op, (*step.inputs[: kernel.position], slot, *step.inputs[kernel.position :]), step.outputs)
 
     def _is_native(self, step: Step, kernel: Kernel) -> bool:
         """Whether the kernel's plan reads and writes the step's values as they are."""
@@ -106,19 +107,29 @@ class Replay(Executable):
 
     def _place(self) -> None:
         roots, placement = self._roots, Placement()
-        steps = [step._replace(inputs=tuple([roots[slot] for slot in step.inputs])) for step, _, _ in self._work]
+        steps = [Step(op, tuple([roots[slot] for slot in read]), made) for (op, read, made), _, _ in self._work]
         leaving = {roots[slot] for slot in self.program.outputs}
         self._offsets: dict[int, int] = {}
         self._dropped: list[list[int]] = []  # For each step, the arrays outside the arena that it reads last.
         for (step, _, is_native), dead in zip(self._work, dead_after(steps, leaving), strict=True):
-            for slot in step.outputs:
-                if is_native and slot not in leaving:
-                    self._offsets[slot] = placement.take(_bytes(self._specs[slot]))
+            born = [slot for slot in step.outputs if is_native and slot not in leaving]
+            overwritten = self._overwritten(step, dead) if born else None
+            for slot in born:
+                size = _bytes(self._specs[slot])
+                self._offsets[slot] = placement.take(size) if overwritten is None else self._offsets[overwritten]
             for slot in dead:
-                if slot in self._offsets:
+                if slot in self._offsets and slot != overwritten:
                     placement.release(self._offsets[slot])
             self._dropped.append([slot for slot in dead if slot not in self._offsets])
         self.arena_bytes = placement.size
+
+    def _overwritten(self, step: Step, dead: list[int]) -> int | None:
+        """An operand in the arena that a formula reads last, and whose place its result can take."""
+        if not isinstance(step.op, Fused) or len(step.outputs) > 1:
+            return None
+        result = self._specs[step.outputs[0]]
+        dying = ((slot, self._specs[slot]) for slot in dead if slot in self._offsets)
+        return next((slot for slot, x in dying if (x.dtype, _bytes(x)) == (result.dtype, _bytes(result))), None)
 
     def _array(self, values: Values, slot: int) -> Array:
         root, (shape, dtype) = self._roots[slot], self._specs[slot]

@@ -1,18 +1,21 @@
 """The one path by which nodes are computed, for `Graph.run`, `fit` and `jit`."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from stridewise.core.backend import BACKENDS, Array, Backend, array_package
 from stridewise.core.dims import Shape
 from stridewise.core.settings import Settings, current_settings
-from stridewise.graph import passes
 from stridewise.graph.arena import Arenas
 from stridewise.graph.execution import Executable
 from stridewise.graph.lowering import specialise, transcribe
 from stridewise.graph.mode import triggered
 from stridewise.graph.nodes import GraphNode, Update
+from stridewise.graph.passes import for_any_size, for_one_size
+from stridewise.graph.passes.hoisting import separate
+from stridewise.graph.passes.products import has_empty_product
 from stridewise.graph.program import Program
 from stridewise.graph.replay import Replay
 from stridewise.graph.weights import Store, Weights
@@ -23,8 +26,7 @@ MAX_PLANS = 32
 class Outline(NamedTuple):
     """The part of a plan that holds for feeds of every size."""
 
-    written: Program
-    program: Program  # Optimised, and without the steps that `weights` takes.
+    program: Program  # Without the steps that `weights` takes.
     weights: Weights
     backend: Backend
     updates: Sequence[Update]
@@ -62,22 +64,20 @@ def _make_outline(
     fed: tuple[GraphNode, ...],
     packages: frozenset[str],
     training: bool,
-    optimize: bool,
     exact: bool,
+    optimize: bool,
 ) -> Outline:
     updates = triggered(updates, outputs) if training else []
     written, _ = transcribe([*outputs, *(update.value for update in updates)], fed, training)
     stored = (*written.constants.values(), *(cell.array for cell in written.variables.values()))
     # One array on a device takes the whole run there.
     backend = BACKENDS[min({*packages, *map(array_package, stored)} - {"numpy"}, default="numpy")]()
-    program, derivation = passes.separate(passes.for_any_size(written, backend, training) if optimize else written)
-    if optimize and backend.name == "cpu":
-        program = passes.fuse_elementwise(program)
-    return Outline(written, program, Weights(derivation, backend, store, exact), backend, updates)
+    program, derivation = for_any_size(written, training, backend.name == "cpu") if optimize else separate(written)
+    return Outline(program, Weights(derivation, backend, store, exact), backend, updates)
 
 
 def _make_plan(
-    outline_for: "functools._lru_cache_wrapper[Outline]",
+    outline_for: Callable[..., Outline],
     arenas: Arenas,
     outputs: tuple[GraphNode, ...],
     feeds: tuple[tuple[GraphNode, Shape, str], ...],
@@ -85,12 +85,16 @@ def _make_plan(
     settings: Settings,  # Kernels read the same settings while they are prepared.
 ) -> Plan:
     shapes, packages = {node: shape for node, shape, _ in feeds}, frozenset(package for _, _, package in feeds)
-    outline = outline_for(outputs, tuple(shapes), packages, training, settings.optimize, settings.exact)
-    try:
-        program = specialise(outline.program, shapes)
-    except ValueError:
-        specialise(outline.written, shapes)  # It finds the same fault, in the user's own nodes and shapes.
-        raise
-    if not (settings.optimize and outline.backend.name == "cpu"):
-        return Plan(Executable(program, outline.backend, outline.weights), outline.updates)
-    return Plan(Replay(passes.for_one_size(program), outline.backend, outline.weights, arenas), outline.updates)
+    key = outputs, tuple(shapes), packages, training, settings.exact
+    if settings.optimize:
+        general, weights, backend, updates = outline_for(*key, optimize=True)
+        program = None
+        # Feeds that do not fit are reported below, by the user's own nodes and shapes.
+        with contextlib.suppress(ValueError):
+            program = specialise(general, shapes)
+        if program and backend.name != "cpu":
+            return Plan(Executable(program, backend, weights), updates)
+        if program and not has_empty_product(program):
+            return Plan(Replay(for_one_size(program, general), backend, weights, arenas), updates)
+    written, weights, backend, updates = outline_for(*key, optimize=False)
+    return Plan(Executable(specialise(written, shapes), backend, weights), updates)

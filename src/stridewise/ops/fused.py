@@ -1,5 +1,6 @@
 """Several elementwise functions as one op. Passes make it after differentiating, so it has no gradient."""
 
+import functools
 import math
 from types import ModuleType
 from typing import Any
@@ -37,18 +38,7 @@ class Fused(GeneralOp):
         return "+".join(term.function for term in self.formula.terms if term.sources) or self.name
 
     def infer(self, *operands: Spec) -> Spec | tuple[Spec, ...]:
-        if self.dtype not in (FLOAT32, FLOAT64) or any(x.dtype not in (self.dtype, BOOL) for x in operands):
-            raise TypeError(f"fused: cannot compute in {self.dtype} on {', '.join(str(x.dtype) for x in operands)}")
-        dtypes = [x.dtype for x in operands]
-        for function, sources, _ in self.formula.terms:
-            if not all(0 <= source < len(dtypes) for source in sources):
-                raise ValueError(f"fused: {function} reads the values {sources}, but only {len(dtypes)} precede it")
-            if function != "constant" and not (sources and can_fuse(function, dtypes[sources[-1]])):
-                raise ValueError(f"fused: cannot hold {function} of {[str(dtypes[source]) for source in sources]}")
-            if function in ("constant", "cast"):
-                dtypes.append(self.dtype)
-            else:
-                dtypes.append(Elementwise(function).infer(*(Spec((), dtypes[source]) for source in sources)).dtype)
+        dtypes = _value_dtypes(self.formula, self.dtype, *[x.dtype for x in operands])
         shape = broadcast_shapes(self.name, *(x.shape for x in operands))
         results = tuple(Spec(shape, dtypes[value]) for value in self.formula.results)
         return results if len(results) > 1 else results[0]
@@ -72,3 +62,20 @@ class Fused(GeneralOp):
     def flops(self, *operands: Spec) -> int:
         size = math.prod(known(as_tuple(self.infer(*operands))[0].shape))
         return size * sum(bool(term.sources) for term in self.formula.terms)
+
+
+@functools.lru_cache(1024)
+def _value_dtypes(formula: Formula, dtype: DType, *operands: DType) -> tuple[DType, ...]:
+    if dtype not in (FLOAT32, FLOAT64) or any(given not in (dtype, BOOL) for given in operands):
+        raise TypeError(f"fused: cannot compute in {dtype} on {', '.join(map(str, operands))}")
+    dtypes = list(operands)
+    for function, sources, _ in formula.terms:
+        if not all(0 <= source < len(dtypes) for source in sources):
+            raise ValueError(f"fused: {function} reads the values {sources}, but only {len(dtypes)} precede it")
+        if function != "constant" and not (sources and can_fuse(function, dtypes[sources[-1]])):
+            raise ValueError(f"fused: cannot hold {function} of {[str(dtypes[source]) for source in sources]}")
+        if function in ("constant", "cast"):
+            dtypes.append(dtype)
+        else:
+            dtypes.append(Elementwise(function).infer(*(Spec((), dtypes[source]) for source in sources)).dtype)
+    return tuple(dtypes)

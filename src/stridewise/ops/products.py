@@ -3,28 +3,28 @@
 Passes make these after differentiating. They have no gradient, and are not registered, so no file can hold one.
 """
 
+import functools
 import math
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from stridewise.backends.cpu import products
-from stridewise.core.backend import Array, Backend, ConvProblem, FunctionKernel, Kernel
+from stridewise.core.backend import Backend, ConvProblem, Kernel
 from stridewise.core.dims import known
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec, join_shape, split_shape
 from stridewise.core.window import Axis
 from stridewise.ops.conv import ConvOp, ConvTranspose, ConvWeightGrad, conv_problem
 from stridewise.ops.fused import Fused
+from stridewise.ops.general import can_broadcast
 from stridewise.ops.matmul import MatMul
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Product(Op):
     """(*the inputs of `op`, *operands) -> the result of `op`, or `epilogue` of that result and the operands
 
-    All are float32, or all float64, but for bool operands. With `packed`, the second input seldom changes.
+    None is empty. All are float32, or all float64, but for bool operands.
+    With `packed`, the second input seldom changes.
     """
 
     op: Op
@@ -41,6 +41,9 @@ class Product(Op):
         return inputs[: self.arity]
 
     def infer(self, *inputs: Spec) -> Spec:
+        return _inferred(self, inputs)
+
+    def result(self, inputs: tuple[Spec, ...]) -> Spec:
         return as_tuple(self.op.infer(*self.plain_inputs(inputs)))[0]
 
     def flops(self, *inputs: Spec) -> int:
@@ -52,7 +55,7 @@ class Product(Op):
         return products.Form(result, transposed, self.arity > 2, self.packed, formula, inputs[self.arity :])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PlacedConv(Product):
     """A convolution or one of its gradients, whose two images each have their own layout.
 
@@ -72,38 +75,24 @@ class PlacedConv(Product):
         images = [_relaid(spec, last, False) for spec, last in zip(inputs, self.input_lasts, strict=False)]
         return (*images, *inputs[len(images) : self.arity])
 
-    def infer(self, *inputs: Spec) -> Spec:
-        return self._placed(super().infer(*inputs))
+    def result(self, inputs: tuple[Spec, ...]) -> Spec:
+        plain = super().result(inputs)
+        return plain if isinstance(self.op, ConvWeightGrad) else _relaid(plain, False, self.lasts[1])
 
     def prepare(self, backend: Backend, *inputs: Spec) -> Kernel:
-        source, other, *_ = plain = self.plain_inputs(inputs)
-        result = self.op.infer(*plain)
-        if any(0 in spec.shape for spec in (source, other, result)):
-            return self._on_views(self.op.prepare(backend, *plain))
+        source, result = _relaid(inputs[0], self.lasts[0], False), self.infer(*inputs)
         if isinstance(self.op, ConvWeightGrad):
             return products.placed_weight_grad(conv_problem(self.op, source.shape, result.shape, result), self.lasts)
         transposed = isinstance(self.op, ConvTranspose)
-        problem = conv_problem(self.op, (result if transposed else source).shape, other.shape, result)
+        x = _relaid(result, self.lasts[1], False) if transposed else source
+        problem = conv_problem(self.op, x.shape, inputs[1].shape, result)
         lasts = self.lasts[::-1] if transposed else self.lasts
-        return products.placed_conv(problem, lasts, self.form(inputs, self._placed(result), transposed))
-
-    def _placed(self, result: Spec) -> Spec:
-        return result if isinstance(self.op, ConvWeightGrad) else _relaid(result, False, self.lasts[1])
-
-    def _on_views(self, kernel: Kernel) -> Kernel:
-        """For empty arrays, which the native core does not take."""
-
-        def run(*arrays: Array) -> Any:
-            images = [np.moveaxis(a, -1, 1) if last else a for a, last in zip(arrays, self.input_lasts, strict=False)]
-            result = kernel(*images, *arrays[len(images) :])
-            return np.moveaxis(result, 1, -1) if len(images) == 1 and self.lasts[1] else result
-
-        return FunctionKernel(run)
+        return products.placed_conv(problem, lasts, self.form(inputs, result, transposed))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DenseMatMul(Product):
-    """A product of matrices that are not empty, and whose batch axes need no broadcasting.
+    """A product of matrices whose batch axes need no broadcasting.
 
     When it is `packed` it runs as a convolution of one tap, and only then may it have an epilogue.
     """
@@ -116,7 +105,7 @@ class DenseMatMul(Product):
         (a, b, *_), result = inputs, self.infer(*inputs)
         *batch, rows, columns = known(result.shape)
         count, depth = math.prod(batch), int(a.shape[-2 if self.op.transpose_a else -1])
-        if math.prod(known(b.shape[:-2])) == 1 and not self.op.transpose_a:
+        if set(b.shape[:-2]) <= {1} and not self.op.transpose_a:
             count, rows = 1, count * rows
         if not self.packed:
             return products.dense_matmul(
@@ -127,6 +116,15 @@ class DenseMatMul(Product):
         channels = (columns, depth) if transposed else (depth, columns)
         problem = ConvProblem(1, 1, *channels, (Axis(rows, rows, 1, 1, 1, 0, 0),), True, result.dtype)
         return products.placed_conv(problem, (True, True), self.form(inputs, result, transposed))
+
+
+@functools.lru_cache(1024)
+def _inferred(product: Product, inputs: tuple[Spec, ...]) -> Spec:
+    """Planning for a new size asks three times."""
+    result = product.result(inputs)
+    if not all(can_broadcast(operand.shape, result.shape) for operand in inputs[product.arity :]):
+        raise ValueError(f"{product.label}: an operand of the epilogue does not fit shape {result.shape}")
+    return result
 
 
 def _relaid(spec: Spec, is_last: bool, to_last: bool) -> Spec:

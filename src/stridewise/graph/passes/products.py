@@ -1,9 +1,7 @@
 """Giving convolutions and matrix products their final form: weights packed, and what follows done in their store."""
 
-import math
 from dataclasses import replace
 
-from stridewise.core.dims import known
 from stridewise.core.formula import Formula
 from stridewise.graph.passes.folding import has_one_native_float
 from stridewise.graph.program import Program, Step
@@ -20,7 +18,7 @@ def finish_products(program: Program) -> Program:
     ready: dict[int, int] = {}  # The results of products that could take an epilogue, with their positions.
     for position, step in enumerate(program.steps):
         y = step.outputs[0]
-        if isinstance(step.op, PlacedConv | MatMul) and all(0 not in specs[slot].shape for slot in (*step.inputs, y)):
+        if isinstance(step.op, Product | MatMul):
             step = _as_product(program, step)
             if _takes_epilogue(step) and reads[y] == 1:
                 ready[y] = position
@@ -32,22 +30,30 @@ def finish_products(program: Program) -> Program:
     return replace(program, steps=list(steps.values()))
 
 
+def has_empty_product(program: Program) -> bool:
+    """Whether these sizes leave a product with an empty array, which its native kernel does not take."""
+    products = (step for step in program.steps if isinstance(step.op, Product | MatMul))
+    return any(0 in program.specs[slot].shape for step in products for slot in (*step.inputs, *step.outputs))
+
+
 def _as_product(program: Program, step: Step) -> Step:
     op, is_steady = step.op, step.inputs[1] in program.steady
-    if isinstance(op, PlacedConv):
-        return step._replace(op=replace(op, packed=True)) if is_steady and _takes_epilogue(step) else step
-    assert isinstance(op, MatMul)
-    a, b, c = (math.prod(known(program.specs[slot].shape[:-2])) for slot in (*step.inputs, *step.outputs))
-    is_one_matrix = b == 1 and not op.transpose_a
+    if not isinstance(op, MatMul):
+        assert isinstance(op, Product)
+        packs = is_steady and not op.packed and _takes_epilogue(step)
+        return step._replace(op=replace(op, packed=True)) if packs else step
+    a, b, c = ([n for n in program.specs[slot].shape[:-2] if n != 1] for slot in (*step.inputs, *step.outputs))
+    is_one_matrix = not b and not op.transpose_a
     if has_one_native_float(program, step) and (is_one_matrix or a == b == c):
         return step._replace(op=DenseMatMul(op, packed=is_steady and is_one_matrix))
     return step
 
 
 def _takes_epilogue(step: Step) -> bool:
-    if isinstance(step.op, PlacedConv):
-        return not isinstance(step.op.op, ConvWeightGrad)
-    return isinstance(step.op, DenseMatMul) and step.op.packed
+    op = step.op
+    if not isinstance(op, Product) or op.epilogue:
+        return False
+    return not isinstance(op.op, ConvWeightGrad) if isinstance(op, PlacedConv) else op.packed
 
 
 def _with_epilogue(product: Step, formula: Step) -> Step:
