@@ -168,7 +168,7 @@ def test_results_belong_to_the_caller(case):
 def test_feeds_may_have_any_layout(case):
     y = case.block() + case.x.reshape(-1).sum()
     expected = y.eval({"x": case.image})
-    for _, image in sw.testing.layouts(case.image):
+    for image, _ in sw.testing.layouts(case.image):
         np.testing.assert_array_equal(y.eval({"x": image}), expected)
 
 
