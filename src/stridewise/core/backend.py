@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -19,6 +19,8 @@ from stridewise.core.window import Axis
 
 # An array on some device.
 Array: TypeAlias = Any
+
+HOST = "cpu"
 
 # What an average divides by: a window's cells inside the input, those inside the input and its
 # padding, all of its taps, or a fixed number.
@@ -104,6 +106,11 @@ class Backend(ABC):
 
     name: str
     xp: ModuleType
+    device = HOST
+
+    def guarded(self, op: str, prepare: Callable[[], Kernel]) -> Kernel:
+        """The kernel that `prepare` gives, with whatever checks this device needs at every call."""
+        return prepare()
 
     @abstractmethod
     def conv(self, problem: ConvProblem, biased: bool) -> Kernel:
@@ -129,7 +136,7 @@ class Backend(ABC):
     def unpool(self, problem: PoolProblem, accumulate: bool, from_window: bool) -> Kernel:
         """(y, indices) -> x, skipping -1. `from_window` promises that each index lies in its own window.
 
-        Without that promise, an index out of range is a ValueError.
+        Without that promise, an index out of range is a ValueError or, on a GPU, makes its channel NaN.
         """
 
     @abstractmethod
@@ -179,6 +186,10 @@ class Backend(ABC):
 
     # The kernels below are optional. Where a device gives None, the op computes with `xp`.
 
+    def scatter_add(self, outer: int, count: int, size: int, inner: int, dtype: DType) -> Kernel | None:
+        """(values[outer, count, inner], int64 positions[count]) -> sums[outer, size, inner], skipping -1, for floats"""
+        return None
+
     def fused(self, formula: Formula, dtype: DType, operands: Sequence[Spec], results: Sequence[Spec]) -> Kernel | None:
         """(*operands) -> results, computed in `dtype`"""
         return None
@@ -217,9 +228,35 @@ def array_package(array: Any) -> str:
     return "numpy" if isinstance(array, np.generic) else type(array).__module__.partition(".")[0]
 
 
-def backend_for(op: str, arrays: Sequence[Array]) -> Backend:
+def device_of(array: Array) -> str:
+    """`HOST`, or a name such as "cuda:0"."""
+    return HOST if array_package(array) == "numpy" else f"cuda:{array.device.id}"
+
+
+def devices_of(arrays: Iterable[Array]) -> set[str]:
+    """Where `arrays` are. One on the host with no axes is a number, which goes wherever the others are."""
+    return {device for array in arrays if (device := device_of(array)) != HOST or array.ndim}
+
+
+def common_device(op: str, devices: Collection[str]) -> str:
+    if len(devices) > 1:
+        raise TypeError(
+            f"{op}: got arrays on {' and '.join(sorted(devices))}; move them to one device first, "
+            "with cupy.asarray(array) or array.get()"
+        )
+    return min(devices, default=HOST)
+
+
+def backend_on(op: str, device: str) -> Backend:
+    backend = BACKENDS["numpy" if device == HOST else "cupy"]()
+    if backend.device != device:
+        raise ValueError(
+            f"{op}: got arrays on {device}, but the current device is {backend.device}; "
+            "make the call inside `with array.device:`"
+        )
+    return backend
+
+
+def backend_for(op: str, arrays: Iterable[Array]) -> Backend:
     """The back end of the device that holds `arrays`."""
-    packages = {array_package(array) for array in arrays} or {"numpy"}
-    if len(packages) > 1:
-        raise TypeError(f"{op}: got arrays of {' and '.join(sorted(packages))}; move them to one device first")
-    return BACKENDS[packages.pop()]()
+    return backend_on(op, common_device(op, devices_of(arrays)))

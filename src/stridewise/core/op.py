@@ -11,7 +11,17 @@ from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import numpy as np
 
-from stridewise.core.backend import BACKENDS, Array, Backend, FunctionKernel, Kernel, array_package, backend_for
+from stridewise.core.backend import (
+    BACKENDS,
+    Array,
+    Backend,
+    FunctionKernel,
+    Kernel,
+    array_package,
+    backend_for,
+    common_device,
+    devices_of,
+)
 from stridewise.core.dims import known
 from stridewise.core.dtypes import native_order
 from stridewise.core.node import Node, Value
@@ -101,7 +111,7 @@ class Op:
             key += type(value), value.shape, value.dtype
         kernel = _kernels.get(signature := tuple(key))
         if kernel is None:
-            kernel = self.kernel_for(backend_for(self.name, inputs), [spec_of(value) for value in inputs])
+            kernel = self.kernel_for(backend_for(self.label, inputs), [spec_of(value) for value in inputs])
             if len(_kernels) >= MAX_CACHED_KERNELS:
                 _kernels.clear()  # Cheap to refill, and safe between threads without a lock.
             _kernels[signature] = kernel
@@ -118,7 +128,7 @@ class Op:
                     f"{self.name}: the result would have shape {spec.shape}, which is over the limit of "
                     f"{MAX_RESULT_BYTES >> 40} TiB; check the sizes, stride and padding"
                 )
-        return self.prepare(backend, *inputs)
+        return backend.guarded(self.label, lambda: self.prepare(backend, *inputs))
 
     def _record(self, inputs: Sequence[Value], out: Array | None) -> Any:
         if out is not None:
@@ -127,6 +137,8 @@ class Op:
         return max(recorders, key=lambda recorder: recorder.level).record(self, inputs)
 
     def _check_out(self, out: Array, inputs: Sequence[Array]) -> None:
+        if array_package(out) in BACKENDS:
+            common_device(self.name, devices_of((*inputs, out)))
         on_device = array_package(out) in BACKENDS and array_package(out) == array_package(inputs[0]) != "numpy"
         on_host = isinstance(out, np.ndarray) and isinstance(inputs[0], np.ndarray) and not hasattr(out, "mask")
         if not (on_host or on_device):

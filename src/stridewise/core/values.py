@@ -7,7 +7,7 @@ import numpy as np
 
 from stridewise.core.backend import BACKENDS, array_package
 from stridewise.core.dtypes import is_supported, native_order
-from stridewise.core.node import Node, Value
+from stridewise.core.node import Node, Value, unwrapped
 from stridewise.core.spec import Spec
 
 _COMMON_DTYPES = frozenset(map(np.dtype, "fd"))
@@ -34,6 +34,15 @@ def as_value(op: str, name: str, value: Any) -> Value:
             "float16, bfloat16, float32, float64, integers or bools"
         )
     return value
+
+
+def beside(value: Value, like: Value) -> Value:
+    """`value` on the GPU of `like`, if it is on the host. This is for numbers, indices and seeds only."""
+    if isinstance(value, Node) or isinstance(array := unwrapped(like), Node | np.ndarray | np.generic):
+        return value
+    if array_package(value) != "numpy" or array_package(array) not in BACKENDS:
+        return value
+    return BACKENDS[array_package(array)]().xp.asarray(value)
 
 
 def spec_of(value: Value) -> Spec:

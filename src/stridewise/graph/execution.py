@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from stridewise.core.backend import Array, Backend, Kernel
+from stridewise.core.backend import Array, Backend, Kernel, backend_on
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.graph.ownership import owned
@@ -31,6 +31,7 @@ class Executable:
 
     def __call__(self, feeds: Sequence[Array]) -> list[Array]:
         """The program's outputs, which belong to the caller."""
+        backend_on("run", self.backend.device)  # The current GPU may have changed since this was planned.
         program, values = self.program, self.constants.copy()
         values.update(zip(program.feeds, map(self.backend.xp.asarray, feeds), strict=True))
         values.update(zip(self.weights.slots, [weight.array for weight in self.weights.current()], strict=True))

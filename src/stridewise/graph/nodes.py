@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, TypeAlias
 
-from stridewise.core.backend import Array, array_package
+from stridewise.core.backend import Array, device_of
 from stridewise.core.dtypes import is_float
 from stridewise.core.node import Call, Node
 from stridewise.core.spec import Spec
@@ -74,7 +74,7 @@ class GraphNode(Node):
     def take_over(self, array: Array) -> None:
         """Store, without a copy, an array of the right shape and dtype that nobody else holds."""
         cell = self._stored()
-        moved = array_package(array) != array_package(cell.array)
+        moved = device_of(array) != device_of(cell.array)
         cell.replace(array)
         if moved or self._kind == "constant":
             self.graph.forget_plans()

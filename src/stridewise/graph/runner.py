@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from stridewise.core.backend import BACKENDS, Array, Backend, array_package
+from stridewise.core.backend import HOST, Array, Backend, backend_on, common_device, device_of
 from stridewise.core.dims import Shape
 from stridewise.core.settings import Settings, current_settings
 from stridewise.graph.arena import Arenas
@@ -53,7 +53,7 @@ class Runner:
         return results[: len(outputs)]
 
     def plan_for(self, outputs: Sequence[GraphNode], feeds: Mapping[GraphNode, Array], training: bool) -> Plan:
-        signature = tuple([(node, array.shape, array_package(array)) for node, array in feeds.items()])
+        signature = tuple([(node, array.shape, device_of(array)) for node, array in feeds.items()])
         return self.plan(tuple(outputs), signature, training, current_settings())
 
 
@@ -62,7 +62,7 @@ def _make_outline(
     store: Store,
     outputs: tuple[GraphNode, ...],
     fed: tuple[GraphNode, ...],
-    packages: frozenset[str],
+    devices: frozenset[str],
     training: bool,
     exact: bool,
     optimize: bool,
@@ -70,8 +70,8 @@ def _make_outline(
     updates = triggered(updates, outputs) if training else []
     written, _ = transcribe([*outputs, *(update.value for update in updates)], fed, training)
     stored = (*written.constants.values(), *(cell.array for cell in written.variables.values()))
-    # One array on a device takes the whole run there.
-    backend = BACKENDS[min({*packages, *map(array_package, stored)} - {"numpy"}, default="numpy")]()
+    # What the graph stores on the host follows the feeds to a GPU, but nothing leaves one unasked.
+    backend = backend_on("run", common_device("run", devices | ({*map(device_of, stored)} - {HOST})))
     program, derivation = for_any_size(written, training, backend.name == "cpu") if optimize else separate(written)
     return Outline(program, Weights(derivation, backend, store, exact), backend, updates)
 
@@ -84,8 +84,9 @@ def _make_plan(
     training: bool,
     settings: Settings,  # Kernels read the same settings while they are prepared.
 ) -> Plan:
-    shapes, packages = {node: shape for node, shape, _ in feeds}, frozenset(package for _, _, package in feeds)
-    key = outputs, tuple(shapes), packages, training, settings.exact
+    shapes = {node: shape for node, shape, _ in feeds}
+    devices = frozenset(device for _, shape, device in feeds if shape or device != HOST)  # A number goes anywhere.
+    key = outputs, tuple(shapes), devices, training, settings.exact
     if settings.optimize:
         general, weights, backend, updates = outline_for(*key, optimize=True)
         program = None

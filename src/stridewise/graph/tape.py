@@ -4,10 +4,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from stridewise.core.dtypes import is_float
 from stridewise.core.node import Call, Node, Recorder, Value
 from stridewise.core.op import Op, as_tuple
-from stridewise.core.values import spec_of
+from stridewise.core.values import beside, spec_of
 
 # Graphs are level 0. A tape that starts later is nested deeper, and so records first.
 _next_level = itertools.count(1).__next__
@@ -60,7 +62,11 @@ class Tape(Recorder):
         operands = [self.unwrap(value) for value in inputs]
         saving = op.for_gradient()
         returned = saving(*operands)
-        call = Call(saving, [value if self.owns(value) else None for value in inputs], operands, as_tuple(returned))
+        results = as_tuple(returned)
+        if type(results[0]) is not np.ndarray:
+            # Gradient rules use operators, and a GPU's arrays take no operand from the host.
+            operands = [beside(operand, results[0]) for operand in operands]
+        call = Call(saving, [value if self.owns(value) else None for value in inputs], operands, results)
         # No gradient flows through an integer, so it leaves the tape.
         nodes = tuple(
             Traced(self, call, index, result) if is_float(result.dtype) else result

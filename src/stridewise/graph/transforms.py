@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from stridewise.core import arguments
+from stridewise.core.backend import common_device, devices_of
 from stridewise.core.dims import shapes_differ
 from stridewise.core.dtypes import is_float, native_order
-from stridewise.core.node import Node, Value
+from stridewise.core.node import Node, Value, unwrapped
 from stridewise.core.values import as_value
 from stridewise.graph.backprop import backpropagate
 from stridewise.graph.ownership import owned
 from stridewise.graph.tape import Tape
 from stridewise.graph.trees import flatten, map_leaves
+from stridewise.ops.general import lifted
 
 
 def vjp(f: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -113,8 +115,10 @@ def _vjp(op: str, f: Callable[..., Any], trees: tuple[Any, ...], positions: Sequ
             if cotangent.shape != y.shape and shapes_differ(cotangent.shape, y.shape):
                 path = result_structure.paths("dy")[number]
                 raise ValueError(f"{op}: {path} has shape {cotangent.shape}, but must have its result's, {y.shape}")
+            if type(cotangent) is not type(array := unwrapped(y)):
+                common_device(op, devices_of(value for value in (cotangent, array) if not isinstance(value, Node)))
             if tape.owns(y):
-                seeds.append((y, cotangent if isinstance(cotangent, Node) else tape.lift(cotangent, y)))
+                seeds.append((y, lifted(cotangent, y)))
         found = backpropagate(seeds, leaves)
         gradients = [_zeros(x) if dx is None else dx for x, dx in zip(primals, found, strict=True)]
         return structure.build(owned(gradients, borrowed=[cotangent for _, cotangent in seeds]))
@@ -126,7 +130,7 @@ def _vjp(op: str, f: Callable[..., Any], trees: tuple[Any, ...], positions: Sequ
 def _zeros(like: Value) -> Value:
     if isinstance(like, Node):
         return np.zeros_like(like)
-    return np.zeros_like(like, dtype=native_order(like.dtype), order="C", subok=False)
+    return np.zeros_like(like, dtype=native_order(like.dtype), order="C")
 
 
 def _check_scalar(op: str, y: Any) -> None:

@@ -15,7 +15,7 @@ from stridewise.core.dtypes import FLOAT64, INT64, DType
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_value
+from stridewise.core.values import as_value, beside
 from stridewise.ops.casts import cast
 from stridewise.ops.general import MovementOp, common_dtype, is_weak, lifted, parse_dtype, parse_size
 from stridewise.ops.reshape import broadcast_to
@@ -74,7 +74,7 @@ def converted(op: str, value: Any, dtype: DType, like: Value) -> Value:
 
 def positions(size: Size, like: Value) -> Value:
     """0, 1, ..., size - 1, for use with `like`."""
-    zero = np.zeros((), INT64) if isinstance(like, Node) else np.zeros_like(like, INT64, shape=())
+    zero = beside(np.zeros((), INT64), like)
     return Arange(0, size)(lifted(zero, like) if isinstance(size, Dim) else zero)
 
 

@@ -13,7 +13,7 @@ from stridewise.core.backend import Array
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_value
+from stridewise.core.values import as_value, beside
 from stridewise.ops.casts import narrowed, widened
 from stridewise.ops.elementwise import elementwise, where
 from stridewise.ops.general import BOOL, GeneralOp
@@ -68,7 +68,7 @@ def dropout(x: ArrayLike, rate: float, seed: Any) -> Value:
     value = as_value("dropout", "x", x)
     if not 0 <= (share := arguments.real("dropout", "rate", rate)) <= 1:
         raise ValueError(f"dropout: rate is the share of elements to drop, from 0 to 1, but is {rate}")
-    seeds = [_as_seed(part) for part in (seed if isinstance(seed, Sequence) else (seed,))]
+    seeds = [beside(_as_seed(part), value) for part in (seed if isinstance(seed, Sequence) else (seed,))]
     kept = DropoutMask(share)(value, *seeds)
     scaled = elementwise("multiply", widened(value), 1 / (1 - share) if share < 1 else 1.0)
     return where(kept, narrowed(scaled, value), 0)

@@ -18,7 +18,7 @@ def erf(xp: ModuleType, x: Array) -> Array:
     scaled = xp.minimum(xp.abs(x), _SATURATION) * _POINTS_PER_UNIT
     nearest = xp.rint(xp.fmin(scaled, _SATURATION * _POINTS_PER_UNIT))  # NaN stays in the offset alone.
     offset, point = (scaled - nearest) / _POINTS_PER_UNIT, nearest.astype(xp.intp)
-    highest, *others = _coefficients(xp, scaled.dtype)
+    highest, *others = xp.asarray(_coefficients(scaled.dtype))
     total = highest.take(point)
     for row in others:
         total *= offset
@@ -27,7 +27,7 @@ def erf(xp: ModuleType, x: Array) -> Array:
 
 
 @functools.cache
-def _coefficients(xp: ModuleType, dtype: DType) -> Array:
+def _coefficients(dtype: DType) -> Array:
     """A row for each power, highest first, with a column for each point."""
     grid = np.arange(_SATURATION * _POINTS_PER_UNIT + 1) / _POINTS_PER_UNIT
     derivatives = [np.array([math.erf(point) for point in grid]), 2 / math.sqrt(math.pi) * np.exp(-grid * grid)]
@@ -35,4 +35,4 @@ def _coefficients(xp: ModuleType, dtype: DType) -> Array:
         # Differentiating erf'' = -2 x erf' a further `order` times.
         derivatives.append(-2 * grid * derivatives[-1] - 2 * order * derivatives[-2])
     rows = [derivative / math.factorial(power) for power, derivative in enumerate(derivatives)]
-    return xp.asarray(np.array(rows[::-1], dtype))
+    return np.array(rows[::-1], dtype)

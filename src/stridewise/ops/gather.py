@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
-from stridewise.core.backend import Array
+from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel
 from stridewise.core.dims import Shape, Size, known, shapes_differ
-from stridewise.core.dtypes import FLOAT64, INT64
+from stridewise.core.dtypes import FLOAT64, INT64, is_float
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_value
+from stridewise.core.values import as_value, beside
 from stridewise.ops.casts import cast
 from stridewise.ops.creation import converted, positions
 from stridewise.ops.elementwise import clip, elementwise
@@ -38,7 +38,15 @@ class Gather(MovementOp):
         return Spec(_gathered_shape(self.axis, x.shape, indices), x.dtype)
 
     def compute(self, xp: ModuleType, x: Array, *indices: Array) -> Array:
-        _check_ranges(self.axis, x.shape, indices, self.from_end)
+        if xp is np or not is_float(x.dtype) or not x.size:
+            _check_ranges(self.axis, x.shape, indices, self.from_end)
+            return self._pick(xp, x, indices)
+        # An error would have to wait for the device. CuPy wraps every index, so none reads out of bounds.
+        picked, valid = self._pick(xp, x, indices), _in_ranges(x.shape[self.axis :], indices, self.from_end)
+        xp.copyto(picked, math.nan, where=~valid[..., *[None] * (x.ndim - self.axis - len(indices))])
+        return picked
+
+    def _pick(self, xp: ModuleType, x: Array, indices: Sequence[Array]) -> Array:
         if len(indices) == 1:
             return xp.take(x, indices[0].astype(INT64, copy=False), axis=self.axis)
         # An index with no axes would make this a view.
@@ -61,6 +69,24 @@ class ScatterAdd(GeneralOp):
         if shapes_differ(dy.shape, expected := _gathered_shape(self.axis, self.shape, indices)):
             raise ValueError(f"scatter_add: got values of shape {dy.shape}, but the indices select {expected}")
         return Spec(self.shape, dy.dtype)
+
+    def prepare(self, backend: Backend, dy: Spec, *indices: Spec) -> Kernel:
+        shape, end = known(self.shape), self.axis + len(indices)
+        outer, sizes, inner = math.prod(shape[: self.axis]), shape[self.axis : end], math.prod(shape[end:])
+        count = math.prod(known(broadcast_shapes(self.name, *(index.shape for index in indices))))
+        has_sums = is_float(dy.dtype) and 0 not in shape
+        kernel = backend.scatter_add(outer, count, math.prod(sizes), inner, dy.dtype) if has_sums else None
+        if kernel is None:
+            return super().prepare(backend, dy, *indices)
+
+        def run(values: Array, *arrays: Array) -> Array:
+            flat: Array = 0
+            for index, size in zip(arrays, sizes, strict=True):
+                flat = flat * size + index.astype(INT64) % size
+            places = backend.xp.where(_in_ranges(sizes, arrays, True), flat, -1)
+            return kernel(values.reshape(outer, count, inner), places.ravel()).reshape(shape)
+
+        return FunctionKernel(run, kernel.algorithm)
 
     def compute(self, xp: ModuleType, dy: Array, *indices: Array) -> Array:
         shape, end = known(self.shape), self.axis + len(indices)
@@ -101,6 +127,14 @@ def _check_ranges(axis: int, shape: tuple[int, ...], indices: Sequence[Array], f
             raise OutOfRangeError(f"gather: index {bad} is out of range for an axis of size {size} in shape {shape}")
 
 
+def _in_ranges(sizes: Sequence[int], indices: Sequence[Array], from_end: bool) -> Array:
+    """Where all the indices, broadcast together, are in range."""
+    valid: Array = True
+    for index, size in zip(indices, sizes, strict=False):
+        valid = (index >= (-size if from_end else 0)) & (index < size) & valid
+    return valid
+
+
 def first_outside(index: Array, low: int, high: int) -> int | None:
     """An entry of `index` that is not in range(low, high), if there is one."""
     extremes = (int(index.min()), int(index.max())) if index.size else ()
@@ -126,7 +160,7 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     if arguments.choice("take", "mode", mode, ("raise", "wrap", "clip")) != "raise":
         index, size = cast(index, INT64), converted("take", x.shape[axis], INT64, x)
         index = elementwise("remainder", index, size) if mode == "wrap" else clip(index, 0, size - 1)
-    return Gather(axis)(x, index)
+    return Gather(axis)(x, beside(index, x))
 
 
 @implements(np.take_along_axis)
@@ -140,7 +174,9 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Value:
     def along(other: int, size: Size) -> Value:
         return reshape(positions(size, x), replaced((1,) * x.ndim, other, size))
 
-    return Gather(0)(x, *(index if other == axis else along(other, size) for other, size in enumerate(x.shape)))
+    return Gather(0)(
+        x, *(beside(index, x) if other == axis else along(other, size) for other, size in enumerate(x.shape))
+    )
 
 
 def embedding(table: ArrayLike, indices: ArrayLike) -> Value:
@@ -148,4 +184,4 @@ def embedding(table: ArrayLike, indices: ArrayLike) -> Value:
     rows = as_value("embedding", "table", table)
     if rows.ndim == 0:
         raise ValueError("embedding: table must have one row per index, but has no axes")
-    return Gather(0, from_end=False)(rows, as_indices("embedding", "indices", indices))
+    return Gather(0, from_end=False)(rows, beside(as_indices("embedding", "indices", indices), rows))

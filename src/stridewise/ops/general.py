@@ -13,6 +13,7 @@ from stridewise.core.dtypes import FLOAT32, DType, is_float, is_supported, nativ
 from stridewise.core.node import Node, Value
 from stridewise.core.op import Op
 from stridewise.core.spec import Spec
+from stridewise.core.values import beside
 from stridewise.core.view import View
 
 Axes: TypeAlias = int | tuple[int, ...] | None
@@ -187,5 +188,8 @@ def check_same_dtype(op: str, *inputs: Spec) -> DType:
 
 
 def lifted(value: Value, like: Value) -> Value:
-    """`value` in a form that ops can combine with the unknown sizes of `like`."""
-    return like.recorder.lift(value, like) if isinstance(like, Node) and not isinstance(value, Node) else value
+    """`value` in a form that ops can combine with the unknown sizes of `like`. A number joins its device."""
+    if isinstance(value, Node):
+        return value
+    value = value if value.ndim else beside(value, like)
+    return like.recorder.lift(value, like) if isinstance(like, Node) else value

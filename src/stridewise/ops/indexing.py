@@ -8,7 +8,7 @@ import numpy as np
 
 from stridewise.core.dims import Dim, Size, shapes_differ
 from stridewise.core.node import Node, Value, implements
-from stridewise.core.values import as_value
+from stridewise.core.values import as_value, beside
 from stridewise.ops.gather import Gather, as_indices
 from stridewise.ops.general import OutOfRangeError, is_negative, parse_size
 from stridewise.ops.reshape import moveaxis, reshape
@@ -37,7 +37,7 @@ def getitem(x: Value, index: Any) -> Value:
             spans.append((position, 1, 1))
             continue
         if _is_array(entry):
-            arrays[len(shape)] = entry
+            arrays[len(shape)] = beside(entry, x)
         spans.append(span(entry, length) if isinstance(entry, slice) else (0, length, 1))
         shape.append(spans[-1][1])
 

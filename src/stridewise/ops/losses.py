@@ -54,14 +54,16 @@ class CrossEntropy(GeneralOp):
 
     def compute(self, xp: ModuleType, logits: Array, labels: Array) -> Array:
         classes = logits.shape[self.axis]
-        if (bad := first_outside(labels, 0, classes)) is not None:
+        # On a GPU an error would have to wait for the device, so the loss is NaN instead.
+        if (xp is np or not classes) and (bad := first_outside(labels, 0, classes)) is not None:
             raise OutOfRangeError(
                 f"softmax_cross_entropy: labels holds {bad}, but logits of shape {logits.shape} have {classes} "
                 f"classes, 0 to {classes - 1}; to leave a sample out, give it a valid label and a weight of 0"
             )
         logs = Softmax(self.axis, log=True).compute(xp, logits)
         chosen = xp.take_along_axis(logs, xp.expand_dims(labels.astype(INT64), self.axis), self.axis)
-        return 0 - chosen.squeeze(self.axis)
+        losses = 0 - chosen.squeeze(self.axis)
+        return losses if xp is np else xp.where((labels >= 0) & (labels < classes), losses, math.nan)
 
     @np.errstate(all="ignore")
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, logits: Value, labels: Value) -> list[Value | None]:

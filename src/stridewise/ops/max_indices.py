@@ -2,6 +2,8 @@
 
 from types import ModuleType
 
+import numpy as np
+
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, ceil_div
 from stridewise.core.dtypes import INT64
@@ -31,9 +33,10 @@ class PaddedIndices(PoolOp):
             spatial_axes(y.ndim, self.channels_last), self.window.resolve(self.size), strict=True
         ):
             border = (slice(None),) * dimension + (slice(max(ceil_div(axis.before, axis.stride), 0)),)
-            if (tied := y[border] == -xp.inf).any():
+            tied = y[border] == -xp.inf
+            if xp is not np or tied.any():  # On a GPU, asking costs more than the copy.
                 indices = indices.copy()
-                indices[border][tied] = -1
+                xp.copyto(indices[border], -1, where=tied)
         return indices
 
 
@@ -56,5 +59,5 @@ class TapIndices(PoolOp):
             start = (xp.arange(axis.out) * axis.stride - axis.before).reshape(-1, *(1,) * (y.ndim - 1 - dimension))
             taps += (cell - start) // axis.dilation * weight
             weight *= axis.kernel
-        taps[(indices < 0) | (y == -xp.inf)] = 0
+        xp.copyto(taps, 0, where=(indices < 0) | (y == -xp.inf))
         return taps

@@ -51,9 +51,9 @@ class Pad(MovementOp):
         return backend.copy(x, View.whole(inside.shape), y, inside)
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
-        if self.mode != "constant":
-            return xp.pad(x, self.widths, self.mode)
         axes = list(zip(x.shape, self.widths, strict=True))
+        if self.mode != "constant":
+            return xp.pad(x, self.widths, self.mode) if xp is np else _pad_by_taking(xp, x, self.widths, self.mode)
         padded = xp.full([before + size + after for size, (before, after) in axes], self.value, x.dtype)
         padded[tuple(slice(before, before + size) for size, (before, _) in axes)] = x
         return padded
@@ -69,6 +69,15 @@ class Pad(MovementOp):
                 inside = slice_axis(dy, axis, pair[0], size)
                 dy = inside + ScatterAdd(axis, inside.shape)(_borders(dy, axis, *pair), _borders(sources, 0, *pair))
         return [dy]
+
+
+def _pad_by_taking(xp: ModuleType, x: Array, widths: Any, mode: Any) -> Array:
+    """CuPy's own pad loses the period where a border is longer than its axis."""
+    padded = x
+    for axis, pair in enumerate(widths):
+        if any(pair):
+            padded = xp.take(padded, xp.asarray(np.pad(np.arange(x.shape[axis]), pair, mode)), axis)
+    return x.copy() if padded is x else padded
 
 
 def _borders(x: Value, axis: int, before: Size, after: Size) -> Value:

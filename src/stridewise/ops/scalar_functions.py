@@ -29,7 +29,7 @@ class ScalarFunction(NamedTuple):
 
 def _select(xp: ModuleType, condition: Array, a: Array, b: Array) -> Array:
     """`where` by bit operations. NumPy's branches on each element, and is several times slower on ReLU's masks."""
-    if condition.size < _FEW_ELEMENTS:
+    if condition.size < _FEW_ELEMENTS or xp is not np:
         return xp.where(condition, a, b)
     dtype = native_order(a.dtype)
     a, b = (x.astype(dtype, copy=False).view(f"u{dtype.itemsize}") for x in (a, b))

@@ -66,7 +66,7 @@ class Pick(Op):
         cells, axis = _flatten_space(x, self.channels_last)
         positions, _ = _flatten_space(indices, self.channels_last)
         picked = xp.take_along_axis(cells, xp.maximum(positions, 0), axis)
-        picked[positions < 0] = 0
+        xp.copyto(picked, 0, where=positions < 0)
         return xp.ascontiguousarray(picked, x.dtype.newbyteorder("=")).reshape(indices.shape)
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value, indices: Value) -> list[Value | None]:
@@ -88,7 +88,7 @@ class LastIndices(Op):
         rows = xp.moveaxis(positions, axis, -1)
         order = xp.argsort(rows, axis=-1, kind="stable")
         ranked = xp.take_along_axis(rows, order, -1)
-        ranked[..., :-1][ranked[..., :-1] == ranked[..., 1:]] = -1
+        xp.copyto(ranked[..., :-1], -1, where=ranked[..., :-1] == ranked[..., 1:])
         xp.put_along_axis(rows, order, ranked, -1)
         return positions.reshape(indices.shape)
 

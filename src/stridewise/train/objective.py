@@ -22,7 +22,7 @@ from stridewise.train.ranks import Ranks
 
 
 class Outcome(NamedTuple):
-    figures: list[float]  # The loss, then each metric.
+    figures: Array  # The loss, then each metric, in float64 on the batch's device.
     gradients: dict[GraphNode, Array]
     states: dict[GraphNode, Array]  # What the graph's updates would assign.
 
@@ -55,7 +55,7 @@ class Objective:
 
     def on_validation_batch(self, batch: Batch) -> list[float]:
         part, share = self._own_part(batch)
-        return self._combined(self.graph.runner(self.figures, part.feeds(), False), share)
+        return self._combined(self.graph.runner(self.figures, part.feeds(), False), share).tolist()
 
     def check_validation(self, batch: Batch) -> None:
         """Refuse feeds now that would otherwise fail after a whole epoch."""
@@ -101,10 +101,10 @@ class Objective:
     def _loss_weight(self, share: float) -> float:
         return 1.0 if self._is_sum and share else share
 
-    def _combined(self, values: Sequence[Array], share: float) -> list[float]:
-        loss, *metrics = (to_host(value).astype(np.float64) for value in values)
+    def _combined(self, values: Sequence[Array], share: float) -> Array:
+        loss, *metrics = (value.astype(np.float64) for value in values)
         weighted = [loss.sum() * self._loss_weight(share), *(metric.mean() * share for metric in metrics)]
-        return self.ranks.summed([np.array(weighted)])[0].tolist()
+        return self.ranks.summed([np.stack(weighted)])[0]
 
     def _build(self) -> None:
         graph, copy = self.graph, BaseGraph()

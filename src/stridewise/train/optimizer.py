@@ -1,6 +1,5 @@
 """What all optimisers share: nesting, clipping, regularisation, schedules and state."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias, TypedDict
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict
 import numpy as np
 
 from stridewise.core import arguments
-from stridewise.core.backend import Array
+from stridewise.core.backend import Array, common_device, devices_of
 from stridewise.core.dtypes import FLOAT64, accumulator, is_float, native_order
 from stridewise.graph.conversion import as_array
 from stridewise.graph.trees import flatten
@@ -103,6 +102,7 @@ class Optimizer(ABC):
 
     def _checked(self, path: str, param: Any, gradient: Any) -> tuple[Array, Array]:
         param, gradient = as_array(self.name, path, param), as_array(self.name, f"the gradient of {path}", gradient)
+        common_device(self.name, devices_of((param, gradient)))
         if not is_float(param.dtype):
             raise TypeError(f"{self.name}: {path} has dtype {param.dtype}, but only floats can be trained")
         if gradient.shape != param.shape:
@@ -116,9 +116,10 @@ class Optimizer(ABC):
             gradients = [gradient.clip(-self.clip_value, self.clip_value) for gradient in gradients]
         if self.clip_norm is not None:
             # In float64, since the squares of an exploding gradient overflow float32.
-            norm = math.sqrt(sum(np.square(gradient, dtype=FLOAT64).sum() for gradient in gradients))
-            if (scale := self.clip_norm / (norm + 1e-6)) < 1:
-                gradients = [gradient * scale for gradient in gradients]
+            norm = np.sqrt(sum(np.square(gradient, dtype=FLOAT64).sum() for gradient in gradients))
+            # No branch, which would wait for a GPU. A NaN norm leaves the gradients as they are.
+            scale = np.fmin(self.clip_norm / (norm + 1e-6), 1.0)
+            gradients = [gradient * scale.astype(gradient.dtype) for gradient in gradients]
         return gradients
 
     def _recall(self, path: str, param: Array) -> Memory:
@@ -128,8 +129,9 @@ class Optimizer(ABC):
                 f"{self.name}: {path} had another shape in earlier steps, and is now {param.shape}; "
                 "make a new optimiser for each model"
             )
-        # A checkpoint's slots are on the host, wherever the parameter is.
-        return Memory(steps, {name: np.asarray(slot, like=param) for name, slot in slots.items()})
+        # A checkpoint's slots are on the host, wherever the parameter is. A rule's own numbers stay there.
+        placed = {name: np.asarray(slot, like=param) for name, slot in slots.items() if slot.shape == param.shape}
+        return Memory(steps, slots | placed)
 
     def _moved(self, param: Array, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
         value = param.astype(gradient.dtype, copy=False)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.core.backend import Array
+from stridewise.core.backend import HOST, Array, device_of
 from stridewise.graph.base import BaseGraph
 from stridewise.graph.conversion import to_host
 from stridewise.graph.files import FilePath
@@ -120,17 +120,19 @@ class Training:
         self._ranks.gathered(None)  # No rank returns before rank 0 has written its files.
 
     def _train_on(self, batch: Batch) -> None:
-        figures, gradients, states = self._objective.on_training_batch(batch)
-        if not math.isfinite(figures[0]):
-            raise self._diverged(f"the loss became {_spelled(figures[0])}")
+        outcome, gradients, states = self._objective.on_training_batch(batch)
         # Parameters follow their gradients to the device that the batch is on.
         params = {node.name: np.asarray(node.value, like=gradient) for node, gradient in gradients.items()}
         with np.errstate(all="ignore"):
             params, state = self.optimizer.propose(params, {node.name: dx for node, dx in gradients.items()})
         changes = dict(zip(gradients, params.values(), strict=True)) | states
-        for node, value in changes.items():
-            # A value that was not finite to begin with, such as a mask's, is no fault of this step.
-            if not np.isfinite(value).all() and (np.isfinite(to_host(node.value)) > np.isfinite(to_host(value))).any():
+        # A GPU is waited for only here, once the whole step is queued, and sends back a few numbers.
+        report = np.concatenate([outcome, np.stack([*map(_is_spoilt, changes, changes.values())])]).tolist()
+        figures = report[: len(outcome)]
+        if not math.isfinite(figures[0]):
+            raise self._diverged(f"the loss became {_spelled(figures[0])}")
+        for node, is_spoilt in zip(changes, report[len(outcome) :], strict=True):
+            if is_spoilt:
                 raise self._diverged(f"the loss is finite, but {node.name!r} would have become NaN or infinite")
 
         def commit() -> None:
@@ -199,6 +201,14 @@ class Training:
             f"fit: {what} in epoch {self.epoch + 1}, batch {self.position.batch + 1}; the variables are as they were "
             "before that batch. Lower the learning rate, set clip_norm on the optimiser, or look for NaN in the data"
         )
+
+
+def _is_spoilt(node: GraphNode, value: Array) -> Array:
+    """Whether `value` would make an element of `node` NaN or infinite. Some, such as a mask's, are to begin with."""
+    finite = np.isfinite(value)
+    if device_of(value) == HOST and finite.all():
+        return np.False_
+    return (np.isfinite(np.asarray(node.value, like=value)) > finite).any()
 
 
 def _uninterrupted(action: Callable[[], Any]) -> None:
