@@ -27,8 +27,11 @@ class Concatenate final : public Kernel {
       const Span rows = piece(task / across, height, rows_), columns = piece(task % across, kTaskBytes, width_);
       for (Index part = 0, start = 0; start < columns.end; start += widths_[part++]) {
         const Index width = widths_[part], first = std::max(start, columns.begin), count = std::min(start + width, columns.end) - first;
-        for (Index row = rows.begin; row < rows.end && count > 0; ++row)
-          std::memcpy(joined + row * width_ + first, static_cast<const char*>(buffers[part]) + row * width + (first - start), count);
+        const auto copy_rows = [&, from = static_cast<const char*>(buffers[part]), pitch = width_](Index bytes) SW_LAMBDA {
+          for (Index row = rows.begin; row < rows.end; ++row) std::memcpy(joined + row * pitch + first, from + row * width + (first - start), bytes);
+        };
+        if (count == 4) copy_rows(4);  // A single channel of channels-last images.
+        else if (count > 0) copy_rows(count);
       }
     });
   }

@@ -36,7 +36,7 @@ struct Program {
   std::vector<ProgramArray> operands, results;
   int temporaries;
   std::vector<double> constants;
-  std::vector<Instruction> instructions;
+  std::vector<Instruction> instructions;  // The last is a store.
 };
 
 // (operands...) -> (results...). A lone result may lie exactly on an operand of its shape and type.

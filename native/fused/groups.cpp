@@ -1,5 +1,7 @@
 #include "fused/groups.h"
 
+#include "fused/map.h"
+
 namespace stridewise {
 namespace {
 
@@ -10,7 +12,7 @@ using Wide = Vec<double>;
 template <class Number, class T>
 SW_INLINE Number read(const T* source) {
   if constexpr (std::is_same_v<Number, double>) return *source;
-  else return [&]<int... I>(std::integer_sequence<int, I...>) SW_LAMBDA { return Wide{double(source[I])...}; }(std::make_integer_sequence<int, kWide>{});
+  else return load_as<double>(source);
 }
 
 template <Summed What, class Number, class T>
@@ -36,6 +38,7 @@ SW_INLINE std::pair<double, double> sum_runs(const T* x, const T* dy, const Runs
     for (; i + kWide <= end; i += kWide) accumulate<What>(firsts[0], seconds[0], x, dy, i, splat(center));
     for (const Index left = (end - i) % kWide, last = i + left; i < last; ++i) accumulate<What>(first, second, x, dy, i, center);
   }
+  if (runs.count < kWide) return {first, second};
   const auto total = [](const Wide (&v)[4]) SW_LAMBDA { return sum_lanes<double>((v[0] + v[1]) + (v[2] + v[3])); };
   return {first + total(firsts), second + total(seconds)};
 }
@@ -130,7 +133,7 @@ GroupSums::GroupSums(const Tiles& tiles, Summed what, const T* x, const T* dy, c
   // Pairwise, so that float64 does not drift either.
   for (Index parts = tiles.parts(); parts > 1; parts = ceil_div(parts, 2))
     for (Index start = 0; start < parts / 2 * width; start += groups)
-      for (Index g = start; g < start + tiles.groups(); ++g) sums[g] += sums[ceil_div(parts, 2) * width + g];
+      add_run(sums + start, sums + ceil_div(parts, 2) * width + start, tiles.groups());
   first = sums, second = sums + groups;
 }
 

@@ -1,124 +1,131 @@
 #include "fused/machine.h"
 
-#include <span>
-
 #include "fused/functions.h"
 
 namespace stridewise {
 namespace {
 
-// What is known of an instruction's sources. A bound is a constant `a` that is not NaN.
-enum Form { kVaried = 0, kUniformA = 1, kUniformB = 2, kUniformBoth = 3, kBound = 2 };
+// How a source is read: not at all, as a block, as one value, or as a constant that is not NaN.
+enum class Form { unused, varied, uniform, bound };
 
-constexpr int code_of(Opcode opcode, int form) { return 4 * int(opcode) + form; }
-constexpr Opcode opcode_of(int code) { return Opcode(code / 4); }
-
-// A source as a function from a vector's place in the block to that vector.
-template <bool Uniform, class T>
-SW_INLINE auto reader(const T* source) {
-  if constexpr (Uniform) return [value = splat(*source)](int) SW_LAMBDA { return value; };
-  else return [source](int k) SW_LAMBDA { return load(source + k * kLanes<T>); };
+template <Opcode Op, Form A, class T, class V = Vec<T>>
+SW_INLINE V next_value(V r, V a, V b) {
+  const Mask<T> one = Mask<T>(splat(T(1)));
+  if constexpr (Op == Opcode::absolute) return magnitude<T>(r);
+  else if constexpr (Op == Opcode::square) return r * r;
+  else if constexpr (Op == Opcode::load) return a;
+  else if constexpr (Op == Opcode::add) return r + a;
+  else if constexpr (Op == Opcode::subtract) return r - a;
+  else if constexpr (Op == Opcode::reversed_subtract) return a - r;
+  else if constexpr (Op == Opcode::multiply) return r * a;
+  else if constexpr (Op == Opcode::divide) return r / a;
+  else if constexpr (Op == Opcode::reversed_divide) return a / r;
+  else if constexpr (Op == Opcode::maximum) return A == Form::bound ? at_least(r, a) : a != a ? a : at_least(r, a);
+  else if constexpr (Op == Opcode::minimum) return A == Form::bound ? at_most(r, a) : a != a ? a : at_most(r, a);
+  else if constexpr (Op == Opcode::equal) return V((r == a) & one);
+  else if constexpr (Op == Opcode::not_equal) return V((r != a) & one);
+  else if constexpr (Op == Opcode::less) return V((r < a) & one);
+  else if constexpr (Op == Opcode::less_equal) return V((r <= a) & one);
+  else if constexpr (Op == Opcode::greater) return V((r > a) & one);
+  else if constexpr (Op == Opcode::greater_equal) return V((r >= a) & one);
+  else if constexpr (Op == Opcode::multiply_add) return r * a + b;
+  else if constexpr (Op == Opcode::add_product) return r + a * b;
+  else return r != 0 ? a : b;
 }
+
+template <Form How, class T>
+SW_INLINE Vec<T> read(const T* source, int k) {
+  if constexpr (How == Form::unused) return Vec<T>{};
+  else if constexpr (How == Form::varied) return load(source + k * kLanes<T>);
+  else return splat(*source);
+}
+
+// The functions of steps. K counts the vectors of the register, r.
+template <class T, class = std::make_integer_sequence<int, kBlockVectors>>
+struct Steps;
+
+template <class T, int... K>
+struct Steps<T, std::integer_sequence<int, K...>> {
+  using Step = MachineStep<T>;
+  using Function = typename Step::Function;
+  template <int>
+  using V = Vec<T>;
+
+  template <Opcode Op, Form A = Form::unused, Form B = Form::unused>
+  static void compute(const Step* step, T* const* arrays, Index position, V<K>... r) {
+    const T *const a = step->a.at(arrays, position), *const b = step->b.at(arrays, position);
+    step[1].function(step + 1, arrays, position, next_value<Op, A, T>(r, read<A>(a, K), read<B>(b, K))...);
+  }
+
+  template <bool Last>
+  static void write(const Step* step, T* const* arrays, Index position, V<K>... r) {
+    T* const target = step->a.at(arrays, position);
+    (store(target + K * kLanes<T>, r), ...);
+    if constexpr (!Last) step[1].function(step + 1, arrays, position, r...);
+  }
+
+  // Long functions work in memory, at source `a`, so that there is one copy of each.
+  static void call(const Step* step, T* const* arrays, Index position, V<K>... r) {
+    T* const block = step->a.at(arrays, position);
+    (store(block + K * kLanes<T>, r), ...);
+    apply_function(step->opcode, block, Machine<T>::kBlock);
+    step[1].function(step + 1, arrays, position, load(block + K * kLanes<T>)...);
+  }
+
+  static SW_INLINE void start(const Step* step, T* const* arrays, Index position) { step->function(step, arrays, position, V<K>{}...); }
+
+  template <Opcode Op>
+  static Function* choose(Form a, Form b, bool last) {
+    constexpr Form varied = Form::varied, uniform = Form::uniform;
+    if constexpr (Op == Opcode::store) {
+      return last ? write<true> : write<false>;
+    } else if constexpr (Op == Opcode::absolute || Op == Opcode::square) {
+      return compute<Op>;
+    } else if constexpr (sources_of(Op) == 0) {
+      return call;
+    } else if constexpr (sources_of(Op) == 1) {
+      constexpr Form bound = Op == Opcode::maximum || Op == Opcode::minimum ? Form::bound : uniform;
+      return a == varied ? compute<Op, varied> : a == uniform ? compute<Op, uniform> : compute<Op, bound>;
+    } else {
+      if (a == varied) return b == varied ? compute<Op, varied, varied> : compute<Op, varied, uniform>;
+      return b == varied ? compute<Op, uniform, varied> : compute<Op, uniform, uniform>;
+    }
+  }
+};
 
 }  // namespace
 
 template <class T>
 Machine<T>::Machine(const Program& program, const std::vector<bool>& uniform)
     : arrays_(int(program.operands.size() + program.results.size())), constants_(program.constants.begin(), program.constants.end()) {
+  using Source = typename MachineStep<T>::Source;
   const int first_constant = arrays_ + program.temporaries;
-  const auto is_uniform = [&](int n) { return n >= first_constant || (n < std::ssize(uniform) && uniform[n]); };
+  const auto form = [&](int n) {
+    if (n >= first_constant) return std::isnan(constants_[n - first_constant]) ? Form::uniform : Form::bound;
+    return n < std::ssize(uniform) && uniform[n] ? Form::uniform : Form::varied;
+  };
   const auto source = [&](int n) {
     if (n >= first_constant) return Source{arrays_ + 1, n - first_constant, 0};
-    return n >= arrays_ ? Source{arrays_, (n - arrays_) * int(kBlock), 0} : Source{n, 0, is_uniform(n) ? 0 : -1};
+    return n >= arrays_ ? Source{arrays_, (n - arrays_) * int(kBlock), 0} : Source{n, 0, form(n) == Form::varied ? -1 : 0};
   };
-  for (const auto& [opcode, a, b] : program.instructions) {
-    int form = (sources_of(opcode) > 0 && is_uniform(a)) * kUniformA + (sources_of(opcode) > 1 && is_uniform(b)) * kUniformB;
-    if ((opcode == Opcode::maximum || opcode == Opcode::minimum) && a >= first_constant && !std::isnan(constants_[a - first_constant]))
-      form = kBound;
-    steps_.push_back({code_of(opcode, form), source(a), source(b)});
+  const Source spare{arrays_, program.temporaries * int(kBlock), 0};
+  for (const Instruction& given : program.instructions) {
+    MachineStep<T> step{nullptr, sources_of(given.opcode) ? source(given.a) : spare, source(given.b), given.opcode};
+    const Form a = form(given.a), b = form(given.b);
+    unroll<int(Opcode::select) + 1>([&](auto op) SW_LAMBDA {
+      if (op == int(given.opcode)) step.function = Steps<T>::template choose<Opcode(op())>(a, b, &given == &program.instructions.back());
+    });
+    steps_.push_back(step);
   }
 }
 
-// The cases of an opcode. `value` is the register's next vector, from its last, x, and the sources', a and b.
-#define SW_EACH_VECTOR _Pragma("GCC unroll 8") for (int k = 0; k < kVectors; ++k)
-#define SW_UNARY(opcode, value)                             \
-  case code_of(Opcode::opcode, kVaried):                    \
-    SW_EACH_VECTOR {                                        \
-      const V x = r[k];                                     \
-      r[k] = value;                                         \
-    }                                                       \
-    break;
-#define SW_BINARY_FORM(opcode, form, value)                 \
-  case code_of(Opcode::opcode, form): {                     \
-    const auto from_a = reader<form != kVaried>(at(step.a)); \
-    SW_EACH_VECTOR {                                        \
-      [[maybe_unused]] const V x = r[k], a = from_a(k);     \
-      r[k] = value;                                         \
-    }                                                       \
-    break;                                                  \
-  }
-#define SW_TERNARY_FORM(opcode, form, value)                            \
-  case code_of(Opcode::opcode, form): {                                 \
-    const auto from_a = reader<(form & kUniformA) != 0>(at(step.a));    \
-    const auto from_b = reader<(form & kUniformB) != 0>(at(step.b));    \
-    SW_EACH_VECTOR {                                                    \
-      const V x = r[k], a = from_a(k), b = from_b(k);                   \
-      r[k] = value;                                                     \
-    }                                                                   \
-    break;                                                              \
-  }
-#define SW_BINARY(opcode, value) SW_BINARY_FORM(opcode, kVaried, value) SW_BINARY_FORM(opcode, kUniformA, value)
-#define SW_TERNARY(opcode, value)                                                     \
-  SW_TERNARY_FORM(opcode, kVaried, value) SW_TERNARY_FORM(opcode, kUniformA, value)   \
-  SW_TERNARY_FORM(opcode, kUniformB, value) SW_TERNARY_FORM(opcode, kUniformBoth, value)
-
 template <class T>
 void Machine<T>::run(T** arrays, const Runs& runs) const {
-  using V = Vec<T>;
-  alignas(64) T temporaries[Program::kMostTemporaries * kBlock], spilled[kBlock];
+  alignas(64) T temporaries[(Program::kMostTemporaries + 1) * kBlock];
   arrays[arrays_] = temporaries, arrays[arrays_ + 1] = const_cast<T*>(constants_.data());
-  const auto truth = [](Mask<T> holds) SW_LAMBDA { return V(holds & Mask<T>(splat(T(1)))); };
-  const std::span<const Step> steps = steps_;
-  V r[kVectors] = {};
-  for (Index i = runs.first, end = i + runs.count, rows = runs.rows; rows;) {
-    const auto at = [&](const Source& source) SW_LAMBDA { return arrays[source.array] + source.offset + (i & source.moves); };
-    for (const Step& step : steps) {
-      switch (step.code) {
-        SW_UNARY(absolute, magnitude<T>(x))
-        SW_UNARY(square, x * x)
-        SW_BINARY(load, a)
-        SW_BINARY(add, x + a)
-        SW_BINARY(subtract, x - a)
-        SW_BINARY(reversed_subtract, a - x)
-        SW_BINARY(multiply, x * a)
-        SW_BINARY(divide, x / a)
-        SW_BINARY(reversed_divide, a / x)
-        SW_BINARY(maximum, a != a ? a : at_least(x, a))
-        SW_BINARY(minimum, a != a ? a : at_most(x, a))
-        SW_BINARY_FORM(maximum, kBound, at_least(x, a))
-        SW_BINARY_FORM(minimum, kBound, at_most(x, a))
-        SW_BINARY(equal, truth(x == a))
-        SW_BINARY(not_equal, truth(x != a))
-        SW_BINARY(less, truth(x < a))
-        SW_BINARY(less_equal, truth(x <= a))
-        SW_BINARY(greater, truth(x > a))
-        SW_BINARY(greater_equal, truth(x >= a))
-        SW_TERNARY(multiply_add, x * a + b)
-        SW_TERNARY(add_product, x + a * b)
-        SW_TERNARY(select, x != 0 ? a : b)
-        case code_of(Opcode::store, kVaried): {
-          T* const target = at(step.a);
-          SW_EACH_VECTOR store(target + k * kLanes<T>, r[k]);
-          break;
-        }
-        default:
-          SW_EACH_VECTOR store(spilled + k * kLanes<T>, r[k]);
-          apply_function(opcode_of(step.code), spilled, kBlock);
-          SW_EACH_VECTOR r[k] = load(spilled + k * kLanes<T>);
-      }
-    }
-    if ((i += kBlock) == end) end += runs.pitch, i = end - runs.count, --rows;
-  }
+  const MachineStep<T>* const first = steps_.data();
+  for (Index row = 0; row < runs.rows; ++row)
+    for (Index i = runs.first + row * runs.pitch, end = i + runs.count; i < end; i += kBlock) Steps<T>::start(first, arrays, i);
 }
 
 template class Machine<float>;

@@ -7,11 +7,31 @@
 
 namespace stridewise {
 
+// As many as the calling conventions of x86-64 and AArch64 pass in registers.
+constexpr int kBlockVectors = 8;
+
+// An instruction, ready to run. Its function ends by calling the next one's, which compiles to one jump.
+template <class T>
+struct MachineStep {
+  using V = Vec<T>;
+  using Function = void(const MachineStep*, T* const* arrays, Index position, V, V, V, V, V, V, V, V);
+
+  struct Source {
+    int array, offset;
+    Index moves;  // All ones, or 0 for a source that is the same for every block.
+
+    SW_INLINE T* at(T* const* arrays, Index position) const { return arrays[array] + offset + (position & moves); }
+  };
+
+  Function* function;
+  Source a, b;
+  Opcode opcode;
+};
+
 template <class T>
 class Machine {
  public:
-  static constexpr int kVectors = 8;
-  static constexpr Index kBlock = kVectors * kLanes<T>;
+  static constexpr Index kBlock = kBlockVectors * kLanes<T>;
 
   // `uniform` says which operands are a single value.
   Machine(const Program&, const std::vector<bool>& uniform);
@@ -20,19 +40,9 @@ class Machine {
   void run(T** arrays, const Runs&) const;
 
  private:
-  // The block at position i starts at arrays[array] + offset + (i & moves).
-  struct Source {
-    int array, offset;
-    Index moves;
-  };
-  struct Step {
-    int code;  // The opcode, and which sources are uniform.
-    Source a, b;
-  };
-
   int arrays_;
   std::vector<T> constants_;
-  std::vector<Step> steps_;
+  std::vector<MachineStep<T>> steps_;
 };
 
 }  // namespace stridewise

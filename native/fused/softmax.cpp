@@ -75,8 +75,7 @@ class Softmax final : public Kernel {
       map_run(work.powers + row * n, n, [&](auto at) SW_LAMBDA { return at(work.x + row * pitch) - at(work.peaks); });
     apply_function(Opcode::exp, work.powers, work.padded);
     std::fill_n(work.totals, n, 0.0);
-    for (Index row = 0; row < rows; ++row)
-      for (Index g = 0; g < n; ++g) work.totals[g] += work.powers[row * n + g];
+    for (Index row = 0; row < rows; ++row) add_run(work.totals, work.powers + row * n, n);
     for (Index g = 0; g < n; ++g) work.factors[g] = factor(work.totals[g]);
     for (Index row = 0; row < rows; ++row) {
       T* const y = work.y + row * pitch;

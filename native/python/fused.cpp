@@ -27,6 +27,7 @@ void make_program(Program* self, Element element, const Shape& shape, const std:
   const Index arrays = std::ssize(operands) + std::ssize(boolean_results);
   require(!boolean_results.empty() && arrays <= Program::kMostArrays, "the program has no result, or too many arrays");
   require(temporaries >= 0 && temporaries <= Program::kMostTemporaries, "the program has too many temporaries");
+  require(!instructions.empty() && std::get<0>(instructions.back()) == Opcode::store, "a program ends with a store");
   check_shape(shape);
   Program program{floating(element), {}, {}, temporaries, constants, {}};
   for (const auto& [sizes, boolean] : operands) {

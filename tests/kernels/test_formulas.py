@@ -1,5 +1,6 @@
 """The native machine for elementwise formulas, against NumPy and SciPy."""
 
+import itertools
 import math
 
 import numpy as np
@@ -131,6 +132,15 @@ def test_contracted_sums_of_products_are_exact_on_whole_numbers(seed):
         terms.append(Term(str(rng.choice(["add", "multiply"])), tuple(map(int, sources))))
     formula = Formula(tuple(terms), (10,))
     np.testing.assert_array_equal(run(formula, dtype, *operands), expand(formula, dtype, *operands))
+
+
+@pytest.mark.parametrize("shape", [(3, 9, 701), (3, 701, 24), (2, 41, 200), (2, 5, 2600), (5, 2100, 3)], ids=str)
+def test_every_broadcast_of_a_long_array(shape):
+    rng, formula = np.random.default_rng(0), Formula((Term("subtract", (0, 1)), Term("where", (2, 3, 1))), (4,))
+    x = rng.standard_normal(shape, np.float32)
+    for kept in itertools.product((False, True), repeat=3):
+        other = rng.standard_normal(np.where(kept, shape, 1), np.float32)
+        np.testing.assert_array_equal(run(formula, x.dtype, x, other, other > 0)[0], np.where(other > 0, x - other, other))
 
 
 def test_thread_count_changes_no_bit():

@@ -150,6 +150,9 @@ def _schedule(values: _Values) -> Assembly:
             targets.append(places.setdefault(made, free.pop()))
         instructions += [("store", target, 0) for target in targets]
 
+    while instructions[-1][0] != "store":  # Nothing reads these.
+        instructions.pop()
+
     def final(place: int) -> int:
         return place if place >= 0 else arrays + temporaries - 1 - place
 
