@@ -61,6 +61,29 @@ def test_steps_agree_with_pytorch(name, options):
         assert_allclose(params[key], tensor.detach().numpy(), rtol=1e-6 if name == "Nadam" else 1e-11)
 
 
+@pytest.mark.parametrize(("name", "options"), [*SETTINGS, ("Adam", {"l1": 0.1, "l2": 0.2})], ids=str)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-13)])
+def test_large_parameters_step_as_small_ones_do(name, options, dtype, tolerance):
+    rng, copies = np.random.default_rng(0), 10000
+    options = {key: value for key, value in options.items() if key != "clip_norm"}  # It depends on the size.
+    optimizers = [getattr(optim, name)(**options) for _ in range(2)]
+    small = rng.standard_normal(7).astype(dtype)
+    large = np.tile(small, copies)
+    for gradient in rng.standard_normal((4, 7)).astype(dtype):
+        small, large = optimizers[0].step(small, gradient), optimizers[1].step(large, np.tile(gradient, copies))
+    assert large.dtype == dtype
+    assert_allclose(large, np.tile(small, copies), rtol=tolerance, atol=tolerance)
+
+
+def test_a_subclass_gets_real_arrays_at_any_size():
+    class Median(optim.SGD):
+        def rule(self, gradient, slots, step, lr):
+            return super().rule(gradient - np.median(gradient), slots, step, lr)
+
+    gradient = np.arange(100001.0)
+    assert_array_equal(Median(1).step(np.zeros_like(gradient), gradient), 50000 - gradient)
+
+
 @pytest.mark.parametrize(
     ("optimizer", "change"),
     [

@@ -22,6 +22,7 @@ from stridewise.graph.ownership import owned
 from stridewise.graph.program import Program, Step, dead_after
 from stridewise.graph.weights import Weights
 from stridewise.ops.fused import Fused
+from stridewise.ops.general import ViewOp
 from stridewise.ops.reshape import Reshape
 
 # The arrays that lie outside the arena, by slot, and the arena itself.
@@ -45,13 +46,18 @@ class Replay(Executable):
         self._work: list[tuple[Step, Kernel, bool]] = []
         self.numbers: list[int] = []  # Of the steps that do any work.
         positions = {slot: position for position, slot in enumerate(weights.slots)}
+        made_natively: set[int] = set()
         for number, (step, kernel) in enumerate(zip(program.steps, self.kernels, strict=True)):
             if isinstance(step.op, Reshape):
                 self._roots[step.outputs[0]] = self._roots[step.inputs[0]]
                 continue
             if isinstance(kernel, PackedKernel):
                 step = self._with_packing(step, kernel, positions[step.inputs[1]])
-            self._work.append((step, kernel, self._is_native(step, kernel)))
+            elif isinstance(step.op, ViewOp) and self._roots[step.inputs[0]] in made_natively:
+                # A view of the arena must be copied anyway.
+                kernel = self.kernels[number] = step.op.copying_kernel(backend, self._specs[step.inputs[0]]) or kernel
+            self._work.append((step, kernel, is_native := self._is_native(step, kernel)))
+            made_natively.update(step.outputs if is_native else ())
             self.numbers.append(number)
         self._place()
         self._stages: list[Stage] = []

@@ -8,6 +8,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.train.checks import bounded
+from stridewise.train.one_pass import traceable
 from stridewise.train.optimizer import Optimizer, Options, Slots
 from stridewise.train.schedules import Schedule
 
@@ -33,6 +34,7 @@ class SGD(Optimizer):
         if self.nesterov and (self.dampening or not self.momentum):
             raise ValueError(f"{self.name}: Nesterov's method needs a momentum above 0, and no dampening")
 
+    @traceable
     def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
         if not self.momentum:
             return lr * gradient
@@ -83,6 +85,7 @@ class Adam(_Moments):
         super().__init__(lr, betas, eps, **options)
         self.amsgrad = arguments.flag(self.name, "amsgrad", amsgrad)
 
+    @traceable
     def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
         mean = _average(slots, "mean", gradient, self.betas[0])
         squares = _average(slots, "squares", np.square(gradient), self.betas[1])
@@ -117,6 +120,7 @@ class AdaMax(_Moments):
     ) -> None:
         super().__init__(lr, betas, eps, **options)
 
+    @traceable
     def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
         mean = _average(slots, "mean", gradient, self.betas[0])
         slots["peak"] = np.maximum(self.betas[1] * slots.get("peak", 0.0), abs(gradient) + self.eps)
@@ -138,6 +142,7 @@ class Nadam(_Moments):
         super().__init__(lr, betas, eps, **options)
         self.momentum_decay = bounded(self.name, "momentum_decay", momentum_decay)
 
+    @traceable
     def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
         now, then = (self.betas[0] * (1 - 0.5 * 0.96 ** (t * self.momentum_decay)) for t in (step, step + 1))
         product = float(slots.get("momentum_product", 1.0)) * now
@@ -164,6 +169,7 @@ class AdaGrad(Optimizer):
         self.lr_decay, self.eps = bounded(self.name, "lr_decay", lr_decay), bounded(self.name, "eps", eps)
         self.initial_accumulator_value = bounded(self.name, "initial_accumulator_value", initial_accumulator_value)
 
+    @traceable
     def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
         slots["squares"] = slots.get("squares", self.initial_accumulator_value) + np.square(gradient)
         return gradient * (lr / (1 + (step - 1) * self.lr_decay)) / (np.sqrt(slots["squares"]) + self.eps)
@@ -178,6 +184,7 @@ class AdaDelta(Optimizer):
         super().__init__(lr, **options)
         self.rho, self.eps = bounded(self.name, "rho", rho, at_most=1), bounded(self.name, "eps", eps)
 
+    @traceable
     def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
         squares = _average(slots, "squares", np.square(gradient), self.rho)
         change = gradient * np.sqrt((slots.get("change_squares", 0.0) + self.eps) / (squares + self.eps))
@@ -203,6 +210,7 @@ class RMSProp(Optimizer):
         self.momentum = bounded(self.name, "momentum", momentum)
         self.centered = arguments.flag(self.name, "centered", centered)
 
+    @traceable
     def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
         squares = _average(slots, "squares", np.square(gradient), self.alpha)
         if self.centered:
