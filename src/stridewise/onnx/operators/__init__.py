@@ -1,5 +1,5 @@
 """ONNX's operators in terms of core ops, one module per family. Importing them fills the registry."""
 
-from stridewise.onnx.operators import arithmetic, indexing, networks, reductions, resize, shapes, windows
+from stridewise.onnx.operators import arithmetic, einsum, indexing, networks, reductions, resize, shapes, windows
 
-__all__ = ["arithmetic", "indexing", "networks", "reductions", "resize", "shapes", "windows"]
+__all__ = ["arithmetic", "einsum", "indexing", "networks", "reductions", "resize", "shapes", "windows"]

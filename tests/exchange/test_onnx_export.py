@@ -1,0 +1,74 @@
+"""Every enrolled op is saved so that ONNX Runtime, and loading again, give its results; or is refused by name."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import stridewise as sw
+
+from harness import all_records, as_list, assert_close
+from onnx_models import session
+
+pytest.importorskip("onnxruntime")
+
+from stridewise.onnx import load, save
+
+REFUSED = {"conv_weight_grad", "dropout", "grey_dilation", "grey_erosion"}
+
+
+def recorded(function, arrays, unknown):
+    graph = sw.Graph()
+    shapes = [array.shape for array in arrays]
+    if unknown and shapes:
+        shapes[0] = (None,) * len(shapes[0])
+    inputs = [graph.placeholder(f"in{number}", shape) for number, shape in enumerate(shapes)]
+    graph.outputs = [graph.lift(result) for result in as_list(function(*inputs))]
+    return graph
+
+
+@pytest.mark.parametrize("unknown", [False, True], ids=["fixed", "unknown"])
+@pytest.mark.parametrize("record", all_records(), ids=lambda record: record.name)
+def test_saved_ops_give_the_same_results(record, unknown, tmp_path):
+    path = tmp_path / "op.onnx"
+
+    @settings(max_examples=record.examples // 3)
+    @given(record.cases, st.integers(0, 99))
+    def check(case, seed):
+        arrays = case.draw(np.random.default_rng(seed), np.float32)
+        feeds = {f"in{number}": array for number, array in enumerate(arrays)}
+        try:
+            graph = recorded(case.bind(record.function), arrays, unknown)
+        except (TypeError, ValueError):
+            if not unknown:
+                raise
+            graph = recorded(case.bind(record.function), arrays, unknown=False)  # The op needs these sizes.
+        if record.name in REFUSED:
+            with pytest.raises(ValueError, match=f"'{record.name}.*no counterpart"):
+                save(graph, path)
+            return
+        save(graph, path)
+        expected = graph.run(feeds)
+        loaded = load(path)
+        feeds = {name: feeds[name] for name in loaded.placeholders}
+        runs = [loaded.run(feeds)]
+        if record.name == "col2im" or all(
+            array.ndim <= 5 for array in arrays
+        ):  # ONNX Runtime has kernels for three spatial axes.
+            runs.append(dict(zip(expected, session(path).run(list(expected), feeds), strict=True)))
+        for results in runs:
+            for name, want in expected.items():
+                assert results[name].dtype == want.dtype
+                assert_close(results[name], want)
+
+    check()
+
+
+@pytest.mark.parametrize("cut", [slice(None, None, -1), slice(-2, None), slice(3, 0, -2), slice(-5, None, -1)], ids=str)
+def test_slices_of_an_unknown_length(cut, tmp_path):
+    graph = sw.Graph()
+    graph.placeholder("x", (None,))[cut].named("y")
+    save(graph, tmp_path / "slice.onnx")
+    runtime, loaded = session(tmp_path / "slice.onnx"), load(tmp_path / "slice.onnx")
+    for x in (np.arange(length, dtype=np.float32) for length in (1, 4, 7)):
+        assert runtime.run(None, {"x": x})[0].tolist() == loaded.run({"x": x})["y"].tolist() == x[cut].tolist()

@@ -1,0 +1,84 @@
+"""ONNX's own node tests, for every operator that is supported."""
+
+import re
+import warnings
+
+import numpy as np
+import pytest
+
+from stridewise.core.dtypes import is_supported
+
+onnx = pytest.importorskip("onnx")
+
+from stridewise.onnx import Backend  # noqa: E402
+from stridewise.onnx.operators.registry import TRANSLATIONS  # noqa: E402
+
+# docs/onnx.md lists these too.
+KNOWN_FAILURES = re.compile(
+    "|".join(
+        [
+            "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",  # It counts the overhang.
+            "training_dropout(_default)?(_mask)?",  # They expect the masks of NumPy's generator.
+            "logsoftmax_small_log_probability_(float64_axis_-?.|.*_expanded.*)",  # They want -1e-17 for our 0.
+            "scatter(_elements|nd)_.*(mean|mul|max|min).*",  # Only assigning and adding are supported.
+            "attention_4d_causal_fp16_expanded",  # It rounds to float16 in other places.
+        ]
+    )
+)
+
+
+def is_ordinary(value):
+    if not value.type.HasField("tensor_type"):
+        return False
+    return is_supported(np.dtype(onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)))
+
+
+def selected_cases():
+    from onnx.backend.test.loader import load_model_tests
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = load_model_tests(kind="node")
+    return [
+        case
+        for case in cases
+        if case.model is not None
+        and all(node.op_type in {*TRANSLATIONS, "Constant"} and not node.domain for node in case.model.graph.node)
+        and all(map(is_ordinary, [*case.model.graph.input, *case.model.graph.output]))
+    ]
+
+
+CASES = selected_cases()
+
+
+def as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def check(case):
+    prepared = Backend.prepare(case.model)
+    for inputs, outputs in case.data_sets:
+        for got, want in zip(prepared.run(list(map(as_array, inputs))), map(as_array, outputs), strict=True):
+            assert (got.shape, got.dtype) == (want.shape, want.dtype)
+            # ONNX's runner allows bfloat16 the same.
+            rtol = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol
+            np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=rtol, atol=case.atol)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_node(case):
+    if KNOWN_FAILURES.fullmatch(case.name.removeprefix("test_")):
+        with pytest.raises((AssertionError, ValueError)):
+            check(case)
+    else:
+        check(case)
+
+
+def test_every_supported_operator_has_a_node_test():
+    assert set(TRANSLATIONS) - {node.op_type for case in CASES for node in case.model.graph.node} <= {"GlobalLpPool"}
+
+
+def test_onnx_runner_accepts_the_back_end():
+    from onnx.backend.test import BackendTest
+
+    BackendTest(Backend).test_cases["OnnxBackendNodeModelTest"]("test_reshape_negative_dim_cpu").debug()
