@@ -14,6 +14,8 @@ from stridewise.core.dims import Dim, Shape, known
 MAX_ARGUMENT = 2**31 - 1
 MAX_RANK = 16
 
+MAX_REMEMBERED = 512
+
 PerAxis: TypeAlias = int | Sequence[int]
 SizeArgument: TypeAlias = int | Dim | Sequence[int | Dim]
 
@@ -101,26 +103,29 @@ def parsed_once(parse: Parser) -> Parser:
     """
     annotations = parse.__annotations__.values()
     first = next((position for position, kind in enumerate(annotations) if kind in (Any, "Any")), 0)
+    latest: dict[tuple[Any, ...], tuple[tuple[Any, ...], Any]] = {}
 
-    @functools.lru_cache(maxsize=512, typed=True)
-    def remembered(*arguments: Any) -> Any:
-        return parse(*arguments)
-
-    @functools.lru_cache(maxsize=512, typed=True)
-    def remembered_as_spelled(spelling: str, *arguments: Any) -> Any:
+    # (2.0, 2.0) equals (2, 2), but must not be let through by it, so the spelling is part of the key.
+    @functools.lru_cache(maxsize=MAX_REMEMBERED)
+    def remembered(spelling: str, *arguments: Any) -> Any:
         return parse(*arguments)
 
     @functools.wraps(parse)
     def lookup(*arguments: Any) -> Any:
+        given = arguments[first:]
         try:
-            if _SEQUENCES.isdisjoint(map(type, given := arguments[first:])):
-                return remembered(*arguments)
-            # (2.0, 2.0) equals (2, 2), but must not be let through by it.
-            return remembered_as_spelled(repr(given), *arguments)
+            # A call in a loop passes the very same objects again, which need not be spelled out.
+            if (entry := latest.get(arguments)) and all(map(operator.is_, given, entry[0])):
+                return entry[1]
+            op = remembered(repr(given), *arguments)
+            if len(latest) >= MAX_REMEMBERED:
+                latest.clear()
+            latest[arguments] = given, op
+            return op
         except TypeError:
             pass  # Lists and arrays cannot be keys. A real TypeError is raised again below.
         try:
-            return remembered_as_spelled(repr(arguments[first:]), *map(_without_lists, arguments))
+            return remembered(repr(given), *map(_without_lists, arguments))
         except TypeError:
             pass
         return parse(*arguments)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, ClassVar, TypeVar, dataclass_transform
@@ -52,6 +53,9 @@ class Op:
     # Whether a result may share memory with the first input.
     is_view: ClassVar[bool] = False
 
+    _identity: ClassVar[Callable[[Op], Any]]  # Gives the name and the attributes.
+    _hash: ClassVar[int] = 0
+
     @property
     def label(self) -> str:
         """What automatic names and summaries call it. One class may stand for several functions."""
@@ -86,22 +90,16 @@ class Op:
         """Floating-point operations on inputs of these known specs: by default, one per result element."""
         return sum(math.prod(known(spec.shape)) for spec in as_tuple(self.infer(*inputs)))
 
-    @functools.cached_property
-    def _attributes(self) -> tuple[tuple[str, Any], ...]:
-        return tuple((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))  # type: ignore[arg-type]
-
-    @functools.cached_property
-    def _hash(self) -> int:
-        return hash((self.name, self._attributes))
-
     def __hash__(self) -> int:
-        return self._hash  # Every eager call looks its kernel up by the op.
+        # Every eager call looks its kernel up by the op.
+        return self._hash or vars(self).setdefault("_hash", hash(type(self)._identity(self)))
 
     def __eq__(self, other: Any) -> bool:
-        return type(other) is type(self) and other._attributes == self._attributes
+        return type(other) is type(self) and type(self)._identity(other) == type(self)._identity(self)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._attributes)})"
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        return f"{type(self).__name__}({', '.join(f'{field.name}={getattr(self, field.name)!r}' for field in fields)})"
 
     def __call__(self, *inputs: Value, out: Array | None = None) -> Any:
         key = [self, current_settings()]
@@ -169,6 +167,7 @@ def register(name: str) -> Callable[[OpClass], OpClass]:
         # Op compares and prints any subclass. Generating those methods for each would slow the import.
         cls = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
         cls.name = name
+        cls._identity = operator.attrgetter("name", *(field.name for field in dataclasses.fields(cls)))
         OPS[name] = cls
         return cls
 

@@ -1,7 +1,6 @@
 """Max pooling. Its gradient is `Unpool` at the indices that the forward pass found."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -47,7 +46,7 @@ class MaxPool(PoolOp):
         return backend.max_pool(self.problem(x.shape, x.dtype), indices[0].dtype if indices else None)
 
     def for_gradient(self) -> Op:
-        return self if self.indices else replace(self, indices="compact")
+        return self if self.indices else MaxPool(self.window, self.channels_last, "compact", self.padding_ties)
 
     def grad(self, wanted: Sequence[bool], dy: Any, y: Any, x: Value) -> list[Value | None]:
         dy, (y, indices) = (dy[0], y) if self.indices else (dy, self.for_gradient()(x))
