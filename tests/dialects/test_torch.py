@@ -132,3 +132,11 @@ def test_accepts_and_refuses_as_pytorch_does(family, rank):
             with pytest.raises(ValueError, match=family):
                 getattr(F, name)(*args, **kwargs)
     assert 0 < refused < 120
+
+
+@pytest.mark.parametrize(("pool", "rank"), [(F.lp_pool2d, 2), (F.lp_pool3d, 3)])
+def test_lp_pooling_repeats_one_stride_but_not_one_kernel_size(pool, rank):
+    x = np.ones((1, 1, *[4] * rank))
+    assert pool(x, 2, 2, (1,)).shape == (1, 1, *[3] * rank)
+    with pytest.raises(ValueError, match="kernel_size has 1 entries"):
+        pool(x, 2, (2,))

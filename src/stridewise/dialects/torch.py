@@ -143,7 +143,8 @@ def _lp_pool(
     x, q = _image(name, rank, input), arguments.real(name, "norm_type", norm_type)
     if q == 0 or math.isnan(q):
         raise ValueError(f"{name}: norm_type must be a number other than 0, but is {norm_type}")
-    window = _pool_window(name, rank, kernel_size, stride, 0, 1, ceil_mode)
+    kernel = arguments.per_axis(name, "kernel_size", kernel_size, rank)  # Only the other pools repeat a 1-tuple.
+    window = _pool_window(name, rank, kernel, stride, 0, 1, ceil_mode)
     if q == math.inf or (q > 0 and q % 2 == 0 and not ceil_mode):
         return _run(LpPool(window, p=q), rank, x)
     if q == -math.inf:
