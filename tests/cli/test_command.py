@@ -54,6 +54,13 @@ def test_a_closed_pipe_is_silent():
     assert (result.returncode, result.stderr) == (141, b"")
 
 
+def test_a_closed_output(cli, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", None)
+        assert main(["info"]) == 2
+    assert "output is closed" in cli.capture.readouterr().err
+
+
 def test_an_interrupt_is_silent(cli, monkeypatch):
     def interrupt(options):
         raise KeyboardInterrupt

@@ -31,6 +31,9 @@ class Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, by default the process's, and return its exit code."""
+    if sys.stdout is None:  # The shell closed it, as with >&-.
+        tell("error: standard output is closed; to discard the output, send it to /dev/null")
+        return MISTAKE
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -102,7 +102,9 @@ def _audit(options: argparse.Namespace, current_call: Any) -> Verdict:
     given = {name: getattr(options, name) for name in ("seed", "calls", "seconds", "dtypes")}
     limits = {name: value for name, value in given.items() if value is not None}
     report = audit(function, options.like, vjp, declines=declines, **limits)
-    return Verdict({"ok": report.ok, **dataclasses.asdict(report)}, str(report))
+    return Verdict(
+        {"ok": report.ok, **dataclasses.asdict(report)}, str(report).replace("with seconds=.", "with --seconds.")
+    )
 
 
 def _announcing(reference: str, current_call: Any) -> Callable[..., Any]:

@@ -43,7 +43,7 @@ def execute(options: argparse.Namespace) -> int:
         print(wrapped(", ".join(value) if isinstance(value, list) else str(value), f"{name:{width}}  "))
     print()
     rows = [(package, versions[package] or "not installed", use) for package, use in EXTRAS.items()]
-    print(table(("extra", "version", "for"), rows, spare=["for"]))
+    print(table(("extra", "version", "purpose"), rows, spare=["purpose"]))
     return 0
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from stridewise.cli import arrays, models
 from stridewise.cli.options import add_settings, check_target, suffix
-from stridewise.cli.terminal import json_number, print_json, table, wrapped
+from stridewise.cli.terminal import json_number, print_json, table, terminal_width, wrapped
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_float
 from stridewise.core.settings import config
@@ -85,6 +85,6 @@ def _show(results: dict[str, Array], written: str | None) -> None:
         return
     for name, array in results.items():
         if 0 < array.size <= MOST_SHOWN_VALUES:
-            print(f"\n{wrapped(name)} =\n{array}")
+            print(f"\n{wrapped(name)} =\n{np.array2string(array, terminal_width())}")
     if any(array.size > MOST_SHOWN_VALUES for array in results.values()):
         print("\n" + wrapped("To keep the values, add -o FILE.npz."))
