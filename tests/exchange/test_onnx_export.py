@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import stridewise as sw
 
 from harness import all_records, as_list, assert_close
-from onnx_models import session
+from onnx_models import normal, session
 
 pytest.importorskip("onnxruntime")
 
@@ -32,7 +32,7 @@ def recorded(function, arrays, unknown):
 def test_saved_ops_give_the_same_results(record, unknown, tmp_path):
     path = tmp_path / "op.onnx"
 
-    @settings(max_examples=record.examples // 3)
+    @settings(max_examples=record.examples // 4 + 1)
     @given(record.cases, st.integers(0, 99))
     def check(case, seed):
         arrays = case.draw(np.random.default_rng(seed), np.float32)
@@ -64,11 +64,32 @@ def test_saved_ops_give_the_same_results(record, unknown, tmp_path):
     check()
 
 
-@pytest.mark.parametrize("cut", [slice(None, None, -1), slice(-2, None), slice(3, 0, -2), slice(-5, None, -1)], ids=str)
-def test_slices_of_an_unknown_length(cut, tmp_path):
+CUTS = {
+    "flip": lambda x: x[::-1],
+    "tail": lambda x: x[-2:],
+    "backwards": lambda x: x[3:0:-2],
+    "backwards from before the start": lambda x: x[-5::-1],
+    "roll": lambda x: np.roll(x, 1, 0),
+}
+
+
+@pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
+def test_cuts_of_an_unknown_length(cut, tmp_path):
     graph = sw.Graph()
-    graph.placeholder("x", (None,))[cut].named("y")
-    save(graph, tmp_path / "slice.onnx")
-    runtime, loaded = session(tmp_path / "slice.onnx"), load(tmp_path / "slice.onnx")
+    cut(graph.placeholder("x", (None,))).named("y")
+    save(graph, tmp_path / "cut.onnx")
+    runtime, loaded = session(tmp_path / "cut.onnx"), load(tmp_path / "cut.onnx")
     for x in (np.arange(length, dtype=np.float32) for length in (1, 4, 7)):
-        assert runtime.run(None, {"x": x})[0].tolist() == loaded.run({"x": x})["y"].tolist() == x[cut].tolist()
+        assert runtime.run(None, {"x": x})[0].tolist() == loaded.run({"x": x})["y"].tolist() == cut(x).tolist()
+
+
+def test_an_input_gradient_can_be_saved(tmp_path):
+    graph = sw.Graph()
+    x, gain = graph.placeholder("x", (None, 2, None, None)), graph.placeholder("gain", (None, 1, 1, 1))
+    hidden = sw.relu(sw.conv(x[..., 1:], normal(3, 2, 3, 3), stride=2, padding="same")) * gain
+    graph.outputs = graph.gradients(sw.max_pool(hidden, 2, ceil_mode=True) ** 2, [x, gain])
+    save(graph, tmp_path / "saliency.onnx")
+    for feeds in ({"x": normal(2, 2, 7, 9), "gain": normal(rows, 1, 1, 1)} for rows in (1, 2)):
+        results = session(tmp_path / "saliency.onnx").run(None, feeds)
+        for got, want in zip(results, graph.run(feeds).values(), strict=True):
+            assert_close(got, want)

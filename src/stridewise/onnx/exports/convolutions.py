@@ -1,6 +1,7 @@
 """Convolutions, and the columns of windows."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,8 @@ def _conv(w: Writer, op: Conv, result: Spec, *inputs: Value) -> Value:
 @writes_channels_first(ConvTranspose)
 def _conv_transpose(w: Writer, op: ConvTranspose, result: Spec, *inputs: Value) -> Value:
     x, kernel, *bias = (w.cast(value, result.dtype) for value in inputs)
-    window, options = op.window, {"group": op.groups, "kernel_shape": op.window.kernel}
+    window = op.window
+    options: dict[str, Any] = {"group": op.groups, "kernel_shape": window.kernel}
     whole = unpadded(window).smallest_input(x.shape[2:])
     axes = zip(whole, op.size, window.pads(op.size), strict=True)
     cuts = tuple((before, cells - before - size) for cells, size, (before, _) in axes)

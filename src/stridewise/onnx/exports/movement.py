@@ -9,7 +9,7 @@ from stridewise.core.op import Op
 from stridewise.core.spec import Spec
 from stridewise.onnx.exports.writer import Writer, writes
 from stridewise.ops.casts import Cast, StopGradient
-from stridewise.ops.creation import Arange, SizeValue
+from stridewise.ops.creation import Arange, SizeValue, zeros_like
 from stridewise.ops.elementwise import where
 from stridewise.ops.gather import Gather, ScatterAdd
 from stridewise.ops.general import replaced
@@ -72,7 +72,7 @@ def _arange(w: Writer, op: Arange, result: Spec, zero: Value) -> Value:
 
 @writes(Slice)
 def _slice(w: Writer, op: Slice, result: Spec, x: Value) -> Value:
-    cuts = []
+    cuts: list[tuple[Size, ...]] = []
     for axis, (start, size, step, length) in enumerate(zip(op.starts, op.sizes, op.steps, x.shape, strict=True)):
         end = start + size * step
         if size == 0:
@@ -118,7 +118,7 @@ def _scatter_add(w: Writer, op: ScatterAdd, result: Spec, dy: Value, *indices: V
     outer, inner = product(op.shape[: op.axis]), product(op.shape[end:])
     places = _flat_index(w, indices, op.shape[op.axis : end])
     shape = (outer, places.size, inner)
-    zeros = np.zeros_like(dy, shape=(outer, product(op.shape[op.axis : end]), inner))
+    zeros = zeros_like(dy, shape=(outer, product(op.shape[op.axis : end]), inner))
     spread = broadcast_to(reshape(places, (places.size, 1)), shape)
     return reshape(w.emit("ScatterElements", zeros, spread, reshape(dy, shape), axis=1, reduction="add"), op.shape)
 

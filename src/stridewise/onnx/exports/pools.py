@@ -23,6 +23,7 @@ from stridewise.onnx.exports.writer import Writer
 from stridewise.onnx.operators.reductions import limits
 from stridewise.ops.avg_pool import AvgPool
 from stridewise.ops.columns import Im2col
+from stridewise.ops.creation import zeros_like
 from stridewise.ops.elementwise import where
 from stridewise.ops.gather import Gather
 from stridewise.ops.lp_pool import LpPool
@@ -150,7 +151,7 @@ def _lp_pool(w: Writer, op: LpPool, result: Spec, x: Value) -> Value:
 def _unpool(w: Writer, op: Unpool, result: Spec, y: Value, indices: Value) -> Value:
     # ONNX's MaxUnpool neither adds nor skips. Here an index of -1 lands in a spare last cell.
     rows, cells = (*y.shape[:2], product(y.shape[2:])), product(op.size)
-    zeros = np.zeros_like(y, result.dtype, shape=(*rows[:2], cells + 1))
+    zeros = zeros_like(y, result.dtype, shape=(*rows[:2], cells + 1))
     places, values = reshape(w.cast(indices, INT64), rows), reshape(w.cast(y, result.dtype), rows)
     flat = w.emit("ScatterElements", zeros, places, values, axis=2, reduction="add" if op.repeats == "add" else "none")
     return reshape(flat[..., :-1], result.shape)

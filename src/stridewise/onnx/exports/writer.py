@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Container, Iterable, Sequence
+from operator import add, mul
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -132,11 +133,11 @@ class Writer(Recorder):
         match size.terms:
             case (((factor,), 1),):
                 return self._factor(factor)
-        return functools.reduce(np.add, itertools.starmap(self._term, size.terms))
+        return functools.reduce(add, itertools.starmap(self._term, size.terms))
 
     def _term(self, factors: Sequence[Factor], count: int) -> Tensor:
-        scale = [] if factors and count == 1 else [count]
-        return functools.reduce(np.multiply, map(self._size, [*scale, *(Dim((((f,), 1),)) for f in factors)]))
+        scale: list[Size] = [] if factors and count == 1 else [count]
+        return functools.reduce(mul, map(self._size, [*scale, *(Dim((((f,), 1),)) for f in factors)]))
 
     def _factor(self, factor: Factor) -> Tensor:
         if factor.kind == "symbol":
@@ -144,8 +145,9 @@ class Writer(Recorder):
         operands = [self._size(operand) for operand in factor.operands]
         if factor.kind == "max":
             return self.emit("Max", *operands)
-        # ONNX's division rounds towards zero.
-        return self.emit("Div", *operands) if all(map(never_negative, factor.operands)) else operands[0] // operands[1]
+        # ONNX's division rounds towards zero, and ONNX Runtime rewrites 1 / a * b as b / a even for integers.
+        is_plain = factor.operands[0] != 1 and all(map(never_negative, factor.operands))
+        return self.emit("Div", *operands) if is_plain else operands[0] // operands[1]
 
     def _new_label(self, stem: str) -> str:
         return next(label for number in self._numbers if (label := f"{stem}_{number}") not in self._taken)
