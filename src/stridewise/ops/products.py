@@ -32,6 +32,9 @@ class Product(Op):
     packed: bool = False
     epilogue: Fused | None = None
 
+    # Each is made once for all sizes, so identity is enough, and quicker.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
     @property
     def label(self) -> str:
         return self.op.label + (f"+{self.epilogue.label}" if self.epilogue else "")
