@@ -204,9 +204,10 @@ def test_external_data_is_read_from_the_models_folder(tmp_path):
         (b"", "empty"),
         (b"<html>Not found</html>", "damaged"),
         (network().SerializeToString()[:500], "truncated"),
+        (network().SerializeToString().replace(b"height", b"he\xffght"), "not text"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n", "Git LFS pointer"),
     ],
-    ids=["empty", "page", "truncated", "pointer"],
+    ids=["empty", "page", "truncated", "garbled", "pointer"],
 )
 def test_bad_files_are_explained(contents, message, tmp_path):
     (tmp_path / "bad.onnx").write_bytes(contents)

@@ -1,6 +1,8 @@
 """Each .onnx file in the folder that STRIDEWISE_TEST_MODELS names: results, saving, and a gradient."""
 
 import os
+import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -81,3 +83,12 @@ def test_the_gradient_matches_a_directional_difference(path):
     slope = sum(np.vdot(gradients[node.name], direction) for node, direction in zip(nodes, directions, strict=True))
     assert slope != 0
     assert (loss_at(1e-8) - loss_at(-1e-8)) / 2e-8 == pytest.approx(slope, rel=1e-3)
+
+
+def test_the_saliency_example_sees_an_egyptian_cat(tmp_path, monkeypatch, capsys):
+    if not FOLDER or not (path := Path(FOLDER, "resnet18.onnx")).exists():
+        pytest.skip("needs the pretrained resnet18.onnx")
+    monkeypatch.setattr(sys, "argv", ["example", "--model", str(path), "--picture", str(tmp_path / "cat.png")])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "resnet_saliency.py"), run_name="__main__")
+    assert "ImageNet class 285" in capsys.readouterr().out
+    assert (tmp_path / "cat.png").read_bytes().startswith(b"\x89PNG")

@@ -45,7 +45,6 @@ def load(path: FilePath | onnx.ModelProto, *, shapes: Shapes | None = None) -> G
     try:
         if isinstance(path, onnx.ModelProto):
             return build(parse(path, None), shapes or {}, {})
-        # Hugging Face's cache links each file into another folder, so the link's own folder is the model's.
         return build(parse(read_file(path), os.path.dirname(os.path.abspath(path))), shapes or {}, {})
     except ValueError as error:
         raise ValueError(f"cannot load {source}: {error}") from error.__cause__

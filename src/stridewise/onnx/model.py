@@ -100,6 +100,10 @@ def parse(proto: onnx.ModelProto, folder: str | None) -> Model:
     if body.captured:
         raise ValueError(f"it is damaged, for nothing defines {listing(sorted(body.captured))}")
     inputs = {entry.name: _input(entry) for entry in proto.graph.input if entry.name not in body.arrays}
+    # Protobuf gives bytes for a string that is not UTF-8.
+    names = [*inputs, *body.arrays, *body.outputs, *(size for shape, _ in inputs.values() for size in shape or ())]
+    if any(isinstance(name, bytes) for name in names):
+        raise ValueError("it is damaged, for one of its names is not text")
     return Model(opset, inputs, body, {entry.key: entry.value for entry in proto.metadata_props})
 
 
