@@ -63,7 +63,7 @@ class Layer:
         """On the arrays' own memory, with the weights in the matching memory format."""
         function = getattr(torch.nn.functional, f"{self.op}{self.rank}d")
         settings = [] if self.weights else [2, self.entry["kernel"]] if self.op == "lp_pool" else [self.entry["kernel"]]
-        x, dy, *weights = map(torch.from_numpy, (self.x, self.dy, *self.weights))
+        x, dy, *weights = map(torch.from_dlpack, (self.x, self.dy, *self.weights))
         if self.channels_last:
             x, dy = x.movedim(-1, 1), dy.movedim(-1, 1)
             weights = [w.movedim(1, -1).contiguous().movedim(-1, 1) for w in weights]

@@ -131,7 +131,8 @@ def _in_ranges(sizes: Sequence[int], indices: Sequence[Array], from_end: bool) -
     """Where all the indices, broadcast together, are in range."""
     valid: Array = True
     for index, size in zip(indices, sizes, strict=False):
-        valid = (index >= (-size if from_end else 0)) & (index < size) & valid
+        signed = index.astype(INT64, copy=False)
+        valid = (signed >= (-size if from_end else 0)) & (signed < size) & valid
     return valid
 
 

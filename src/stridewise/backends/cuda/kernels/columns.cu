@@ -16,7 +16,7 @@ extern "C" __global__ void im2col(Problem problem, View<const T> x, Columns<T> c
   for_own_elements<&Axis::out>(problem, [&](Index image, Index channel, const Point& window) {
     Taps(problem, window).for_each([&](const Point& cell, const Point& tap) {
       bool inside = true;
-      for (int a = 0; a < kRank; ++a) inside &= cell.at[a] >= 0 && cell.at[a] < problem.axes[a].size;
+      EACH_AXIS(a) inside &= cell.at[a] >= 0 && cell.at[a] < problem.axes[a].size;
       columns(problem, image, channel, tap, window) = inside ? x(image, channel, cell) : fill;
     });
   });

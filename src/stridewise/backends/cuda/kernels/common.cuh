@@ -5,6 +5,10 @@
 
 using Index = long long;
 
+// At low ranks, loops over the axes are unrolled so that points stay in registers. The highest would then take minutes to compile.
+constexpr bool kUnrolled = kRank <= 4;
+#define EACH_AXIS(a) _Pragma("unroll (kUnrolled ? kRank : 1)") for (int a = 0; a < kRank; ++a)
+
 // The structs that kernels take by value hold only 8-byte members, in the order in which launch.py packs them.
 
 // Tap t of window o reads cell o * stride - before + t * dilation. A kernel of 0 stands for adaptive bins.
@@ -30,7 +34,7 @@ struct View {
 
   __device__ Index offset(Index image, Index channel, const Point& point) const {
     Index total = image * image_stride + channel * channel_stride;
-    for (int a = 0; a < kRank; ++a) total += point.at[a] * strides[a];
+    EACH_AXIS(a) total += point.at[a] * strides[a];
     return total;
   }
   __device__ Element& operator()(Index image, Index channel, const Point& point) const { return data[offset(image, channel, point)]; }
@@ -42,14 +46,14 @@ using Extent = Index Axis::*;
 template <Extent extent>
 __device__ Index volume(const Problem& problem) {
   Index total = 1;
-  for (int a = 0; a < kRank; ++a) total *= problem.axes[a].*extent;
+  EACH_AXIS(a) total *= problem.axes[a].*extent;
   return total;
 }
 
 template <Extent extent>
 __device__ Index flatten(const Problem& problem, const Point& point) {
   Index flat = 0;
-  for (int a = 0; a < kRank; ++a) flat = flat * problem.axes[a].*extent + point.at[a];
+  EACH_AXIS(a) flat = flat * problem.axes[a].*extent + point.at[a];
   return flat;
 }
 
@@ -63,7 +67,7 @@ __device__ inline Index take_digit(Index& number, Index base) {
 template <Extent extent>
 __device__ Point take_point(const Problem& problem, Index& number) {
   Point point;
-  for (int a = kRank - 1; a >= 0; --a) point.at[a] = take_digit(number, problem.axes[a].*extent);
+  EACH_AXIS(back) point.at[kRank - 1 - back] = take_digit(number, problem.axes[kRank - 1 - back].*extent);
   return point;
 }
 
@@ -135,14 +139,15 @@ template <Run (*run_of)(const Axis&, Index)>
 class Box {
  public:
   __device__ Box(const Problem& problem, const Point& own) {
-    for (int a = 0; a < kRank; ++a) runs_[a] = run_of(problem.axes[a], own.at[a]);
+    EACH_AXIS(a) runs_[a] = run_of(problem.axes[a], own.at[a]);
   }
 
   // Calls visit(point, tap) in row-major order.
   template <class Visit>
   __device__ void for_each(Visit visit) const {
     Point point, tap;
-    walk<0>(point, tap, visit);
+    if constexpr (kUnrolled) walk<0>(point, tap, visit);
+    else count_through(point, tap, visit);
   }
 
  private:
@@ -155,6 +160,21 @@ class Box {
 #pragma unroll 1
       for (Index left = runs_[a].count; left > 0; --left, point.at[a] += runs_[a].step, tap.at[a] += runs_[a].tap_step)
         walk<a + 1>(point, tap, visit);
+    }
+  }
+
+  template <class Visit>
+  __device__ void count_through(Point& point, Point& tap, Visit& visit) const {
+    Index total = 1;
+    EACH_AXIS(a) total *= runs_[a].count;
+    for (Index number = 0; number < total; ++number) {
+      Index rest = number;
+      EACH_AXIS(back) {
+        const int a = kRank - 1 - back;
+        const Index steps = take_digit(rest, runs_[a].count);
+        point.at[a] = runs_[a].first + steps * runs_[a].step, tap.at[a] = runs_[a].first_tap + steps * runs_[a].tap_step;
+      }
+      visit(point, tap);
     }
   }
 

@@ -37,7 +37,7 @@ extern "C" __global__ void depthwise_weight_grad(Problem problem, View<const T> 
       const Point window = take_point<&Axis::out>(problem, image);
       Point cell;
       bool inside = true;
-      for (int a = 0; a < kRank; ++a) {
+      EACH_AXIS(a) {
         const Axis& axis = problem.axes[a];
         cell.at[a] = window.at[a] * axis.stride - axis.before + tap.at[a] * axis.dilation;
         inside &= cell.at[a] >= 0 && cell.at[a] < axis.size;

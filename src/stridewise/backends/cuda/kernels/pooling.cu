@@ -19,7 +19,7 @@ enum Counted : Index { kNothing, kInput, kInputAndPadding };
 __device__ inline T divisor_of(const Problem& problem, const Point& window, Counted counted, T constant) {
   if (counted == kNothing) return constant;
   Index cells = 1;
-  for (int a = 0; a < kRank; ++a) {
+  EACH_AXIS(a) {
     const Axis& axis = problem.axes[a];
     cells *= (counted == kInput ? cells_of(axis, window.at[a]) : cells_between(axis, window.at[a], -axis.before, axis.size + axis.after)).count;
   }

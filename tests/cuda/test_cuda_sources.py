@@ -1,0 +1,96 @@
+"""What real CuPy can confirm without a card: that every kernel compiles, and that the stand-in promises no more."""
+
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from stridewise.backends.cuda.sources import OPTIONS, UNITS, unit_for
+from stridewise.core.arguments import MAX_RANK
+
+from hosted.kernels import kernel_names
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def real():
+    return pytest.importorskip("cupy")
+
+
+@pytest.mark.parametrize("architecture", ["80", "90"])
+@pytest.mark.parametrize("unit", UNITS, ids=lambda unit: "-".join(map(str, unit)))
+def test_cuda_every_instantiation_compiles(real, unit, architecture):
+    from cuda.bindings import nvrtc
+
+    def checked(status, *values):
+        assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS
+        return values[0] if values else None
+
+    def fetch(what):
+        text = b" " * checked(*getattr(nvrtc, f"nvrtcGet{what}Size")(program))
+        checked(*getattr(nvrtc, f"nvrtcGet{what}")(program, text))
+        return text
+
+    # CuPy adds -ftz to every compilation.
+    options = [option.encode() for option in (*OPTIONS, "-ftz=true", f"-arch=sm_{architecture}")]
+    program = checked(*nvrtc.nvrtcCreateProgram(unit.source().encode(), b"kernels.cu", 0, [], []))
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    assert not fetch("ProgramLog").strip(b" \0").decode(), "neither errors nor warnings"
+    checked(status)
+    assembly = fetch("PTX").decode()
+    assert fetch("CUBIN").startswith(b"\x7fELF")
+    checked(*nvrtc.nvrtcDestroyProgram(program))
+    assert sorted(re.findall(r"\.entry (\w+)", assembly)) == sorted(kernel_names(unit.source()))
+    assert not re.search(r"\b(atom|red|bar|barrier|shfl)\.|\.shared", assembly), (
+        "a loop could not stand in for the grid"
+    )
+
+
+def test_cuda_every_rank_has_an_instantiation():
+    for unit in UNITS:
+        if unit.file != "scatter":
+            assert all(unit_for(unit.file, rank, unit.dtype).rank >= rank for rank in range(1, MAX_RANK + 1))
+    with pytest.raises(NotImplementedError, match="17 spatial axes"):
+        unit_for("pooling", MAX_RANK + 1, np.dtype(np.float32))
+
+
+def unfaithful(own, real):
+    """The parameters of `own` that `real` lacks, or has at another place or with another default."""
+    theirs = inspect.signature(real).parameters
+    for place, (name, parameter) in enumerate(inspect.signature(own).parameters.items()):
+        in_place = parameter.kind is parameter.KEYWORD_ONLY or list(theirs)[place : place + 1] == [name]
+        if name not in theirs or not in_place or parameter.default not in (parameter.empty, theirs[name].default):
+            yield name
+
+
+def test_cuda_stand_in_has_only_what_cupy_has(real, stand_in):
+    for own, theirs in ((stand_in, real), (stand_in.linalg, real.linalg), (stand_in.cuda, real.cuda)):
+        for name, value in vars(own).items():
+            if getattr(value, "is_ufunc", False):
+                assert isinstance(getattr(theirs, name), real.ufunc) or name == "matmul", name
+            elif inspect.isfunction(value):
+                assert not list(unfaithful(value, getattr(theirs, name))), name
+            elif not name.startswith("_"):
+                assert hasattr(theirs, name), name
+    assert set(vars(stand_in.cuda.runtime)) <= set(dir(real.cuda.runtime))
+    names = {name for name in vars(stand_in.ndarray) if not re.match("_[a-z]", name)} - {"__dict__", "__weakref__"}
+    assert names - {"__firstlineno__", "__static_attributes__"} <= set(dir(real.ndarray))
+    assert real.ndarray.__module__ == stand_in.ndarray.__module__
+
+
+def test_cuda_an_unfaithful_stand_in_is_noticed():
+    assert list(unfaithful(lambda a, c, b=1, *, d=0: 0, lambda a, b=2, c=0: 0)) == ["c", "b", "d"]
+
+
+@pytest.mark.parametrize(
+    "command", [["-m", "pytest", "tests/cuda", "--gpu"], ["benchmarks/race_cuda.py"]], ids=["suite", "race"]
+)
+def test_cuda_commands_say_why_they_do_nothing_without_a_gpu(command, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    done = subprocess.run([sys.executable, *command], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode and re.search(r"no (test|layer) was run, since .* GPU: \w+Error", done.stdout + done.stderr)
