@@ -46,6 +46,12 @@ def test_sums_and_means_over_any_axes(shape, dtype):
             assert_close(actual, getattr(np, function)(x, axes, np.float64))
 
 
+def test_global_average_pooling_is_a_mean():
+    x = normal((1, 70, 50, 24), np.float32)
+    for pooled in (sw.adaptive_avg_pool(x, 1, channels_last=True), sw.avg_pool(x, (70, 50), channels_last=True)):
+        np.testing.assert_allclose(pooled, x.mean((1, 2), np.float64, keepdims=True), rtol=1e-7)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_long_sums_do_not_drift(axis):
     for dtype, tolerance in ((np.float32, 1e-7), (np.float64, 2e-14)):

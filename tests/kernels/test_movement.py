@@ -46,6 +46,13 @@ def test_copies_of_views(dtype):
     np.testing.assert_array_equal(natively(SliceGrad((11, 0, 0, 3), spread.shape, (-2, 1, 1, 1)), x), spread)
 
 
+@pytest.mark.parametrize("mode", ["reflect", "symmetric", "edge", "wrap"])
+@pytest.mark.parametrize("widths", [((0, 0), (3, 2), (1, 4), (0, 0)), ((0, 0), (0, 0), (70, 0), (2, 9))], ids=str)
+def test_padding_from_the_array_itself_keeps_every_bit(widths, mode):
+    x = np.random.default_rng(0).choice(np.float32([-0.0, 0, 1.5, -2, 7, np.inf, np.nan]), (2, 40, 30, 5))
+    np.testing.assert_array_equal(natively(Pad(widths, mode), x).view(np.int32), np.pad(x, widths, mode).view(np.int32))
+
+
 def test_padding_with_minus_zero_keeps_its_sign():
     assert np.signbit(Pad(((1, 0),), value=-0.0)(np.ones(2))).tolist() == [True, False, False]
 

@@ -60,7 +60,7 @@ class CrossEntropy(GeneralOp):
                 f"softmax_cross_entropy: labels holds {bad}, but logits of shape {logits.shape} have {classes} "
                 f"classes, 0 to {classes - 1}; to leave a sample out, give it a valid label and a weight of 0"
             )
-        logs = Softmax(self.axis, log=True).compute(xp, logits)
+        logs = Softmax(self.axis, log=True)(logits)
         chosen = xp.take_along_axis(logs, xp.expand_dims(labels.astype(INT64), self.axis), self.axis)
         losses = 0 - chosen.squeeze(self.axis)
         return losses if xp is np else xp.where((labels >= 0) & (labels < classes), losses, math.nan)

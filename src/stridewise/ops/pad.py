@@ -10,7 +10,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array, Backend, Kernel
 from stridewise.core.dims import Size, known
-from stridewise.core.dtypes import is_float
+from stridewise.core.dtypes import FLOAT32, FLOAT64, is_float
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -24,6 +24,9 @@ from stridewise.ops.general import BOOL, MovementOp, is_negative, parse_size, re
 from stridewise.ops.slicing import concatenate, slice_axis, slice_spans
 
 MODES = ("constant", "reflect", "symmetric", "edge", "wrap")
+
+# A longer axis takes more time to plan, cell by cell, than NumPy takes to pad it.
+_LONGEST_TABLE = 4096
 
 
 @register("pad")
@@ -44,11 +47,23 @@ class Pad(MovementOp):
         return Spec(tuple(before + size + after for size, (before, after) in axes), x.dtype)
 
     def device_kernel(self, backend: Backend, x: Spec) -> Kernel | None:
-        if self.mode != "constant" or self.value != 0 or math.copysign(1, self.value) < 0:
+        if self.mode != "constant":
+            return self._gathering_kernel(backend, x)
+        if self.value != 0 or math.copysign(1, self.value) < 0:
             return None
         y, starts = self.infer(x), known(tuple(before for before, _ in self.widths))
         inside = View.whole(known(y.shape)).sliced(starts, known(x.shape), (1,) * x.ndim)
         return backend.copy(x, View.whole(inside.shape), y, inside)
+
+    def _gathering_kernel(self, backend: Backend, x: Spec) -> Kernel | None:
+        """Each padded cell copies one cell of x, which is a resampling with weights of 1."""
+        y, axes = self.infer(x), [axis for axis in reversed(range(x.ndim)) if self.widths[axis] != (0, 0)]
+        if not axes or x.dtype not in (FLOAT32, FLOAT64) or 0 in x.shape:
+            return None
+        if any(int(y.shape[axis]) > _LONGEST_TABLE for axis in axes):
+            return None
+        cells = [Pad((self.widths[a],), self.mode).compute(np, np.arange(int(x.shape[a])))[:, None] for a in axes]
+        return backend.resample(x, [(a, c, np.ones(c.shape)) for a, c in zip(axes, cells, strict=True)], y)
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         axes = list(zip(x.shape, self.widths, strict=True))

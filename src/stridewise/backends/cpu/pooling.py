@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.backends.cpu import groups
 from stridewise.backends.cpu.buffers import NativeKernel, element
 from stridewise.backends.cpu.native import native, options
 from stridewise.core.backend import Array, Divisor, FunctionKernel, Kernel, PoolProblem
 from stridewise.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, accumulator, is_float
+from stridewise.core.settings import current_settings
 from stridewise.core.spec import Spec
+from stridewise.core.window import Axis
 
 _SIGN_BIT = np.uint64(1 << 63)
 
@@ -71,6 +74,12 @@ def unpool(problem: PoolProblem, accumulate: bool, from_window: bool) -> Kernel:
 
 
 def avg_pool(problem: PoolProblem, divisor: Divisor, backward: bool) -> Kernel:
+    is_mean = isinstance(divisor, str) and not backward and all(map(_is_one_whole_window, problem.axes))
+    if is_mean and problem.channels_last and not current_settings().algorithm:
+        # Threads can share the sum of one image, where they could not share one window.
+        x, y = Spec(problem.x_shape, problem.dtype), Spec(problem.y_shape, problem.dtype)
+        if kernel := groups.total(x, range(1, x.ndim - 1), True, y):
+            return kernel
     counted, constant = native.Counted.none, divisor
     if divisor == "kernel":
         constant = math.prod(axis.kernel for axis in problem.axes)
@@ -81,6 +90,10 @@ def avg_pool(problem: PoolProblem, divisor: Divisor, backward: bool) -> Kernel:
 
 def lp_pool(problem: PoolProblem, p: float, backward: bool) -> Kernel:
     return _float_kernel(problem, backward, native.plan_lp_pool, p)
+
+
+def _is_one_whole_window(axis: Axis) -> bool:
+    return (axis.out, axis.dilation, axis.before, axis.after) == (1, 1, 0, 0) and axis.kernel in (0, axis.size)
 
 
 def _float_kernel(problem: PoolProblem, backward: bool, planner: Any, *attributes: Any) -> Kernel:
