@@ -1,8 +1,10 @@
 // What the native core offers: kernels prepared from resolved integers, then run on buffers.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -47,6 +49,14 @@ struct Runs {
   Index first, count, rows = 1, pitch = 0;
 };
 
+// The epilogues that are simple enough for a tile's own store: a residual, then ReLU, a clip or a hard-swish.
+// With v the sum plus the addend, and g = clamp(v * scale + shift, low, high), the result is g, or g * v + offset.
+struct Gate {
+  const void* addend = nullptr;  // Laid out as the result is.
+  double scale = 1, shift = 0, low = -HUGE_VAL, high = HUGE_VAL, offset = 0;
+  bool multiplies = false;
+};
+
 // Work on a finished part of a convolution's result, done while that part is still in the cache.
 class Epilogue {
  public:
@@ -54,6 +64,9 @@ class Epilogue {
 
   // Updates these elements of `result`. Many threads call it at once.
   virtual void apply(void* const* operands, void* result, const Runs&) const = 0;
+
+  // The same work as a gate, if with these operands it is one.
+  virtual std::optional<Gate> gate(void* const* operands) const = 0;
 
   std::vector<Index> operand_bytes;
 };
@@ -63,6 +76,7 @@ struct Finish {
   const Epilogue* epilogue;
   void* const* operands;
   void* result;
+  std::optional<Gate> gate;  // A method that applies this does not call the epilogue.
 
   explicit operator bool() const { return epilogue; }
   void operator()(Index first, Index count, Index rows = 1, Index pitch = 0) const {

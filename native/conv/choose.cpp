@@ -103,7 +103,9 @@ class Conv final : public ConvKernel {
       packed = Block(method.packed_size * Index(sizeof(T)));
       method.pack(input(1), packed.data<T>());
     }
-    const Finish finish{form_.epilogue.get(), buffers + 2 + form_.biased + form_.prepacked, target};
+    void* const* const operands = buffers + 2 + form_.biased + form_.prepacked;
+    const Finish finish{form_.epilogue.get(), operands, target,
+                        form_.epilogue ? form_.epilogue->gate(operands) : std::nullopt};
     return method.run(input(0), prepacked ? input(2 + form_.biased) : packed.data<T>(),
                       form_.biased ? input(2) : nullptr, target, finish);
   }

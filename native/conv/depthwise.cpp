@@ -4,6 +4,7 @@
 // zeros where a cell is padding, serves all the channels of a block of outputs instead.
 #include "conv/method.h"
 #include "runtime/threads.h"
+#include "tiles/gate.h"
 
 namespace stridewise {
 namespace {
@@ -27,6 +28,7 @@ struct RowBlock {
   const T* bias;
   const T* fresh[3];  // Where the block starts in the target, and in the two rows of the source that are read last.
   Index lead;         // The bytes from there to the same place two blocks on.
+  const GateVectors<T>* gate;
 };
 
 template <class T, int Taps, int Stride, int Width, bool Gradient>
@@ -68,6 +70,10 @@ void run_block(const RowBlock<T>& block) {
       }
     }
     if constexpr (!Gradient) {
+      if (b.gate)
+        b.gate->apply([&](auto&& change) SW_LAMBDA {
+          SW_EACH(i, Width) change(out[i]);
+        });
       SW_EACH(i, Width) store(b.outputs[i] + to, out[i]);
     }
   }
@@ -118,8 +124,8 @@ class RowWalk {
 
   // `target` is only read for the gradient. `done` is told of each finished line, as (first cell, cells).
   template <class Done>
-  void run(const T* source, T* target, T* weights, const T* bias, Span range, Span channels, Scratch& scratch,
-           Done&& done) const {
+  void run(const T* source, T* target, T* weights, const T* bias, const GateVectors<T>* gate, Span range, Span channels,
+           Scratch& scratch, Done&& done) const {
     const Index most = job_.taps / row_.kernel;
     Tables tables{scratch.take<const T*>(most),
                   scratch.take<const T*>(most * (2 * kWide + kMaxRowTaps)),
@@ -139,7 +145,8 @@ class RowWalk {
                       job_.taps * V,
                       bias ? bias + channels.begin : nullptr,
                       {},
-                      2 * kWide * job_.groups * Index(sizeof(T))};
+                      2 * kWide * job_.groups * Index(sizeof(T)),
+                      gate};
     for (Index line = range.begin; line < range.end; ++line) {
       const Index row = line / across_, depth = list_rows(row, source + channels.begin, tables.rows, runs);
       const Span steps = piece(line % across_, span_, row_.steps);
@@ -259,14 +266,16 @@ class Depthwise final : public ConvMethod<T> {
 
   bool run(const T* source, const T* packed, const T* bias, T* target, const Finish& finish) const override {
     const Index shares = std::min<Index>(walk_.lines, threads_ > 1 ? 8 * threads_ : 1);
+    const bool gated = finish.gate && !finish.gate->addend;
+    const GateVectors<T> gate(finish.gate.value_or(Gate{}));
     parallel_for(shares * walk_.blocks, threads_, [&](Index task) {
       const Index share = task / walk_.blocks;
       const Span channels = walk_.channels(task % walk_.blocks);
       Scratch scratch;
-      walk_.run(source, target, const_cast<T*>(packed) + channels.begin * taps_, bias,
+      walk_.run(source, target, const_cast<T*>(packed) + channels.begin * taps_, bias, gated ? &gate : nullptr,
                 {walk_.lines * share / shares, walk_.lines * (share + 1) / shares}, channels, scratch,
                 [&](Index first, Index cells) {
-                  if (!finish) return;
+                  if (!finish || gated) return;
                   if (walk_.blocks == 1) return finish(first * channels_, cells * channels_);
                   finish(first * channels_ + channels.begin, channels.size(), cells, channels_);
                 });
@@ -313,7 +322,7 @@ class DepthwiseWeightGrad final : public WeightGradMethod<T> {
           store(totals + i, load(totals + i) + load(sums + i)), store(sums + i, Vec<T>{});
         pending = 0;
       };
-      walk_.run(x, const_cast<T*>(dy), sums, nullptr,
+      walk_.run(x, const_cast<T*>(dy), sums, nullptr, nullptr,
                 {walk_.lines * chunk / chunks, walk_.lines * (chunk + 1) / chunks}, channels, scratch,
                 [&](Index, Index cells) {
                   if ((pending += cells) >= kShortSum) flush();

@@ -220,6 +220,9 @@ class Direct final : public ConvMethod<T> {
     if (!from_.in_place)
       source_.load(source, stack.source_places(), {units.begin * inputs, units.end * inputs}, tile_in, from_.slot, 0);
     const Rows rows = list_rows(stack, scratch);
+    const bool gated = finish.gate && !sliding_ && (to_.in_place || !finish.gate->addend);
+    const GateVectors<T> gate(finish.gate.value_or(Gate{}));
+    const T* const addend = gated ? static_cast<const T*>(finish.gate->addend) : nullptr;
     for (Index first = columns.begin; first < columns.end; first += chunk) {
       const Index count = std::min(chunk, columns.end - first);
       const Span slots{units.begin * outputs + first, (units.end - 1) * outputs + first + count};
@@ -239,11 +242,13 @@ class Direct final : public ConvMethod<T> {
                      .c = to_.in_place ? target + target_.slots.at(slot).channel : tile_out + u * count * to_.slot,
                      .c_rows = rows.targets,
                      .c_column = to_.slot,
-                     .bias = bias ? biases + u * count * V : nullptr};
+                     .bias = bias ? biases + u * count * V : nullptr,
+                     .gate = gated ? &gate : nullptr,
+                     .addend = addend ? addend + target_.slots.at(slot).channel : nullptr};
         for (const Phase& phase : phases_) run_phase(p, phase, rows);
       }
       if (!to_.in_place) target_.store(target, stack.target_places(), slots, tile_out, to_.slot);
-      if (finish) target_.for_each_run(stack.target_places(), slots, finish);
+      if (finish && !gated) target_.for_each_run(stack.target_places(), slots, finish);
     }
   }
 
@@ -271,6 +276,7 @@ class Direct final : public ConvMethod<T> {
   void run_phase(Product<T> p, const Phase& phase, const Rows& rows) const {
     const int last = sweep_.rank() - 1;
     p.b += phase.first * V, p.c += phase.target;
+    if (p.addend) p.addend += phase.target;
     for (const Part& part : phase.parts) {
       p.a_depth = a_depth_.data() + part.first, p.depth = part.count, p.rows = rows.count;
       if (!sliding_) return lanes_ == Lanes::channels ? multiply(p) : multiply_lanes(p);

@@ -43,7 +43,11 @@ struct Program {
 KernelPtr plan_program(const Program&, const Options&);
 
 // Operand 0 is what the convolution gave, and the one result replaces it.
-std::shared_ptr<Epilogue> plan_epilogue(const Program&);
+// Unless it is `exact`, it may be run as a gate, whose constants are merged.
+std::shared_ptr<Epilogue> plan_epilogue(const Program&, bool exact);
+
+// `operands` are those after the first.
+std::optional<Gate> as_gate(const Program&, void* const* operands);
 
 // An array [outer][rows][kept][run], in groups: one for each position along `outer` and `kept`.
 struct Grouping {

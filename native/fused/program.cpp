@@ -147,7 +147,13 @@ class ProgramKernel final : public Kernel {
 template <class T>
 class ProgramEpilogue final : public Epilogue {
  public:
-  explicit ProgramEpilogue(const Program& program) : evaluator_(program) { operand_bytes = evaluator_.bytes(1, std::ssize(program.operands)); }
+  ProgramEpilogue(const Program& program, bool exact) : evaluator_(program), program_(program), exact_(exact) {
+    operand_bytes = evaluator_.bytes(1, std::ssize(program.operands));
+  }
+
+  std::optional<Gate> gate(void* const* operands) const override {
+    return exact_ ? std::nullopt : as_gate(program_, operands);
+  }
 
   void apply(void* const* operands, void* result, const Runs& runs) const override {
     void* arrays[Program::kMostArrays];
@@ -159,6 +165,8 @@ class ProgramEpilogue final : public Epilogue {
 
  private:
   Evaluator<T> evaluator_;
+  Program program_;
+  bool exact_;
 };
 
 }  // namespace
@@ -167,8 +175,8 @@ KernelPtr plan_program(const Program& program, const Options& options) {
   return with_float(program.element, [&]<class T>(T) -> KernelPtr { return std::make_shared<ProgramKernel<T>>(program, options.threads); });
 }
 
-std::shared_ptr<Epilogue> plan_epilogue(const Program& program) {
-  return with_float(program.element, [&]<class T>(T) -> std::shared_ptr<Epilogue> { return std::make_shared<ProgramEpilogue<T>>(program); });
+std::shared_ptr<Epilogue> plan_epilogue(const Program& program, bool exact) {
+  return with_float(program.element, [&]<class T>(T) -> std::shared_ptr<Epilogue> { return std::make_shared<ProgramEpilogue<T>>(program, exact); });
 }
 
 }  // namespace stridewise

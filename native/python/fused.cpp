@@ -57,10 +57,10 @@ void bind_programs(nb::module_& module) {
   module.attr("most_arrays") = Program::kMostArrays;
   module.attr("most_temporaries") = Program::kMostTemporaries;
   module.def("plan_program", plan_program);
-  module.def("plan_epilogue", [](const Program& program) {
+  module.def("plan_epilogue", [](const Program& program, bool exact) {
     require(program.results.size() == 1 && !program.operands.empty() && program.operands[0].shape == program.results[0].shape &&
             !program.operands[0].boolean && !program.results[0].boolean, "an epilogue's one result must replace its first operand");
-    return plan_epilogue(program);
+    return plan_epilogue(program, exact);
   });
 }
 

@@ -29,6 +29,11 @@ __attribute__((noinline)) void run_tiles(const Product<T>& p, Index row, Index t
     SW_EACH(r, Rows)
       SW_EACH(line, (Columns * kVectorBytes + 63) / 64)
         prefetch(p.c + p.c_rows[row + r], line * 64 / kVectorBytes * p.c_column * Index(sizeof(T)));
+    if (p.addend) {
+      SW_EACH(r, Rows)
+        SW_EACH(line, (Columns * kVectorBytes + 63) / 64)
+          prefetch(p.addend + p.c_rows[row + r], line * 64 / kVectorBytes * p.c_column * Index(sizeof(T)));
+    }
     constexpr bool kLooksAhead = !VectorA && Rows <= 8;
     const Index step = ahead.step;
     std::uintptr_t next = reinterpret_cast<std::uintptr_t>(ahead.panel) +
@@ -56,6 +61,16 @@ __attribute__((noinline)) void run_tiles(const Product<T>& p, Index row, Index t
     } else if (p.bias) {
       SW_EACH(j, Columns)
         SW_EACH(r, Rows) sum[r][j] += load(p.bias + j * kLanes<T>);
+    }
+    if (p.addend) {
+      SW_EACH(r, Rows)
+        SW_EACH(j, Columns) sum[r][j] += load(p.addend + c_rows[r] + j * c_column);
+    }
+    if (p.gate) {
+      p.gate->apply([&](auto&& change) SW_LAMBDA {
+        SW_EACH(r, Rows)
+          SW_EACH(j, Columns) change(sum[r][j]);
+      });
     }
     SW_EACH(r, Rows) {
       T* const target = c + c_rows[r];
@@ -97,6 +112,9 @@ void run_product(const Product<T>& p) {
       columns = left <= widest ? left : left == kTileColumns + 1 ? kTileColumns - 1 : kTileColumns;
       part.b = p.b + k * p.b_depth + j * p.b_column, part.c = p.c + j * p.c_column;
       part.bias = p.bias ? p.bias + j * kLanes<T> : nullptr;
+      const bool finishes = k + block >= p.depth;
+      part.gate = finishes ? p.gate : nullptr;
+      part.addend = finishes && p.addend ? p.addend + j * p.c_column : nullptr;
       const T* const next = columns < left        ? part.b + columns * p.b_column
                             : k + block < p.depth ? p.b + (k + block) * p.b_depth
                                                   : p.b_next;

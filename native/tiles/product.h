@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "simd.h"
+#include "tiles/gate.h"
 
 namespace stridewise {
 
@@ -31,6 +31,8 @@ struct Product {
   const T* bias = nullptr;    // One vector for each column.
   bool accumulate = false;    // Whether c itself is the start.
   const T* b_next = nullptr;  // The b of the product that will follow, to be fetched meanwhile.
+  const GateVectors<T>* gate = nullptr;
+  const T* addend = nullptr;  // The gate's, laid out as c is.
 };
 
 // Each element of `a` is one number, the same for all lanes.

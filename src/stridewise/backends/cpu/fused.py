@@ -28,7 +28,7 @@ def epilogue(formula: Formula, operands: Sequence[Spec]) -> Any | None:
     """
     # Sums of products are rounded in no particular order, so their last place is free.
     program = _program(formula, operands[0].dtype, operands, operands[:1], "loose")
-    return None if program is None else native.plan_epilogue(program)
+    return None if program is None else native.plan_epilogue(program, current_settings().exact)
 
 
 def _program(

@@ -1,0 +1,59 @@
+"""Epilogues that run in a tile's own store, and their near misses, on each kind of convolution."""
+
+import numpy as np
+import pytest
+
+import stridewise as sw
+
+# Of the convolution's result, an array like it, and two variables of one element.
+EPILOGUES = {
+    "relu": lambda y, r, a, b: sw.relu(y),
+    "clip": lambda y, r, a, b: np.clip(y, -0.5, 2),
+    "crossed bounds": lambda y, r, a, b: np.maximum(np.minimum(y, -1), 1),
+    "hard sigmoid": lambda y, r, a, b: np.clip(y * 0.2 + 0.5, 0, 1) - 1,
+    "hard swish": lambda y, r, a, b: sw.hard_swish(y),
+    "scaled hard swish": lambda y, r, a, b: y * np.clip(y + 3, 0, 6) / 6 * a + b,
+    "negated relu": lambda y, r, a, b: np.minimum(sw.relu(y) * a, b),
+    "scaled first": lambda y, r, a, b: 0.5 * y * np.clip(y, -1, 1),
+    "residual": lambda y, r, a, b: r + y,
+    "residual hard swish": lambda y, r, a, b: sw.hard_swish(y + r),
+    "residual after": lambda y, r, a, b: sw.relu(y) + r,
+    "residual in the gate only": lambda y, r, a, b: sw.relu(y + r) * y,
+    "clipped product": lambda y, r, a, b: np.minimum(sw.hard_swish(y), 1),
+    "two gates": lambda y, r, a, b: sw.relu(y) * np.clip(y, -1, 1),
+    "cube": lambda y, r, a, b: y * y * y,
+    "times zero": lambda y, r, a, b: sw.relu(y) * (a - a),
+    "from a number": lambda y, r, a, b: b - sw.relu(y),
+}
+
+# The op, the shape of its weights, and its options. The image has 16 channels, or as many as the weights take.
+LAYERS = {
+    "pointwise": (sw.conv, (24, 16, 1, 1), {}),
+    "ragged": (sw.conv, (11, 16, 3, 3), {"stride": 2}),
+    "deep": (sw.conv, (16, 600, 1, 1), {}),
+    "winograd": (sw.conv, (32, 32, 3, 3), {"padding": 1}),
+    "grouped": (sw.conv, (16, 2, 3, 3), {"groups": 8}),
+    "depthwise": (sw.conv, (20, 1, 3, 3), {"groups": 20, "padding": 1}),
+    "wide depthwise": (sw.conv, (16, 1, 7, 7), {"groups": 16}),
+    "transposed": (sw.conv_transpose, (16, 16, 1, 2), {"stride": 2}),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("channels_last", [True, False])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_an_epilogue_gives_what_separate_calls_give(layer, channels_last, dtype):
+    rng, (op, shape, options) = np.random.default_rng(0), LAYERS[layer]
+    channels = shape[0] if op is sw.conv_transpose else shape[1] * options.get("groups", 1)
+    image = rng.standard_normal((2, 12, 13, channels) if channels_last else (2, channels, 12, 13)).astype(dtype)
+    image.flat[100] = np.nan
+    w = (rng.standard_normal(shape) * 3 / np.sqrt(np.prod(shape[1:]))).astype(dtype)
+    plain = op(image, w, channels_last=channels_last, **options)
+    residual, numbers = rng.standard_normal(plain.shape).astype(dtype), np.array([[-1.5], [-0.25]], dtype)
+    for name, epilogue in EPILOGUES.items():
+        g = sw.Graph()
+        y = op(g.placeholder("x", image.shape, dtype), w, channels_last=channels_last, **options)
+        operands = g.placeholder("r", plain.shape, dtype), g.variable("a", numbers[0]), g.variable("b", numbers[1])
+        got, expected = epilogue(y, *operands).eval({"x": image, "r": residual}), epilogue(plain, residual, *numbers)
+        tolerance = (2e-5 if dtype == "float32" else 1e-12) * max(np.nanmax(abs(expected)), np.nanmax(abs(plain)))
+        np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance, err_msg=name)
