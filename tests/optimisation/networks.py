@@ -84,6 +84,9 @@ class Network:
         forms = [sw.relu, sw.hard_swish, sw.gelu, sw.silu, np.tanh, np.cos, sw.stop_gradient]
         return self.pick([*forms, lambda x: np.where((x > 0.1) | (x < -1), x, 0.1 * x), lambda x: (x > 0.1) * x])(x)
 
+    def dropout(self, x):
+        return sw.dropout(x, 0.25, seed=7)
+
     def residual(self, x):
         w = self.stored(x.shape[1], x.shape[1], *[3] * self.rank, scale=3.0**-self.rank)
         return sw.relu(self.pick([x, self.affine(x)]) + sw.conv(x, w, padding=1))
@@ -136,7 +139,7 @@ class Network:
 LAYERS = [
     *["conv", "conv_and_scales", "activation", "padded"] * 3,
     *["conv_transpose", "affine", "fixed_norm", "batch_norm", "residual", "pool", "excite", "join"],
-    *["cut", "shuffle", "resize", "normalise", "attend", "branch_off"],
+    *["cut", "shuffle", "resize", "normalise", "attend", "branch_off", "dropout"],
 ]
 
 

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple, ParamSpec
 from stridewise.core.dtypes import native_order
 from stridewise.core.node import Node
 from stridewise.core.spec import Spec
+from stridewise.graph.arena import Arenas
 from stridewise.graph.base import BaseGraph
 from stridewise.graph.conversion import as_array, cast
 from stridewise.graph.nodes import GraphNode
+from stridewise.graph.runner import Runner
 from stridewise.graph.trees import Structure, flatten
 
 MAX_TRACES = 32
@@ -48,7 +50,7 @@ def jit(f: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
     """
     if not callable(f):
         raise TypeError(f"jit: f must be a function, but is a {type(f).__name__}")
-    trace_for = functools.lru_cache(MAX_TRACES)(functools.partial(_trace, f))
+    trace_for = functools.lru_cache(MAX_TRACES)(functools.partial(_trace, f, Arenas()))
 
     @functools.wraps(f, updated=())
     def replay(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
@@ -73,7 +75,7 @@ def jit(f: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
     return replay
 
 
-def _trace(f: Callable[..., Any], structure: Structure, signature: tuple[Spec | Static, ...]) -> Trace:
+def _trace(f: Callable[..., Any], arenas: Arenas, structure: Structure, signature: tuple[Spec | Static, ...]) -> Trace:
     graph = BaseGraph()
     paths = [*structure.children[0].paths("args"), *structure.children[1].paths("kwargs")]
     leaves = [
@@ -90,6 +92,7 @@ def _trace(f: Callable[..., Any], structure: Structure, signature: tuple[Spec | 
         raise ClosesOverTracedValue
     returned = [graph.lift(leaf) if _is_array(leaf) else _plain_result(leaf) for leaf in returned]
     outputs = graph.find([leaf for leaf in returned if isinstance(leaf, GraphNode)], "jit")
+    graph.runner = Runner(graph.updates, arenas)  # One working memory serves every signature.
     return Trace(graph, [leaf for leaf in leaves if isinstance(leaf, GraphNode)], outputs, returned, result_structure)
 
 

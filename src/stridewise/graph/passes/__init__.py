@@ -12,6 +12,9 @@ from stridewise.graph.program import Program
 from stridewise.graph.sizes import holds_unknown_size
 from stridewise.ops.reshape import Reshape
 
+# What follows from the sizes alone, such as a grid of positions, is kept by each plan up to this many elements.
+_LARGEST_SIZED_CONSTANT = 1 << 15
+
 
 def for_any_size(program: Program, training: bool, on_cpu: bool) -> tuple[Program, Program]:
     """The passes that rely on no unknown size, and so run once for all inputs. The results are as `separate` gives."""
@@ -28,5 +31,5 @@ def for_one_size(program: Program, general: Program) -> Program:
     """What more the CPU gains once the sizes of `general` are known. Each new shape of input pays for this."""
     if any(holds_unknown_size(step.op) and not isinstance(step.op, Reshape) for step in general.steps):
         # Constants that follow from the sizes belong to one plan, and are not worth packing.
-        program = replace(simplify(program), steady=program.steady)
+        program = replace(simplify(program, _LARGEST_SIZED_CONSTANT), steady=program.steady)
     return finish_products(program)

@@ -19,6 +19,7 @@ from stridewise.ops.activations import Softmax
 from stridewise.ops.avg_pool import AvgPool, AvgPoolGrad
 from stridewise.ops.casts import Cast
 from stridewise.ops.conv import Conv, ConvTranspose, ConvWeightGrad
+from stridewise.ops.dropout import DropoutMask
 from stridewise.ops.elementwise import Elementwise
 from stridewise.ops.lp_pool import LpPool, LpPoolGrad
 from stridewise.ops.matmul import MatMul
@@ -86,6 +87,10 @@ class _Layouts:
             self.write(step, replace(op, axis=order.index(op.axis)) if isinstance(op, Concatenate) else op, order)
         elif isinstance(op, _IMAGE_OPS) and not op.channels_last and self.has_image_last(step):
             self.write(step, replace(op, channels_last=True), _last(len(order)))  # type: ignore[type-var]
+        elif isinstance(op, DropoutMask):
+            # It reads only the shape of its first input, which a reshape gives for nothing.
+            shaped = self.result.add(Reshape(self.specs[first].shape), self.fetch(first, order))
+            self.emit(step, op, [shaped, *map(self.fetch, step.inputs[1:])], ())
         elif isinstance(op, Reshape):
             self.add_reshape(step)
         elif isinstance(op, Reduce):
@@ -150,7 +155,8 @@ class _Layouts:
             for slot in step.inputs
             if self.specs[slot].ndim == ndim and slot not in self.steady
         }
-        votes = Counter([self.order(slot) for slot, extent in extents.items() if extent == max(extents.values())])
+        largest = max(extents.values(), default=0)
+        votes = Counter([self.order(slot) for slot, extent in extents.items() if extent == largest])
         last = [_last(ndim)] if ndim > 2 and _last(ndim) in votes else []
         return max([*last, _plain(ndim), *votes], key=votes.__getitem__)
 

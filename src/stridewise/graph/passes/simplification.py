@@ -30,8 +30,8 @@ def prune(program: Program) -> Program:
     return replace(program, steps=needed_steps(program.steps, program.outputs))
 
 
-def simplify(program: Program) -> Program:
-    """Compute small constants, merge common subexpressions, and drop the steps that change nothing."""
+def simplify(program: Program, largest: int = SMALL_CONSTANT) -> Program:
+    """Compute constants of up to `largest` elements, merge common subexpressions, and drop idle steps."""
     result = program.with_steps()
     same: dict[int, int] = {}
     seen: dict[Hashable, tuple[int, ...]] = {}
@@ -46,7 +46,7 @@ def simplify(program: Program) -> Program:
         step = _plainer(result, Step(op, tuple([same.get(slot, slot) for slot in inputs]), outputs))
         if (source := _unchanged_input(result, step)) is not None:
             same[outputs[0]] = source
-        elif _is_small_constant(result, step):
+        elif _is_small_constant(result, step, largest):
             arrays = as_tuple(step.op(*[result.constants[slot] for slot in step.inputs]))
             for slot, array in zip(outputs, arrays, strict=True):
                 result.constants[slot] = np.array(array, order="C")
@@ -133,9 +133,9 @@ def _unchanged_input(program: Program, step: Step) -> int | None:
     return kept if program.specs[kept] == program.specs[outputs[0]] else None
 
 
-def _is_small_constant(program: Program, step: Step) -> bool:
+def _is_small_constant(program: Program, step: Step, largest: int) -> bool:
     return (
         all(isinstance(program.constants.get(slot), np.ndarray) for slot in step.inputs)
-        and all(size_if_known(program.specs[slot]) <= SMALL_CONSTANT for slot in step.outputs)
+        and all(size_if_known(program.specs[slot]) <= largest for slot in step.outputs)
         and not holds_unknown_size(step.op)
     )
