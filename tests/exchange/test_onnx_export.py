@@ -93,3 +93,12 @@ def test_an_input_gradient_can_be_saved(tmp_path):
         results = session(tmp_path / "saliency.onnx").run(None, feeds)
         for got, want in zip(results, graph.run(feeds).values(), strict=True):
             assert_close(got, want)
+
+
+@pytest.mark.parametrize("pool", [sw.max_pool, sw.avg_pool, sw.lp_pool])
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_windows_that_hold_only_padding(pool, ceil_mode, tmp_path):
+    graph, x = sw.Graph(), normal(1, 1, 4)
+    y = pool(graph.placeholder("x", x.shape), 1, padding=2, ceil_mode=ceil_mode)
+    save(graph, tmp_path / "pool.onnx")
+    assert_close(session(tmp_path / "pool.onnx").run(None, {"x": x})[0], y.eval({"x": x}))

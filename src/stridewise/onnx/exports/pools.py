@@ -37,16 +37,24 @@ def _native(window: Window | Bins, space: Shape) -> dict[str, Any] | None:
     if isinstance(window, Bins):
         return None
     pairs = window.pads(space)
-    if not are_plain(pairs) or any(max(pair) >= kernel for pair, kernel in zip(pairs, window.kernel, strict=True)):
+    if not are_plain(pairs) or _may_miss_the_input(window, space):
         return None
-    if max(window.dilation) > 1 and any(map(any, pairs)):
-        return None  # A window might hold only padding, for which ONNX defines no result.
     if window.rounding != "floor":
         # The two disagree on a last window that starts in the padding, which needs padding or a stride this long.
         axes = zip(pairs, window.stride, window.span, strict=True)
         if any(int(after) + stride > span for (_, after), stride, span in axes):
             return None
     return {"kernel_shape": window.kernel, "ceil_mode": int(window.rounding != "floor"), **attributes(window, pairs)}
+
+
+def _may_miss_the_input(window: Window, space: Shape) -> bool:
+    """Whether a window might hold only padding, for which ONNX defines no result."""
+    axes = zip(window.pads(space), window.kernel, window.dilation, strict=True)
+    return window.rounding == "cover" or any(
+        (gap > 1 and cells != 0) or (isinstance(cells, int) and cells >= kernel)
+        for pair, kernel, gap in axes
+        for cells in pair
+    )
 
 
 def _is_global(window: Window | Bins) -> bool:
@@ -88,7 +96,7 @@ def _max_pool(w: Writer, op: MaxPool, result: Spec, x: Value) -> Value:
         return _searched_maximum(w, x, window)
     if options or _is_global(window):
         return w.emit("MaxPool", x, **options) if options else w.emit("GlobalMaxPool", x)
-    if isinstance(window, Bins):
+    if isinstance(window, Bins) or _may_miss_the_input(window, space):
         return _taps(w, x, window, limits(x.dtype)[0]).max(axis=2)
     pairs = with_overhang(window, space)
     return MaxPool(unpadded(window))(padded_space(w, x, pairs, limits(x.dtype)[0]))

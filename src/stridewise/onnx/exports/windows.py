@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from stridewise.core.dims import Shape, maximum
+from stridewise.core.dims import Shape
 from stridewise.core.node import Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
@@ -47,11 +47,11 @@ def unpadded(window: Window) -> Window:
 
 
 def with_overhang(window: Window, space: Shape) -> Pairs:
-    """The padding under which rounding down gives all of the window's outputs."""
+    """The padding under which rounding down gives exactly the window's outputs. It may be negative."""
     if window.rounding == "floor":
         return window.pads(space)
     axes = zip(space, unpadded(window).smallest_input(window.output(space)), window.pads(space), strict=True)
-    return tuple((before, maximum(after, reach - size - before)) for size, reach, (before, after) in axes)
+    return tuple((before, reach - size - before) for size, reach, (before, _) in axes)
 
 
 def padded_space(w: Writer, x: Value, pairs: Pairs, value: float) -> Value:
