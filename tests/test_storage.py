@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -17,8 +18,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stridewise as sw
+from stridewise.dialects import chainer
 from stridewise.graph.attributes import decode_op, encode_op
-from stridewise.graph.storage import FORMAT_VERSION
+from stridewise.graph.storage import FORMAT_VERSION, checking, describe, rebuild
 
 from harness import all_records, as_list
 
@@ -91,8 +93,7 @@ at_first = set(OPS)
 for package in ("ops", "dialects"):
     for module in pkgutil.walk_packages([f"{sw.__path__[0]}/{package}"], f"stridewise.{package}."):
         importlib.import_module(module.name)
-# Fused ops belong to plans, which are never saved.
-assert not (late := {name for name in set(OPS) - at_first if "fused" not in OPS[name].__module__}), late
+assert not (late := {name for name in set(OPS) - at_first if OPS[name].is_saved}), late
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -159,6 +160,10 @@ def test_a_newer_file_says_so(path):
         sw.load(path)
 
 
+# Multiplied out, these would have 2**60 terms.
+SUMS = [{"floordiv": [{"size": [[1, f"n{i}"], [1]]}, 1]} for i in range(60)]
+
+
 def resize_weight(structure, tensors, metadata):
     structure["nodes"][1]["shape"], tensors["conv/weight"] = [4, 5, 3], np.ones((4, 5, 3), np.float32)
 
@@ -171,7 +176,14 @@ def resize_weight(structure, tensors, metadata):
         (resize_weight, "node 'conv'.*2 channels"),
         (lambda s, t, m: s["ops"][0].update(name="os.system"), "'os.system', which is unknown"),
         (lambda s, t, m: s["ops"][0]["attributes"].update(groups="2"), "cannot have groups='2'"),
-        (lambda s, t, m: s["ops"][0]["attributes"].update(groups=0), "node 'conv'"),
+        (lambda s, t, m: s["ops"][0]["attributes"].update(groups=0), "groups=0"),
+        (lambda s, t, m: s["ops"][0].update(name="fused", attributes={}), "'fused', which only the optimiser"),
+        (lambda s, t, m: s["ops"][0].update(name="elementwise", attributes={"function": "eval"}), "no function"),
+        (lambda s, t, m: s["ops"][0]["attributes"].update(groups=10**30), "too large"),
+        (lambda s, t, m: s["ops"][0]["attributes"]["window"]["fields"].update(stride=[2**40]), "above"),
+        (lambda s, t, m: s["ops"][0]["attributes"]["window"]["fields"].update(stride=[]), "one entry for each"),
+        (lambda s, t, m: s["ops"][0]["attributes"]["window"]["fields"].update(padding=[[2**62, 0]]), "at most"),
+        (lambda s, t, m: s["nodes"][0].update(shape=[{"size": [[1, *SUMS]]}]), "terms"),
         (lambda s, t, m: s["ops"][0]["attributes"]["window"].update(record="Popen"), "not an attribute"),
         (lambda s, t, m: s["ops"][0]["attributes"]["window"]["fields"].update(stride=[-1]), "below 1"),
         (lambda s, t, m: s["nodes"][3].update(inputs=[3, 1]), "no earlier node with the number 3"),
@@ -188,6 +200,64 @@ def test_an_inconsistent_file_says_what_is_wrong(path, change, message):
     rewrite(path, change)
     with pytest.raises(ValueError, match=f"is inconsistent: .*{message}"):
         sw.load(path)
+
+
+def spoilt(value):
+    """Copies of an op's attributes, each with one part replaced by something that no function would put there."""
+    if isinstance(value, dict):
+        yield from ({**value, key: bad} for key, part in value.items() for bad in spoilt(part))
+    elif isinstance(value, list):
+        yield from (value[1:], value + value[:1])
+        yield from ([bad, *value[1:]] for part in value[:1] for bad in spoilt(part))
+    elif isinstance(value, str):
+        yield "unheard_of"
+    elif isinstance(value, bool):
+        yield not value
+    elif value is not None:
+        yield from (-7, 0, 2**62, 10**30)
+        if isinstance(value, float):
+            yield {"float": "nan"}
+
+
+EDITABLE = {
+    "conv": lambda x: sw.conv(x, np.ones((2, 2, 2)), padding=1),
+    "max_pool": lambda x: chainer.max_pooling_1d(x, 2, pad=1, return_indices=True)[0],
+    "avg_pool": lambda x: sw.avg_pool(x, 2),
+    "adaptive_pool": lambda x: sw.adaptive_max_pool(x, 3),
+    "lp_pool": lambda x: sw.lp_pool(x, 2),
+    "im2col": lambda x: sw.im2col(x, 2),
+    "grey_dilation": lambda x: sw.grey_dilation(x, np.ones((2, 2))),
+    "upsample": lambda x: sw.upsample(x, 2, mode="linear"),
+    "local_response_norm": lambda x: sw.local_response_norm(x, 3),
+    "batch_norm": lambda x: sw.batch_norm(x, np.ones(2), np.ones(2)),
+    "dropout": lambda x: sw.dropout(x, 0.5, seed=0),
+    "cross_entropy": lambda x: sw.softmax_cross_entropy(x, np.zeros((1, 4), int)),
+    "pad": lambda x: np.pad(x, 1),
+    "take": lambda x: np.take(np.cumsum(x, 1), [1], 2).T,
+}
+
+
+@pytest.mark.parametrize("function", EDITABLE.values(), ids=EDITABLE)
+def test_an_edited_attribute_is_refused_or_gives_a_graph_that_runs(function):
+    g, tensors = sw.Graph(), {}
+    x = g.variable("x", np.arange(8.0).reshape(1, 2, 4))
+    g.gradients(function(x), x)
+    structure = describe(g, tensors)
+    for number, op in enumerate(structure["ops"]):
+        for attributes in spoilt(op["attributes"]):
+            ops = [*structure["ops"][:number], {**op, "attributes": attributes}, *structure["ops"][number + 1 :]]
+            try:
+                with checking("edited"):
+                    rebuild(edited := sw.Graph(), {**structure, "ops": ops}, tensors)
+            except ValueError:
+                continue
+            try:
+                results = edited.run({}, list(edited))
+            except ValueError as error:
+                # Sizes that the public functions record as well, and indices, are judged by a run.
+                assert re.search("over the limit|ind(ex|ices)", str(error)), ops[number]
+            else:
+                assert all(array.shape == edited[name].shape for name, array in results.items()), ops[number]
 
 
 def test_a_damaged_header_never_raises_anything_but_value_error(path):

@@ -14,6 +14,9 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Literal, NoReturn, TypeAlias
 
+# Each axis of a product can double the terms. Real shapes stay below a hundred.
+MAX_TERMS = 2**14
+
 
 @dataclass(frozen=True, order=True)
 class Factor:
@@ -49,6 +52,8 @@ class Dim:
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, Dim | Integral):
             return NotImplemented
+        if len(self.terms) * len(_terms(other)) > MAX_TERMS:
+            raise ValueError(f"a product of unknown sizes has over {MAX_TERMS} terms; give some axes a fixed size")
         return _collect((tuple(sorted(a + b)), m * n) for a, m in self.terms for b, n in _terms(other))
 
     __rmul__ = __mul__

@@ -56,6 +56,9 @@ class Op:
     _identity: ClassVar[Callable[[Op], Any]]  # Gives the name and the attributes.
     _hash: ClassVar[int] = 0
 
+    # Whether a graph's file may hold it. Those that only the optimiser makes trust their attributes.
+    is_saved: ClassVar[bool] = True
+
     @property
     def label(self) -> str:
         """What automatic names and summaries call it. One class may stand for several functions."""

@@ -11,8 +11,8 @@ import numpy as np
 
 from stridewise.core.dims import Dim, Factor, Size, maximum, product, symbol
 from stridewise.core.op import OPS, Op
-from stridewise.core.window import Window
 from stridewise.graph.conversion import as_dtype
+from stridewise.graph.limits import check_record
 
 
 def encode_op(op: Op) -> dict[str, Any]:
@@ -25,7 +25,8 @@ def decode_op(entry: dict[str, Any]) -> Op:
             f"it uses the op {entry['name']!r}, which is unknown; import the module that defines it, "
             "or upgrade stridewise if a newer version wrote the file"
         )
-    cls = OPS[entry["name"]]
+    if not (cls := OPS[entry["name"]]).is_saved:
+        raise ValueError(f"it uses the op {cls.name!r}, which only the optimiser makes and no file may hold")
     return _decode_fields(cls, entry["attributes"], _records_in(cls))
 
 
@@ -63,6 +64,8 @@ def decode(value: Any, records: dict[str, type]) -> Any:
             return _decode_fields(records[name], fields, records)
         case dict():
             raise ValueError(f"{value} is not an attribute")
+        case int() if not -(2**63) <= value < 2**64:
+            raise ValueError(f"a number of {value.bit_length()} bits is too large for an attribute or a size")
     return value
 
 
@@ -123,9 +126,7 @@ def _decode_fields(cls: type, encoded: dict[str, Any], records: dict[str, type])
         if name not in _field_types(cls) or not _conforms(value, _field_types(cls)[name]):
             raise ValueError(f"{cls.__name__} cannot have {name}={value!r}")
     record = cls(**fields)
-    # Shape rules trust a window, since the public functions have checked theirs.
-    if isinstance(record, Window) and min((*record.kernel, *record.stride, *record.dilation), default=1) < 1:
-        raise ValueError(f"{record} has a kernel, stride or dilation below 1")
+    check_record(record)
     return record
 
 
@@ -140,6 +141,8 @@ def _conforms(value: Any, hint: Any) -> bool:
             return False
         parts = parts[:1] * len(value) if parts[-1:] == (...,) else parts
         return len(parts) == len(value) and all(map(_conforms, value, parts))
+    if hint is int:
+        return type(value) is int
     if hint is float:
         return isinstance(value, int | float)
     return hint is Any or not isinstance(origin or hint, type) or isinstance(value, origin or hint)

@@ -16,6 +16,7 @@ from stridewise.graph.base import BaseGraph
 from stridewise.graph.cell import Cell
 from stridewise.graph.conversion import as_dtype
 from stridewise.graph.files import FilePath, read_tensors, write_tensors
+from stridewise.graph.limits import is_possible_shape
 from stridewise.graph.nodes import GraphNode
 
 FORMAT = "stridewise"
@@ -105,6 +106,9 @@ def rebuild(graph: BaseGraph, structure: dict[str, Any], tensors: dict[str, Arra
         try:
             (op,) = _pick(ops, [entry["op"]], "op")
             results = as_tuple(graph.record(op, _pick(nodes, entry["inputs"], "earlier node")))
+            for result in results:
+                if not is_possible_shape(result.shape):
+                    raise ValueError(f"{op.name} would give the shape {result.shape}")
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:
             raise ValueError(f"node {entry['names'][0]!r}: {error}") from error
         if len(results) != len(entry["names"]):
@@ -129,7 +133,7 @@ def _describe_leaf(node: GraphNode, tensors: dict[str, Array]) -> dict[str, Any]
 def _rebuild_leaf(graph: BaseGraph, entry: dict[str, Any], tensors: dict[str, Array]) -> GraphNode:
     kind, name = entry["kind"], entry["name"]
     spec = Spec(decode(list(entry["shape"]), {}), as_dtype(f"node {name!r}", str(entry["dtype"])))
-    if not all(isinstance(size, Dim) or (type(size) is int and size >= 0) for size in spec.shape):
+    if not all(type(size) in (int, Dim) for size in spec.shape) or not is_possible_shape(spec.shape):
         raise ValueError(f"node {name!r} has the shape {spec.shape}")
     if kind == "placeholder":
         return graph.add_leaf(kind, name, spec)

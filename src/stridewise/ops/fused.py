@@ -30,6 +30,8 @@ class Fused(GeneralOp):
     all the operands broadcast. A product may reach a sum unrounded.
     """
 
+    is_saved = False
+
     formula: Formula
     dtype: DType
 

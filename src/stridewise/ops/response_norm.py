@@ -25,7 +25,7 @@ class NeighbourSum(Op):
     axis: int = 1
 
     def infer(self, x: Spec) -> Spec:
-        return Spec(x.shape, float_result(x.dtype))
+        return _along_channels(self.name, x, self.axis)
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         dtype = float_result(x.dtype)
@@ -56,9 +56,7 @@ class LocalResponseNorm(Op):
     axis: int = 1
 
     def infer(self, x: Spec) -> Spec:
-        if not -x.ndim <= self.axis < x.ndim:
-            raise ValueError(f"local_response_norm: x has shape {x.shape}, so no channel axis {self.axis}")
-        return Spec(x.shape, float_result(x.dtype))
+        return _along_channels(self.name, x, self.axis)
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         dtype = float_result(x.dtype)
@@ -105,3 +103,9 @@ def local_response_norm(
         -1 if arguments.flag(name, "channels_last", channels_last) else 1,
     )
     return op(image, out=out)
+
+
+def _along_channels(op: str, x: Spec, axis: int) -> Spec:
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"{op}: x has shape {x.shape}, so no channel axis {axis}")
+    return Spec(x.shape, float_result(x.dtype))

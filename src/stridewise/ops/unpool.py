@@ -38,7 +38,9 @@ class Unpool(Op):
             raise TypeError(f"max_unpool: indices must be integers, as max_pool returns them, but are {indices.dtype}")
         if shapes_differ(y.shape, indices.shape):
             raise ValueError(f"max_unpool: x has shape {y.shape} and indices {indices.shape}, but they must agree")
-        batch, channels, _ = split_shape(y.shape, self.channels_last)
+        batch, channels, space = split_shape(y.shape, self.channels_last)
+        if len(space) != len(self.size) or (self.window and shapes_differ(self.window.output(self.size), space)):
+            raise ValueError(f"max_unpool: x has shape {y.shape}, which no pooling of spatial shape {self.size} gives")
         return Spec(join_shape(batch, channels, self.size, self.channels_last), float_result(y.dtype))
 
     def prepare(self, backend: Backend, y: Spec, indices: Spec) -> Kernel:
@@ -60,6 +62,10 @@ class Pick(Op):
     channels_last: bool = False
 
     def infer(self, x: Spec, indices: Spec) -> Spec:
+        if indices.dtype.kind not in "iu" or shapes_differ(
+            *(split_shape(spec.shape, self.channels_last)[:2] for spec in (x, indices))
+        ):
+            raise ValueError(f"pick: indices of {indices.dtype} {indices.shape} do not point into shape {x.shape}")
         return Spec(indices.shape, x.dtype)
 
     def compute(self, xp: ModuleType, x: Array, indices: Array) -> Array:
