@@ -34,7 +34,12 @@ def trained(tmp_path_factory):
     return *results, together
 
 
-@pytest.mark.parametrize("run", ["last_batch_of_one", "odd_batches", "summed_loss", "given_batches", "stopped"])
+WEIGHTED = ["weighted_means", "guarded_divisor", "normalised_weights"]
+
+
+@pytest.mark.parametrize(
+    "run", ["last_batch_of_one", "odd_batches", "summed_loss", "given_batches", "stopped", *WEIGHTED]
+)
 def test_two_ranks_get_the_result_of_one_process(trained, run):
     alone, first, second, _ = trained
     assert_allclose(first[run], alone[run], rtol=1e-10, atol=1e-12)
@@ -59,6 +64,7 @@ def test_each_rank_has_its_own_dropout_masks_and_its_share_of_the_cores(trained)
     [
         ("fail", "ZeroDivisionError"),
         ("unsplittable", "neither a mean nor a sum"),
+        ("learned_divisor", "depends on no variable"),
         ("shards", "ranks hold different examples"),
     ],
 )

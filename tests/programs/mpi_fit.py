@@ -28,6 +28,21 @@ def model(reduce=np.mean, stateful=False, seed=rank):
     return g
 
 
+def weighted(divide):
+    """A model whose loss is `divide(losses, weights)` and a penalty. Most weights are 0, so some ranks get none."""
+
+    def reduce(losses):
+        g = losses.graph
+        return divide(losses, np.where(g["y"] == 2, 0.7, 0.0)) + 0.1 * (g["conv/weight"] ** 2).sum()
+
+    return model(reduce)
+
+
+def two_library_means(losses, weights):
+    by_weight = sw.squared_error(losses, losses * 0, weights + 0.1, reduction="mean_by_weight")
+    return 0.1 * by_weight + sw.squared_error(losses, losses * 0, weights)
+
+
 def fit(g, data=DATA, **options):
     optimizer = sw.optim.SGD(0.05, 0.9, clip_norm=3)
     options = {"epochs": 3, "batch_size": 11, "validation": DATA, "metrics": ["accuracy"], **options}
@@ -59,6 +74,9 @@ if job == "train":
         last_batch_of_one=fit(model()),
         odd_batches=fit(model(), batch_size=5),
         summed_loss=fit(model(np.sum)),
+        weighted_means=fit(weighted(two_library_means)),
+        guarded_divisor=fit(weighted(lambda x, w: (x * w).sum() / np.maximum(w.sum(), 0.5)), batch_size=5),
+        normalised_weights=fit(weighted(lambda x, w: (x * (w + 1) / (w + 1).mean()).mean())),
         given_batches=fit(model(), batches),
         stopped=fit(model(), callbacks=[stop_on_last_rank]),
         unbroken=fit(model(stateful=True)),
@@ -69,5 +87,7 @@ elif job == "fail":
     fit(model(), callbacks=[lambda training: 1 / (1 - rank)])
 elif job == "unsplittable":
     fit(model(lambda losses: np.sqrt(losses.sum())))
+elif job == "learned_divisor":
+    fit(model(lambda losses: (losses**2).sum() / losses.sum()))
 elif job == "shards":
     fit(model(), {name: array[rank:22:2] for name, array in DATA.items()})

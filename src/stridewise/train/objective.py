@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +16,11 @@ from stridewise.graph.conversion import to_host
 from stridewise.graph.lowering import lower
 from stridewise.graph.mode import ByMode, ancestors, live_inputs, triggered
 from stridewise.graph.nodes import GraphNode
+from stridewise.graph.runner import Runner
 from stridewise.ops.dropout import DropoutMask
 from stridewise.train.batches import Batch
 from stridewise.train.ranks import Ranks
+from stridewise.train.totals import batch_totals
 
 
 class Outcome(NamedTuple):
@@ -36,6 +38,8 @@ class Objective:
         self.graph, self.figures, self.ranks = graph, [loss, *metrics], ranks
         # Whether the loss sums over the batch or averages. It is None until known, and only matters between ranks.
         self._is_sum: bool | None = None if ranks.size > 1 else False
+        self._built_for: Runner
+        self._inference: tuple[BaseGraph, dict[GraphNode, GraphNode]] | None  # A copy that is fed the batch's totals.
         self._build()
 
     def on_training_batch(self, batch: Batch) -> Outcome:
@@ -45,7 +49,7 @@ class Objective:
             self._check_same_examples(batch)
             self._is_sum = self.ranks.from_first(lambda: self._find_whether_sum(batch))
         part, share = self._own_part(batch)
-        figures, own_gradients, states = self._run(part)
+        figures, own_gradients, states = self._run(part, batch)
         gradients = self.ranks.summed(own_gradients, self._loss_weight(share))
         return Outcome(
             self._combined(figures, share),
@@ -55,7 +59,16 @@ class Objective:
 
     def on_validation_batch(self, batch: Batch) -> list[float]:
         part, share = self._own_part(batch)
-        return self._combined(self.graph.runner(self.figures, part.feeds(), False), share).tolist()
+        if self._built_for is not self.graph.runner:
+            self._build()
+        if not (totals := self._totals[False]):
+            return self._combined(self.graph.runner(self.figures, part.feeds(), False), share).tolist()
+        if self._inference is None:
+            copy = BaseGraph()
+            self._inference = copy, _copy_in_mode(self.graph, self.figures, copy, self.ranks.rank, False, totals)
+        copy, twins = self._inference
+        feeds = {twins[node]: array for node, array in self._feeds(part, batch, False).items()}
+        return self._combined(copy.runner([twins[node] for node in self.figures], feeds, False), share).tolist()
 
     def check_validation(self, batch: Batch) -> None:
         """Refuse feeds now that would otherwise fail after a whole epoch."""
@@ -76,7 +89,7 @@ class Objective:
         # Dropout gives the repeats other masks.
         is_noisy = any(isinstance(call.op, DropoutMask) for call in ancestors(self.figures[:1], training=False))
         if not once:
-            once, twice = (sum(float(abs(dx).sum()) for dx in self._run(b)[1]) for b in batches)
+            once, twice = (sum(float(abs(dx).sum()) for dx in self._run(b, b)[1]) for b in batches)
             is_noisy = True
         if not once or not math.isfinite(growth := twice / once):
             return None  # This batch moves nothing, or stops training.
@@ -87,11 +100,20 @@ class Objective:
             )
         return growth > math.sqrt(2)
 
-    def _run(self, batch: Batch) -> tuple[list[Array], list[Array], list[Array]]:
+    def _run(self, part: Batch, whole: Batch) -> tuple[list[Array], list[Array], list[Array]]:
         """The figures, the gradients and the new states in training mode. Nothing is assigned."""
-        feeds = {self._twins[node]: array for node, array in batch.feeds().items()}
+        feeds = {self._twins[node]: array for node, array in self._feeds(part, whole, True).items()}
         results = iter(self._copy.runner(self._outputs, feeds, True))
         return [next(results) for _ in self.figures], [next(results) for _ in self._trained], list(results)
+
+    def _feeds(self, part: Batch, whole: Batch, training: bool) -> dict[GraphNode, Array]:
+        """The part's feeds, and the whole's totals. A sum is scaled to the part, as the sums that it divides are."""
+        feeds, totals = part.feeds(), self._totals[training]
+        if totals:
+            values = self.graph.runner(list(totals), whole.feeds(), training)
+            for (node, is_sum), value in zip(totals.items(), values, strict=True):
+                feeds[node] = np.asarray(value * (part.size / whole.size), node.dtype, like=value) if is_sum else value
+        return feeds
 
     def _own_part(self, batch: Batch) -> tuple[Batch, float]:
         part = batch.part(self.ranks.share(batch.size))
@@ -110,7 +132,10 @@ class Objective:
         graph, copy = self.graph, BaseGraph()
         updates = triggered(graph.updates, self.figures)
         wanted = [*self.figures, *(update.value for update in updates)]
-        twins = _copy_for_training(graph, wanted, copy, self.ranks.rank)
+        is_shared = self.ranks.size > 1
+        self._totals = {mode: batch_totals(graph, self.figures, mode) if is_shared else {} for mode in (True, False)}
+        self._inference = None
+        twins = _copy_in_mode(graph, wanted, copy, self.ranks.rank, True, self._totals[True])
         loss, variables = twins[self.figures[0]], [node for node in twins if node.kind == "variable"]
         with copy.scope("gradients"):
             found = backpropagate([(loss, np.ones_like(loss))], [twins[node] for node in variables])
@@ -125,19 +150,29 @@ class Objective:
         self._outputs = [*map(twins.__getitem__, self.figures), *gradients.values(), *(twins[u.value] for u in updates)]
 
 
-def _copy_for_training(
-    graph: BaseGraph, outputs: Sequence[GraphNode], copy: BaseGraph, rank: int
+def _copy_in_mode(
+    graph: BaseGraph,
+    outputs: Sequence[GraphNode],
+    copy: BaseGraph,
+    rank: int,
+    training: bool,
+    fed: Container[GraphNode],
 ) -> dict[GraphNode, GraphNode]:
-    """Record in `copy` what `outputs` need in training mode, on the same stored arrays. It gives each node's twin."""
+    """Record in `copy` what `outputs` need in one mode, on the same stored arrays. It gives each node's twin.
+
+    The twins of the nodes in `fed` are placeholders.
+    """
     twins = {node: copy.add_leaf(node.kind, node.name, node.spec) for node in graph.placeholders.values()}
-    for call in ancestors(outputs, training=True):
-        first, inputs = call.results[0], [twins[node] for node in live_inputs(call, training=True)]
-        if isinstance(call.op, ByMode):
+    for call in ancestors(outputs, training):
+        first, inputs = call.results[0], [twins[node] for node in live_inputs(call, training)]
+        if first in fed:
+            twins[first] = copy.add_leaf("placeholder", first.name, first.spec)
+        elif isinstance(call.op, ByMode):
             twins[first] = inputs[0]
         elif call.op is not None:
             if rank and isinstance(call.op, DropoutMask):
                 inputs.append(copy.lift(np.asarray(rank)))
-            made = as_tuple(copy.record(call.op.for_gradient(), inputs))
+            made = as_tuple(copy.record(call.op.for_gradient() if training else call.op, inputs))
             twins.update((node, twin.named(node.name)) for node, twin in zip(call.results, made, strict=False))
         elif first.cell is not None:
             twins[first] = copy.add_leaf(first.kind, first.name, first.spec, first.cell)
