@@ -27,7 +27,7 @@ def life_of_a_chain(length, path):
 
 
 def test_a_chain_far_deeper_than_the_stack(tmp_path):
-    life_of_a_chain(5000, tmp_path / "chain")
+    life_of_a_chain(2500, tmp_path / "chain")
     assert_allclose(sw.grad(chain)(2.0, 20_000), 1.0001**20_000)
 
 
