@@ -75,6 +75,8 @@ def test_an_even_response_window_has_its_extra_channel_before():
         (lambda: F.max_pool1d(ROW, 3, padding=2, dilation=2), "at most half"),
         (lambda: F.avg_pool2d(ROW, 1, divisor_override=0), "must not be 0"),
         (lambda: F.lp_pool1d(ROW, 0, 2), "other than 0"),
+        (lambda: F.lp_pool2d(ROW, 2, (1,)), "1 entries"),
+        (lambda: F.adaptive_max_pool2d(ROW, None), "only its entries"),
         (lambda: F.adaptive_avg_pool2d(ROW, (2, -1)), "output_size"),
         (lambda: F.max_unpool2d(ROW, np.full(ROW.shape, -1), 1), "must not be negative"),
         (lambda: F.max_unpool2d(ROW, np.zeros(ROW.shape, int), 2, output_size=(2, 12)), "less than the stride"),

@@ -172,13 +172,13 @@ lp_pool2d = at_rank(_lp_pool, "lp_pool2d", 2)
 lp_pool3d = at_rank(_lp_pool, "lp_pool3d", 3)
 
 
-def adaptive_avg_pool2d(input: ArrayLike, output_size: int | Sequence[int | None] | None) -> Value:
+def adaptive_avg_pool2d(input: ArrayLike, output_size: int | Sequence[int | None]) -> Value:
     """The mean of each of `output_size` bins. None keeps an axis's size."""
     return _pool_bins("adaptive_avg_pool2d", input, output_size, AvgPool)
 
 
 def adaptive_max_pool2d(
-    input: ArrayLike, output_size: int | Sequence[int | None] | None, return_indices: bool = False
+    input: ArrayLike, output_size: int | Sequence[int | None], return_indices: bool = False
 ) -> Value:
     """The maximum of each of `output_size` bins. None keeps an axis's size."""
     name = "adaptive_max_pool2d"
@@ -274,6 +274,8 @@ def _index_type(name: str, return_indices: Any) -> str | None:
 
 def _pool_bins(name: str, input: Any, output_size: Any, pool: Callable[[Bins], Op]) -> Value:
     x = _image(name, 2, input)
+    if output_size is None:
+        raise ValueError(f"{name}: output_size is None, but only its entries may be; pass (None, None)")
     wanted = zip(arguments.entries(name, "output_size", output_size, 2), x.shape[-2:], strict=True)
     size = [n if count is None else count for count, n in wanted]
     # PyTorch gives an empty result for no bins, which the core refuses.
