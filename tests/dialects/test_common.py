@@ -102,3 +102,19 @@ def test_a_graph_of_any_batch_size_gives_the_eager_answers(like):
 def test_no_framework_is_imported():
     code = "import sys, stridewise.dialects; print(*{'torch', 'tensorflow', 'chainer', 'systemds'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_a_remembered_call_lets_no_other_arguments_through():
+    x, strides, iargs = np.arange(16.0).reshape(1, 4, 4, 1), [1, 2, 2, 1], [2, 2, 2, 2, 0, 0, 1, 1, 0, 0, 1]
+    for _ in range(2):
+        assert tensorflow.max_pool(x, 2, strides, "VALID").ravel().tolist() == [5, 7, 13, 15]
+        assert nd4j.execute("maxpool2d", [x], iargs)[0].ravel().tolist() == [5, 7, 13, 15]
+    assert nd4j.execute("maxpool2d", [-x], iargs)[0].ravel().tolist() == [0, -2, -8, -10]
+    strides[1] = iargs[2] = 1
+    assert tensorflow.max_pool(x, 2, strides, "VALID").shape == nd4j.execute("maxpool2d", [x], iargs)[0].shape
+    assert tensorflow.max_pool(x, 2, strides, "VALID").shape == (1, 3, 2, 1)
+    strides[1] = iargs[2] = 1.0
+    with pytest.raises(TypeError, match="whole numbers"):
+        tensorflow.max_pool(x, 2, strides, "VALID")
+    with pytest.raises(TypeError, match="whole numbers"):
+        nd4j.execute("maxpool2d", [x], iargs)

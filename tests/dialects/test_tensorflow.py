@@ -82,3 +82,9 @@ def test_response_normalisation_does_not_divide_alpha():
 def test_refusals_name_the_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(("data_format", "shape"), [("NHWC", (1, 3, 1)), ("NCHW", (1, 1, 3))])
+def test_conv1d_takes_the_two_dimensional_spellings(data_format, shape):
+    y = nn.conv1d(np.arange(3.0).reshape(shape), np.ones((2, 1, 1)), 1, "SAME", data_format)
+    assert_array_equal(y, np.reshape([1, 3, 2], shape))

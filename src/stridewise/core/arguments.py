@@ -110,6 +110,12 @@ def parsed_once(parse: Parser) -> Parser:
     def remembered(spelling: str, *arguments: Any) -> Any:
         return parse(*arguments)
 
+    def keep(key: tuple[Any, ...], given: tuple[Any, ...], op: Any) -> Any:
+        if len(latest) >= MAX_REMEMBERED:
+            latest.clear()
+        latest[key] = given, op
+        return op
+
     @functools.wraps(parse)
     def lookup(*arguments: Any) -> Any:
         given = arguments[first:]
@@ -117,15 +123,13 @@ def parsed_once(parse: Parser) -> Parser:
             # A call in a loop passes the very same objects again, which need not be spelled out.
             if (entry := latest.get(arguments)) and all(map(operator.is_, given, entry[0])):
                 return entry[1]
-            op = remembered(repr(given), *arguments)
-            if len(latest) >= MAX_REMEMBERED:
-                latest.clear()
-            latest[arguments] = given, op
-            return op
+            return keep(arguments, given, remembered(repr(given), *arguments))
         except TypeError:
-            pass  # Lists and arrays cannot be keys. A real TypeError is raised again below.
+            pass  # Lists cannot be keys, so their text is. A real TypeError is raised again below.
         try:
-            return remembered(repr(given), *map(_without_lists, arguments))
+            if (entry := latest.get(key := (repr(given), arguments[:first]))) and entry[0] == given:
+                return entry[1]
+            return keep(key, _copied(given), parse(*arguments))
         except TypeError:
             pass
         return parse(*arguments)
@@ -133,7 +137,9 @@ def parsed_once(parse: Parser) -> Parser:
     return cast(Parser, lookup)
 
 
-def _without_lists(value: Any) -> Any:
-    if type(value) not in _SEQUENCES:
-        return value
-    return tuple(value if _SEQUENCES.isdisjoint(map(type, value)) else map(_without_lists, value))
+def _copied(value: Any) -> Any:
+    """Nested lists that the caller cannot change. Any other part that could change is a TypeError."""
+    if type(value) in _SEQUENCES:
+        return type(value)(map(_copied, value))
+    hash(value)
+    return value

@@ -54,6 +54,8 @@ def conv1d(
     name: str | None = None,
 ) -> Value:
     """As `conv2d`, on one axis and without explicit padding."""
+    if data_format in DATA_FORMATS[2]:  # TensorFlow takes the 2-D spellings here too.
+        data_format = data_format.replace("H", "")
     return _conv("conv1d", 1, input, filters, stride, padding, data_format, dilations)
 
 
@@ -219,12 +221,10 @@ def local_response_normalization(
 
 def _conv(op: str, rank: int, input: Any, filters: Any, *options: Any) -> Value:
     x, w = as_value(op, "input", input), of_rank(op, "filters", filters, rank + 2)
-    if x.ndim < rank + 2:
-        raise ValueError(f"{op}: input has shape {x.shape}, but must have at least {rank + 2} axes")
-    batch, image = x.shape[: -rank - 1], x.shape[-rank - 1 :]
-    conv, w = _parse_conv(op, image, w.shape, *options), to_core(w, "tensorflow")
-    if len(batch) == 1:
+    conv, w = _parse_conv(op, x.shape, w.shape, *options), to_core(w, "tensorflow")
+    if x.ndim == rank + 2:
         return conv(x, w)
+    batch, image = x.shape[: -rank - 1], x.shape[-rank - 1 :]
     y = conv(x.reshape(product(batch), *image), w)
     return y.reshape(*batch, *y.shape[1:])
 
@@ -254,11 +254,13 @@ def _morphology(
 
 
 @arguments.parsed_once
-def _parse_conv(op: str, image: Shape, w: Shape, strides: Any, padding: Any, data_format: Any, dilations: Any) -> Conv:
+def _parse_conv(op: str, x: Shape, w: Shape, strides: Any, padding: Any, data_format: Any, dilations: Any) -> Conv:
     rank = len(w) - 2
+    if len(x) < rank + 2:
+        raise ValueError(f"{op}: input has shape {x}, but must have at least {rank + 2} axes")
     last = _channels_last(op, rank, data_format)
     window = windows.tensorflow(op, rank, w[:rank], strides, padding, dilations, last, explicit=rank == 2)
-    return Conv(window, _groups(op, "input", image[-1 if last else 0], w), last)
+    return Conv(window, _groups(op, "input", x[-1 if last else -rank - 1], w), last)
 
 
 @arguments.parsed_once

@@ -1,5 +1,6 @@
 """Each dialect's order of weight axes, as views to and from the core's."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -69,9 +70,15 @@ def convert_weights(
 
 
 def to_core(w: Value, order: str) -> Value:
+    axes = axes_to_core(order, w.ndim)
+    return w.transpose(axes) if axes else w
+
+
+@functools.cache
+def axes_to_core(order: str, ndim: int) -> tuple[int, ...] | None:
     if KERNEL_AXES[order] == "first":
-        return np.transpose(w, (w.ndim - 1, w.ndim - 2, *range(w.ndim - 2)))
-    return np.transpose(w, (0, w.ndim - 1, *range(1, w.ndim - 1))) if KERNEL_AXES[order] == "middle" else w
+        return ndim - 1, ndim - 2, *range(ndim - 2)
+    return (0, ndim - 1, *range(1, ndim - 1)) if KERNEL_AXES[order] == "middle" else None
 
 
 def from_core(w: Value, order: str) -> Value:

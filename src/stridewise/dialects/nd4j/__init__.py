@@ -1,7 +1,8 @@
 """ND4J's named ops, called as libnd4j calls them: a name, input arrays, and positional arguments."""
 
 import difflib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,18 @@ from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import native_order
+from stridewise.core.dims import Shape, known
+from stridewise.core.dtypes import FLOAT32, native_order
 from stridewise.core.node import Node, Value
 from stridewise.core.values import as_value
 from stridewise.dialects.nd4j import _arithmetic, _convolution, _pooling, _reductions, _shapes, _spatial  # noqa: F401
-from stridewise.dialects.nd4j._request import NAMED_OPS, Request
+from stridewise.dialects.nd4j._request import NAMED_OPS, PLANNERS, Request
 from stridewise.graph.nodes import GraphNode
 from stridewise.graph.ownership import owned
 
 __all__ = ["execute", "op_names"]
+
+_LISTS, _INTS = (list, tuple), frozenset([int])
 
 
 def execute(
@@ -37,6 +41,14 @@ def execute(
         hint = f"did you mean {' or '.join(map(repr, close))}?" if close else "op_names() lists them"
         raise ValueError(f"nd4j: there is no op named {name!r}; {hint}")
     values = [as_value(name, f"input {i}", value) for i, value in enumerate(_arrays(name, "inputs", inputs))]
+    if (
+        name in PLANNERS
+        and outputs is None
+        and type(targs) in _LISTS
+        and type(bargs) in _LISTS
+        and (plan := _plan_for(name, values, iargs))
+    ):
+        return [plan(*values)]
     supplied = () if outputs is None else _arrays(name, "outputs", outputs)
     if supplied and any(isinstance(value, Node) for value in values):
         raise TypeError(f"{name}: outputs cannot be supplied on nodes or under vjp; use the returned values")
@@ -69,6 +81,20 @@ def op_names() -> list[str]:
     return sorted(NAMED_OPS)
 
 
+def _plan_for(name: str, inputs: Sequence[Value], iargs: Any) -> Callable[..., Value] | None:
+    """The remembered plan of a plain call, which has host arrays and ints. Checking outweighs a small kernel."""
+    if type(iargs) not in _LISTS or not _INTS.issuperset(map(type, iargs)):
+        return None
+    shapes = [value.shape for value in inputs if type(value) is np.ndarray]
+    return _plan(name, tuple(iargs), *shapes) if len(shapes) == len(inputs) else None
+
+
+@functools.lru_cache(maxsize=arguments.MAX_REMEMBERED)
+def _plan(name: str, iargs: tuple[int, ...], *shapes: Shape) -> Callable[..., Value]:
+    stand_ins = [np.broadcast_to(FLOAT32.type(0), known(shape)) for shape in shapes]
+    return PLANNERS[name](Request(name, stand_ins, iargs, (), (), ()))
+
+
 def _name_nodes(name: str, results: Sequence[Value], inputs: Sequence[Value]) -> None:
     """In a graph, results are called after the op, as in SameDiff: "conv2d_bp", "conv2d_bp:1" and so on."""
     for position, node in enumerate(results):
@@ -79,7 +105,7 @@ def _name_nodes(name: str, results: Sequence[Value], inputs: Sequence[Value]) ->
 
 
 def _arrays(name: str, what: str, arrays: Any) -> tuple[Any, ...]:
-    if not isinstance(arrays, list | tuple):
+    if not isinstance(arrays, _LISTS):
         raise TypeError(f"{name}: {what} must be a list of arrays, but is a {type(arrays).__name__}; write [x] for one")
     return tuple(arrays)
 

@@ -12,7 +12,7 @@ from stridewise.core.spec import join_shape, split_shape
 from stridewise.core.window import Window
 from stridewise.dialects import weights, windows
 from stridewise.dialects._shared import check_shape, gradients, of_rank, transposed_size
-from stridewise.dialects.nd4j._request import Request, geometry, integer_at, named
+from stridewise.dialects.nd4j._request import Request, geometry, integer_at, named, planned
 from stridewise.ops.conv import Conv, ConvTranspose
 
 # These take no kernel size from the weights.
@@ -22,79 +22,74 @@ ONE_CELL = Window.parse("pointwise", 2, 1)
 
 
 class Layer(NamedTuple):
-    """A core op, its weights in the core's order, and the way back to the order that they came in."""
+    """A core op, and the ways from the weights' `order` to the core's and back."""
 
     name: str
     op: Conv | ConvTranspose
-    w: Value
-    bias: Sequence[Value]
-    restore: Callable[[Value], Value]
+    order: str
+    to_core: Callable[[Value, str], Value] = weights.to_core
+    from_core: Callable[[Value, str], Value] = weights.from_core
 
-    def forward(self, x: Value, out: Array | None = None) -> Value:
-        return self.op(x, self.w, *self._flat_bias(), out=out)
+    def forward(self, x: Value, w: Value, *bias: Value, out: Array | None = None) -> Value:
+        return self.op(x, self.to_core(w, self.order), *(bias and [self._flat(bias[0])]), out=out)
 
-    def backward(self, x: Value, g: Value) -> list[Value]:
-        dx, dw, *db = gradients(self.name, self.op, g, x, self.w, *self._flat_bias())
-        return [dx, self.restore(dw), *(gradient.reshape(self.bias[0].shape) for gradient in db)]
+    def backward(self, g: Value, x: Value, w: Value, *bias: Value) -> list[Value]:
+        dx, dw, *db = gradients(self.name, self.op, g, x, self.to_core(w, self.order), *map(self._flat, bias))
+        return [dx, self.from_core(dw, self.order), *(gradient.reshape(bias[0].shape) for gradient in db)]
 
-    def _flat_bias(self) -> list[Value]:
-        if self.bias and self.bias[0].ndim > 2:
-            raise ValueError(f"{self.name}: the bias has shape {self.bias[0].shape}, but may have at most 2 axes")
-        return [bias if bias.ndim == 1 else bias.reshape(bias.size) for bias in self.bias]
-
-
-def _plain(request: Request, rank: int, x: Value, w: Value, bias: Sequence[Value]) -> Layer:
-    last, order = _formats(request.name, request.iargs, 4 * rank + 1)
-    w = weights.to_core(w, order)
-    _check_channels(request, x, last, w.shape[1], order)
-    return Layer(
-        request.name,
-        _conv(request.name, w.shape[2:], 1, last, request.iargs),
-        w,
-        bias,
-        functools.partial(weights.from_core, order=order),
-    )
+    def _flat(self, bias: Value) -> Value:
+        if bias.ndim > 2:
+            raise ValueError(f"{self.name}: the bias has shape {bias.shape}, but may have at most 2 axes")
+        return bias if bias.ndim == 1 else bias.reshape(bias.size)
 
 
-def _transposed(request: Request, rank: int, x: Value, w: Value, bias: Sequence[Value]) -> Layer:
-    last, order = _formats(request.name, request.iargs, 4 * rank + 1)
-    w = weights.to_core(w, order)
-    _check_channels(request, x, last, w.shape[0], order)
-    window = _window(request.name, request.iargs, w.shape[2:], True)
-    op = ConvTranspose(window, transposed_size(request.name, window, split_shape(x.shape, last)[2]), 1, last)
-    return Layer(request.name, op, w, bias, functools.partial(weights.from_core, order=order))
+def _plain(request: Request, rank: int, x: Value, w: Value) -> Layer:
+    last, order, (_, channels, *kernel) = _read_weights(request, 4 * rank + 1, w)
+    _check_channels(request, x, last, channels, order)
+    return Layer(request.name, _conv(request.name, tuple(kernel), 1, last, request.iargs), order)
 
 
-def _depthwise(request: Request, rank: int, x: Value, w: Value, bias: Sequence[Value]) -> Layer:
-    last, order = _formats(request.name, request.iargs, 4 * rank + 1)
-    multiplier, channels, *kernel = weights.to_core(w, order).shape
+def _transposed(request: Request, rank: int, x: Value, w: Value) -> Layer:
+    last, order, (channels, _, *kernel) = _read_weights(request, 4 * rank + 1, w)
+    _check_channels(request, x, last, channels, order)
+    window = _window(request.name, request.iargs, tuple(kernel), True)
+    size = transposed_size(request.name, window, split_shape(x.shape, last)[2])
+    return Layer(request.name, ConvTranspose(window, size, 1, last), order)
+
+
+def _depthwise(request: Request, rank: int, x: Value, w: Value) -> Layer:
+    last, order, (multiplier, channels, *kernel) = _read_weights(request, 4 * rank + 1, w)
     _check_channels(request, x, last, channels, order)
     groups = arguments.integer(request.name, "the number of channels", channels)
     op = _conv(request.name, tuple(kernel), groups, last, request.iargs)
-    restore = functools.partial(weights.depthwise_from_core, order=order, multiplier=multiplier)
-    return Layer(request.name, op, weights.depthwise_to_core(w, order), bias, restore)
+    from_core = functools.partial(weights.depthwise_from_core, multiplier=multiplier)
+    return Layer(request.name, op, order, weights.depthwise_to_core, from_core)
 
 
-def _pointwise(request: Request, formats_at: int, x: Value, w: Value, bias: Sequence[Value]) -> Layer:
+def _pointwise(request: Request, formats_at: int, x: Value, w: Value) -> Layer:
+    last, order, shape = _read_weights(request, formats_at, of_rank(request.name, "the pointwise weights", w, 4))
+    _check_channels(request, x, last, shape[1], order)
+    check_shape(request.name, f"the pointwise kernel, read as {order},", shape[2:], (1, 1))
+    return Layer(request.name, Conv(ONE_CELL, 1, last), order)
+
+
+def _read_weights(request: Request, formats_at: int, w: Value) -> tuple[bool, str, Shape]:
+    """Whether channels are last, the weights' order, and their shape in the core's order."""
     last, order = _formats(request.name, request.iargs, formats_at)
-    w = weights.to_core(of_rank(request.name, "the pointwise weights", w, 4), order)
-    _check_channels(request, x, last, w.shape[1], order)
-    check_shape(request.name, f"the pointwise kernel, read as {order},", w.shape[2:], (1, 1))
-    return Layer(request.name, Conv(ONE_CELL, 1, last), w, bias, functools.partial(weights.from_core, order=order))
+    return last, order, tuple(w.shape[axis] for axis in weights.axes_to_core(order, w.ndim) or range(w.ndim))
 
 
-def _enrol(name: str, rank: int, build: Callable[[Request, int, Value, Value, Sequence[Value]], Layer]) -> None:
-    @named(name)
-    def forward(request: Request) -> Value:
-        x, w = request.take("x", "w", ndim=rank + 2)
-        return build(request, rank, x, w, request.inputs[2:3]).forward(x, request.out)
+def _enrol(name: str, rank: int, build: Callable[[Request, int, Value, Value], Layer]) -> None:
+    @planned(name)
+    def forward(request: Request) -> Callable[..., Value]:
+        return build(request, rank, *request.take("x", "w", ndim=rank + 2)).forward
 
     @named(f"{name}_bp")
     def backward(request: Request) -> list[Value]:
         request.take("x", "w", "g")
         x, w = request.take("x", "w", ndim=rank + 2)
         *bias, g = request.inputs[2:4]
-        return build(request, rank, x, w, bias).backward(x, g)
+        return build(request, rank, x, w).backward(g, x, w, *bias)
 
 
 _enrol("conv1d", 1, _plain)
@@ -105,32 +100,32 @@ _enrol("deconv3d", 3, _transposed)
 _enrol("depthwise_conv2d", 2, _depthwise)
 
 
-@named("pointwise_conv2d")
-def _pointwise_conv2d(request: Request) -> Value:
-    x, w = request.take("x", "w", ndim=4)
-    return _pointwise(request, 0, x, w, request.inputs[2:3]).forward(x, request.out)
+@planned("pointwise_conv2d")
+def _pointwise_conv2d(request: Request) -> Callable[..., Value]:
+    return _pointwise(request, 0, *request.take("x", "w", ndim=4)).forward
 
 
 @named("sconv2d")
 def _sconv2d(request: Request) -> Value:
     x, w = request.take("x", "wDepth", ndim=4)
     mixer, bias = _mixer_and_bias(request.inputs[2:4])
+    first = _depthwise(request, 2, x, w)
     if mixer is None:
-        return _depthwise(request, 2, x, w, bias).forward(x, request.out)
-    middle = _depthwise(request, 2, x, w, ()).forward(x)
-    return _pointwise(request, 9, middle, mixer, bias).forward(middle, request.out)
+        return first.forward(x, w, *bias, out=request.out)
+    middle = first.forward(x, w)
+    return _pointwise(request, 9, middle, mixer).forward(middle, mixer, *bias, out=request.out)
 
 
 @named("sconv2d_bp")
 def _sconv2d_bp(request: Request) -> list[Value]:
     x, g, w = request.take("x", "g", "wDepth", ndim=4)
     mixer, bias = _mixer_and_bias(request.inputs[3:5])
+    first = _depthwise(request, 2, x, w)
     if mixer is None:
-        return _depthwise(request, 2, x, w, bias).backward(x, g)
-    first = _depthwise(request, 2, x, w, ())
-    middle = first.forward(x)
-    d_middle, *rest = _pointwise(request, 9, middle, mixer, bias).backward(middle, g)
-    return [*first.backward(x, d_middle), *rest]
+        return first.backward(g, x, w, *bias)
+    middle = first.forward(x, w)
+    d_middle, *rest = _pointwise(request, 9, middle, mixer).backward(g, middle, mixer, *bias)
+    return [*first.backward(d_middle, x, w), *rest]
 
 
 @named("conv2d_input_bp", "deconv2d_tf")

@@ -12,7 +12,7 @@ from stridewise.core.dtypes import INT32, INT64, native_order
 from stridewise.core.node import Value
 from stridewise.core.window import Window
 from stridewise.dialects._shared import gradients
-from stridewise.dialects.nd4j._request import Request, named, pool_window
+from stridewise.dialects.nd4j._request import Request, named, planned, pool_window
 from stridewise.ops.avg_pool import AvgPool
 from stridewise.ops.creation import converted, positions
 from stridewise.ops.lp_pool import LpPool
@@ -46,9 +46,11 @@ def _enrol(name: str, aliases: tuple[str, ...], rank: int, build: Callable[[Requ
         window = pool_window(request.name, rank, request.iargs)
         return build(request, window, request.integer(4 * rank + 2, "the data format", 0) != 0, 4 * rank + 1)
 
-    @named(name, *aliases)
-    def forward(request: Request) -> Value:
-        return parse(request)(*request.take("x", ndim=rank + 2), out=request.out)
+    @planned(name, *aliases)
+    def forward(request: Request) -> Callable[..., Value]:
+        op = parse(request)
+        request.take("x", ndim=rank + 2)
+        return lambda x, *_, out=None: op(x, out=out)
 
     @named(f"{name}_bp", *(f"{alias}_bp" for alias in aliases))
     def backward(request: Request) -> list[Value]:

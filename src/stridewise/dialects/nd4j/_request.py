@@ -81,11 +81,27 @@ NamedOp: TypeAlias = Callable[[Request], Any]
 
 NAMED_OPS: dict[str, NamedOp] = {}
 
+# From a request, the function of (*inputs, out=None) that serves all requests with its iargs and its inputs' shapes.
+Planner: TypeAlias = Callable[[Request], Callable[..., Value]]
+
+PLANNERS: dict[str, Planner] = {}
+
 
 def named(*names: str) -> Callable[[NamedOp], NamedOp]:
     def enrol(op: NamedOp) -> NamedOp:
         NAMED_OPS.update(dict.fromkeys(names, op))
         return op
+
+    return enrol
+
+
+def planned(*names: str) -> Callable[[Planner], Planner]:
+    """Enrol an op with one fresh result and no targs or bargs, whose checks need not be repeated for every call."""
+
+    def enrol(plan: Planner) -> Planner:
+        PLANNERS.update(dict.fromkeys(names, plan))
+        named(*names)(lambda request: plan(request)(*request.inputs, out=request.out))
+        return plan
 
     return enrol
 

@@ -1,5 +1,6 @@
 """Running a core op on matrices."""
 
+import functools
 from typing import Any, NamedTuple
 
 from stridewise.core import arguments
@@ -34,14 +35,24 @@ class Layer(NamedTuple):
 
 
 def counts(op: str, **values: Any) -> tuple[int, ...]:
-    return tuple(arguments.integer(op, name, value) for name, value in values.items())
+    return _counts(op, tuple(values), *values.values())
+
+
+@arguments.parsed_once
+def _counts(op: str, names: tuple[str, ...], *values: Any) -> tuple[int, ...]:
+    return tuple(arguments.integer(op, name, value) for name, value in zip(names, values, strict=True))
 
 
 def unflatten(op: str, name: str, value: Any, rows: Size | None, row: Shape) -> Value:
     """A matrix with each row in shape `row`. None allows any number of rows."""
     matrix = of_rank(op, name, value, 2)
-    check_shape(op, name, matrix.shape, (matrix.shape[0] if rows is None else rows, product(row)))
-    return matrix.reshape(matrix.shape[0], *row)
+    return matrix.reshape(_unflattened(op, name, matrix.shape, rows, row))
+
+
+@functools.lru_cache(maxsize=arguments.MAX_REMEMBERED)
+def _unflattened(op: str, name: str, matrix: Shape, rows: Size | None, row: Shape) -> Shape:
+    check_shape(op, name, matrix, (matrix[0] if rows is None else rows, product(row)))
+    return matrix[0], *row
 
 
 def flatten(array: Value) -> Value:
