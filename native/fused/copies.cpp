@@ -26,12 +26,17 @@ class Concatenate final : public Kernel {
     parallel_for(across * ceil_div(rows_, height), threads_, [&](Index task) {
       const Span rows = piece(task / across, height, rows_), columns = piece(task % across, kTaskBytes, width_);
       for (Index part = 0, start = 0; start < columns.end; start += widths_[part++]) {
-        const Index width = widths_[part], first = std::max(start, columns.begin), count = std::min(start + width, columns.end) - first;
-        const auto copy_rows = [&, from = static_cast<const char*>(buffers[part]), pitch = width_](Index bytes) SW_LAMBDA {
-          for (Index row = rows.begin; row < rows.end; ++row) std::memcpy(joined + row * pitch + first, from + row * width + (first - start), bytes);
+        const Index width = widths_[part], first = std::max(start, columns.begin),
+                    count = std::min(start + width, columns.end) - first;
+        const auto copy_rows = [&, from = static_cast<const char*>(buffers[part]),
+                                pitch = width_](Index bytes) SW_LAMBDA {
+          for (Index row = rows.begin; row < rows.end; ++row)
+            std::memcpy(joined + row * pitch + first, from + row * width + (first - start), bytes);
         };
-        if (count == 4) copy_rows(4);  // A single channel of channels-last images.
-        else if (count > 0) copy_rows(count);
+        if (count == 4)
+          copy_rows(4);  // A single channel of channels-last images.
+        else if (count > 0)
+          copy_rows(count);
       }
     });
   }
@@ -55,11 +60,13 @@ class Copy final : public Kernel {
     constexpr Index kTaskBytes = 65536;
     char *const from = static_cast<char*>(buffers[0]), *const to = static_cast<char*>(buffers[1]);
     if (has_gaps_)
-      parallel_for(ceil_div(target_.bytes, kTaskBytes), threads_for(double(target_.bytes) / 16, threads_), [&](Index task) {
-        const Span span = piece(task, kTaskBytes, target_.bytes);
-        std::memset(to + span.begin, 0, span.size());
-      });
-    convert({from + source_.offset, element_, source_.strides}, {to + target_.offset, element_, target_.strides}, shape_, threads_);
+      parallel_for(ceil_div(target_.bytes, kTaskBytes), threads_for(double(target_.bytes) / 16, threads_),
+                   [&](Index task) {
+                     const Span span = piece(task, kTaskBytes, target_.bytes);
+                     std::memset(to + span.begin, 0, span.size());
+                   });
+    convert({from + source_.offset, element_, source_.strides}, {to + target_.offset, element_, target_.strides},
+            shape_, threads_);
   }
 
  private:
@@ -76,7 +83,8 @@ KernelPtr plan_concatenate(Index rows, const std::vector<Index>& widths, const O
   return std::make_shared<Concatenate>(rows, widths, options.threads);
 }
 
-KernelPtr plan_copy(Element element, const std::vector<Index>& shape, const View& source, const View& target, const Options& options) {
+KernelPtr plan_copy(Element element, const std::vector<Index>& shape, const View& source, const View& target,
+                    const Options& options) {
   return std::make_shared<Copy>(element, shape, source, target, options.threads);
 }
 

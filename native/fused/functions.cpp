@@ -39,15 +39,16 @@ struct Functions {
   static constexpr T kErfEnd = kSingle ? 4 : 6;
   static constexpr auto kErfFit = [] {
     if constexpr (kSingle)
-      return std::array{-1.1283792070358762, -0.636616497712284, -0.1028143997151981, 0.019321669475054523,
+      return std::array{-1.1283792070358762,     -0.636616497712284,     -0.1028143997151981,   0.019321669475054523,
                         -0.00020562470593311089, -0.0012518348969106049, 0.0003810410575229721, -4.071487336403105e-05};
     else
-      return std::array{-1.1283791670955123, -0.6366197723676543, -0.10277260329764257, 0.019128446908876197,
-                        0.00020919586759311957, -0.0016962150711626607, 0.0005901681879465302, -2.602554837356764e-05,
-                        -6.41216543267647e-05, 2.90220924522427e-05, -2.383786963859386e-06, -4.0009986496838884e-06,
-                        2.791101692213544e-06, -1.0890097461471678e-06, 2.94799920992096e-07, -5.703145841081473e-08,
-                        7.523498180317789e-09, -5.546376179466624e-10, -4.114454770433601e-12, 5.516273051553003e-12,
-                        -5.200377865217834e-13, 1.751879810820295e-14};
+      return std::array{
+          -1.1283791670955123,    -0.6366197723676543,     -0.10277260329764257,   0.019128446908876197,
+          0.00020919586759311957, -0.0016962150711626607,  0.0005901681879465302,  -2.602554837356764e-05,
+          -6.41216543267647e-05,  2.90220924522427e-05,    -2.383786963859386e-06, -4.0009986496838884e-06,
+          2.791101692213544e-06,  -1.0890097461471678e-06, 2.94799920992096e-07,   -5.703145841081473e-08,
+          7.523498180317789e-09,  -5.546376179466624e-10,  -4.114454770433601e-12, 5.516273051553003e-12,
+          -5.200377865217834e-13, 1.751879810820295e-14};
   }();
 
   // The coefficients rise in power. Even and odd powers are summed apart, which halves the wait for the result.
@@ -76,7 +77,8 @@ struct Functions {
   }
 
   static SW_INLINE V exp(V x) {
-    const auto [rounded, n, rest] = split_exp(at_most(at_least(x, splat<T>(kSingle ? -105 : -747)), splat<T>(kSingle ? 89 : 710)));
+    const auto [rounded, n, rest] =
+        split_exp(at_most(at_least(x, splat<T>(kSingle ? -105 : -747)), splat<T>(kSingle ? 89 : 710)));
     // 2^n comes in two halves, since it may itself be out of range.
     const V half = n * T(0.5) + kRounder, first = power_of_two(half);
     return (rest * first + first) * power_of_two(rounded - (half - kRounder));
@@ -104,7 +106,8 @@ struct Functions {
     const auto subnormal = x < Limits::min();
     const Bits bits = Bits(subnormal ? x * kWhole : x), one = Bits(splat(T(1)));
     const Bits exponent = (bits + (one - Bits(splat(std::numbers::sqrt2_v<T> / 2)))) >> kFraction;
-    const V n = V(exponent | Bits(splat(kWhole))) - (subnormal ? splat(kWhole + kBias + kFraction) : splat(kWhole + kBias));
+    const V n =
+        V(exponent | Bits(splat(kWhole))) - (subnormal ? splat(kWhole + kBias + kFraction) : splat(kWhole + kBias));
     const V f = V(bits + one - (exponent << kFraction)) - 1, s = f / (f + 2);
     const V result = n * kLn2High + (f - (s * (f - s * s * polynomial(s * s, kLogSeries)) - n * kLn2Low));
     const V at_zero_or_below = x == 0 ? splat(-Limits::infinity()) : splat(Limits::quiet_NaN());
@@ -132,7 +135,8 @@ void apply_function(Opcode function, T* values, Index count) {
     for (Index i = 0; i < count; i += kLanes<T>) store(values + i, of(load(values + i)));
   };
   switch (function) {
-    case Opcode::sign: return map([](V x) SW_LAMBDA { return x > 0 ? splat(T(1)) : x < 0 ? splat(T(-1)) : magnitude<T>(x); });
+    case Opcode::sign:
+      return map([](V x) SW_LAMBDA { return x > 0 ? splat(T(1)) : x < 0 ? splat(T(-1)) : magnitude<T>(x); });
     case Opcode::sqrt: return map([](V x) SW_LAMBDA { return square_root<T>(x); });
     case Opcode::exp: return map([](V x) SW_LAMBDA { return F::exp(x); });
     case Opcode::log: return map([](V x) SW_LAMBDA { return F::log(x); });

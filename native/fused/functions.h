@@ -18,8 +18,12 @@ SW_INLINE Vec<T> magnitude(Vec<T> x) {
 
 // These keep a NaN in `x`, and ignore one in `bound`.
 template <class Vector>
-SW_INLINE Vector at_least(Vector x, Vector bound) { return x < bound ? bound : x; }
+SW_INLINE Vector at_least(Vector x, Vector bound) {
+  return x < bound ? bound : x;
+}
 template <class Vector>
-SW_INLINE Vector at_most(Vector x, Vector bound) { return bound < x ? bound : x; }
+SW_INLINE Vector at_most(Vector x, Vector bound) {
+  return bound < x ? bound : x;
+}
 
 }  // namespace stridewise

@@ -8,12 +8,39 @@ namespace stridewise {
 // A machine with one register, r. A truth value is 1 or 0.
 enum class Opcode {
   // These read no source.
-  absolute, square, sign, sqrt, exp, log, tanh, sigmoid, erf, floor, ceil, rint,
+  absolute,
+  square,
+  sign,
+  sqrt,
+  exp,
+  log,
+  tanh,
+  sigmoid,
+  erf,
+  floor,
+  ceil,
+  rint,
   // r = a; a = r; then r = function(r, a), or for a reversed one, function(a, r).
-  load, store, add, subtract, reversed_subtract, multiply, divide, reversed_divide, maximum, minimum,
-  equal, not_equal, less, less_equal, greater, greater_equal,
+  load,
+  store,
+  add,
+  subtract,
+  reversed_subtract,
+  multiply,
+  divide,
+  reversed_divide,
+  maximum,
+  minimum,
+  equal,
+  not_equal,
+  less,
+  less_equal,
+  greater,
+  greater_equal,
   // r = r * a + b; r = r + a * b; r = r ? a : b
-  multiply_add, add_product, select,
+  multiply_add,
+  add_product,
+  select,
 };
 
 constexpr int sources_of(Opcode opcode) { return opcode < Opcode::load ? 0 : opcode < Opcode::multiply_add ? 1 : 2; }
@@ -72,7 +99,9 @@ enum class Normalization {
   batch_grad,  // (dy, x, scale, mean, variance) -> (dx, dscale, dbias)
 };
 
-KernelPtr plan_normalization(const Grouping&, Normalization, double eps, const Options&);
+// An epilogue, if there is one, works on the first result, and its operands follow the other inputs.
+KernelPtr plan_normalization(const Grouping&, Normalization, double eps, std::shared_ptr<const Epilogue>,
+                             const Options&);
 
 // Along `axis`, output o is the sum of weights[o][t] * x[cells[o][t]] over the taps t whose weight is not 0.
 struct Blend {

@@ -11,8 +11,10 @@ using Wide = Vec<double>;
 // One element, or a vector's worth of them, in float64.
 template <class Number, class T>
 SW_INLINE Number read(const T* source) {
-  if constexpr (std::is_same_v<Number, double>) return *source;
-  else return load_as<double>(source);
+  if constexpr (std::is_same_v<Number, double>)
+    return *source;
+  else
+    return load_as<double>(source);
 }
 
 template <Summed What, class Number, class T>
@@ -34,22 +36,26 @@ SW_INLINE std::pair<double, double> sum_runs(const T* x, const T* dy, const Runs
     Index i = runs.first + row * runs.pitch;
     const Index end = i + runs.count;
     for (; i + 4 * kWide <= end; i += 4 * kWide)
-      unroll<4>([&](auto j) SW_LAMBDA { accumulate<What>(firsts[j], seconds[j], x, dy, i + j * kWide, splat(center)); });
+      unroll<4>([&](auto j)
+                    SW_LAMBDA { accumulate<What>(firsts[j], seconds[j], x, dy, i + j * kWide, splat(center)); });
     for (; i + kWide <= end; i += kWide) accumulate<What>(firsts[0], seconds[0], x, dy, i, splat(center));
-    for (const Index left = (end - i) % kWide, last = i + left; i < last; ++i) accumulate<What>(first, second, x, dy, i, center);
+    for (const Index left = (end - i) % kWide, last = i + left; i < last; ++i)
+      accumulate<What>(first, second, x, dy, i, center);
   }
   if (runs.count < kWide) return {first, second};
-  const auto total = [](const Wide (&v)[4]) SW_LAMBDA { return sum_lanes<double>((v[0] + v[1]) + (v[2] + v[3])); };
+  const auto total = [](const Wide(&v)[4]) SW_LAMBDA { return sum_lanes<double>((v[0] + v[1]) + (v[2] + v[3])); };
   return {first + total(firsts), second + total(seconds)};
 }
 
 // Adds `Rows` runs to a pair for each position along them.
 template <Summed What, int Rows, class T>
-SW_INLINE void add_rows(const T* x, const T* dy, const Runs runs, const double* centers, double* firsts, double* seconds) {
+SW_INLINE void add_rows(const T* x, const T* dy, const Runs runs, const double* centers, double* firsts,
+                        double* seconds) {
   const auto add = [&]<class Number>(Number, Index k) SW_LAMBDA {
     Number first = read<Number>(firsts + k), second{}, center{};
     if constexpr (What != Summed::values) second = read<Number>(seconds + k), center = read<Number>(centers + k);
-    unroll<Rows>([&](auto row) SW_LAMBDA { accumulate<What>(first, second, x, dy, runs.first + row * runs.pitch + k, center); });
+    unroll<Rows>([&](auto row)
+                     SW_LAMBDA { accumulate<What>(first, second, x, dy, runs.first + row * runs.pitch + k, center); });
     std::memcpy(firsts + k, &first, sizeof first);
     if constexpr (What != Summed::values) std::memcpy(seconds + k, &second, sizeof second);
   };
@@ -60,7 +66,8 @@ SW_INLINE void add_rows(const T* x, const T* dy, const Runs runs, const double* 
 
 // The last three arrays are by group.
 template <Summed What, class T>
-void sum_tile(const Tiles& tiles, const Tile& tile, const T* x, const T* dy, const double* centers, double* firsts, double* seconds) {
+void sum_tile(const Tiles& tiles, const Tile& tile, const T* x, const T* dy, const double* centers, double* firsts,
+              double* seconds) {
   constexpr bool kPair = What != Summed::values;
   const Index pitch = tiles.kept * tiles.run;
   if (tiles.run > 1) {
@@ -76,7 +83,8 @@ void sum_tile(const Tiles& tiles, const Tile& tile, const T* x, const T* dy, con
   const Index group = tiles.group(tile, tile.kept.begin), count = tile.kept.size();
   std::fill_n(firsts += group, count, 0.0);
   if (kPair) std::fill_n(seconds += group, count, 0.0), centers += group;
-  const auto runs = [&](Index row) SW_LAMBDA { return Runs{tiles.offset(tile, row, tile.kept.begin), count, 0, pitch}; };
+  const auto runs = [&](Index row)
+                        SW_LAMBDA { return Runs{tiles.offset(tile, row, tile.kept.begin), count, 0, pitch}; };
   Index row = tile.rows.begin;
   for (; row + 4 <= tile.rows.end; row += 4) add_rows<What, 4>(x, dy, runs(row), centers, firsts, seconds);
   for (; row < tile.rows.end; ++row) add_rows<What, 1>(x, dy, runs(row), centers, firsts, seconds);
@@ -85,7 +93,8 @@ void sum_tile(const Tiles& tiles, const Tile& tile, const T* x, const T* dy, con
 template <class T>
 class Sum final : public Kernel {
  public:
-  Sum(const Grouping& grouping, bool mean, int threads) : tiles_(grouping, threads), divisor_(mean ? double(grouping.members()) : 1) {
+  Sum(const Grouping& grouping, bool mean, int threads)
+      : tiles_(grouping, threads), divisor_(mean ? double(grouping.members()) : 1) {
     algorithm = "group-sum";
     input_bytes = {grouping.bytes()}, output_bytes = {grouping.groups() * Index(sizeof(T))};
   }
@@ -109,18 +118,22 @@ Tiles::Tiles(const Grouping& grouping, int threads, bool whole_groups) : Groupin
     kept_piece_ = even_piece(kept, kTileElements / (row_piece_ * run_piece_));
   } else {
     // Whole cache lines of neighbouring groups, and enough rows for their partial sums to be few.
-    kept_piece_ = std::min(kept, round_up(even_piece(kept, whole_groups ? std::clamp<Index>(kTileElements / rows, 32, 512) : 512), 16));
+    kept_piece_ = std::min(
+        kept, round_up(even_piece(kept, whole_groups ? std::clamp<Index>(kTileElements / rows, 32, 512) : 512), 16));
     row_piece_ = whole_groups ? rows : even_piece(rows, std::clamp<Index>(kTileElements / kept_piece_, 128, 512));
   }
-  row_pieces_ = ceil_div(rows, row_piece_), kept_pieces_ = ceil_div(kept, kept_piece_), run_pieces_ = ceil_div(run, run_piece_);
+  row_pieces_ = ceil_div(rows, row_piece_), kept_pieces_ = ceil_div(kept, kept_piece_),
+  run_pieces_ = ceil_div(run, run_piece_);
   tiles_ = outer * parts() * kept_pieces_;
   batch_ = ceil_div(kTileElements / 2, row_piece_ * kept_piece_ * run_piece_);
 }
 
 Tile Tiles::tile(Index number) const {
-  const Index along = number % run_pieces_, across = number / run_pieces_ % kept_pieces_, rest = number / run_pieces_ / kept_pieces_;
+  const Index along = number % run_pieces_, across = number / run_pieces_ % kept_pieces_,
+              rest = number / run_pieces_ / kept_pieces_;
   const Index down = rest % row_pieces_;
-  return {rest / row_pieces_, down * run_pieces_ + along, piece(down, row_piece_, rows), piece(across, kept_piece_, kept), piece(along, run_piece_, run)};
+  return {rest / row_pieces_, down * run_pieces_ + along, piece(down, row_piece_, rows),
+          piece(across, kept_piece_, kept), piece(along, run_piece_, run)};
 }
 
 template <class T>
@@ -128,8 +141,12 @@ GroupSums::GroupSums(const Tiles& tiles, Summed what, const T* x, const T* dy, c
   const Index groups = round_up(tiles.groups(), 8), width = (what == Summed::values ? 1 : 2) * groups;
   block_ = Block(tiles.parts() * width * Index(sizeof(double)));
   double* const sums = block_.data<double>();
-  const auto sum = what == Summed::values ? sum_tile<Summed::values, T> : what == Summed::moments ? sum_tile<Summed::moments, T> : sum_tile<Summed::products, T>;
-  tiles.for_each(0.4, [&](const Tile& tile) { sum(tiles, tile, x, dy, centers, sums + tile.part * width, sums + tile.part * width + groups); });
+  const auto sum = what == Summed::values    ? sum_tile<Summed::values, T>
+                   : what == Summed::moments ? sum_tile<Summed::moments, T>
+                                             : sum_tile<Summed::products, T>;
+  tiles.for_each(0.4, [&](const Tile& tile) {
+    sum(tiles, tile, x, dy, centers, sums + tile.part * width, sums + tile.part * width + groups);
+  });
   // Pairwise, so that float64 does not drift either.
   for (Index parts = tiles.parts(); parts > 1; parts = ceil_div(parts, 2))
     for (Index start = 0; start < parts / 2 * width; start += groups)
@@ -148,7 +165,8 @@ template double sum_run(const float*, Index);
 template double sum_run(const double*, Index);
 
 KernelPtr plan_sum(const Grouping& grouping, bool mean, const Options& options) {
-  return with_float(grouping.element, [&]<class T>(T) -> KernelPtr { return std::make_shared<Sum<T>>(grouping, mean, options.threads); });
+  return with_float(grouping.element,
+                    [&]<class T>(T) -> KernelPtr { return std::make_shared<Sum<T>>(grouping, mean, options.threads); });
 }
 
 }  // namespace stridewise

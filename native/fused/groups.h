@@ -20,14 +20,17 @@ class Tiles : public Grouping {
 
   Index parts() const { return row_pieces_ * run_pieces_; }
   Index group(const Tile& tile, Index k) const { return tile.outer * kept + k; }
-  Index offset(const Tile& tile, Index row, Index k) const { return ((tile.outer * rows + row) * kept + k) * run + tile.run.begin; }
+  Index offset(const Tile& tile, Index row, Index k) const {
+    return ((tile.outer * rows + row) * kept + k) * run + tile.run.begin;
+  }
 
   // Visits every tile, on as many threads as `cycles` for each element make worthwhile.
   template <class Visit>
   void for_each(double cycles, const Visit& visit) const {
-    parallel_for(ceil_div(tiles_, batch_), threads_for(cycles * double(groups() * members()), threads_), [&](Index task) {
-      for (Index i = task * batch_; i < std::min(tiles_, (task + 1) * batch_); ++i) visit(tile(i));
-    });
+    parallel_for(ceil_div(tiles_, batch_), threads_for(cycles * double(groups() * members()), threads_),
+                 [&](Index task) {
+                   for (Index i = task * batch_; i < std::min(tiles_, (task + 1) * batch_); ++i) visit(tile(i));
+                 });
   }
 
  private:

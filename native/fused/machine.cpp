@@ -11,33 +11,56 @@ enum class Form { unused, varied, uniform, bound };
 template <Opcode Op, Form A, class T, class V = Vec<T>>
 SW_INLINE V next_value(V r, V a, V b) {
   const Mask<T> one = Mask<T>(splat(T(1)));
-  if constexpr (Op == Opcode::absolute) return magnitude<T>(r);
-  else if constexpr (Op == Opcode::square) return r * r;
-  else if constexpr (Op == Opcode::load) return a;
-  else if constexpr (Op == Opcode::add) return r + a;
-  else if constexpr (Op == Opcode::subtract) return r - a;
-  else if constexpr (Op == Opcode::reversed_subtract) return a - r;
-  else if constexpr (Op == Opcode::multiply) return r * a;
-  else if constexpr (Op == Opcode::divide) return r / a;
-  else if constexpr (Op == Opcode::reversed_divide) return a / r;
-  else if constexpr (Op == Opcode::maximum) return A == Form::bound ? at_least(r, a) : a != a ? a : at_least(r, a);
-  else if constexpr (Op == Opcode::minimum) return A == Form::bound ? at_most(r, a) : a != a ? a : at_most(r, a);
-  else if constexpr (Op == Opcode::equal) return V((r == a) & one);
-  else if constexpr (Op == Opcode::not_equal) return V((r != a) & one);
-  else if constexpr (Op == Opcode::less) return V((r < a) & one);
-  else if constexpr (Op == Opcode::less_equal) return V((r <= a) & one);
-  else if constexpr (Op == Opcode::greater) return V((r > a) & one);
-  else if constexpr (Op == Opcode::greater_equal) return V((r >= a) & one);
-  else if constexpr (Op == Opcode::multiply_add) return r * a + b;
-  else if constexpr (Op == Opcode::add_product) return r + a * b;
-  else return r != 0 ? a : b;
+  if constexpr (Op == Opcode::absolute)
+    return magnitude<T>(r);
+  else if constexpr (Op == Opcode::square)
+    return r * r;
+  else if constexpr (Op == Opcode::load)
+    return a;
+  else if constexpr (Op == Opcode::add)
+    return r + a;
+  else if constexpr (Op == Opcode::subtract)
+    return r - a;
+  else if constexpr (Op == Opcode::reversed_subtract)
+    return a - r;
+  else if constexpr (Op == Opcode::multiply)
+    return r * a;
+  else if constexpr (Op == Opcode::divide)
+    return r / a;
+  else if constexpr (Op == Opcode::reversed_divide)
+    return a / r;
+  else if constexpr (Op == Opcode::maximum)
+    return A == Form::bound ? at_least(r, a) : a != a ? a : at_least(r, a);
+  else if constexpr (Op == Opcode::minimum)
+    return A == Form::bound ? at_most(r, a) : a != a ? a : at_most(r, a);
+  else if constexpr (Op == Opcode::equal)
+    return V((r == a) & one);
+  else if constexpr (Op == Opcode::not_equal)
+    return V((r != a) & one);
+  else if constexpr (Op == Opcode::less)
+    return V((r < a) & one);
+  else if constexpr (Op == Opcode::less_equal)
+    return V((r <= a) & one);
+  else if constexpr (Op == Opcode::greater)
+    return V((r > a) & one);
+  else if constexpr (Op == Opcode::greater_equal)
+    return V((r >= a) & one);
+  else if constexpr (Op == Opcode::multiply_add)
+    return r * a + b;
+  else if constexpr (Op == Opcode::add_product)
+    return r + a * b;
+  else
+    return r != 0 ? a : b;
 }
 
 template <Form How, class T>
 SW_INLINE Vec<T> read(const T* source, int k) {
-  if constexpr (How == Form::unused) return Vec<T>{};
-  else if constexpr (How == Form::varied) return load(source + k * kLanes<T>);
-  else return splat(*source);
+  if constexpr (How == Form::unused)
+    return Vec<T>{};
+  else if constexpr (How == Form::varied)
+    return load(source + k * kLanes<T>);
+  else
+    return splat(*source);
 }
 
 // The functions of steps. K counts the vectors of the register, r.
@@ -72,7 +95,9 @@ struct Steps<T, std::integer_sequence<int, K...>> {
     step[1].function(step + 1, arrays, position, load(block + K * kLanes<T>)...);
   }
 
-  static SW_INLINE void start(const Step* step, T* const* arrays, Index position) { step->function(step, arrays, position, V<K>{}...); }
+  static SW_INLINE void start(const Step* step, T* const* arrays, Index position) {
+    step->function(step, arrays, position, V<K>{}...);
+  }
 
   template <Opcode Op>
   static Function* choose(Form a, Form b, bool last) {
@@ -97,7 +122,8 @@ struct Steps<T, std::integer_sequence<int, K...>> {
 
 template <class T>
 Machine<T>::Machine(const Program& program, const std::vector<bool>& uniform)
-    : arrays_(int(program.operands.size() + program.results.size())), constants_(program.constants.begin(), program.constants.end()) {
+    : arrays_(int(program.operands.size() + program.results.size())),
+      constants_(program.constants.begin(), program.constants.end()) {
   using Source = typename MachineStep<T>::Source;
   const int first_constant = arrays_ + program.temporaries;
   const auto form = [&](int n) {
@@ -106,14 +132,16 @@ Machine<T>::Machine(const Program& program, const std::vector<bool>& uniform)
   };
   const auto source = [&](int n) {
     if (n >= first_constant) return Source{arrays_ + 1, n - first_constant, 0};
-    return n >= arrays_ ? Source{arrays_, (n - arrays_) * int(kBlock), 0} : Source{n, 0, form(n) == Form::varied ? -1 : 0};
+    return n >= arrays_ ? Source{arrays_, (n - arrays_) * int(kBlock), 0}
+                        : Source{n, 0, form(n) == Form::varied ? -1 : 0};
   };
   const Source spare{arrays_, program.temporaries * int(kBlock), 0};
   for (const Instruction& given : program.instructions) {
     MachineStep<T> step{nullptr, sources_of(given.opcode) ? source(given.a) : spare, source(given.b), given.opcode};
     const Form a = form(given.a), b = form(given.b);
     unroll<int(Opcode::select) + 1>([&](auto op) SW_LAMBDA {
-      if (op == int(given.opcode)) step.function = Steps<T>::template choose<Opcode(op())>(a, b, &given == &program.instructions.back());
+      if (op == int(given.opcode))
+        step.function = Steps<T>::template choose<Opcode(op())>(a, b, &given == &program.instructions.back());
     });
     steps_.push_back(step);
   }
@@ -125,7 +153,8 @@ void Machine<T>::run(T** arrays, const Runs& runs) const {
   arrays[arrays_] = temporaries, arrays[arrays_ + 1] = const_cast<T*>(constants_.data());
   const MachineStep<T>* const first = steps_.data();
   for (Index row = 0; row < runs.rows; ++row)
-    for (Index i = runs.first + row * runs.pitch, end = i + runs.count; i < end; i += kBlock) Steps<T>::start(first, arrays, i);
+    for (Index i = runs.first + row * runs.pitch, end = i + runs.count; i < end; i += kBlock)
+      Steps<T>::start(first, arrays, i);
 }
 
 template class Machine<float>;

@@ -8,9 +8,8 @@ namespace stridewise {
 // As many elements as a vector of Wider holds, converted to that type.
 template <class Wider, class T>
 SW_INLINE Vec<Wider> load_as(const T* source) {
-  return [&]<int... I>(std::integer_sequence<int, I...>) SW_LAMBDA {
-    return Vec<Wider>{Wider(source[I])...};
-  }(std::make_integer_sequence<int, kLanes<Wider>>{});
+  return [&]<int... I>(std::integer_sequence<int, I...>)
+             SW_LAMBDA { return Vec<Wider>{Wider(source[I])...}; }(std::make_integer_sequence<int, kLanes<Wider>>{});
 }
 
 template <class T>
@@ -25,7 +24,9 @@ SW_INLINE void add_run(double* totals, const T* x, Index count) {
 // The last vector may overlap the one before it, so an element may be computed twice.
 template <class T, class Function>
 SW_INLINE void map_run(T* y, Index count, const Function& function) {
-  const auto vector = [&](Index i) SW_LAMBDA { store(y + i, function([i](const T* array) SW_LAMBDA { return load(array + i); })); };
+  const auto vector = [&](Index i) SW_LAMBDA {
+    store(y + i, function([i](const T* array) SW_LAMBDA { return load(array + i); }));
+  };
   if (count < kLanes<T>) {
     for (Index i = 0; i < count % kLanes<T>; ++i) y[i] = function([i](const T* array) SW_LAMBDA { return array[i]; });
     return;

@@ -8,7 +8,12 @@ namespace {
 // What each group's elements become: (x - center) * slope + offset, and with dy, (that + dy) * gain.
 template <class T>
 struct Lines {
-  explicit Lines(Index groups) : block(4 * groups * Index(sizeof(T))), center(block.data<T>()), slope(center + groups), offset(slope + groups), gain(offset + groups) {}
+  explicit Lines(Index groups)
+      : block(4 * groups * Index(sizeof(T))),
+        center(block.data<T>()),
+        slope(center + groups),
+        offset(slope + groups),
+        gain(offset + groups) {}
 
   Block block;
   T *center, *slope, *offset, *gain;
@@ -18,21 +23,26 @@ template <bool WithDy, class T>
 void write_tile(const Tiles& tiles, const Tile& tile, const Lines<T>& lines, const T* x, const T* dy, T* y) {
   const auto line = [&](auto at, Index first, auto center, auto slope, auto offset, auto gain) SW_LAMBDA {
     const auto value = (at(x + first) - center) * slope + offset;
-    if constexpr (WithDy) return (value + at(dy + first)) * gain;
-    else return value;
+    if constexpr (WithDy)
+      return (value + at(dy + first)) * gain;
+    else
+      return value;
   };
   const Index group = tiles.group(tile, tile.kept.begin);
-  const T *const centers = lines.center + group, *const slopes = lines.slope + group, *const offsets = lines.offset + group;
+  const T *const centers = lines.center + group, *const slopes = lines.slope + group,
+                 *const offsets = lines.offset + group;
   const T* const gains = WithDy ? lines.gain + group : slopes;
   for (Index row = tile.rows.begin; row < tile.rows.end; ++row) {
     Index first = tiles.offset(tile, row, tile.kept.begin);
     if (tiles.run == 1) {
-      map_run(y + first, tile.kept.size(), [&](auto at) SW_LAMBDA { return line(at, first, at(centers), at(slopes), at(offsets), at(gains)); });
+      map_run(y + first, tile.kept.size(),
+              [&](auto at) SW_LAMBDA { return line(at, first, at(centers), at(slopes), at(offsets), at(gains)); });
       continue;
     }
     for (Index k = 0; k < tile.kept.size(); ++k, first += tiles.run) {
       const T center = centers[k], slope = slopes[k], offset = offsets[k], gain = gains[k];
-      map_run(y + first, tile.run.size(), [&](auto at) SW_LAMBDA { return line(at, first, center, slope, offset, gain); });
+      map_run(y + first, tile.run.size(),
+              [&](auto at) SW_LAMBDA { return line(at, first, center, slope, offset, gain); });
     }
   }
 }
@@ -40,36 +50,58 @@ void write_tile(const Tiles& tiles, const Tile& tile, const Lines<T>& lines, con
 template <class T>
 class Normalize final : public Kernel {
  public:
-  Normalize(const Grouping& grouping, Normalization kind, double eps, int threads) : tiles_(grouping, threads), kind_(kind), eps_(eps) {
+  Normalize(const Grouping& grouping, Normalization kind, double eps, std::shared_ptr<const Epilogue> epilogue,
+            int threads)
+      : tiles_(grouping, threads), kind_(kind), eps_(eps), epilogue_(std::move(epilogue)) {
     const Index all = grouping.bytes(), each = grouping.groups() * Index(sizeof(T));
     algorithm = "group-norm";
     input_bytes = output_bytes = {all};
     if (kind == Normalization::batch_grad) input_bytes.push_back(all);
     input_bytes.resize(kind == Normalization::layer ? 1 : kind == Normalization::batch ? 3 : 5, each);
     if (kind == Normalization::batch || kind == Normalization::batch_grad) output_bytes.resize(3, each);
+    own_inputs_ = input_bytes.size();
+    if (epilogue_)
+      input_bytes.insert(input_bytes.end(), epilogue_->operand_bytes.begin(), epilogue_->operand_bytes.end());
   }
 
   void run(void* const* buffers) const override {
     T* arrays[8];
-    for (std::size_t i = 0; i < input_bytes.size() + output_bytes.size(); ++i) arrays[i] = static_cast<T*>(buffers[i]);
+    for (std::size_t i = 0; i < own_inputs_; ++i) arrays[i] = static_cast<T*>(buffers[i]);
+    for (std::size_t i = 0; i < output_bytes.size(); ++i)
+      arrays[own_inputs_ + i] = static_cast<T*>(buffers[input_bytes.size() + i]);
     const bool backward = kind_ == Normalization::batch_grad;
     const T *const x = arrays[backward], *const dy = arrays[0];
     Lines<T> lines(tiles_.groups());
-    if (kind_ == Normalization::layer) from_statistics(lines, x, nullptr, nullptr, nullptr, nullptr);
-    else if (kind_ == Normalization::batch) from_statistics(lines, x, arrays[1], arrays[2], arrays[4], arrays[5]);
-    else if (backward) for_gradient(lines, dy, x, arrays[2], arrays[3], arrays[4], arrays[6], arrays[7]);
-    else for (Index g = 0; g < tiles_.groups(); ++g) set_line(lines, g, arrays[1][g], arrays[2][g], arrays[3][g], 0, arrays[4][g]);
+    if (kind_ == Normalization::layer)
+      from_statistics(lines, x, nullptr, nullptr, nullptr, nullptr);
+    else if (kind_ == Normalization::batch)
+      from_statistics(lines, x, arrays[1], arrays[2], arrays[4], arrays[5]);
+    else if (backward)
+      for_gradient(lines, dy, x, arrays[2], arrays[3], arrays[4], arrays[6], arrays[7]);
+    else
+      for (Index g = 0; g < tiles_.groups(); ++g)
+        set_line(lines, g, arrays[1][g], arrays[2][g], arrays[3][g], 0, arrays[4][g]);
     const auto write = backward ? write_tile<true, T> : write_tile<false, T>;
-    tiles_.for_each(0.4, [&](const Tile& tile) { write(tiles_, tile, lines, x, dy, arrays[input_bytes.size()]); });
+    const Finish finish{epilogue_.get(), buffers + own_inputs_, arrays[own_inputs_], {}};
+    tiles_.for_each(0.4, [&](const Tile& tile) {
+      write(tiles_, tile, lines, x, dy, arrays[own_inputs_]);
+      if (!finish) return;
+      // A tile has whole runs, or a part of just one.
+      const Index first = tiles_.offset(tile, tile.rows.begin, tile.kept.begin);
+      const Index count = tile.kept.size() * tile.run.size(), pitch = tiles_.kept * tiles_.run;
+      count == pitch ? finish(first, count * tile.rows.size()) : finish(first, count, tile.rows.size(), pitch);
+    });
   }
 
  private:
   // The mean is pivot + shift.
-  void set_line(Lines<T>& lines, Index g, double scale, double bias, double pivot, double shift, double variance) const {
+  void set_line(Lines<T>& lines, Index g, double scale, double bias, double pivot, double shift,
+                double variance) const {
     const T mean = T(pivot + shift);
     const double slope = scale / std::sqrt(variance + eps_), lost = pivot - mean + shift;
     // The offset makes up for the rounding of a large mean.
-    lines.center[g] = mean, lines.slope[g] = T(slope), lines.offset[g] = T(std::abs(lost) > 0 ? bias - lost * slope : bias);
+    lines.center[g] = mean, lines.slope[g] = T(slope),
+    lines.offset[g] = T(std::abs(lost) > 0 ? bias - lost * slope : bias);
   }
 
   void from_statistics(Lines<T>& lines, const T* x, const T* scale, const T* bias, T* means, T* variances) const {
@@ -91,7 +123,8 @@ class Normalize final : public Kernel {
     }
   }
 
-  void for_gradient(Lines<T>& lines, const T* dy, const T* x, const T* scale, const T* means, const T* variances, T* dscale, T* dbias) const {
+  void for_gradient(Lines<T>& lines, const T* dy, const T* x, const T* scale, const T* means, const T* variances,
+                    T* dscale, T* dbias) const {
     const std::vector<double> centers(means, means + tiles_.groups());
     const GroupSums sums(tiles_, Summed::products, x, dy, centers.data());
     const double members = double(tiles_.members());
@@ -106,12 +139,17 @@ class Normalize final : public Kernel {
   Tiles tiles_;
   Normalization kind_;
   double eps_;
+  std::shared_ptr<const Epilogue> epilogue_;
+  std::size_t own_inputs_;
 };
 
 }  // namespace
 
-KernelPtr plan_normalization(const Grouping& grouping, Normalization kind, double eps, const Options& options) {
-  return with_float(grouping.element, [&]<class T>(T) -> KernelPtr { return std::make_shared<Normalize<T>>(grouping, kind, eps, options.threads); });
+KernelPtr plan_normalization(const Grouping& grouping, Normalization kind, double eps,
+                             std::shared_ptr<const Epilogue> epilogue, const Options& options) {
+  return with_float(grouping.element, [&]<class T>(T) -> KernelPtr {
+    return std::make_shared<Normalize<T>>(grouping, kind, eps, epilogue, options.threads);
+  });
 }
 
 }  // namespace stridewise

@@ -21,8 +21,10 @@ struct Placement {
     for (Index a = std::ssize(shape) - 1; a >= 0; elements *= array.shape[a], --a) {
       if (shape[a] == 1) continue;
       const Index stride = array.shape[a] == 1 ? 0 : elements;
-      if (!axes.empty() && !axes.back().stride == !stride) axes.back().size *= shape[a];
-      else axes.push_back({shape[a], stride});
+      if (!axes.empty() && !axes.back().stride == !stride)
+        axes.back().size *= shape[a];
+      else
+        axes.push_back({shape[a], stride});
     }
     if (axes.empty()) axes.push_back({1, 1});
     if (axes[0].stride) period = axes[0].size;
@@ -59,7 +61,8 @@ template <class T, class Stored>
 void gather(T* target, const Stored* array, const Placement& placement, const Runs runs) {
   const Stored* const end = array + placement.elements;
   if (placement.dense()) {
-    for (Index row = 0; row < runs.rows; ++row) fetch(target + row * runs.count, array + runs.first + row * runs.pitch, runs.count, end);
+    for (Index row = 0; row < runs.rows; ++row)
+      fetch(target + row * runs.count, array + runs.first + row * runs.pitch, runs.count, end);
     return;
   }
   const auto* const axes = placement.axes.data();
@@ -74,8 +77,10 @@ void gather(T* target, const Stored* array, const Placement& placement, const Ru
     }
     for (Index left = runs.count, start = at[0];; start = 0) {
       const Index count = std::min(left, axes[0].size - start);
-      if (axes[0].stride) fetch(target, source + start, count, end);
-      else fill(target, std::is_same_v<Stored, T> ? T(*source) : T(*source != 0), count);
+      if (axes[0].stride)
+        fetch(target, source + start, count, end);
+      else
+        fill(target, std::is_same_v<Stored, T> ? T(*source) : T(*source != 0), count);
       target += count, left -= count;
       if (!left) break;
       Index a = 1;
@@ -88,7 +93,8 @@ void gather(T* target, const Stored* array, const Placement& placement, const Ru
 template <class T>
 void scatter(T* array, const T* source, const Runs runs) {
   for (Index row = 0; row < runs.rows; ++row, source += runs.count)
-    for (Index i = 0; i < runs.count; i += kLanes<T>) store_some(array + runs.first + row * runs.pitch + i, load(source + i), runs.count - i);
+    for (Index i = 0; i < runs.count; i += kLanes<T>)
+      store_some(array + runs.first + row * runs.pitch + i, load(source + i), runs.count - i);
 }
 
 template <class T>

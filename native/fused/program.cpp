@@ -12,7 +12,8 @@ namespace {
 template <class T>
 class Evaluator {
  public:
-  explicit Evaluator(const Program& program) : machine_(program, uniform_operands(program)), operands_(std::ssize(program.operands)) {
+  explicit Evaluator(const Program& program)
+      : machine_(program, uniform_operands(program)), operands_(std::ssize(program.operands)) {
     for (const auto* arrays : {&program.operands, &program.results})
       for (const ProgramArray& array : *arrays) placements_.emplace_back(array, program.results[0].shape);
     room_ = kBuffer / std::ssize(placements_) / kSlack * kSlack;
@@ -24,7 +25,8 @@ class Evaluator {
   Index elements() const { return placements_.back().elements; }
   std::vector<Index> bytes(Index first, Index past) const {
     std::vector<Index> sizes;
-    for (Index a = first; a < past; ++a) sizes.push_back(placements_[a].elements * (placements_[a].boolean ? 1 : sizeof(T)));
+    for (Index a = first; a < past; ++a)
+      sizes.push_back(placements_[a].elements * (placements_[a].boolean ? 1 : sizeof(T)));
     return sizes;
   }
 
@@ -39,12 +41,14 @@ class Evaluator {
       std::fill_n(buffers.stretches, operands_, -1);
       const Mode mode = whole * runs.rows > 2 * chunk_ ? Mode::reusing : Mode::plain;
       for (Index row = 0; row < runs.rows; ++row)
-        for (Index i = 0; i < whole; i += chunk_) pass(arrays, {runs.first + row * runs.pitch + i, std::min(chunk_, whole - i)}, mode, buffers);
+        for (Index i = 0; i < whole; i += chunk_)
+          pass(arrays, {runs.first + row * runs.pitch + i, std::min(chunk_, whole - i)}, mode, buffers);
     }
     if (!rest) return;
     const Index together = runs.rows > 1 ? chunk_ / rest : 1;
     for (Index row = 0; row < runs.rows; row += together)
-      pass(arrays, {runs.first + row * runs.pitch + whole, rest, std::min(together, runs.rows - row), runs.pitch}, Mode::packed, buffers);
+      pass(arrays, {runs.first + row * runs.pitch + whole, rest, std::min(together, runs.rows - row), runs.pitch},
+           Mode::packed, buffers);
   }
 
  private:
@@ -71,10 +75,13 @@ class Evaluator {
   bool lies_ready(Index a) const { return !placements_[a].boolean && placements_[a].dense(); }
 
   // Where the elements of `runs` now lie.
-  T* buffered(const void* array, const Placement& placement, const Runs& runs, Mode mode, T* buffer, Index& held) const {
+  T* buffered(const void* array, const Placement& placement, const Runs& runs, Mode mode, T* buffer,
+              Index& held) const {
     const auto fill_from = [&](const Runs& wanted) {
-      if (placement.boolean) gather(buffer, static_cast<const std::uint8_t*>(array), placement, wanted);
-      else gather(buffer, static_cast<const T*>(array), placement, wanted);
+      if (placement.boolean)
+        gather(buffer, static_cast<const std::uint8_t*>(array), placement, wanted);
+      else
+        gather(buffer, static_cast<const T*>(array), placement, wanted);
     };
     if (mode == Mode::reusing && placement.stretch && placement.period + chunk_ + kSlack <= room_) {
       const Index stretch = runs.first / placement.stretch, within = runs.first % placement.stretch;
@@ -96,14 +103,20 @@ class Evaluator {
     const Index total = std::ssize(placements_);
     for (Index a = 0; a < total; ++a) {
       T *const array = static_cast<T*>(arrays[a]), *const buffer = buffers.elements + a * room_;
-      if (is_uniform(a)) pointers[a] = array;
-      else if (mode != Mode::packed && lies_ready(a)) pointers[a] = array + runs.first;
-      else pointers[a] = a < operands_ ? buffered(array, placements_[a], runs, mode, buffer, buffers.stretches[a]) : buffer;
+      if (is_uniform(a))
+        pointers[a] = array;
+      else if (mode != Mode::packed && lies_ready(a))
+        pointers[a] = array + runs.first;
+      else
+        pointers[a] =
+            a < operands_ ? buffered(array, placements_[a], runs, mode, buffer, buffers.stretches[a]) : buffer;
     }
     machine_.run(pointers, {0, round_up(runs.count * runs.rows, kBlock)});
     for (Index a = operands_; a < total; ++a) {
-      if (placements_[a].boolean) scatter(static_cast<std::uint8_t*>(arrays[a]), pointers[a], runs);
-      else if (mode == Mode::packed) scatter(static_cast<T*>(arrays[a]), pointers[a], runs);
+      if (placements_[a].boolean)
+        scatter(static_cast<std::uint8_t*>(arrays[a]), pointers[a], runs);
+      else if (mode == Mode::packed)
+        scatter(static_cast<T*>(arrays[a]), pointers[a], runs);
     }
   }
 
@@ -125,14 +138,18 @@ template <class T>
 class ProgramKernel final : public Kernel {
  public:
   ProgramKernel(const Program& program, int threads)
-      : evaluator_(program), threads_(threads_for(cycles_of(program) * double(evaluator_.elements()) / kLanes<T>, threads)) {
+      : evaluator_(program),
+        threads_(threads_for(cycles_of(program) * double(evaluator_.elements()) / kLanes<T>, threads)) {
     const Index operands = std::ssize(program.operands);
     algorithm = "fused";
-    input_bytes = evaluator_.bytes(0, operands), output_bytes = evaluator_.bytes(operands, operands + std::ssize(program.results));
+    input_bytes = evaluator_.bytes(0, operands),
+    output_bytes = evaluator_.bytes(operands, operands + std::ssize(program.results));
   }
 
   void run(void* const* buffers) const override {
-    const Index total = evaluator_.elements(), size = round_up(even_piece(total, std::min<Index>(16384, ceil_div(total, threads_))), Machine<T>::kBlock);
+    const Index total = evaluator_.elements(),
+                size =
+                    round_up(even_piece(total, std::min<Index>(16384, ceil_div(total, threads_))), Machine<T>::kBlock);
     parallel_for(ceil_div(total, size), threads_, [&](Index task) {
       const Span span = piece(task, size, total);
       evaluator_.evaluate(buffers, {span.begin, span.size()});
@@ -172,11 +189,15 @@ class ProgramEpilogue final : public Epilogue {
 }  // namespace
 
 KernelPtr plan_program(const Program& program, const Options& options) {
-  return with_float(program.element, [&]<class T>(T) -> KernelPtr { return std::make_shared<ProgramKernel<T>>(program, options.threads); });
+  return with_float(program.element, [&]<class T>(T) -> KernelPtr {
+    return std::make_shared<ProgramKernel<T>>(program, options.threads);
+  });
 }
 
 std::shared_ptr<Epilogue> plan_epilogue(const Program& program, bool exact) {
-  return with_float(program.element, [&]<class T>(T) -> std::shared_ptr<Epilogue> { return std::make_shared<ProgramEpilogue<T>>(program, exact); });
+  return with_float(program.element, [&]<class T>(T) -> std::shared_ptr<Epilogue> {
+    return std::make_shared<ProgramEpilogue<T>>(program, exact);
+  });
 }
 
 }  // namespace stridewise

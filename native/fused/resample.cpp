@@ -34,7 +34,8 @@ struct Step {
 
   Span cells_under(Span band) const {
     if (starts[band.begin] == starts[band.end]) return {0, 0};
-    const auto [least, most] = std::ranges::minmax(std::span(&taps[starts[band.begin]], starts[band.end] - starts[band.begin]), {}, &Tap::cell);
+    const auto [least, most] = std::ranges::minmax(
+        std::span(&taps[starts[band.begin]], starts[band.end] - starts[band.begin]), {}, &Tap::cell);
     return {least.cell, most.cell + 1};
   }
 
@@ -49,7 +50,9 @@ struct Step {
       } else if (count > 1 && past - first == 1) {
         map_run(y, count, [a = row(first), u = first->weight](auto at) SW_LAMBDA { return at(a) * u; });
       } else if (count > 1 && past - first == 2) {
-        map_run(y, count, [a = row(first), b = row(first + 1), u = first[0].weight, v = first[1].weight](auto at) SW_LAMBDA { return at(a) * u + at(b) * v; });
+        map_run(y, count,
+                [a = row(first), b = row(first + 1), u = first[0].weight, v = first[1].weight](auto at)
+                    SW_LAMBDA { return at(a) * u + at(b) * v; });
       } else {
         map_run(y, count, [&](auto at) SW_LAMBDA {
           auto total = at(row(first)) * first->weight;
@@ -105,8 +108,11 @@ class Resample final : public Kernel {
     const Step<T>& step = steps_[banded_];
     // Neighbouring bands blend some cells twice, so they are not made too thin.
     const Index stretch = ceil_div(step.outputs, step.cells);
-    band_ = sliced_ ? round_up(ceil_div(kTaskElements, step.outputs), 16)
-                    : round_up(even_piece(step.outputs, std::max(kTaskElements / widest_row_, std::ssize(step.taps) > step.outputs ? 8 * stretch : 1)), stretch);
+    band_ = sliced_
+                ? round_up(ceil_div(kTaskElements, step.outputs), 16)
+                : round_up(even_piece(step.outputs, std::max(kTaskElements / widest_row_,
+                                                             std::ssize(step.taps) > step.outputs ? 8 * stretch : 1)),
+                           stretch);
     threads_ = threads_for(double(input_bytes[0] + output_bytes[0]) / 8, threads);
   }
 
@@ -118,10 +124,12 @@ class Resample final : public Kernel {
     parallel_for(sliced_ ? bands : slices_ * bands, threads_, [&](Index task) {
       if (sliced_) {
         const Span slices = piece(task, band_, slices_);
-        return step.blend_slices(x + slices.begin * step.cells, slices.size(), y + slices.begin * step.outputs, Scratch().take<T>(lanes_));
+        return step.blend_slices(x + slices.begin * step.cells, slices.size(), y + slices.begin * step.outputs,
+                                 Scratch().take<T>(lanes_));
       }
       const Span band = piece(task % bands, band_, step.outputs);
-      run_band(x + task / bands * step.cells * source_row_, band, y + (task / bands * step.outputs + band.begin) * target_row_);
+      run_band(x + task / bands * step.cells * source_row_, band,
+               y + (task / bands * step.outputs + band.begin) * target_row_);
     });
   }
 
@@ -132,12 +140,15 @@ class Resample final : public Kernel {
     const Span cells = steps_[banded_].cells_under(band);
     const Index count = std::ssize(steps_), room = std::max(band.size(), banded_ ? cells.size() : 0) * widest_row_;
     Scratch scratch;
-    T *const lanes = scratch.take<T>(lanes_), *const spare[] = {scratch.take<T>(count > 1 ? room : 0), scratch.take<T>(count > 2 ? room : 0)};
+    T *const lanes = scratch.take<T>(lanes_), *const spare[] = {scratch.take<T>(count > 1 ? room : 0),
+                                                                scratch.take<T>(count > 2 ? room : 0)};
     x += cells.begin * source_row_;
     for (Index s = 0; s < count; ++s) {
       T* const target = s + 1 < count ? spare[s % 2] : y;
-      if (s == banded_) steps_[s].blend(x, cells.begin, band, target);
-      else steps_[s].blend_slices(x, (s < banded_ ? cells : band).size() * steps_[s].outer, target, lanes);
+      if (s == banded_)
+        steps_[s].blend(x, cells.begin, band, target);
+      else
+        steps_[s].blend_slices(x, (s < banded_ ? cells : band).size() * steps_[s].outer, target, lanes);
       x = target;
     }
   }
@@ -151,8 +162,10 @@ class Resample final : public Kernel {
 
 }  // namespace
 
-KernelPtr plan_resample(Element element, const std::vector<Index>& shape, const std::vector<Blend>& blends, const Options& options) {
-  return with_float(element, [&]<class T>(T) -> KernelPtr { return std::make_shared<Resample<T>>(shape, blends, options.threads); });
+KernelPtr plan_resample(Element element, const std::vector<Index>& shape, const std::vector<Blend>& blends,
+                        const Options& options) {
+  return with_float(
+      element, [&]<class T>(T) -> KernelPtr { return std::make_shared<Resample<T>>(shape, blends, options.threads); });
 }
 
 }  // namespace stridewise

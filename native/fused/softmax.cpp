@@ -13,7 +13,8 @@ T largest(const T* x, Index count) {
   T lanes[V], most = x[0];
   if (count >= V) {
     Vec<T> even = load(x + count - V), odd = load(x + std::max<Index>(count - 2 * V, 0));
-    for (Index i = 0; i + 2 * V <= count; i += 2 * V) even = at_least(even, load(x + i)), odd = at_least(odd, load(x + i + V));
+    for (Index i = 0; i + 2 * V <= count; i += 2 * V)
+      even = at_least(even, load(x + i)), odd = at_least(odd, load(x + i + V));
     store(lanes, at_least(even, odd));
     x = lanes, count = V;
   }
@@ -34,8 +35,14 @@ class Softmax final : public Kernel {
       const Index start = tiles_.offset(tile, 0, tile.kept.begin), groups = tile.kept.size();
       const Index padded = round_up(groups * tiles_.members(), kLanes<T>);
       Scratch scratch;
-      const Work work{static_cast<const T*>(buffers[0]) + start, static_cast<T*>(buffers[1]) + start, groups, padded,
-                      scratch.take<T>(padded), scratch.take<T>(groups), scratch.take<T>(groups), scratch.take<double>(groups)};
+      const Work work{static_cast<const T*>(buffers[0]) + start,
+                      static_cast<T*>(buffers[1]) + start,
+                      groups,
+                      padded,
+                      scratch.take<T>(padded),
+                      scratch.take<T>(groups),
+                      scratch.take<T>(groups),
+                      scratch.take<double>(groups)};
       store(work.powers + padded - kLanes<T>, Vec<T>{});
       tiles_.run > 1 ? along_runs(work) : down_rows(work);
     });
@@ -60,9 +67,12 @@ class Softmax final : public Kernel {
     }
     apply_function(Opcode::exp, work.powers, work.padded);
     for (Index g = 0; g < work.groups; ++g) {
-      const T *const x = work.x + g * n, *const powers = work.powers + g * n, peak = work.peaks[g], by = factor(sum_run(powers, n));
-      if (log_) map_run(work.y + g * n, n, [&](auto at) SW_LAMBDA { return at(x) - peak - by; });
-      else map_run(work.y + g * n, n, [&](auto at) SW_LAMBDA { return at(powers) / by; });
+      const T *const x = work.x + g * n, *const powers = work.powers + g * n, peak = work.peaks[g],
+                     by = factor(sum_run(powers, n));
+      if (log_)
+        map_run(work.y + g * n, n, [&](auto at) SW_LAMBDA { return at(x) - peak - by; });
+      else
+        map_run(work.y + g * n, n, [&](auto at) SW_LAMBDA { return at(powers) / by; });
     }
   }
 
@@ -79,8 +89,10 @@ class Softmax final : public Kernel {
     for (Index g = 0; g < n; ++g) work.factors[g] = factor(work.totals[g]);
     for (Index row = 0; row < rows; ++row) {
       T* const y = work.y + row * pitch;
-      if (log_) map_run(y, n, [&](auto at) SW_LAMBDA { return at(work.x + row * pitch) - at(work.peaks) - at(work.factors); });
-      else map_run(y, n, [&](auto at) SW_LAMBDA { return at(work.powers + row * n) / at(work.factors); });
+      if (log_)
+        map_run(y, n, [&](auto at) SW_LAMBDA { return at(work.x + row * pitch) - at(work.peaks) - at(work.factors); });
+      else
+        map_run(y, n, [&](auto at) SW_LAMBDA { return at(work.powers + row * n) / at(work.factors); });
     }
   }
 
@@ -91,7 +103,9 @@ class Softmax final : public Kernel {
 }  // namespace
 
 KernelPtr plan_softmax(const Grouping& grouping, bool log, const Options& options) {
-  return with_float(grouping.element, [&]<class T>(T) -> KernelPtr { return std::make_shared<Softmax<T>>(grouping, log, options.threads); });
+  return with_float(grouping.element, [&]<class T>(T) -> KernelPtr {
+    return std::make_shared<Softmax<T>>(grouping, log, options.threads);
+  });
 }
 
 }  // namespace stridewise

@@ -21,8 +21,9 @@ void check_shape(const Shape& shape) {
   require(elements < 0x1p56, "the arrays are too large for 64-bit offsets");
 }
 
-void make_program(Program* self, Element element, const Shape& shape, const std::vector<std::pair<Shape, bool>>& operands,
-                  const std::vector<bool>& boolean_results, int temporaries, const std::vector<double>& constants,
+void make_program(Program* self, Element element, const Shape& shape,
+                  const std::vector<std::pair<Shape, bool>>& operands, const std::vector<bool>& boolean_results,
+                  int temporaries, const std::vector<double>& constants,
                   const std::vector<std::tuple<Opcode, int, int>>& instructions) {
   const Index arrays = std::ssize(operands) + std::ssize(boolean_results);
   require(!boolean_results.empty() && arrays <= Program::kMostArrays, "the program has no result, or too many arrays");
@@ -32,13 +33,16 @@ void make_program(Program* self, Element element, const Shape& shape, const std:
   Program program{floating(element), {}, {}, temporaries, constants, {}};
   for (const auto& [sizes, boolean] : operands) {
     require(sizes.size() == shape.size(), "an operand has another rank than the results");
-    for (std::size_t a = 0; a < shape.size(); ++a) require(sizes[a] == 1 || sizes[a] == shape[a], "an operand does not broadcast");
+    for (std::size_t a = 0; a < shape.size(); ++a)
+      require(sizes[a] == 1 || sizes[a] == shape[a], "an operand does not broadcast");
     program.operands.push_back({sizes, boolean});
   }
   for (const bool boolean : boolean_results) program.results.push_back({shape, boolean});
   for (const auto& [opcode, a, b] : instructions) {
-    for (const int source : {a, b}) require(source >= 0 && source < arrays + temporaries + std::ssize(constants), "no such source");
-    require(opcode != Opcode::store || (a >= std::ssize(operands) && a < arrays + temporaries), "only results and temporaries are written");
+    for (const int source : {a, b})
+      require(source >= 0 && source < arrays + temporaries + std::ssize(constants), "no such source");
+    require(opcode != Opcode::store || (a >= std::ssize(operands) && a < arrays + temporaries),
+            "only results and temporaries are written");
     program.instructions.push_back({opcode, a, b});
   }
   new (self) Program(std::move(program));
@@ -47,33 +51,46 @@ void make_program(Program* self, Element element, const Shape& shape, const std:
 void bind_programs(nb::module_& module) {
   nb::enum_<Opcode> opcodes(module, "Opcode");
 #define SW_OPCODE(name) opcodes.value(#name, Opcode::name);
-  SW_OPCODE(absolute) SW_OPCODE(square) SW_OPCODE(sign) SW_OPCODE(sqrt) SW_OPCODE(exp) SW_OPCODE(log) SW_OPCODE(tanh)
-  SW_OPCODE(sigmoid) SW_OPCODE(erf) SW_OPCODE(floor) SW_OPCODE(ceil) SW_OPCODE(rint) SW_OPCODE(load) SW_OPCODE(store)
-  SW_OPCODE(add) SW_OPCODE(subtract) SW_OPCODE(reversed_subtract) SW_OPCODE(multiply) SW_OPCODE(divide)
-  SW_OPCODE(reversed_divide) SW_OPCODE(maximum) SW_OPCODE(minimum) SW_OPCODE(equal) SW_OPCODE(not_equal) SW_OPCODE(less)
-  SW_OPCODE(less_equal) SW_OPCODE(greater) SW_OPCODE(greater_equal) SW_OPCODE(multiply_add) SW_OPCODE(add_product) SW_OPCODE(select)
+  SW_OPCODE(absolute)
+  SW_OPCODE(square)
+  SW_OPCODE(sign) SW_OPCODE(sqrt) SW_OPCODE(exp) SW_OPCODE(log) SW_OPCODE(tanh) SW_OPCODE(sigmoid) SW_OPCODE(erf)
+      SW_OPCODE(floor) SW_OPCODE(ceil) SW_OPCODE(rint) SW_OPCODE(load) SW_OPCODE(store) SW_OPCODE(add)
+          SW_OPCODE(subtract) SW_OPCODE(reversed_subtract) SW_OPCODE(multiply) SW_OPCODE(divide)
+              SW_OPCODE(reversed_divide) SW_OPCODE(maximum) SW_OPCODE(minimum) SW_OPCODE(equal) SW_OPCODE(not_equal)
+                  SW_OPCODE(less) SW_OPCODE(less_equal) SW_OPCODE(greater) SW_OPCODE(greater_equal)
+                      SW_OPCODE(multiply_add) SW_OPCODE(add_product) SW_OPCODE(select)
 #undef SW_OPCODE
-  nb::class_<Program>(module, "Program").def("__init__", make_program);
+                          nb::class_<Program>(module, "Program")
+                              .def("__init__", make_program);
   module.attr("most_arrays") = Program::kMostArrays;
   module.attr("most_temporaries") = Program::kMostTemporaries;
   module.def("plan_program", plan_program);
   module.def("plan_epilogue", [](const Program& program, bool exact) {
-    require(program.results.size() == 1 && !program.operands.empty() && program.operands[0].shape == program.results[0].shape &&
-            !program.operands[0].boolean && !program.results[0].boolean, "an epilogue's one result must replace its first operand");
+    require(program.results.size() == 1 && !program.operands.empty() &&
+                program.operands[0].shape == program.results[0].shape && !program.operands[0].boolean &&
+                !program.results[0].boolean,
+            "an epilogue's one result must replace its first operand");
     return plan_epilogue(program, exact);
   });
 }
 
 void bind_groups(nb::module_& module) {
-  nb::class_<Grouping>(module, "Grouping").def("__init__", [](Grouping* self, Element element, Index outer, Index rows, Index kept, Index run) {
-    check_shape({outer, rows, kept, run});
-    new (self) Grouping{floating(element), outer, rows, kept, run};
-  });
+  nb::class_<Grouping>(module, "Grouping")
+      .def("__init__", [](Grouping* self, Element element, Index outer, Index rows, Index kept, Index run) {
+        check_shape({outer, rows, kept, run});
+        new (self) Grouping{floating(element), outer, rows, kept, run};
+      });
   nb::enum_<Normalization>(module, "Normalization")
-      .value("layer", Normalization::layer).value("batch", Normalization::batch)
-      .value("fixed", Normalization::fixed).value("batch_grad", Normalization::batch_grad);
+      .value("layer", Normalization::layer)
+      .value("batch", Normalization::batch)
+      .value("fixed", Normalization::fixed)
+      .value("batch_grad", Normalization::batch_grad);
   module.def("plan_sum", plan_sum);
-  module.def("plan_normalization", plan_normalization);
+  module.def(
+      "plan_normalization",
+      [](const Grouping& grouping, Normalization kind, double eps, std::shared_ptr<Epilogue> epilogue,
+         const Options& options) { return plan_normalization(grouping, kind, eps, std::move(epilogue), options); },
+      nb::arg("grouping"), nb::arg("kind"), nb::arg("eps"), nb::arg("epilogue").none(), nb::arg("options"));
   module.def("plan_softmax", [](const Grouping& grouping, bool log, const Options& options) {
     require(grouping.rows == 1 || grouping.run == 1, "a softmax is along one axis");
     return plan_softmax(grouping, log, options);
@@ -86,13 +103,15 @@ View checked_view(const ViewTuple& given, const Shape& shape, Element element) {
   const auto& [bytes, offset, strides] = given;
   require(strides.size() == shape.size(), "a view has another rank than the copy");
   double least = double(offset), most = least;
-  for (std::size_t a = 0; a < shape.size(); ++a) (strides[a] < 0 ? least : most) += double(shape[a] - 1) * double(strides[a]);
+  for (std::size_t a = 0; a < shape.size(); ++a)
+    (strides[a] < 0 ? least : most) += double(shape[a] - 1) * double(strides[a]);
   require(least >= 0 && most + double(size_of(element)) <= double(bytes), "a view reaches outside its array");
   return {bytes, offset, strides};
 }
 
 void bind_movement(nb::module_& module) {
-  module.def("plan_resample", [](Element element, const Shape& shape, const std::vector<std::tuple<Index, Index, Shape, std::vector<double>>>& tables,
+  module.def("plan_resample", [](Element element, const Shape& shape,
+                                 const std::vector<std::tuple<Index, Index, Shape, std::vector<double>>>& tables,
                                  const Options& options) {
     check_shape(shape);
     require(!tables.empty(), "there is nothing to blend");
@@ -100,7 +119,8 @@ void bind_movement(nb::module_& module) {
     for (const auto& [axis, taps, cells, weights] : tables) {
       require(axis >= 0 && axis < std::ssize(shape), "no such axis");
       for (const Blend& earlier : blends) require(earlier.axis != axis, "an axis is blended twice");
-      require(taps > 0 && !cells.empty() && std::ssize(cells) % taps == 0 && cells.size() == weights.size(), "a blend's rows are uneven");
+      require(taps > 0 && !cells.empty() && std::ssize(cells) % taps == 0 && cells.size() == weights.size(),
+              "a blend's rows are uneven");
       for (const Index cell : cells) require(cell >= 0 && cell < shape[axis], "a blend reads outside its axis");
       blends.push_back({axis, taps, cells, weights});
     }
@@ -112,9 +132,11 @@ void bind_movement(nb::module_& module) {
     check_shape({rows, total});
     return plan_concatenate(rows, widths, options);
   });
-  module.def("plan_copy", [](Element element, const Shape& shape, const ViewTuple& source, const ViewTuple& target, const Options& options) {
+  module.def("plan_copy", [](Element element, const Shape& shape, const ViewTuple& source, const ViewTuple& target,
+                             const Options& options) {
     check_shape(shape);
-    return plan_copy(element, shape, checked_view(source, shape, element), checked_view(target, shape, element), options);
+    return plan_copy(element, shape, checked_view(source, shape, element), checked_view(target, shape, element),
+                     options);
   });
 }
 

@@ -8,8 +8,11 @@ from scipy import special
 
 import stridewise as sw
 from stridewise.backends.cpu import cpu_backend
+from stridewise.core.formula import Formula, Term
 from stridewise.core.values import spec_of
-from stridewise.ops.normalization import BatchNormGrad
+from stridewise.ops.fused import Fused
+from stridewise.ops.normalization import BatchNorm, BatchNormGrad
+from stridewise.ops.products import FinishedBatchNorm
 from stridewise.ops.reduce import Reduce
 
 from harness import assert_close
@@ -115,6 +118,29 @@ def test_batch_norm_and_its_gradient(shape, dtype, last):
     assert_close(dx, centred * gain / np.sqrt(wide.var(axes, keepdims=True) + 1e-5))
     assert_close(dscale, (dy * z).sum(axes))
     assert_close(dbias, dy.sum(axes))
+
+
+@pytest.mark.parametrize("shape", [*SHAPES, (0, 3, 4)], ids=str)
+@pytest.mark.parametrize("last", [False, True])
+def test_batch_norm_takes_an_epilogue(shape, last):
+    x, residual = normal((2, *shape), np.float32)
+    scale, bias = normal((2, shape[-1 if last else 1]), np.float32, 1)
+    norm = BatchNorm(1e-5, last)
+    finished = FinishedBatchNorm(norm, Fused(Formula((Term("add", (0, 1)), Term("relu", (2,))), (3,)), x.dtype))
+    y, *statistics = norm(x, scale, bias)
+    np.testing.assert_equal(finished(x, scale, bias, residual), (np.maximum(y + residual, 0), *statistics))
+
+
+@pytest.mark.parametrize("reader", ["none", "between", "after", "epilogue"])
+def test_a_graph_may_read_the_statistics_of_a_fused_batch_norm(reader):
+    def network(x, scale):
+        y, mean, variance = sw.batch_norm(x, scale, scale, return_statistics=True, channels_last=True)
+        early = np.sum(mean) if reader == "between" else scale
+        y = sw.relu(y + early + (variance if reader == "epilogue" else 1))
+        return y * np.sum(y * mean) if reader == "after" else y
+
+    x, scale = normal((6, 5), np.float64), normal(5, np.float64, 1)
+    assert_close(sw.jit(network)(x, scale), network(x, scale))
 
 
 @pytest.mark.parametrize(("dtype", "offset"), [(np.float32, 1e5), (np.float64, 1e9)])

@@ -7,8 +7,8 @@ import functools
 import math
 from dataclasses import dataclass
 
-from stridewise.backends.cpu import products
-from stridewise.core.backend import Backend, ConvProblem, Kernel
+from stridewise.backends.cpu import groups, products
+from stridewise.core.backend import Array, Backend, ConvProblem, FunctionKernel, Kernel
 from stridewise.core.dims import known
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec, join_shape, split_shape
@@ -17,6 +17,7 @@ from stridewise.ops.conv import ConvOp, ConvTranspose, ConvWeightGrad, conv_prob
 from stridewise.ops.fused import Fused
 from stridewise.ops.general import can_broadcast
 from stridewise.ops.matmul import MatMul
+from stridewise.ops.normalization import BatchNorm
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +120,41 @@ class DenseMatMul(Product):
         channels = (columns, depth) if transposed else (depth, columns)
         problem = ConvProblem(1, 1, *channels, (Axis(rows, rows, 1, 1, 1, 0, 0),), True, result.dtype)
         return products.placed_conv(problem, (True, True), self.form(inputs, result, transposed))
+
+
+@dataclass(frozen=True, eq=False)
+class FinishedBatchNorm(Op):
+    """(x, scale, bias, *operands) -> (`epilogue` of y and the operands, mean, variance)"""
+
+    name = "batch_norm"
+
+    op: BatchNorm
+    epilogue: Fused
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    @property
+    def label(self) -> str:
+        return f"{self.op.label}+{self.epilogue.label}"
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        y, *statistics = self.op.infer(*inputs[:3])
+        return *as_tuple(self.epilogue.infer(y, *inputs[3:])), *statistics
+
+    def prepare(self, backend: Backend, *inputs: Spec) -> Kernel:
+        op, results, kernel = self.op, self.infer(*inputs), None
+        # A size that was unknown may turn out to be 1, and be broadcast by the epilogue.
+        if results[0] == inputs[0]:
+            kernel = groups.normalize("batch", op.axes(inputs[0]), op.eps, results, self.epilogue.formula, inputs[3:])
+
+        def in_two_steps(*arrays: Array) -> tuple[Array, ...]:
+            y, *statistics = op(*arrays[:3])
+            return self.epilogue(y, *arrays[3:]), *statistics
+
+        return kernel or FunctionKernel(in_two_steps)
+
+    def flops(self, *inputs: Spec) -> int:
+        return self.op.flops(*inputs[:3]) + self.epilogue.flops(inputs[0], *inputs[3:])
 
 
 @functools.lru_cache(1024)

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from stridewise.backends.cpu.buffers import NativeKernel, element
+from stridewise.backends.cpu.fused import epilogue
 from stridewise.backends.cpu.native import native, options
 from stridewise.core.backend import Normalization
 from stridewise.core.dims import known
 from stridewise.core.dtypes import DType, accumulator, is_float
+from stridewise.core.formula import Formula
 from stridewise.core.spec import Spec
 
 
@@ -28,12 +30,24 @@ def softmax(result: Spec, axis: int, log: bool) -> NativeKernel | None:
     return NativeKernel(native.plan_softmax(_grouping(dtype, sizes), log, options()), [dtype], [result], [dtype])
 
 
-def normalize(kind: Normalization, axes: Sequence[int], eps: float, results: Sequence[Spec]) -> NativeKernel | None:
+def normalize(
+    kind: Normalization,
+    axes: Sequence[int],
+    eps: float,
+    results: Sequence[Spec],
+    formula: Formula | None = None,
+    operands: Sequence[Spec] = (),
+) -> NativeKernel | None:
+    """`formula` is an epilogue: of the first result, and then `operands`."""
     if (sizes := _group_sizes(results[0], axes)) is None:
         return None
     dtype = accumulator(results[0].dtype)
-    plan = native.plan_normalization(_grouping(dtype, sizes), native.Normalization[kind], eps, options())
-    return NativeKernel(plan, [dtype] * len(plan.input_bytes), results, [dtype] * len(results))
+    finish = epilogue(formula, [results[0], *operands]) if formula else None
+    if formula and not finish:
+        return None
+    plan = native.plan_normalization(_grouping(dtype, sizes), native.Normalization[kind], eps, finish, options())
+    dtypes = [dtype] * (len(plan.input_bytes) - len(operands)) + [operand.dtype for operand in operands]
+    return NativeKernel(plan, dtypes, results, [dtype] * len(results))
 
 
 def _group_sizes(x: Spec, axes: Sequence[int]) -> list[int] | None:

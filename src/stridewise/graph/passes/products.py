@@ -8,20 +8,27 @@ from stridewise.graph.program import Program, Step
 from stridewise.ops.conv import ConvWeightGrad
 from stridewise.ops.fused import Fused
 from stridewise.ops.matmul import MatMul
-from stridewise.ops.products import DenseMatMul, PlacedConv, Product
+from stridewise.ops.normalization import BatchNorm
+from stridewise.ops.products import DenseMatMul, FinishedBatchNorm, PlacedConv, Product
 
 
 def finish_products(program: Program) -> Program:
-    """A formula becomes the epilogue of the latest product among its operands that nothing else reads."""
+    """A formula becomes the epilogue of the latest product or batch norm among its operands that only it reads."""
     reads, specs = program.reads(), program.specs
     steps: dict[int, Step] = {}  # By their first result, in order.
     ready: dict[int, int] = {}  # The results of products that could take an epilogue, with their positions.
+    normalised: dict[int, int] = {}  # A batch norm's result, by each of its statistics.
     for position, step in enumerate(program.steps):
         y = step.outputs[0]
+        for slot in normalised.keys() & step.inputs:
+            ready.pop(normalised[slot], None)  # An epilogue would move the batch norm past this reader.
         if isinstance(step.op, Product | MatMul):
             step = _as_product(program, step)
             if _takes_epilogue(step) and reads[y] == 1:
                 ready[y] = position
+        elif isinstance(step.op, BatchNorm) and reads[y] == 1 and has_one_native_float(program, step):
+            ready[y] = position
+            normalised.update(dict.fromkeys(step.outputs[1:], y))
         elif isinstance(step.op, Fused):
             sources = [slot for slot in step.inputs if slot in ready and specs[slot] == specs[y]]
             if sources:
@@ -57,11 +64,13 @@ def _takes_epilogue(step: Step) -> bool:
 
 
 def _with_epilogue(product: Step, formula: Step) -> Step:
-    assert isinstance(product.op, Product) and isinstance(formula.op, Fused)
+    assert isinstance(product.op, Product | BatchNorm) and isinstance(formula.op, Fused)
     position = formula.inputs.index(product.outputs[0])
     epilogue = replace(formula.op, formula=_with_first(formula.op.formula, position))
     operands = formula.inputs[:position] + formula.inputs[position + 1 :]
-    return Step(replace(product.op, epilogue=epilogue), product.inputs + operands, formula.outputs)
+    op = product.op
+    finished = FinishedBatchNorm(op, epilogue) if isinstance(op, BatchNorm) else replace(op, epilogue=epilogue)
+    return Step(finished, product.inputs + operands, formula.outputs + product.outputs[1:])
 
 
 def _with_first(formula: Formula, operand: int) -> Formula:
