@@ -37,7 +37,7 @@ def test_every_op_is_covered(request):
     if not is_whole_run(request.config):
         pytest.skip("coverage needs the whole suite in one process")
     for module in pkgutil.walk_packages(stridewise.__path__, "stridewise."):
-        # Importing registers a module's ops. Native modules and programs have none, and some modules need an extra.
+        # Importing registers a module's ops. Programs have none, and some modules need an extra.
         if not module.name.rpartition(".")[2].startswith("_"):
             with contextlib.suppress(ImportError):
                 importlib.import_module(module.name)

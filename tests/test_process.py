@@ -210,3 +210,9 @@ def test_huge_windows_over_small_inputs_give_their_small_results():
         )
     """
     assert_array_equal(np.array(run_python(code).split(), float), [63, 31.5, 2016, 1, 2080, 2016])
+
+
+def test_importing_every_native_build_is_harmless():
+    for module in pkgutil.iter_modules(builds.__path__, f"{builds.__name__}."):
+        importlib.import_module(module.name)
+    assert sw.conv([[[1, 2, 3]]], [[[1, 10]]]).tolist() == [[[21, 32]]]

@@ -5,5 +5,7 @@
 
 SW_MODULE(STRIDEWISE_ISA, module) {
   module.attr("vector_bytes") = STRIDEWISE_VECTOR_BYTES;
-  stridewise::bind_kernels(module);
+  // Two builds cannot bind the same types in one process, and tools import every module of a package.
+  // So importing does nothing, and only the build that is chosen is asked to bind.
+  module.def("bind", [](nanobind::module_ self) { stridewise::bind_kernels(self); });
 }

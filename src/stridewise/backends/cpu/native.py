@@ -28,6 +28,8 @@ def _choose_build() -> str:
 
 INSTRUCTION_SET = _choose_build()
 native: Any = importlib.import_module(f"{_BUILDS}.{INSTRUCTION_SET}")
+if not hasattr(native, "Kernel"):  # A reload finds it bound.
+    native.bind(native)
 
 
 def cgroup_cores(top: str = "/") -> float:
