@@ -1,6 +1,8 @@
 """Threads, forks, memory and very large sizes. What could hang or crash runs in a process of its own."""
 
+import importlib
 import os
+import pkgutil
 import subprocess
 import sys
 import textwrap
@@ -13,6 +15,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import stridewise as sw
+from stridewise.backends.cpu import builds
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, /proc and CPU affinity")
 

@@ -53,12 +53,13 @@ void bind_programs(nb::module_& module) {
 #define SW_OPCODE(name) opcodes.value(#name, Opcode::name);
   SW_OPCODE(absolute)
   SW_OPCODE(square)
-  SW_OPCODE(sign) SW_OPCODE(sqrt) SW_OPCODE(exp) SW_OPCODE(log) SW_OPCODE(tanh) SW_OPCODE(sigmoid) SW_OPCODE(erf)
-      SW_OPCODE(floor) SW_OPCODE(ceil) SW_OPCODE(rint) SW_OPCODE(load) SW_OPCODE(store) SW_OPCODE(add)
-          SW_OPCODE(subtract) SW_OPCODE(reversed_subtract) SW_OPCODE(multiply) SW_OPCODE(divide)
-              SW_OPCODE(reversed_divide) SW_OPCODE(maximum) SW_OPCODE(minimum) SW_OPCODE(equal) SW_OPCODE(not_equal)
-                  SW_OPCODE(less) SW_OPCODE(less_equal) SW_OPCODE(greater) SW_OPCODE(greater_equal)
-                      SW_OPCODE(multiply_add) SW_OPCODE(add_product) SW_OPCODE(select)
+  SW_OPCODE(sign)
+  SW_OPCODE(sqrt) SW_OPCODE(exp) SW_OPCODE(log) SW_OPCODE(tanh) SW_OPCODE(sigmoid) SW_OPCODE(erf) SW_OPCODE(floor)
+      SW_OPCODE(ceil) SW_OPCODE(rint) SW_OPCODE(load) SW_OPCODE(store) SW_OPCODE(add) SW_OPCODE(subtract)
+          SW_OPCODE(reversed_subtract) SW_OPCODE(multiply) SW_OPCODE(divide) SW_OPCODE(reversed_divide)
+              SW_OPCODE(maximum) SW_OPCODE(minimum) SW_OPCODE(equal) SW_OPCODE(not_equal) SW_OPCODE(less)
+                  SW_OPCODE(less_equal) SW_OPCODE(greater) SW_OPCODE(greater_equal) SW_OPCODE(multiply_add)
+                      SW_OPCODE(add_product) SW_OPCODE(select)
 #undef SW_OPCODE
                           nb::class_<Program>(module, "Program")
                               .def("__init__", make_program);

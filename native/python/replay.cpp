@@ -44,7 +44,8 @@ class Replay {
     for (const Need& need : needs_) {
       const Py_buffer& view = views.add(arrays[starts.size()], need.written);
       if (view.len < need.bytes) throw nb::value_error("an array is smaller than planned");
-      if (!PyBuffer_IsContiguous(&view, 'C') || reinterpret_cast<std::uintptr_t>(view.buf) % view.itemsize) return false;
+      if (!PyBuffer_IsContiguous(&view, 'C') || reinterpret_cast<std::uintptr_t>(view.buf) % view.itemsize)
+        return false;
       starts.push_back(static_cast<char*>(view.buf));
     }
     std::vector<void*> buffers;

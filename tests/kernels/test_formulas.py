@@ -140,7 +140,9 @@ def test_every_broadcast_of_a_long_array(shape):
     x = rng.standard_normal(shape, np.float32)
     for kept in itertools.product((False, True), repeat=3):
         other = rng.standard_normal(np.where(kept, shape, 1), np.float32)
-        np.testing.assert_array_equal(run(formula, x.dtype, x, other, other > 0)[0], np.where(other > 0, x - other, other))
+        np.testing.assert_array_equal(
+            run(formula, x.dtype, x, other, other > 0)[0], np.where(other > 0, x - other, other)
+        )
 
 
 def test_thread_count_changes_no_bit():
