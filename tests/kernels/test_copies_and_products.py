@@ -43,7 +43,7 @@ def test_copies_between_any_strides():
     pairs = [("f", "f"), ("d", "d"), ("e", "e"), *((half, "f") for half in HALVES), *(("f", half) for half in HALVES)]
     for _ in range(200):
         shape = (1,)
-        while not 2048 <= np.prod(shape) < 100_000:
+        while not 8192 <= np.prod(shape) < 100_000:
             shape = rng.choice([1, 2, 3, 9, 17, 70, 131, 2100], rng.integers(1, 5))
         source, target = (any_view(rng, shape, dtype) for dtype in pairs[rng.integers(len(pairs))])
         assert np.array_equal(copy_into(target, source), source), (shape, source.strides, target.strides)

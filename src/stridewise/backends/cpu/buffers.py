@@ -17,7 +17,7 @@ from stridewise.core.spec import Spec
 RECYCLED_BYTES = 1 << 17
 
 # Below this many elements NumPy's copy is over before the native one has started.
-_NATIVE_COPY_SIZE = 2048
+_NATIVE_COPY_SIZE = 8192
 
 
 @functools.cache
