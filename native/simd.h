@@ -82,6 +82,25 @@ SW_INLINE void prefetch(const void* base, Index bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes));
 }
 
+// With `past_caches`, a store that does not first read its line. `target` must then be aligned to the
+// vector, and the task must end with `finish_streaming`.
+template <class T>
+SW_INLINE void stream(T* target, Vec<T> value, [[maybe_unused]] bool past_caches) {
+#if defined(__AVX2__) && !defined(STRIDEWISE_SANITIZE)
+  if (past_caches) {
+    asm volatile("vmovntps %1, %0" : "=m"(*reinterpret_cast<Vec<T>*>(target)) : "v"(value));
+    return;
+  }
+#endif
+  store(target, value);
+}
+
+inline void finish_streaming() {
+#ifdef __AVX2__
+  __builtin_ia32_sfence();
+#endif
+}
+
 // Copies fewer elements than a vector holds, in pieces of fixed size.
 template <class T>
 SW_INLINE void copy_short(void* target, const void* source, Index count) {

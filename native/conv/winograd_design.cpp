@@ -68,15 +68,17 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
   double cells = design.count(&TileShape::outputs), halo = 1.3;
   for (const SweepAxis& axis : design.sweep.axes) halo *= axis.box_stride();
   const double gathered = design.sweep.axes.back().cell_step() > 1 ? 4 : 1;
+  // A task takes one group, which with channels last may be only a sliver of each cell.
+  const bool is_narrow = job.groups > 1 && from.per_unit() * kVectorBytes < 128;
   const auto staging = [&](const Layout& layout, const Slots& slots) {
-    return cells * slots.per_unit() * staging_cycles(layout, slots) * (layout.planar ? gathered : 1);
+    return cells * slots.per_unit() * staging_cycles(layout, slots) * (layout.planar ? gathered : is_narrow ? 4 : 1);
   };
   double in = parts * transform(Transform::input, from.per_unit()) + halo * staging(job.source, from);
   double out = transform(weight_grad ? Transform::output_adjoint : Transform::output, columns) +
                phases * staging(job.target, to);
   if (weight_grad) in *= ceil_div(job.outputs, 128), out *= ceil_div(job.inputs, 128);
   // The points pass through L2 or L3 on their way to and from the products.
-  const double moved = points * (parts * from.per_unit() + columns) * 1.5;
+  const double moved = points * (parts * from.per_unit() + columns + 2) * 1.5;
   const double bytes = points * depth * columns * kVectorBytes;
   const double products =
       points * depth * columns / 2 / product_efficiency(columns) * (bytes > 4.0 * caches().l2 ? 1.2 : 1.08);

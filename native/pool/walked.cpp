@@ -11,6 +11,9 @@ namespace {
 // Sums are carried in T over this many terms at most, and in double beyond.
 constexpr Index kShortSum = 64;
 
+// A gradient this large would only push its inputs out of the cache.
+constexpr Index kStreamedBytes = 8 << 20;
+
 // The source cells of one target cell: a run in each of several rows. Offsets count cells, not elements.
 template <class T>
 struct Reach {
@@ -69,6 +72,8 @@ class Walked final : public PoolMethod<T> {
     const Index width = job_.target().size[last_];
     const Index across = ceil_div(width, width_), down = ceil_div(rows_, height_),
                 blocks = ceil_div(job_.channels, channels_);
+    const bool streams = vectors_ && job_.backward && job_.x.elements * Index(sizeof(T)) >= kStreamedBytes &&
+                         (reinterpret_cast<std::uintptr_t>(buffers.target) | job_.channels * sizeof(T)) % 64 == 0;
     parallel_for(job_.batch * blocks * down * across, threads_, [&](Index task) {
       Span channels = piece(task / across / down % blocks, channels_, job_.channels);
       const Index image = task / across / down / blocks;
@@ -80,9 +85,10 @@ class Walked final : public PoolMethod<T> {
       const Span rows = piece(task / across % down, height_, rows_), cells = piece(task % across, width_, width);
       const auto walk_with = [&](auto&& reduce) { walk(buffers, image, rows, cells, reduce); };
       if (vectors_)
-        walk_vectors(walk_with, channels);
+        walk_vectors(walk_with, channels, streams);
       else
         walk_with([&](const Buffers& at, const Reach<T>& reach) { reduce_channels(at, reach, channels); });
+      if (streams) finish_streaming();
     });
     return true;
   }
@@ -157,7 +163,7 @@ class Walked final : public PoolMethod<T> {
   }
 
   template <class Walk>
-  void walk_vectors(Walk&& walk_with, Span channels) const {
+  void walk_vectors(Walk&& walk_with, Span channels, bool streams) const {
     const Index stride = job_.channels;
     if (job_.kind == Pooling::max)
       return walk_blocks<4>(walk_with, channels,
@@ -180,7 +186,7 @@ class Walked final : public PoolMethod<T> {
                 sum[j] += Vec<T>((load(at.winners + i) == IntLike<T>(reach.target)) & Mask<T>(load(at.source + i)));
               }
             });
-            SW_EACH(j, n) store(at.target + c + j * V, sum[j]);
+            SW_EACH(j, n) stream(at.target + c + j * V, sum[j], streams);
           });
     if (job_.kind == Pooling::indexed_max)
       return walk_blocks<4>(
@@ -200,14 +206,14 @@ class Walked final : public PoolMethod<T> {
           });
     if constexpr (kFloat) {
       if (job_.backward)
-        walk_sums<true>(walk_with, channels);
+        walk_sums<true>(walk_with, channels, streams);
       else
-        walk_sums<false>(walk_with, channels);
+        walk_sums<false>(walk_with, channels, streams);
     }
   }
 
   template <bool Backward, class Walk>
-  void walk_sums(Walk&& walk_with, Span channels) const {
+  void walk_sums(Walk&& walk_with, Span channels, bool streams) const {
     const Index stride = job_.channels;
     walk_blocks<8>(walk_with, channels,
                    [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
@@ -240,7 +246,7 @@ class Walked final : public PoolMethod<T> {
                        SW_EACH(j, n) sum[j] = load(lanes + j * V);
                      }
                      for (Index copy = 0; copy < (Backward ? reach.repeats : 1); ++copy)
-                       SW_EACH(j, n) store(at.target + copy * stride + c + j * V, sum[j]);
+                       SW_EACH(j, n) stream(at.target + copy * stride + c + j * V, sum[j], Backward && streams);
                    });
   }
 

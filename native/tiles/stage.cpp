@@ -42,6 +42,20 @@ SW_INLINE void for_each_row(const Frame& frame, const Clip& clip, Visit&& visit)
   });
 }
 
+// A short stretch of each of many planes ends before the processor has noticed it, so while one slot
+// is moved, that of the next is asked for.
+template <class T>
+void prefetch_planes(const Stage<T>& stage, const T* array, const Clip& clip, Index slot) {
+  Index bytes = sizeof(T);
+  for (int a = 0; a < stage.frame.rank; ++a) bytes += (clip.counts[a] - 1) * clip.strides[a] * Index(sizeof(T));
+  if (bytes > 2048 || bytes >= stage.layout.channel_stride * Index(sizeof(T))) return;
+  const auto [channel, lanes] = stage.slots.at(slot);
+  for (Index l = 0; l < lanes; ++l) {
+    const Index first = clip.first + (channel + l * stage.slots.lane_step()) * stage.layout.channel_stride;
+    for (Index line = 0; line < bytes + 32; line += 64) prefetch(array, first * Index(sizeof(T)) + line);
+  }
+}
+
 template <class T>
 SW_INLINE void fill_cells(T* tile, Index begin, Index end, Vec<T> fill) {
   // The empty asm keeps this from becoming a call to memset: most runs are a cell or two.
@@ -241,6 +255,7 @@ void Stage<T>::load(const T* array, std::span<const Place> places, Span range, T
     Index done = 0;
     if (layout.planar) {
       for (Index slot = range.begin; slot < range.end; ++slot) {
+        if (slot + 1 < range.end) prefetch_planes(*this, array, clip, slot + 1);
         const Slots::Slot at = slots.at(slot);
         const EvenRows lanes(array + at.channel * layout.channel_stride, slots.lane_step() * layout.channel_stride,
                              at.lanes);
@@ -284,6 +299,7 @@ void Stage<T>::store(T* array, std::span<const Place> places, Span range, const 
     const Index step = clip.strides[frame.rank - 1];
     if (layout.planar) {
       for (Index slot = range.begin; slot < range.end; ++slot) {
+        if (slot + 1 < range.end) prefetch_planes(*this, array, clip, slot + 1);
         const Slots::Slot at = slots.at(slot);
         const EvenRows lanes(array + at.channel * layout.channel_stride, slots.lane_step() * layout.channel_stride,
                              at.lanes);

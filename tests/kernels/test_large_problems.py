@@ -98,3 +98,15 @@ def test_pools(shape, kernel, stride, padding, channels_last):
         np.testing.assert_allclose(mean, means, rtol=1e-6, atol=1e-5, err_msg=algorithm)
         assert np.sum(max_dx * x, dtype=np.float64) == np.sum(maxima * dy, dtype=np.float64), algorithm
         assert np.sum(mean_dx * x, dtype=np.float64) == pytest.approx(np.sum(means * dy, dtype=np.float64), abs=0.1)
+
+
+@pytest.mark.parametrize("pool", [sw.max_pool, sw.avg_pool])
+def test_a_gradient_that_is_stored_past_the_caches(pool):
+    x = np.random.default_rng(0).integers(-99, 99, (2, 32, 192, 192)).astype(np.float32)
+    dy = 4 * x[..., ::2, ::2]
+    first, last = (
+        sw.vjp(lambda x, last=last: pool(x, 2, channels_last=last), in_layout(x, last))[1](in_layout(dy, last))[0]
+        for last in (False, True)
+    )
+    assert np.array_equal(last, in_layout(first, True))
+    assert last.sum(dtype=np.float64) == dy.sum(dtype=np.float64)
