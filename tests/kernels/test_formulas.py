@@ -17,7 +17,6 @@ from stridewise.core.values import spec_of
 from stridewise.core.window import Axis
 from stridewise.ops.fused import Fused, can_fuse
 from stridewise.ops.scalar_functions import FUNCTIONS
-from stridewise.testing import validate
 
 FLOATS = [np.dtype(np.float32), np.dtype(np.float64)]
 ROUNDED = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf), "sigmoid": special.expit}
@@ -197,7 +196,7 @@ def test_the_op_records_and_refuses_bad_formulas():
     x = np.linspace(-4, 4, 9)
     graph = sw.Graph()
     y = Fused(HARD_SWISH, x.dtype)(graph.constant("x", x))
-    validate(graph, expected={y.name: x * np.clip(x + 3, 0, 6) / 8 + 2}, gradients=False)
+    np.testing.assert_allclose(y.eval(), x * np.clip(x + 3, 0, 6) / 8 + 2, rtol=1e-6)
     assert Fused(HARD_SWISH, x.dtype)(x[:0]).shape == (0,)
     assert not can_fuse("sin", x.dtype)
     assert not can_fuse("add", np.dtype(np.int32))
