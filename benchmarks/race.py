@@ -45,7 +45,9 @@ def race(layer: Layer, peak: float, rounds: int) -> Iterator[dict[str, Any]]:
         peer = min((name for name in runs if name != "stridewise"), key=medians.__getitem__)
         # A copy of as many bytes meets the same caches as the layer does.
         halves = torch.ones(2, layer.bytes(mode == "train") // 8)
-        limit = max(layer.flops(mode == "train") / peak, best_time(partial(halves[0].copy_, halves[1]), 0.03))
+        # PyTorch's threads now and then stall for milliseconds, which NumPy's plain copy bounds.
+        copies = partial(halves[0].copy_, halves[1]), partial(np.copyto, *halves.numpy())
+        limit = max(layer.flops(mode == "train") / peak, min(best_time(copy, 0.03) for copy in copies))
         yield {
             "group": layer.entry["group"],
             "name": layer.entry["name"],
