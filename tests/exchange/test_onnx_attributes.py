@@ -126,6 +126,14 @@ def test_resize(agree, mode, coordinates, rounding, scales, by_size):
     )
 
 
+@pytest.mark.parametrize("scales", [(1 / 3, 0.8), (0.1, 1.4), (1.2, 0.7)])
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("coordinates", ["asymmetric", "half_pixel"])
+def test_nearest_cells_under_scales_that_float32_rounds(agree, coordinates, rounding, scales):
+    x, target = normal(1, 1, 30, 40), np.array([1, 1, *scales], np.float32)
+    agree(one_node("Resize", x, None, target, coordinate_transformation_mode=coordinates, nearest_mode=rounding), x)
+
+
 X = normal(2, 4, 5, 6)
 F = np.float32
 

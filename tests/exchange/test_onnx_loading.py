@@ -266,3 +266,11 @@ def test_dropout_in_training_mode_draws_new_masks():
     assert set(first) == {0, 4}
     assert 200 < np.count_nonzero(first) < 300
     assert (first != second).any()
+
+
+def test_resizing_to_a_third_takes_every_third_cell():
+    text = """(float[1, n] x) => (float[] y) {
+        y = Resize <nearest_mode = "floor", coordinate_transformation_mode = "asymmetric"> (x, "", third)
+    }"""
+    graph = load(parsed(text, third=F([1, 1 / 3])))
+    assert graph.run({"x": np.arange(12)[None]})["y"].tolist() == [[0, 3, 6, 9]]

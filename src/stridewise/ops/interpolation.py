@@ -54,6 +54,15 @@ def across(first: float, last: float, outputs: int, size: int) -> Floats:
     return (np.linspace(first, last, outputs) if outputs > 1 else np.array([(first + last) / 2])) * (size - 1)
 
 
+def as_float32_division(at: Floats, coordinates: str) -> Floats:
+    """Places from a given scale, with the division by it rounded to float32, as in ONNX Runtime.
+
+    A float32 scale of 1/3 is a little more than a third, so exact division would put output 1 just before cell 3.
+    """
+    shift = 0.0 if coordinates in ("asymmetric", "half_pixel_unshifted", "align_corners") else 0.5
+    return (at + shift).astype(np.float32).astype(np.float64) - shift
+
+
 def nearest(at: Floats, size: int, rounding: str) -> Blend:
     cells = np.clip(ROUNDINGS[rounding](at), 0, size - 1).astype(np.intp)[:, None]
     return Blend(cells, np.ones(cells.shape))

@@ -101,6 +101,8 @@ class Resample(Op):
         width = outputs if self.scale is None else cells * self.scale[position]
         if self.region is None:
             at = interpolation.COORDINATES[self.coordinates](np.arange(outputs, dtype=np.float64), cells, width)
+            if self.mode == "nearest" and self.scale is not None:
+                at = interpolation.as_float32_division(at, self.coordinates)
         else:
             at = interpolation.across(*self.region[position], outputs, cells)
         if self.mode == "nearest":
