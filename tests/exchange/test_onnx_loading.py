@@ -274,3 +274,14 @@ def test_resizing_to_a_third_takes_every_third_cell():
     }"""
     graph = load(parsed(text, third=F([1, 1 / 3])))
     assert graph.run({"x": np.arange(12)[None]})["y"].tolist() == [[0, 3, 6, 9]]
+
+
+def test_branches_may_reuse_names():
+    def times(factor, source):
+        return f"""If (yes) <
+            then_branch = a () => (float[] y) {{ k = Constant <value = float {{{factor}}}> () y = Mul ({source}, k) }},
+            else_branch = b () => (float[] y) {{ y = Neg ({source}) }}>"""
+
+    nested = f"<then_branch = c () => (float[] z) {{ z = {times(5, 'v')} }}, else_branch = d () => (float[] v) {{}}>"
+    text = f"(float[n] x) => (float[] y) {{ u = {times(2, 'x')} v = {times(3, 'u')} y = If (yes) {nested} }}"
+    assert load(parsed(text, yes=True)).run({"x": [1, 2]})["y"].tolist() == [30, 60]

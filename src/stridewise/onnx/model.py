@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import graphlib
-import os
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,10 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import DType, is_supported
+from stridewise.core.dtypes import DType
 from stridewise.graph.files import FilePath
 from stridewise.graph.names import listing
+from stridewise.onnx.tensors import array_of, dense_array_of, dtype_of
 
 OLDEST_OPSET = 9
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -47,6 +48,11 @@ class Body(NamedTuple):
     steps: list[Step]
     outputs: tuple[str, ...]
     captured: set[str]  # What it reads and does not define.
+
+    @property
+    def defined(self) -> list[str]:
+        """The names of its arrays and of its steps' results."""
+        return [*self.arrays, *(name for step in self.steps for name in step.outputs if name)]
 
     def walk(self) -> Iterator[Step]:
         """Every step, each after those of its own bodies."""
@@ -104,17 +110,8 @@ def parse(proto: onnx.ModelProto, folder: str | None) -> Model:
     names = [*inputs, *body.arrays, *body.outputs, *(size for shape, _ in inputs.values() for size in shape or ())]
     if any(isinstance(name, bytes) for name in names):
         raise ValueError("it is damaged, for one of its names is not text")
+    body = _renamed(body, {}, {*inputs, *body.defined})
     return Model(opset, inputs, body, {entry.key: entry.value for entry in proto.metadata_props})
-
-
-def dtype_of(code: int) -> DType:
-    """NumPy's type for one of ONNX's."""
-    if code not in onnx.helper.get_all_tensor_dtypes():
-        raise ValueError(f"ONNX has no element type number {code}")
-    dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
-    if not is_supported(dtype):
-        raise ValueError(f"the element type {onnx.TensorProto.DataType.Name(code)} is not supported")
-    return dtype
 
 
 def _input(entry: onnx.ValueInfoProto) -> Input:
@@ -132,8 +129,8 @@ def _input(entry: onnx.ValueInfoProto) -> Input:
 
 
 def _body(graph: onnx.GraphProto, folder: str | None) -> Body:
-    arrays = {tensor.name: _array(tensor, folder) for tensor in graph.initializer}
-    arrays |= {tensor.values.name: _dense(tensor, folder) for tensor in graph.sparse_initializer}
+    arrays = {tensor.name: array_of(tensor, folder) for tensor in graph.initializer}
+    arrays |= {tensor.values.name: dense_array_of(tensor, folder) for tensor in graph.sparse_initializer}
     defined = {*arrays, *(entry.name for entry in graph.input)}
     steps = []
     for node in graph.node:
@@ -164,9 +161,9 @@ def _attribute(value: Any, folder: str | None) -> Any:
         case bytes():
             return value.decode(errors="replace")
         case onnx.TensorProto():
-            return _array(value, folder)
+            return array_of(value, folder)
         case onnx.SparseTensorProto():
-            return _dense(value, folder)
+            return dense_array_of(value, folder)
         case onnx.GraphProto():
             return _body(value, folder)
     return value
@@ -181,36 +178,32 @@ def _constant(step: Step) -> Array:
     raise ValueError(f"{step} must hold one value made of numbers, but has {listing(step.attributes)}")
 
 
-def _array(tensor: onnx.TensorProto, folder: str | None) -> Array:
-    try:
-        dtype_of(tensor.data_type)
-    except ValueError as error:
-        raise ValueError(f"the tensor {tensor.name!r}: {error}") from None
-    if not onnx.external_data_helper.uses_external_data(tensor):
-        try:
-            return onnx.numpy_helper.to_array(tensor)
-        except ValueError as error:
-            raise ValueError(f"the tensor {tensor.name!r} is damaged: {error}") from None
-    location = onnx.external_data_helper.ExternalDataInfo(tensor).location
-    where = f"the tensor {tensor.name!r} lies in the external data file {location!r}"
-    if folder is None:
-        raise ValueError(f"{where}; pass the model's path, or read it with onnx.load")
-    try:
-        return onnx.numpy_helper.to_array(tensor, folder)
-    except (ValueError, OSError, onnx.checker.ValidationError) as error:
-        if not os.path.lexists(os.path.join(folder, location)):
-            raise FileNotFoundError(f"{where}, which is missing from {folder}; put it beside the model") from None
-        raise ValueError(f"{where}, which is damaged, a Git LFS pointer, or not safe to read: {error}") from None
+def _renamed(body: Body, names: Mapping[str, str], taken: set[str]) -> Body:
+    """`body` under new `names`. Branches may reuse one another's names, so each gets some that are not `taken`."""
 
+    def new(old: Iterable[str]) -> tuple[str, ...]:
+        return tuple(names.get(name, name) for name in old)
 
-def _dense(tensor: onnx.SparseTensorProto, folder: str | None) -> Array:
-    values, indices = _array(tensor.values, folder), _array(tensor.indices, folder)
-    array = np.zeros(tuple(tensor.dims), values.dtype)
-    try:
-        array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, array.shape)] = values
-    except IndexError as error:
-        raise ValueError(f"the sparse tensor {tensor.values.name!r} is damaged: {error}") from None
-    return array
+    def claim(name: str) -> str:
+        candidates = (f"{name}_{number}" if number else name for number in itertools.count())
+        taken.add(free := next(candidate for candidate in candidates if candidate not in taken))
+        return free
+
+    def attribute(value: Any) -> Any:
+        if not isinstance(value, Body):
+            return value
+        return _renamed(value, {**names, **{name: claim(name) for name in value.defined}}, taken)
+
+    steps = [
+        step._replace(
+            inputs=new(step.inputs),
+            outputs=new(step.outputs),
+            attributes={key: attribute(value) for key, value in step.attributes.items()},
+        )
+        for step in body.steps
+    ]
+    arrays = dict(zip(new(body.arrays), body.arrays.values(), strict=True))
+    return Body(arrays, steps, new(body.outputs), set(new(body.captured)))
 
 
 def _reads(step: Step) -> set[str]:

@@ -55,8 +55,7 @@ class Translator:
         body = step.attributes["then_branch" if single(self.known[condition].tolist()) else "else_branch"]
         self.translate(body)
         for inner, outer in zip(body.outputs, step.outputs, strict=True):
-            if inner != outer:
-                self._apply(Step("Identity", step.name, (inner,), (outer,), {}))
+            self._apply(Step("Identity", step.name, (inner,), (outer,), {}))
 
     def _apply(self, step: Step) -> None:
         translation = translation_for(step.operator, self.opset)

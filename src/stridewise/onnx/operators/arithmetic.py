@@ -8,8 +8,8 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.dtypes import FLOAT64, is_float
 from stridewise.core.node import Value
-from stridewise.onnx.model import dtype_of
 from stridewise.onnx.operators.registry import Site, operator
+from stridewise.onnx.tensors import dtype_of
 from stridewise.ops import activations
 from stridewise.ops.casts import cast, narrowed, widened
 from stridewise.ops.elementwise import clip, elementwise, where

@@ -6,8 +6,8 @@ import numpy as np
 
 from stridewise.core.dims import product
 from stridewise.core.node import Value
-from stridewise.onnx.model import dtype_of
 from stridewise.onnx.operators.registry import Site, operator, single
+from stridewise.onnx.tensors import dtype_of
 from stridewise.ops.activations import Softmax
 from stridewise.ops.casts import cast, narrowed, widened
 from stridewise.ops.dropout import DropoutMask
