@@ -123,6 +123,7 @@ SHAPE_ARITHMETIC = {
     "expand": """t = Concat <axis = 0> (last, shape) e = Equal (t, last) s = Where (e, one, t) y = Expand (x, s)""",
     "pad to even": """odd = Mod (shape, two) none = Sub (odd, odd) p = Concat <axis = 0> (none, odd) y = Pad (x, p)""",
     "negative quotient": """a = Sub (two, shape) b = Div (a, two) c = Abs (b) y = Slice (x, c, shape)""",
+    "clamp": """a = Sub (shape, two) b = Clip (a, one) c = Clip (b, "", two) y = Slice (x, c, shape)""",
     "branch": """rank = Size (shape) big = Greater (rank, two)
         y = If (big) <then_branch = a () => (float[] p) { p = Tanh (x) },
                       else_branch = b () => (float[] q) { q = Neg (x) }>""",
@@ -285,3 +286,21 @@ def test_branches_may_reuse_names():
     nested = f"<then_branch = c () => (float[] z) {{ z = {times(5, 'v')} }}, else_branch = d () => (float[] v) {{}}>"
     text = f"(float[n] x) => (float[] y) {{ u = {times(2, 'x')} v = {times(3, 'u')} y = If (yes) {nested} }}"
     assert load(parsed(text, yes=True)).run({"x": [1, 2]})["y"].tolist() == [30, 60]
+
+
+@pytest.mark.parametrize(("operator", "indices"), [("ScatterND", [[2], [0]]), ("ScatterElements", [-1, 0])])
+def test_scattering_keeps_large_integers(operator, indices):
+    model = parsed(f"(int64[n] x) => (int64[] y) {{ y = {operator} (x, i, u) }}", i=indices, u=[2**63 - 1, 2**53 + 1])
+    assert load(model).run({"x": [1, 2**62 + 1, 3]})["y"].tolist() == [2**53 + 1, 2**62 + 1, 2**63 - 1]
+
+
+def test_einsum_broadcasts_the_axes_that_it_sums():
+    model = parsed('(float[2, 1] x) => (float[] y) { y = Einsum <equation = "ij,ij->"> (x, w) }', w=F([[1, 10]]))
+    assert load(model).run({"x": [[2], [3]]})["y"] == 55
+
+
+def test_a_squeeze_that_needs_sizes_says_how_to_give_them():
+    model = parsed("(float[n, 1] x) => (float[] y) { y = Squeeze (x) }")
+    with pytest.raises(ValueError, match="fix them with shapes="):
+        load(model)
+    assert load(model, shapes={"x": (2, 1)})["y"].shape == (2,)

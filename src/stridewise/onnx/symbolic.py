@@ -182,6 +182,8 @@ def reduced(operator: str, operand: Symbolic, shape: Shape) -> Array | Symbolic:
 def _entries(operand: Any) -> Array:
     if isinstance(operand, Symbolic):
         return operand.entries
+    if operand is None:  # An optional input that is left out.
+        return np.array(None)
     if operand.size > MAX_ENTRIES:
         raise NotSymbolic
     return _each(Ratio.of, operand.astype(float if is_float(operand.dtype) else object))
@@ -197,6 +199,11 @@ def _max(a: Ratio, b: Ratio) -> Ratio:
 
 def _min(a: Ratio, b: Ratio) -> Ratio:
     return Ratio(minimum(a.top * b.bottom, b.top * a.bottom), a.bottom * b.bottom, a.is_natural and b.is_natural)
+
+
+def _clip(a: Ratio, min: Ratio | float | None = None, max: Ratio | float | None = None) -> Ratio:
+    a = a if min is None else _max(a, Ratio.of(min))
+    return a if max is None else _min(a, Ratio.of(max))
 
 
 def _where(condition: Ratio, a: Ratio, b: Ratio) -> Ratio:
@@ -220,6 +227,7 @@ FORMULAS: dict[str, Callable[..., Ratio]] = {
     "Sum": lambda *terms: functools.reduce(Ratio.__add__, terms),
     "Max": lambda *terms: functools.reduce(_max, terms),
     "Min": lambda *terms: functools.reduce(_min, terms),
+    "Clip": _clip,
     "Equal": lambda a, b: TRUE - a.differs(b),
     "Greater": Ratio.exceeds,
     "Less": lambda a, b: b.exceeds(a),

@@ -98,7 +98,7 @@ class Translator:
         (trial,) = self._call(step, translation, ones, None)
         if step.operator in symbolic.REDUCTIONS:
             return [symbolic.reduced(step.operator, self.known[step.inputs[0]], trial.shape)]
-        operands = [self.known[name] for name, role in inputs if role != "shape"]
+        operands = [self.known[name] if name else None for name, role in inputs if role != "shape"]
         return [symbolic.calculated(step.operator, operands, step.attributes, trial.dtype)]
 
     def _call(

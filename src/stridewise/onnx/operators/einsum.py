@@ -8,10 +8,11 @@ from stridewise.core.dims import Shape, product
 from stridewise.core.node import Value
 from stridewise.onnx.operators.registry import Site, operator
 from stridewise.ops.casts import cast
+from stridewise.ops.general import broadcast_shapes
 from stridewise.ops.linalg import diagonal
 from stridewise.ops.matmul import matmul
 from stridewise.ops.reduce import sum_
-from stridewise.ops.reshape import reshape, transpose
+from stridewise.ops.reshape import broadcast_to, reshape, transpose
 
 
 class Term(NamedTuple):
@@ -71,8 +72,11 @@ def _contracted(a: Term, b: Term, needed: set[str]) -> Term:
     shared = [letter for letter in a.letters if letter in b.letters]
     batch, summed = [x for x in shared if x in needed], [x for x in shared if x not in needed]
     rows, columns = ([letter for letter in term.letters if letter not in shared] for term in (a, b))
+    depth = dict(zip(summed, broadcast_shapes("Einsum", a.sizes(summed), b.sizes(summed)), strict=True))
 
     def matrices(term: Term, first: list[str], second: list[str]) -> Value:
+        sizes = map(depth.get, term.letters, term.value.shape)
+        term = term._replace(value=broadcast_to(term.value, tuple(sizes)))
         shape = (*term.sizes(batch), product(term.sizes(first)), product(term.sizes(second)))
         return reshape(term.ordered(batch + first + second), shape)
 

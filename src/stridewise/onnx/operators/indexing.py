@@ -15,7 +15,7 @@ from stridewise.ops.elementwise import where
 from stridewise.ops.gather import Gather, ScatterAdd, take
 from stridewise.ops.general import parse_axis, replaced
 from stridewise.ops.reshape import expand_dims, reshape, squeeze
-from stridewise.ops.slicing import slice_axis
+from stridewise.ops.slicing import concatenate, slice_axis
 from stridewise.ops.unpool import Unpool
 
 
@@ -87,7 +87,10 @@ def _columns(indices: Value) -> list[Value]:
 def _scatter(x: Value, indices: list[Value], updates: Value, reduction: str) -> Value:
     if arguments.choice("scatter", "reduction", reduction, ("none", "add")) == "add":
         return x + ScatterAdd(0, x.shape)(updates, *indices)
-    size = product(x.shape)
-    places = Gather(0)(reshape(positions(size, x), x.shape), *indices)
-    hit = placed(np.ones_like(places, bool), places, size)
-    return where(reshape(hit, x.shape), reshape(placed(updates, places, size), x.shape), x)
+    # Unpooling is in float64, which would round a large integer, so it moves only the updates' positions.
+    size, count = product(x.shape), product(updates.shape)
+    own = positions(size, x)
+    places = Gather(0)(reshape(own, x.shape), *indices)
+    writer = placed(positions(count, updates) + 1, places, size)
+    sources = concatenate([reshape(x, (size,)), reshape(updates, (count,))])
+    return reshape(Gather(0)(sources, where(writer > 0, writer - 1 + size, own)), x.shape)

@@ -52,7 +52,11 @@ def _flatten(site: Site, x: Value, *, axis: int = 1) -> Value:
 
 @operator("Squeeze", axes="fixed")
 def _squeeze(site: Site, x: Value, axes: Ints | None = None) -> Value:
-    return squeeze(x, None if axes in (None, []) else tuple(several(axes)))
+    if axes not in (None, []):
+        return squeeze(x, tuple(several(axes)))
+    if any(isinstance(size, Dim) for size in x.shape):
+        raise ValueError(f"it drops every axis of size 1, and sizes in {x.shape} are unknown; fix them with shapes=")
+    return squeeze(x)
 
 
 @operator("Unsqueeze", axes="fixed")
