@@ -123,7 +123,7 @@ SHAPE_ARITHMETIC = {
     "expand": """t = Concat <axis = 0> (last, shape) e = Equal (t, last) s = Where (e, one, t) y = Expand (x, s)""",
     "pad to even": """odd = Mod (shape, two) none = Sub (odd, odd) p = Concat <axis = 0> (none, odd) y = Pad (x, p)""",
     "negative quotient": """a = Sub (two, shape) b = Div (a, two) c = Abs (b) y = Slice (x, c, shape)""",
-    "clamp": """a = Sub (shape, two) b = Clip (a, one) c = Clip (b, "", two) y = Slice (x, c, shape)""",
+    "clamp": """a = Sub (shape, two) b = Clip (a, one) c = Clip (b, "", two) y = Tile (x, c)""",
     "branch": """rank = Size (shape) big = Greater (rank, two)
         y = If (big) <then_branch = a () => (float[] p) { p = Tanh (x) },
                       else_branch = b () => (float[] q) { q = Neg (x) }>""",
@@ -304,3 +304,10 @@ def test_a_squeeze_that_needs_sizes_says_how_to_give_them():
     with pytest.raises(ValueError, match="fix them with shapes="):
         load(model)
     assert load(model, shapes={"x": (2, 1)})["y"].shape == (2,)
+
+
+def test_a_model_that_resizes_bytes_still_runs_once_saved(tmp_path):
+    model = parsed('(uint8[1, 1, h, w] x) => (uint8[] y) { y = Resize (x, "", zoom) }', zoom=F([1, 1, 1, 2]))
+    save(load(model), tmp_path / "bytes.onnx")
+    (y,) = session(tmp_path / "bytes.onnx").run(None, {"x": np.uint8([[[[7, 255]]]])})
+    np.testing.assert_array_equal(y, np.uint8([[[[7, 7, 255, 255]]]]), strict=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from stridewise.core.dims import product
-from stridewise.core.dtypes import FLOAT32
+from stridewise.core.dtypes import FLOAT32, is_float
 from stridewise.core.node import Value
 from stridewise.core.spec import Spec
 from stridewise.onnx.exports.windows import writes_channels_first
@@ -83,7 +83,9 @@ def _local_response_norm(w: Writer, op: LocalResponseNorm, result: Spec, x: Valu
 def _resample(w: Writer, op: Resample, result: Spec, x: Value) -> Value:
     if op.coordinates == "half_pixel_unshifted":
         raise Inexpressible("ONNX dropped the coordinate mode tf_half_pixel_for_nn in opset 13")
-    x, rank = w.cast(x, result.dtype), max(len(op.axes), 2)
+    # ONNX Runtime resizes no doubles, and float32 holds the integers of an image.
+    is_image = not is_float(x.dtype) and x.dtype.itemsize <= 2
+    x, rank = w.cast(x, FLOAT32 if is_image else result.dtype), max(len(op.axes), 2)
     if op.mode != "nearest" and rank > 2 and (op.mode, x.ndim, op.axes) != ("linear", 5, (2, 3, 4)):
         return _on_axes(op, slice(-2))(_on_axes(op, slice(-2, None))(x))
     if op.mode != "nearest" and (x.ndim != rank + 2 or min(op.axes) < 2):
