@@ -271,3 +271,41 @@ def test_none_stands_for_no_metrics_and_no_callbacks():
     loss = np.square(g.placeholder("x", (None,)) * g.variable("w", np.float32(1))).mean()
     history = g.fit(loss, {"x": [2.0]}, optimizer=sw.optim.SGD(), metrics=None, callbacks=None, progress=False)
     assert history == {"loss": [4]}
+
+
+@pytest.mark.parametrize(("batch", "count", "judged"), [(None, 22, 22), (None, 3, 3), (8, 22, 16)])
+def test_drop_last_keeps_the_validation_examples_that_the_graph_can_take(batch, count, judged):
+    g = linear(batch)
+    history = fit(g, drop_last=True, validation={name: array[:count] for name, array in DATA.items()})
+    errors = X @ g["w"].value + g["b"].value - DATA["t"]
+    assert_allclose(history["val_loss"], [np.mean(errors[:judged] ** 2)])
+
+
+def test_a_callback_may_keep_its_own_figures_and_numbers(tmp_path):
+    class Notes(Callback):
+        def on_start(self, training):
+            training.history.setdefault("steps", [])
+
+        def on_epoch(self, training):
+            training.history["steps"].append(training.step)
+            training.kept["seen"] = [*training.kept.get("seen", []), training.epoch]
+
+    callbacks, kept = [Notes(), EarlyStopping(), Checkpoint(tmp_path / "run")], {}
+    assert fit(linear(), epochs=2, callbacks=callbacks)["steps"] == [3, 6]
+    callbacks.append(lambda training: kept.update(training.kept))
+    assert fit(linear(), epochs=3, callbacks=callbacks, resume=tmp_path / "run")["steps"] == [3, 6, 9]
+    assert kept["seen"] == [1, 2, 3]
+
+
+def test_a_schedule_may_give_an_array_of_one_number():
+    g, twin = linear(), linear()
+    fit(g, optimizer=sw.optim.SGD(lambda step: np.where(step < 1, 0.1, 0.01)))
+    fit(twin, optimizer=sw.optim.SGD(lambda step: 0.1 if step < 1 else 0.01))
+    assert values(g) == values(twin)
+
+
+def test_mistaken_data_is_described_in_the_users_terms():
+    with pytest.raises(ValueError, match="placeholder 't' .*which 'loss' cannot do without"):
+        fit(linear(), {"x": X})
+    with pytest.raises(TypeError, match="must return an epoch's batches.* returned a dict"):
+        fit(linear(), lambda epoch: DATA)

@@ -36,6 +36,8 @@ def integer(op: str, name: str, value: Any, least: int = 1, most: int = MAX_ARGU
 
 
 def real(op: str, name: str, value: Any) -> float:
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{op}: {name} must be a real number, but got {value!r}")
     return float(value)

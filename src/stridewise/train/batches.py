@@ -69,6 +69,8 @@ class ArrayBatches(Batches):
         total = self.whole.size
         fixed = next((node for node in self.whole.examples if not isinstance(node.shape[0], Dim)), None)
         self.size = batch_size or (DEFAULT_BATCH_SIZE if fixed is None else int(fixed.shape[0]))
+        # Validation leaves examples out only where the graph cannot take them.
+        drop_last = drop_last and (name != "validation" or fixed is not None)
         self.count = total // self.size if drop_last else -(-total // self.size)
         self.layout = [total, self.size, self.count]
         if not self.count:
@@ -98,11 +100,16 @@ class GivenBatches(Batches):
                 f"fit: {name} is an iterator, which the first of {epochs} epochs would use up; "
                 "pass a list, or a function from the epoch's number to that epoch's batches"
             )
-        self.graph, self.data = graph, data
+        self.graph, self.name, self.data = graph, name, data
         self.count = len(data) if isinstance(data, Sized) else None
 
     def epoch(self, number: int, seed: int | None, skip: int = 0) -> Iterator[Batch]:
         given = self.data if isinstance(self.data, Iterable) else self.data(number)
+        if isinstance(given, Mapping) or not isinstance(given, Iterable):
+            raise TypeError(
+                f"fit: the function given as {self.name} must return an epoch's batches, such as a list of dicts, "
+                f"but returned a {type(given).__name__}"
+            )
         batches = (Batch.of(self.graph, feeds) for feeds in given)
         return itertools.islice((batch for batch in batches if batch.size), skip, None)
 

@@ -39,7 +39,7 @@ class EarlyStopping(Callback):
 
     def on_start(self, training: Training) -> None:
         # The checkpoint may have been written before this callback saw its epoch.
-        if training.history and not training.position.batch:
+        if training.epoch and not training.position.batch:
             self.on_epoch(training)
 
     def on_epoch(self, training: Training) -> None:

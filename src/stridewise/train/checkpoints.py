@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from stridewise.core.backend import Array
 from stridewise.core.values import spec_of
 from stridewise.graph.base import BaseGraph
+from stridewise.graph.conversion import as_array
 from stridewise.graph.files import FilePath
 from stridewise.graph.names import listing
 from stridewise.graph.nodes import GraphNode
@@ -49,7 +50,7 @@ def write_checkpoint(
     path: FilePath, graph: BaseGraph, optimizer: Optimizer, position: Position, history: History, kept: dict[str, Array]
 ) -> None:
     memories = optimizer.state.memories
-    arrays = {f"kept/{name}": array for name, array in kept.items()}
+    arrays = {f"kept/{name}": as_array("checkpoint", f"kept[{name!r}]", array) for name, array in kept.items()}
     for param, memory in memories.items():
         arrays |= {f"optimizer/{param}/{slot}": array for slot, array in memory.slots.items()}
     facts = {

@@ -70,9 +70,9 @@ class Objective:
         feeds = {twins[node]: array for node, array in self._feeds(part, batch, False).items()}
         return self._combined(copy.runner([twins[node] for node in self.figures], feeds, False), share).tolist()
 
-    def check_validation(self, batch: Batch) -> None:
-        """Refuse feeds now that would otherwise fail after a whole epoch."""
-        lower(self.figures, {node: array.shape for node, array in batch.feeds().items()}, training=False)
+    def check_feeds(self, batch: Batch, training: bool) -> None:
+        """Refuse bad feeds before any epoch has run, and in terms of the user's own nodes."""
+        lower(self.figures, {node: array.shape for node, array in batch.feeds().items()}, training)
 
     def _check_same_examples(self, batch: Batch) -> None:
         feeds = batch.feeds()

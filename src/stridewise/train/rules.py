@@ -100,7 +100,7 @@ class AdamW(Adam):
     def __init__(
         self, lr: float | Schedule = 1e-3, betas: Betas = (0.9, 0.999), eps: float = 1e-8, **options: Any
     ) -> None:
-        super().__init__(lr, betas, eps, decoupled_weight_decay=True, **{"weight_decay": 0.01, **options})
+        super().__init__(lr, betas, eps, **{"weight_decay": 0.01, "decoupled_weight_decay": True, **options})
 
 
 class AMSGrad(Adam):

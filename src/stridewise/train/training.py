@@ -92,8 +92,9 @@ class Training:
             for callback in callbacks:
                 getattr(callback, event)(self)
 
-        if isinstance(validation, ArrayBatches):
-            self._objective.check_validation(next(validation.epoch(0, None)))
+        for batches, mode in ((data, True), (validation, False)):
+            if isinstance(batches, ArrayBatches):
+                self._objective.check_feeds(next(batches.epoch(0, None)), mode)
         self._follow_first_rank(stored_nodes(self.graph))
         notify("on_start")
         at = self.position
@@ -116,6 +117,7 @@ class Training:
                 bar.set_postfix_str(self._status(), refresh=False)
                 notify("on_epoch")
         self._follow_first_rank(update.state.name for update in self.graph.updates)
+        self._fill_gaps(self.history)
         notify("on_end")
         self._ranks.gathered(None)  # No rank returns before rank 0 has written its files.
 
@@ -160,10 +162,16 @@ class Training:
             if not examples:
                 raise ValueError(f"fit: validation gave no examples in epoch {at.epoch + 1}")
             figures |= {VALIDATION_PREFIX + n: float(t / examples) for n, t in zip(self._names, totals, strict=True)}
-        for name in self.history | figures:
-            # A resumed run may track other figures than the first did, and each must keep to its epochs.
-            self.history.setdefault(name, [math.nan] * at.epoch).append(figures.get(name, math.nan))
+        self._fill_gaps([*self.history, *figures])
+        for name, figure in figures.items():
+            self.history[name].append(figure)
         at.epoch, at.batch, at.examples, at.totals = at.epoch + 1, 0, 0, {}
+
+    def _fill_gaps(self, names: Iterable[str]) -> None:
+        """Keep each figure to its epochs. A resumed run may track others than the first did, and callbacks add some."""
+        for name in names:
+            values = self.history.setdefault(name, [])
+            values += [math.nan] * (self.epoch - len(values))
 
     def _in_step(self, batches: Iterator[Batch], stoppable: bool) -> Iterator[Batch]:
         """The batches, for as long as all ranks have one of the same size and none wants to stop."""
@@ -193,7 +201,7 @@ class Training:
     def _status(self) -> str:
         at = self.position
         running = {name: total / at.examples for name, total in at.totals.items()}
-        latest = {name: values[-1] for name, values in self.history.items()}
+        latest = {name: values[-1] for name, values in self.history.items() if values}
         return ", ".join(f"{name}={value:.4g}" for name, value in (latest | running).items())
 
     def _diverged(self, what: str) -> FloatingPointError:
