@@ -308,6 +308,29 @@ def test_saving_follows_links_and_keeps_permissions(path):
         sw.load(path.with_name("absent"))
 
 
+def test_a_graph_never_replaces_an_onnx_model(tmp_path):
+    (path := tmp_path / "model.ONNX").write_bytes(b"original")
+    with pytest.raises(ValueError, match=r"use stridewise\.onnx\.save"):
+        model().save(path)
+    assert path.read_bytes() == b"original"
+
+
+def test_a_folder_that_is_not_there_does_not_become_a_file(tmp_path):
+    with pytest.raises(IsADirectoryError):
+        model().save(f"{tmp_path}/models/")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_read_only_file_is_kept(path, monkeypatch):
+    old = path.read_bytes()
+    path.chmod(0o444)
+    if os.access(path, os.W_OK):  # The superuser may write to anything.
+        monkeypatch.setattr(os, "access", lambda place, mode: os.stat(place).st_mode & 0o200)
+    with pytest.raises(PermissionError, match="is read-only"):
+        sw.Graph().save(path)
+    assert path.read_bytes() == old
+
+
 def test_a_number_is_no_path():
     with pytest.raises(TypeError, match="PathLike"):
         sw.load(999)

@@ -41,9 +41,14 @@ def writable_path(path: FilePath) -> Path:
     target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {os.fspath(path)}: there is no folder {target.parent}; create it first")
-    if target.exists() and not target.is_file():
-        error = IsADirectoryError if target.is_dir() else OSError
+    is_folder = target.is_dir() or not os.path.basename(path)
+    if is_folder or (target.exists() and not target.is_file()):
+        error = IsADirectoryError if is_folder else OSError
         raise error(f"cannot save {os.fspath(path)}: it is a folder or a device; give the name of a file")
+    # Renaming over a file needs no permission on it, but its owner made it read-only to keep it.
+    for place in (target.parent, target):
+        if place.exists() and not os.access(place, os.W_OK):
+            raise PermissionError(f"cannot save {os.fspath(path)}: {place} is read-only")
     return target
 
 

@@ -15,7 +15,7 @@ from stridewise.graph.attributes import decode, decode_op, encode, encode_op
 from stridewise.graph.base import BaseGraph
 from stridewise.graph.cell import Cell
 from stridewise.graph.conversion import as_dtype
-from stridewise.graph.files import FilePath, read_tensors, write_tensors
+from stridewise.graph.files import FilePath, read_tensors, writable_path, write_tensors
 from stridewise.graph.limits import is_possible_shape
 from stridewise.graph.nodes import GraphNode
 
@@ -30,7 +30,18 @@ class Attachment(NamedTuple):
     arrays: dict[str, Array]
 
 
+def check_graph_path(path: FilePath) -> None:
+    """Refuse a path that cannot be written, or under which the file would pass for ONNX, and perhaps replace some."""
+    writable_path(path)
+    if os.fspath(path).lower().endswith(".onnx"):
+        raise ValueError(
+            f"cannot save {os.fspath(path)}: a graph's own file is not ONNX; "
+            "use stridewise.onnx.save(graph, path), or a name that ends in .safetensors"
+        )
+
+
 def save_graph(graph: BaseGraph, path: FilePath, attachment: Attachment | None = None) -> None:
+    check_graph_path(path)
     tensors: dict[str, Array] = {}
     metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "graph": _json(describe(graph, tensors))}
     if attachment is not None:

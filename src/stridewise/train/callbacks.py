@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from stridewise.core import arguments
-from stridewise.graph.files import FilePath, writable_path
+from stridewise.graph.files import FilePath
 from stridewise.graph.names import listing
+from stridewise.graph.storage import check_graph_path
 from stridewise.train.checkpoints import stored_nodes
 from stridewise.train.checks import bounded
 from stridewise.train.history import History
@@ -73,7 +74,7 @@ class Checkpoint(Callback):
 
     def on_start(self, training: Training) -> None:
         if training.rank == 0:
-            writable_path(self.path)  # Fail now, and not after an epoch.
+            check_graph_path(self.path)  # Fail now, and not after an epoch.
 
     def on_step(self, training: Training) -> None:
         if self.every_steps and training.step % self.every_steps == 0:
