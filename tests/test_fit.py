@@ -305,7 +305,7 @@ def test_a_schedule_may_give_an_array_of_one_number():
 
 
 def test_mistaken_data_is_described_in_the_users_terms():
-    with pytest.raises(ValueError, match="placeholder 't' .*which 'loss' cannot do without"):
+    with pytest.raises(ValueError, match=r"placeholder 't' .*which 'loss' cannot do without"):
         fit(linear(), {"x": X})
-    with pytest.raises(TypeError, match="must return an epoch's batches.* returned a dict"):
+    with pytest.raises(TypeError, match=r"must return an epoch's batches.* returned a dict"):
         fit(linear(), lambda epoch: DATA)

@@ -134,6 +134,12 @@ def test_nearest_cells_under_scales_that_float32_rounds(agree, coordinates, roun
     agree(one_node("Resize", x, None, target, coordinate_transformation_mode=coordinates, nearest_mode=rounding), x)
 
 
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_a_scale_that_gives_a_whole_size_only_in_float32(agree, mode):
+    x = normal(1, 2, 9, 40)
+    agree(one_node("Resize", x, None, np.array([1, 1, 1.5, 0.7], np.float32), mode=mode), x)
+
+
 X = normal(2, 4, 5, 6)
 F = np.float32
 

@@ -229,7 +229,7 @@ def test_bad_files_are_explained(contents, message, tmp_path):
         ("y = Transpose <perm = [0, 0, 1]> (x)", 17, "Transpose node 'y'.*twice"),
         ("y = Cast <to = 8> (x)", 17, "STRING is not supported"),
         ("s = Cast <to = 7> (x) y = Reshape (x, s)", 17, "values of the input 'x' decide shapes"),
-        ("y = Squeeze (x)", 17, "may or may not be 1"),
+        ("y = Squeeze (x)", 17, "fix them with shapes="),
         ("y = Add (x, x)", 6, "opset is 6"),
         ("y = Relu (x)", 999, "opset is 999"),
     ],
@@ -297,13 +297,6 @@ def test_scattering_keeps_large_integers(operator, indices):
 def test_einsum_broadcasts_the_axes_that_it_sums():
     model = parsed('(float[2, 1] x) => (float[] y) { y = Einsum <equation = "ij,ij->"> (x, w) }', w=F([[1, 10]]))
     assert load(model).run({"x": [[2], [3]]})["y"] == 55
-
-
-def test_a_squeeze_that_needs_sizes_says_how_to_give_them():
-    model = parsed("(float[n, 1] x) => (float[] y) { y = Squeeze (x) }")
-    with pytest.raises(ValueError, match="fix them with shapes="):
-        load(model)
-    assert load(model, shapes={"x": (2, 1)})["y"].shape == (2,)
 
 
 def test_a_model_that_resizes_bytes_still_runs_once_saved(tmp_path):

@@ -86,6 +86,12 @@ def _resample(w: Writer, op: Resample, result: Spec, x: Value) -> Value:
     # ONNX Runtime resizes no doubles, and float32 holds the integers of an image.
     is_image = not is_float(x.dtype) and x.dtype.itemsize <= 2
     x, rank = w.cast(x, FLOAT32 if is_image else result.dtype), max(len(op.axes), 2)
+    if op.scale is not None and not _gives_size(op, x):
+        raise Inexpressible("ONNX cannot resize to sizes that its scales do not give")
+    if _is_misjudged(op, x):
+        if len(op.axes) == 1:
+            return replace(op, scale=None)(x)
+        return _on_axes(op, slice(1))(_on_axes(op, slice(1, None))(x))
     if op.mode != "nearest" and rank > 2 and (op.mode, x.ndim, op.axes) != ("linear", 5, (2, 3, 4)):
         return _on_axes(op, slice(-2))(_on_axes(op, slice(-2, None))(x))
     if op.mode != "nearest" and (x.ndim != rank + 2 or min(op.axes) < 2):
@@ -105,8 +111,6 @@ def _resample(w: Writer, op: Resample, result: Spec, x: Value) -> Value:
         roi = np.array(on_all_axes(firsts, 0) + on_all_axes(lasts, 1), FLOAT32)
     scale = op.scale or _whole_factors(op, x)
     target = [None, w.sizes(result.shape)] if scale is None else [np.array(on_all_axes(scale, 1), FLOAT32)]
-    if op.scale is not None and not _gives_size(op, x):
-        raise Inexpressible("ONNX cannot resize to sizes that its scales do not give")
     return w.emit(
         "Resize",
         x,
@@ -138,4 +142,12 @@ def _whole_factors(op: Resample, x: Value) -> tuple[float, ...] | None:
 def _gives_size(op: Resample, x: Value) -> bool:
     return op.size == tuple(
         scaled(x.shape[axis], float(scale)) for axis, scale in zip(op.axes, op.scale or (), strict=True)
+    )
+
+
+def _is_misjudged(op: Resample, x: Value) -> bool:
+    """Whether ONNX's checker would infer another size. It takes 40 times a float32 of 0.7 for 27; runtimes give 28."""
+    axes = zip((x.shape[axis] for axis in op.axes), op.scale or (), op.size, strict=False)
+    return any(
+        isinstance(length, int) and int(length * float(np.float32(scale))) != size for length, scale, size in axes
     )
