@@ -29,6 +29,9 @@ ROUNDINGS: dict[str, Callable[[Floats], Floats]] = {
     "ceil": np.ceil,
 }
 
+# ONNX Runtime takes a place this near to midway between two cells for a tie.
+_TIE_WIDTH = 1e-6
+
 
 class Blend(NamedTuple):
     """A sparse matrix in rows of equal length: output o is the sum of weights[o] * x[cells[o]]."""
@@ -60,7 +63,9 @@ def as_float32_division(at: Floats, coordinates: str) -> Floats:
     A float32 scale of 1/3 is a little more than a third, so exact division would put output 1 just before cell 3.
     """
     shift = 0.0 if coordinates in ("asymmetric", "half_pixel_unshifted", "align_corners") else 0.5
-    return (at + shift).astype(np.float32).astype(np.float64) - shift
+    rounded = (at + shift).astype(np.float32).astype(np.float64) - shift
+    midway = np.floor(rounded) + 0.5
+    return np.where(np.abs(rounded - midway) <= _TIE_WIDTH, midway, rounded)
 
 
 def nearest(at: Floats, size: int, rounding: str) -> Blend:
