@@ -1,6 +1,7 @@
 // Many kernels in one call, so that no Python runs between the layers of a network.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -14,18 +15,39 @@ namespace nb = nanobind;
 namespace stridewise {
 namespace {
 
-// Where a kernel's buffer is: which of the arrays that `run` is given, and how many bytes into it.
+// Where a kernel's buffer is: which array, and how many bytes into it.
 using Location = std::pair<std::size_t, Index>;
+
+bool is_ready(const Py_buffer& view) {
+  return PyBuffer_IsContiguous(&view, 'C') && reinterpret_cast<std::uintptr_t>(view.buf) % view.itemsize == 0;
+}
+
+// Arrays that many runs read. Asking NumPy for their buffers every time would cost more than a small layer does.
+struct Pinned {
+  explicit Pinned(const nb::list& arrays) : views(arrays.size()) {
+    for (const nb::handle array : arrays) {
+      const Py_buffer& view = views.add(array, false);
+      require(is_ready(view), "an array is not contiguous and aligned");
+      spans.emplace_back(static_cast<char*>(view.buf), view.len);
+    }
+  }
+
+  Views views;
+  std::vector<std::pair<char*, Index>> spans;
+};
 
 class Replay {
  public:
-  // `locations` holds the buffers of the first kernel, then those of the second, and so on.
-  Replay(std::vector<KernelPtr> kernels, std::vector<Location> locations, std::size_t arrays)
-      : kernels_(std::move(kernels)), locations_(std::move(locations)), needs_(arrays) {
+  // `places` holds the buffers of the first kernel, then those of the second, and so on: the array of each,
+  // and which of `offsets` it lies at, or -1 for the array's start.
+  Replay(std::vector<KernelPtr> kernels, std::vector<Location> places, const std::vector<Index>& offsets,
+         std::size_t arrays)
+      : kernels_(std::move(kernels)), locations_(std::move(places)), needs_(arrays) {
     std::size_t next = 0;
     const auto note = [&](Index bytes, bool written) {
-      const auto [array, offset] = locations_.at(next++);
-      if (offset < 0 || offset % 8) throw nb::value_error("an offset is negative or unaligned");
+      auto& [array, offset] = locations_.at(next++);
+      offset = offset < 0 ? 0 : offsets.at(offset);
+      require(offset >= 0 && offset % 8 == 0, "an offset is negative or unaligned");
       Need& need = needs_.at(array);
       need = {std::max(need.bytes, offset + bytes), need.written || written};
     };
@@ -33,20 +55,27 @@ class Replay {
       for (const Index bytes : kernel->input_bytes) note(bytes, false);
       for (const Index bytes : kernel->output_bytes) note(bytes, true);
     }
-    if (next != locations_.size()) throw nb::value_error("the kernels take another number of buffers");
+    require(next == locations_.size(), "the kernels take another number of buffers");
   }
 
-  // False, with nothing written, if an array is not contiguous and aligned.
-  bool run(const nb::list& arrays) const {
-    if (arrays.size() != needs_.size()) throw nb::value_error("the replay takes another number of arrays");
-    Views views(needs_.size());
+  // The pinned arrays follow the others. False, with nothing written, if one is not contiguous and aligned.
+  bool run(const nb::list& arrays, const Pinned& pinned) const {
+    require(arrays.size() + pinned.spans.size() == needs_.size(), "the replay takes another number of arrays");
+    Views views(arrays.size());
     std::vector<char*> starts;
-    for (const Need& need : needs_) {
-      const Py_buffer& view = views.add(arrays[starts.size()], need.written);
-      if (view.len < need.bytes) throw nb::value_error("an array is smaller than planned");
-      if (!PyBuffer_IsContiguous(&view, 'C') || reinterpret_cast<std::uintptr_t>(view.buf) % view.itemsize)
-        return false;
-      starts.push_back(static_cast<char*>(view.buf));
+    starts.reserve(needs_.size());
+    const auto add = [&](void* start, Index bytes) {
+      require(bytes >= needs_[starts.size()].bytes, "an array is smaller than planned");
+      starts.push_back(static_cast<char*>(start));
+    };
+    for (const nb::handle array : arrays) {
+      const Py_buffer& view = views.add(array, needs_[starts.size()].written);
+      if (!is_ready(view)) return false;
+      add(view.buf, view.len);
+    }
+    for (const auto& [start, bytes] : pinned.spans) {
+      require(!needs_[starts.size()].written, "a pinned array is only read");
+      add(start, bytes);
     }
     std::vector<void*> buffers;
     buffers.reserve(locations_.size());
@@ -71,12 +100,51 @@ class Replay {
   std::vector<Need> needs_;
 };
 
+// The steps that write a value and that last read it, and the values whose place it may take if they are of its size.
+using Lifetime = std::tuple<Index, Index, std::vector<std::size_t>>;
+
+// An offset for each value, in the order of their births, and the bytes that all need. Each takes the smallest gap.
+std::pair<std::vector<Index>, Index> place(const std::vector<Lifetime>& lifetimes, const std::vector<Index>& sizes) {
+  constexpr Index kAlignment = 64;
+  struct Tenant {
+    Index start, end, death;
+  };
+  require(lifetimes.size() == sizes.size(), "each value needs a size");
+  std::vector<Tenant> tenants;  // By their starts.
+  std::vector<Index> offsets;
+  Index total = 0;
+  for (const auto& [birth, death, donors] : lifetimes) {
+    std::erase_if(tenants, [birth = birth](const Tenant& tenant) { return tenant.death < birth; });
+    const Index size = sizes[offsets.size()],
+                room = (std::max<Index>(size, 1) - 1) / kAlignment * kAlignment + kAlignment;
+    const auto donor = std::ranges::find(donors, size, [&](std::size_t value) { return sizes.at(value); });
+    if (donor != donors.end()) {
+      const auto tenant = std::ranges::find(tenants, offsets.at(*donor), &Tenant::start);
+      require(tenant != tenants.end() && tenant->death == birth, "a donor does not die as its heir is born");
+      tenant->death = death, offsets.push_back(tenant->start);
+      continue;
+    }
+    const auto start_of = [&](std::size_t gap) { return gap ? tenants[gap - 1].end : 0; };
+    std::size_t best = tenants.size();
+    Index least = INT64_MAX;
+    for (std::size_t gap = 0; gap < tenants.size(); ++gap)
+      if (const Index width = tenants[gap].start - start_of(gap); width >= room && width < least)
+        least = width, best = gap;
+    const Index start = start_of(best);
+    tenants.insert(tenants.begin() + best, {start, start + room, death});
+    offsets.push_back(start), total = std::max(total, start + room);
+  }
+  return {offsets, total};
+}
+
 }  // namespace
 
 void bind_replay(nb::module_& module) {
+  nb::class_<Pinned>(module, "Pinned").def(nb::init<const nb::list&>());
   nb::class_<Replay>(module, "Replay")
-      .def(nb::init<std::vector<KernelPtr>, std::vector<Location>, std::size_t>())
+      .def(nb::init<std::vector<KernelPtr>, std::vector<Location>, const std::vector<Index>&, std::size_t>())
       .def("run", &Replay::run);
+  module.def("place", place);
 }
 
 }  // namespace stridewise

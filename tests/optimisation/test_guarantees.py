@@ -9,8 +9,8 @@ import pytest
 from optimisation.networks import assert_optimising_changes_nothing
 
 import stridewise as sw
-from stridewise.backends.cpu.products import PackedKernel
-from stridewise.graph.arena import Placement
+from stridewise.backends.cpu.native import native
+from stridewise.backends.cpu.placed import Packer
 from stridewise.graph.profiling import profile
 from stridewise.graph.runner import MAX_PLANS
 
@@ -48,8 +48,8 @@ def case():
 @pytest.fixture
 def packs(monkeypatch):
     """Grows by one for each array of weights that is packed."""
-    packed, pack = [], PackedKernel.pack
-    monkeypatch.setattr(PackedKernel, "pack", lambda kernel, w: packed.append(w.shape) or pack(kernel, w))
+    packed, pack = [], Packer.pack
+    monkeypatch.setattr(Packer, "pack", lambda packer, w: packed.append(w.shape) or pack(packer, w))
     return packed
 
 
@@ -229,16 +229,18 @@ def test_a_gradient_reuses_the_forward_max_pool(case):
 
 
 def test_live_values_never_overlap_in_the_arena():
-    rng, placement, live, most = np.random.default_rng(0), Placement(), {}, 0
-    for _ in range(2000):
-        if live and rng.random() < 0.3 + len(live) / 40:
-            placement.release(start := list(live)[rng.integers(len(live))])
-            del live[start]
-            continue
-        size = int(rng.integers(1, 5000))
-        start = placement.take(size)
-        assert start % 64 == 0 and start + size <= placement.size
-        assert all(start + size <= other or other + length <= start for other, length in live.items())
-        live[start] = size
-        most = max(most, sum(live.values()))
-    assert placement.size < 2 * most
+    rng, count = np.random.default_rng(0), 1000
+    births = np.arange(count)
+    deaths, sizes = births + rng.integers(20, size=count), rng.integers(1, 12, count) * 333
+    donors = [np.flatnonzero(deaths[:birth] == birth).tolist() * (birth % 2) for birth in range(count)]
+    offsets, total = native.place(list(zip(births.tolist(), deaths.tolist(), donors, strict=True)), sizes.tolist())
+    starts = np.array(offsets)
+    ends = starts + sizes
+    assert not (starts % 64).any() and ends.max() <= total
+    meet = (
+        (births[:, None] < births) & (deaths[:, None] >= births) & (starts[:, None] < ends) & (ends[:, None] > starts)
+    )
+    assert meet.any()
+    for donor, heir in np.argwhere(meet):
+        assert donor in donors[heir] and (starts[donor], ends[donor]) == (starts[heir], ends[heir])
+    assert total < 2 * max(sizes[(births <= step) & (deaths >= step)].sum() for step in births)

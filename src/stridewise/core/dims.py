@@ -7,6 +7,7 @@ gives an ordinary int, so shape rules are written once for both.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -172,9 +173,9 @@ def _lift(factor: Factor) -> Dim:
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
-    counts: Counter[Monomial] = Counter()
+    counts: dict[Monomial, int] = {(): 0}
     for monomial, count in terms:
-        counts[monomial] += count
+        counts[monomial] = counts.get(monomial, 0) + count
     kept = sorted(item for item in counts.items() if item[1])
     return Dim(tuple(kept)) if any(monomial for monomial, _ in kept) else counts[()]
 
@@ -189,6 +190,7 @@ def _max_operands(size: Size) -> tuple[Size, ...]:
     return factor.operands if factor and factor.kind == "max" else (size,)
 
 
+@functools.lru_cache(1024)  # A network divides the same few sizes in layer after layer.
 def _floordiv(dividend: Size, divisor: Size) -> Size:
     if dividend == divisor:
         return 1

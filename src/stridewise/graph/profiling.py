@@ -7,6 +7,7 @@ from typing import NamedTuple
 from stridewise.core.backend import Array
 from stridewise.core.dims import known
 from stridewise.core.settings import override
+from stridewise.graph.lowering import specialise
 from stridewise.graph.nodes import GraphNode
 from stridewise.graph.replay import Replay
 
@@ -30,11 +31,12 @@ def profile(
         if not isinstance(replay, Replay):
             raise ValueError("profile: only a run on the CPU, with no empty images or matrices, can be timed")
         _, *timings = (replay.seconds(list(feeds.values())) for _ in range(runs + 1))
-    program, found = replay.program, []
-    for number, seconds in zip(replay.numbers, zip(*timings, strict=True), strict=True):
+    program, found = specialise(replay.schedule.program, {node: array.shape for node, array in feeds.items()}), []
+    columns = zip(replay.schedule.numbers, replay.sized.workers, zip(*timings, strict=True), strict=True)
+    for number, worker, seconds in columns:
         op, inputs, (result, *_) = program.steps[number]
         specs = [program.specs[slot] for slot in inputs]
         shapes = tuple(known(spec.shape) for spec in specs), known(program.specs[result].shape)
-        names = program.nodes[result].name, op.label, replay.kernels[number].algorithm
+        names = program.nodes[result].name, op.label, worker.algorithm
         found.append(StepProfile(*names, *shapes, op.flops(*specs), statistics.median(seconds)))
     return found

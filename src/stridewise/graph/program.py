@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from stridewise.core.backend import Array
+from stridewise.core.dims import Shape
 from stridewise.core.op import Op
 from stridewise.core.spec import Spec
 from stridewise.graph.cell import Cell
@@ -35,6 +36,7 @@ class Program:
     outputs: list[int] = field(default_factory=list)  # Any slot, even a leaf's, and perhaps twice.
     nodes: dict[int, GraphNode] = field(default_factory=dict)  # What a slot stands for, in errors and profiles.
     steady: set[int] = field(default_factory=set)  # Leaves that change too seldom to derive from on every run.
+    assumed: tuple[tuple[Shape, Shape], ...] = ()  # It only holds for sizes that make each of these pairs equal.
 
     def new_slot(self, spec: Spec, like: int | None = None) -> int:
         """A slot that stands for the same node as `like`."""

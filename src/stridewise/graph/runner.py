@@ -13,27 +13,50 @@ from stridewise.graph.execution import Executable
 from stridewise.graph.lowering import specialise, transcribe
 from stridewise.graph.mode import triggered
 from stridewise.graph.nodes import GraphNode, Update
-from stridewise.graph.passes import for_any_size, for_one_size
+from stridewise.graph.passes import for_any_size, for_one_size, gains_from_sizes
 from stridewise.graph.passes.hoisting import separate
-from stridewise.graph.passes.products import has_empty_product
+from stridewise.graph.passes.products import finish_products, has_empty_product
 from stridewise.graph.program import Program
 from stridewise.graph.replay import Replay
+from stridewise.graph.sizes import bind_sizes
+from stridewise.graph.template import Template
 from stridewise.graph.weights import Store, Weights
 
 MAX_PLANS = 32
 
 
-class Outline(NamedTuple):
+class Outline:
     """The part of a plan that holds for feeds of every size."""
 
-    program: Program  # Without the steps that `weights` takes.
-    weights: Weights
-    backend: Backend
-    updates: Sequence[Update]
+    def __init__(
+        self, program: Program, weights: Weights, backend: Backend, updates: Sequence[Update], arenas: Arenas
+    ) -> None:
+        self.program = program  # Without the steps that `weights` takes.
+        self.weights, self.backend, self.updates, self._arenas = weights, backend, updates, arenas
+
+    def executable(self, shapes: Mapping[GraphNode, Shape]) -> Executable:
+        return Executable(specialise(self.program, shapes), self.backend, self.weights)
+
+    def replay(self, shapes: Mapping[GraphNode, Shape]) -> Replay:
+        """The shapes alone decide whether the shared template serves, so earlier runs change no bit."""
+        with contextlib.suppress(ValueError):
+            if self._shared:
+                return self._shared.replay(bind_sizes(shapes))
+        program = specialise(self.program, shapes)
+        return self._template(for_one_size(program) if gains_from_sizes(self.program) else program).replay({})
+
+    @functools.cached_property
+    def _shared(self) -> Template | None:
+        return None if gains_from_sizes(self.program) else self._template(self.program)
+
+    def _template(self, program: Program) -> Template:
+        if has_empty_product(program):
+            raise ValueError("native products take no empty array")
+        return Template(finish_products(program), self.backend, self.weights, self._arenas)
 
 
 class Plan(NamedTuple):
-    executable: Executable  # It gives the outputs, then a value for each update.
+    executable: Executable | Replay  # It gives the outputs, then a value for each update.
     updates: Sequence[Update]
 
 
@@ -41,8 +64,8 @@ class Runner:
     """The plans of one graph. The graph takes a new runner when a constant, a kind or its updates change."""
 
     def __init__(self, updates: Sequence[Update], arenas: Arenas | None = None) -> None:
-        outline = functools.lru_cache(MAX_PLANS)(functools.partial(_make_outline, updates, Store()))
-        self.plan = functools.lru_cache(MAX_PLANS)(functools.partial(_make_plan, outline, arenas or Arenas()))
+        outline = functools.lru_cache(MAX_PLANS)(functools.partial(_make_outline, updates, Store(), arenas or Arenas()))
+        self.plan = functools.lru_cache(MAX_PLANS)(functools.partial(_make_plan, outline))
 
     def __call__(self, outputs: Sequence[GraphNode], feeds: Mapping[GraphNode, Array], training: bool) -> list[Array]:
         """The values of `outputs`. Each feed already has its placeholder's dtype."""
@@ -60,42 +83,38 @@ class Runner:
 def _make_outline(
     updates: Sequence[Update],
     store: Store,
+    arenas: Arenas,
     outputs: tuple[GraphNode, ...],
     fed: tuple[GraphNode, ...],
     devices: frozenset[str],
     training: bool,
-    exact: bool,
-    optimize: bool,
+    settings: Settings,  # Kernels read the same settings while they are prepared.
 ) -> Outline:
     updates = triggered(updates, outputs) if training else []
     written, _ = transcribe([*outputs, *(update.value for update in updates)], fed, training)
     stored = (*written.constants.values(), *(cell.array for cell in written.variables.values()))
     # What the graph stores on the host follows the feeds to a GPU, but nothing leaves one unasked.
     backend = backend_on("run", common_device("run", devices | ({*map(device_of, stored)} - {HOST})))
-    program, derivation = for_any_size(written, training, backend.name == "cpu") if optimize else separate(written)
-    return Outline(program, Weights(derivation, backend, store, exact), backend, updates)
+    on_cpu = backend.name == "cpu"
+    program, derivation = for_any_size(written, training, on_cpu) if settings.optimize else separate(written)
+    return Outline(program, Weights(derivation, backend, store, settings.exact), backend, updates, arenas)
 
 
 def _make_plan(
     outline_for: Callable[..., Outline],
-    arenas: Arenas,
     outputs: tuple[GraphNode, ...],
     feeds: tuple[tuple[GraphNode, Shape, str], ...],
     training: bool,
-    settings: Settings,  # Kernels read the same settings while they are prepared.
+    settings: Settings,
 ) -> Plan:
     shapes = {node: shape for node, shape, _ in feeds}
     devices = frozenset(device for _, shape, device in feeds if shape or device != HOST)  # A number goes anywhere.
-    key = outputs, tuple(shapes), devices, training, settings.exact
+    key = outputs, tuple(shapes), devices, training
     if settings.optimize:
-        general, weights, backend, updates = outline_for(*key, optimize=True)
-        program = None
+        outline = outline_for(*key, settings)
         # Feeds that do not fit are reported below, by the user's own nodes and shapes.
         with contextlib.suppress(ValueError):
-            program = specialise(general, shapes)
-        if program and backend.name != "cpu":
-            return Plan(Executable(program, backend, weights), updates)
-        if program and not has_empty_product(program):
-            return Plan(Replay(for_one_size(program, general), backend, weights, arenas), updates)
-    written, weights, backend, updates = outline_for(*key, optimize=False)
-    return Plan(Executable(specialise(written, shapes), backend, weights), updates)
+            make = outline.replay if outline.backend.name == "cpu" else outline.executable
+            return Plan(make(shapes), outline.updates)
+    outline = outline_for(*key, settings._replace(optimize=False))
+    return Plan(outline.executable(shapes), outline.updates)

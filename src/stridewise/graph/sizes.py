@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stridewise.core.dims import Dim, Shape, Size, substitute
-from stridewise.core.op import Op
 from stridewise.graph.nodes import GraphNode
 
 
@@ -79,10 +78,16 @@ class Substitution:
         return value
 
 
+def holds_unknown_size(value: Any) -> bool:
+    """Whether an op, or anything else that `Substitution` looks into, does."""
+    if isinstance(value, tuple):
+        return any(holds_unknown_size(item) for item in value if type(item) is not int)
+    return isinstance(value, Dim) or (hasattr(value, "__dataclass_fields__") and _fields_hold_unknown_size(value))
+
+
 @functools.lru_cache(4096)
-def holds_unknown_size(op: Op) -> bool:
-    (search := Substitution({}))(op)
-    return bool(search.unbound)
+def _fields_hold_unknown_size(value: Any) -> bool:
+    return holds_unknown_size(tuple([getattr(value, field.name) for field in dataclasses.fields(value)]))
 
 
 def _fits(declared: Shape, shape: Shape) -> bool:

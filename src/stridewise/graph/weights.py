@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,10 @@ from stridewise.graph.program import Program, dead_after, needed_steps
 
 # Constants up to this size are told apart by their contents, and are folded while a program is optimised.
 SMALL_CONSTANT = 256
+
+_MAX_BINDINGS = 32
+
+Binding = TypeVar("Binding")
 
 
 class Weight(NamedTuple):
@@ -30,6 +34,7 @@ class Store:
 
     def __init__(self) -> None:
         self.weights: dict[int, Weight] = {}
+        self.bindings: dict[Hashable, tuple[list[int], Any]] = {}  # Each with the versions that it was made from.
         self._numbers: dict[Hashable, int] = {}
         self._fresh = itertools.count()
 
@@ -45,7 +50,7 @@ class Weights:
 
     def __init__(self, program: Program, backend: Backend, store: Store, exact: bool) -> None:
         self.slots = program.outputs
-        self._program, self._xp, self._store = program, backend.xp, store.weights
+        self._program, self._xp, self._store, self._bindings = program, backend.xp, store.weights, store.bindings
         numbers = {slot: store.number(cell, backend) for slot, cell in program.variables.items()}
         for slot, array in program.constants.items():
             # A larger constant is a node's own array, which lives as long as the store.
@@ -67,6 +72,17 @@ class Weights:
                 return weights
         return self._refresh(versions)
 
+    def bound(self, key: Hashable, bind: Callable[[list[Weight]], Binding]) -> Binding:
+        """`bind` of the current weights, kept under a `key` that stands for these weights and that function."""
+        versions = [cell.version for cell in self._cells]
+        found = self._bindings.get(key)
+        if found is None or found[0] != versions:
+            if len(self._bindings) >= _MAX_BINDINGS:
+                self._bindings.clear()
+            found = self._bindings[key] = versions, bind(self.current())
+        binding: Binding = found[1]
+        return binding
+
     def _refresh(self, versions: list[int]) -> list[Weight]:
         program = self._program
         stamps = dict.fromkeys(program.constants, 0) | dict(zip(program.variables, versions, strict=True))
@@ -74,6 +90,8 @@ class Weights:
             stamps.update(dict.fromkeys(outputs, sum([stamps[slot] for slot in inputs])))
         found = {slot: self._store.get(number) for slot, number in zip(self.slots, self._numbers, strict=True)}
         weights = {slot: weight for slot, weight in found.items() if weight and weight.stamp == stamps[slot]}
+        if any(weight and slot not in weights for slot, weight in found.items()):
+            self._bindings.clear()  # They would keep the old weights alive.
         for slot, array in self._compute(found.keys() - weights.keys()).items():
             weights[slot] = Weight(array, stamps[slot], {})
         ordered = [weights[slot] for slot in self.slots]

@@ -3,17 +3,17 @@
 Passes make these after differentiating. They have no gradient, and are not registered, so no file can hold one.
 """
 
-import functools
-import math
 from dataclasses import dataclass
+from types import ModuleType
 
-from stridewise.backends.cpu import groups, products
-from stridewise.core.backend import Array, Backend, ConvProblem, FunctionKernel, Kernel
-from stridewise.core.dims import known
+import numpy as np
+
+from stridewise.backends.cpu import groups, placed
+from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel
+from stridewise.core.dims import Dim, product
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec, join_shape, split_shape
-from stridewise.core.window import Axis
-from stridewise.ops.conv import ConvOp, ConvTranspose, ConvWeightGrad, conv_problem
+from stridewise.ops.conv import Conv, ConvOp, ConvTranspose, ConvWeightGrad
 from stridewise.ops.fused import Fused
 from stridewise.ops.general import can_broadcast
 from stridewise.ops.matmul import MatMul
@@ -45,18 +45,36 @@ class Product(Op):
         return inputs[: self.arity]
 
     def infer(self, *inputs: Spec) -> Spec:
-        return _inferred(self, inputs)
+        result = self.result(inputs)
+        if not all(can_broadcast(operand.shape, result.shape) for operand in inputs[self.arity :]):
+            raise ValueError(f"{self.label}: an operand of the epilogue does not fit shape {result.shape}")
+        return result
+
+    def is_settled(self, inputs: tuple[Spec, ...]) -> bool:
+        """Whether `op` takes these inputs at any sizes that leave its result some elements."""
+        raise NotImplementedError
+
+    def plan(self, inputs: tuple[Spec, ...], result: Spec) -> placed.Placed:
+        """The native plan for a replay, whose sizes may be unknown."""
+        raise NotImplementedError
 
     def result(self, inputs: tuple[Spec, ...]) -> Spec:
         return as_tuple(self.op.infer(*self.plain_inputs(inputs)))[0]
+
+    def compute(self, xp: ModuleType, *inputs: Array) -> Array:
+        result = self.plain_result(*inputs[: self.arity])
+        return self.epilogue(result, *inputs[self.arity :]) if self.epilogue else result
+
+    def plain_result(self, *inputs: Array) -> Array:
+        return self.op(*inputs)
 
     def flops(self, *inputs: Spec) -> int:
         finishing = self.epilogue.flops(self.infer(*inputs), *inputs[self.arity :]) if self.epilogue else 0
         return self.op.flops(*self.plain_inputs(inputs)) + finishing
 
-    def form(self, inputs: tuple[Spec, ...], result: Spec, transposed: bool) -> products.Form:
+    def form(self, inputs: tuple[Spec, ...], result: Spec, transposed: bool) -> placed.Form:
         formula = self.epilogue.formula if self.epilogue else None
-        return products.Form(result, transposed, self.arity > 2, self.packed, formula, inputs[self.arity :])
+        return placed.Form(result, transposed, self.arity > 2, self.packed, formula, inputs[self.arity :])
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,15 +101,30 @@ class PlacedConv(Product):
         plain = super().result(inputs)
         return plain if isinstance(self.op, ConvWeightGrad) else _relaid(plain, False, self.lasts[1])
 
-    def prepare(self, backend: Backend, *inputs: Spec) -> Kernel:
-        source, result = _relaid(inputs[0], self.lasts[0], False), self.infer(*inputs)
+    def plain_result(self, *inputs: Array) -> Array:
+        images = [np.moveaxis(x, -1, 1) if last else x for x, last in zip(inputs, self.input_lasts, strict=False)]
+        result = self.op(*images, *inputs[len(images) :])
+        return np.moveaxis(result, 1, -1) if self.lasts[1] and len(images) == 1 else result
+
+    def is_settled(self, inputs: tuple[Spec, ...]) -> bool:
+        x, *weights = self.plain_inputs(inputs)
+        sizes = [x.shape[1], *(size for spec in weights for size in spec.shape)]
+        return isinstance(self.op, Conv) and not any(isinstance(size, Dim) for size in sizes)
+
+    def plan(self, inputs: tuple[Spec, ...], result: Spec) -> placed.Placed:
         if isinstance(self.op, ConvWeightGrad):
-            return products.placed_weight_grad(conv_problem(self.op, source.shape, result.shape, result), self.lasts)
-        transposed = isinstance(self.op, ConvTranspose)
-        x = _relaid(result, self.lasts[1], False) if transposed else source
-        problem = conv_problem(self.op, x.shape, inputs[1].shape, result)
-        lasts = self.lasts[::-1] if transposed else self.lasts
-        return products.placed_conv(problem, lasts, self.form(inputs, result, transposed))
+            return placed.conv_weight_grad(self._geometry(inputs[0], inputs[1], result, self.lasts), result.dtype)
+        x, w, *_ = inputs
+        if isinstance(self.op, ConvTranspose):
+            return placed.conv(self._geometry(result, x, w, self.lasts[::-1]), self.form(inputs, result, True))
+        return placed.conv(self._geometry(x, result, w, self.lasts), self.form(inputs, result, False))
+
+    def _geometry(self, x: Spec, y: Spec, w: Spec, lasts: tuple[bool, bool]) -> placed.Geometry:
+        (batch, _, size), (_, _, out) = split_shape(x.shape, lasts[0]), split_shape(y.shape, lasts[1])
+        window, groups = self.op.window, self.op.groups
+        columns = zip(size, out, window.kernel, window.stride, window.dilation, window.pads(size), strict=True)
+        axes = tuple([(*sizes, *pair) for *sizes, pair in columns])
+        return placed.Geometry(batch, groups, w.shape[1], w.shape[0] // groups, axes, *lasts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,21 +138,21 @@ class DenseMatMul(Product):
 
     op: MatMul
 
-    def prepare(self, backend: Backend, *inputs: Spec) -> Kernel:
-        (a, b, *_), result = inputs, self.infer(*inputs)
-        *batch, rows, columns = known(result.shape)
-        count, depth = math.prod(batch), int(a.shape[-2 if self.op.transpose_a else -1])
+    def is_settled(self, inputs: tuple[Spec, ...]) -> bool:
+        return self.packed and inputs[0].shape[-1] == inputs[1].shape[-1 if self.op.transpose_b else -2]
+
+    def plan(self, inputs: tuple[Spec, ...], result: Spec) -> placed.Placed:
+        (a, b, *_), (*batch, rows, columns) = inputs, result.shape
+        count, depth = product(batch), a.shape[-2 if self.op.transpose_a else -1]
         if set(b.shape[:-2]) <= {1} and not self.op.transpose_a:
             count, rows = 1, count * rows
         if not self.packed:
-            return products.dense_matmul(
-                (count, rows, depth, columns), self.op.transpose_a, self.op.transpose_b, result
-            )
+            return placed.matmul((count, rows, depth, columns), self.op.transpose_a, self.op.transpose_b, result.dtype)
         # A matrix (depth, columns) lies as the weights of a transposed convolution do.
         transposed = not self.op.transpose_b
         channels = (columns, depth) if transposed else (depth, columns)
-        problem = ConvProblem(1, 1, *channels, (Axis(rows, rows, 1, 1, 1, 0, 0),), True, result.dtype)
-        return products.placed_conv(problem, (True, True), self.form(inputs, result, transposed))
+        geometry = placed.Geometry(1, 1, *channels, ((rows, rows, 1, 1, 1, 0, 0),), True, True)
+        return placed.conv(geometry, self.form(inputs, result, transposed))
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,15 +188,6 @@ class FinishedBatchNorm(Op):
 
     def flops(self, *inputs: Spec) -> int:
         return self.op.flops(*inputs[:3]) + self.epilogue.flops(inputs[0], *inputs[3:])
-
-
-@functools.lru_cache(1024)
-def _inferred(product: Product, inputs: tuple[Spec, ...]) -> Spec:
-    """Planning for a new size asks three times."""
-    result = product.result(inputs)
-    if not all(can_broadcast(operand.shape, result.shape) for operand in inputs[product.arity :]):
-        raise ValueError(f"{product.label}: an operand of the epilogue does not fit shape {result.shape}")
-    return result
 
 
 def _relaid(spec: Spec, is_last: bool, to_last: bool) -> Spec:

@@ -1,6 +1,5 @@
 """From a formula to instructions for the native machine, which has one register and reads sources from memory."""
 
-import functools
 import math
 from collections import Counter
 from typing import Literal, NamedTuple, TypeAlias
@@ -34,7 +33,6 @@ class Assembly(NamedTuple):
     instructions: tuple[tuple[str, int, int], ...]
 
 
-@functools.lru_cache(1024)
 def assemble(formula: Formula, operands: int, rounding: Rounding) -> Assembly:
     values = _Values(formula, operands)
     if rounding == "loose":

@@ -6,14 +6,12 @@ from stridewise.graph.passes.folding import expand_batch_norm, fold_padding, fol
 from stridewise.graph.passes.fusion import fuse_elementwise
 from stridewise.graph.passes.hoisting import mark_steady, separate
 from stridewise.graph.passes.layout import choose_layouts
-from stridewise.graph.passes.products import finish_products
 from stridewise.graph.passes.simplification import drop_broadcasts, share_pools, simplify
 from stridewise.graph.program import Program
 from stridewise.graph.sizes import holds_unknown_size
-from stridewise.ops.reshape import Reshape
-
-# What follows from the sizes alone, such as a grid of positions, is kept by each plan up to this many elements.
-_LARGEST_SIZED_CONSTANT = 1 << 15
+from stridewise.ops.pad import Pad
+from stridewise.ops.reduce import SumTo
+from stridewise.ops.reshape import BroadcastTo
 
 
 def for_any_size(program: Program, training: bool, on_cpu: bool) -> tuple[Program, Program]:
@@ -24,12 +22,21 @@ def for_any_size(program: Program, training: bool, on_cpu: bool) -> tuple[Progra
     if not on_cpu:
         return separate(program)
     program, derivation = separate(choose_layouts(program))
-    return finish_products(fuse_elementwise(program)), derivation
+    return fuse_elementwise(program), derivation
 
 
-def for_one_size(program: Program, general: Program) -> Program:
-    """What more the CPU gains once the sizes of `general` are known. Each new shape of input pays for this."""
-    if any(holds_unknown_size(step.op) and not isinstance(step.op, Reshape) for step in general.steps):
-        # Constants that follow from the sizes belong to one plan, and are not worth packing.
-        program = replace(simplify(program, _LARGEST_SIZED_CONSTANT), steady=program.steady)
-    return finish_products(program)
+def gains_from_sizes(program: Program) -> bool:
+    """Whether known sizes might show that some step of a run is idle."""
+    of_sizes, gains = set(program.constants), False
+    for op, inputs, outputs in program.steps:
+        if of_sizes.issuperset(inputs):
+            of_sizes.update(outputs)
+        elif isinstance(op, BroadcastTo | Pad | SumTo):
+            gains = gains or holds_unknown_size(op)
+    return gains
+
+
+def for_one_size(program: Program) -> Program:
+    """Simplify a program again, now that its sizes are known."""
+    # Constants that follow from the sizes belong to one plan, and are not worth packing.
+    return replace(simplify(program), steady=program.steady)

@@ -1,6 +1,5 @@
 """Finding what depends on no feed, and taking it out of the run."""
 
-import math
 from dataclasses import replace
 
 from stridewise.graph.passes.simplification import size_if_known
@@ -22,8 +21,9 @@ def is_steady(program: Program, step: Step, steady: set[int]) -> bool:
     """Whether `step` reads only slots in `steady`, and its results are worth keeping."""
     if not steady.issuperset(step.inputs) or holds_unknown_size(step.op):
         return False
-    read, written = (sum([size_if_known(program.specs[slot]) for slot in slots]) for slots in step[1:])
-    return written <= max(2 * read, _ALWAYS_KEPT) < math.inf
+    # The inputs' sizes are known, as those of all steady values are.
+    written = _elements(program, step.outputs)
+    return written <= _ALWAYS_KEPT or written <= 2 * _elements(program, step.inputs)
 
 
 def steady_slots(program: Program) -> set[int]:
@@ -45,3 +45,7 @@ def separate(program: Program) -> tuple[Program, Program]:
     derivation = replace(program, feeds=[], steps=steps, outputs=sorted(read))
     run.constants = {slot: array for slot, array in program.constants.items() if slot in read}
     return run, derivation
+
+
+def _elements(program: Program, slots: tuple[int, ...]) -> float:
+    return sum([size_if_known(program.specs[slot]) for slot in slots])

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+from stridewise.core.dims import Dim, Shape
 from stridewise.core.formula import Formula
+from stridewise.core.spec import Spec
 from stridewise.graph.passes.folding import has_one_native_float
 from stridewise.graph.program import Program, Step
 from stridewise.ops.conv import ConvWeightGrad
@@ -13,8 +15,12 @@ from stridewise.ops.products import DenseMatMul, FinishedBatchNorm, PlacedConv, 
 
 
 def finish_products(program: Program) -> Program:
-    """A formula becomes the epilogue of the latest product or batch norm among its operands that only it reads."""
+    """A formula becomes the epilogue of the latest product or batch norm among its operands that only it reads.
+
+    Where unknown sizes meet, it assumes that they are equal, and that neither is broadcast.
+    """
     reads, specs = program.reads(), program.specs
+    assumed: list[tuple[Shape, Shape]] = []
     steps: dict[int, Step] = {}  # By their first result, in order.
     ready: dict[int, int] = {}  # The results of products that could take an epilogue, with their positions.
     normalised: dict[int, int] = {}  # A batch norm's result, by each of its statistics.
@@ -23,18 +29,20 @@ def finish_products(program: Program) -> Program:
         for slot in normalised.keys() & step.inputs:
             ready.pop(normalised[slot], None)  # An epilogue would move the batch norm past this reader.
         if isinstance(step.op, Product | MatMul):
-            step = _as_product(program, step)
+            step = _as_product(program, step, assumed)
             if _takes_epilogue(step) and reads[y] == 1:
                 ready[y] = position
         elif isinstance(step.op, BatchNorm) and reads[y] == 1 and has_one_native_float(program, step):
             ready[y] = position
             normalised.update(dict.fromkeys(step.outputs[1:], y))
         elif isinstance(step.op, Fused):
-            sources = [slot for slot in step.inputs if slot in ready and specs[slot] == specs[y]]
+            sources = [slot for slot in step.inputs if slot in ready and _may_be_equal(specs[slot], specs[y])]
             if sources:
-                step = _with_epilogue(steps.pop(max(sources, key=ready.__getitem__)), step)
+                source = max(sources, key=ready.__getitem__)
+                step = _with_epilogue(steps.pop(source), step)
+                assumed.append((specs[source].shape, specs[y].shape))
         steps[y] = step
-    return replace(program, steps=list(steps.values()))
+    return replace(program, steps=list(steps.values()), assumed=tuple([(a, b) for a, b in assumed if a != b]))
 
 
 def has_empty_product(program: Program) -> bool:
@@ -43,17 +51,24 @@ def has_empty_product(program: Program) -> bool:
     return any(0 in program.specs[slot].shape for step in products for slot in (*step.inputs, *step.outputs))
 
 
-def _as_product(program: Program, step: Step) -> Step:
+def _may_be_equal(a: Spec, b: Spec) -> bool:
+    pairs = zip(a.shape, b.shape, strict=False)
+    is_close = all(m == n or (isinstance(m, Dim) and n != 1) for m, n in pairs)
+    return is_close and (a.ndim, a.dtype) == (b.ndim, b.dtype)
+
+
+def _as_product(program: Program, step: Step, assumed: list[tuple[Shape, Shape]]) -> Step:
     op, is_steady = step.op, step.inputs[1] in program.steady
     if not isinstance(op, MatMul):
         assert isinstance(op, Product)
         packs = is_steady and not op.packed and _takes_epilogue(step)
         return step._replace(op=replace(op, packed=True)) if packs else step
-    a, b, c = ([n for n in program.specs[slot].shape[:-2] if n != 1] for slot in (*step.inputs, *step.outputs))
+    a, b, c = (tuple([n for n in program.specs[slot].shape[:-2] if n != 1]) for slot in (*step.inputs, *step.outputs))
     is_one_matrix = not b and not op.transpose_a
-    if has_one_native_float(program, step) and (is_one_matrix or a == b == c):
-        return step._replace(op=DenseMatMul(op, packed=is_steady and is_one_matrix))
-    return step
+    if not has_one_native_float(program, step) or not (is_one_matrix or len(a) == len(b) == len(c)):
+        return step
+    assumed += [] if is_one_matrix else [(a, c), (b, c)]
+    return step._replace(op=DenseMatMul(op, packed=is_steady and is_one_matrix))
 
 
 def _takes_epilogue(step: Step) -> bool:

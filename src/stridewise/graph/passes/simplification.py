@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from stridewise.core.backend import Array
 from stridewise.core.dims import Dim
 from stridewise.core.dtypes import FLOAT32, FLOAT64
-from stridewise.core.op import as_tuple
+from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.graph.program import Program, Step, needed_steps
 from stridewise.graph.sizes import holds_unknown_size
@@ -30,8 +31,8 @@ def prune(program: Program) -> Program:
     return replace(program, steps=needed_steps(program.steps, program.outputs))
 
 
-def simplify(program: Program, largest: int = SMALL_CONSTANT) -> Program:
-    """Compute constants of up to `largest` elements, merge common subexpressions, and drop idle steps."""
+def simplify(program: Program) -> Program:
+    """Compute small constants, merge common subexpressions, and drop idle steps."""
     result = program.with_steps()
     same: dict[int, int] = {}
     seen: dict[Hashable, tuple[int, ...]] = {}
@@ -46,11 +47,10 @@ def simplify(program: Program, largest: int = SMALL_CONSTANT) -> Program:
         step = _plainer(result, Step(op, tuple([same.get(slot, slot) for slot in inputs]), outputs))
         if (source := _unchanged_input(result, step)) is not None:
             same[outputs[0]] = source
-        elif _is_small_constant(result, step, largest):
-            arrays = as_tuple(step.op(*[result.constants[slot] for slot in step.inputs]))
+        elif _is_small_constant(result, step):
+            arrays = constant_results(step.op, *[result.constants[slot] for slot in step.inputs])
             for slot, array in zip(outputs, arrays, strict=True):
-                result.constants[slot] = np.array(array, order="C")
-                result.constants[slot].flags.writeable = False
+                result.constants[slot] = array
                 result.steady.add(slot)
                 note_constant(slot)
         elif (earlier := seen.setdefault(_identity(step), outputs)) is not outputs:
@@ -59,6 +59,13 @@ def simplify(program: Program, largest: int = SMALL_CONSTANT) -> Program:
             result.steps.append(step)
     result.outputs = [same.get(slot, slot) for slot in program.outputs]
     return prune(result)
+
+
+def constant_results(op: Op, *arrays: Array) -> list[Array]:
+    results = [np.array(result, order="C") for result in as_tuple(op(*arrays))]
+    for result in results:
+        result.flags.writeable = False
+    return results
 
 
 def share_pools(program: Program) -> Program:
@@ -99,7 +106,7 @@ def scalar(program: Program, slot: int) -> float | None:
 
 def size_if_known(spec: Spec) -> float:
     """The number of elements, or infinity."""
-    return math.inf if any(isinstance(size, Dim) for size in spec.shape) else math.prod(spec.shape)  # type: ignore[arg-type]
+    return math.inf if Dim in map(type, spec.shape) else math.prod(spec.shape)  # type: ignore[arg-type]
 
 
 def _identity(step: Step) -> Hashable:
@@ -133,9 +140,9 @@ def _unchanged_input(program: Program, step: Step) -> int | None:
     return kept if program.specs[kept] == program.specs[outputs[0]] else None
 
 
-def _is_small_constant(program: Program, step: Step, largest: int) -> bool:
+def _is_small_constant(program: Program, step: Step) -> bool:
     return (
         all(isinstance(program.constants.get(slot), np.ndarray) for slot in step.inputs)
-        and all(size_if_known(program.specs[slot]) <= largest for slot in step.outputs)
+        and all(size_if_known(program.specs[slot]) <= SMALL_CONSTANT for slot in step.outputs)
         and not holds_unknown_size(step.op)
     )
