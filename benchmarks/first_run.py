@@ -41,21 +41,21 @@ def loader(library: str, threads: int) -> Callable[[str], Callable[[dict[str, An
     return load
 
 
-def main(library: str, threads: str, model: str, feeds_file: str, widths: str) -> None:
+def main(threads: str, model: str, feeds_file: str, library: str, widths: str) -> None:
     load, feeds = loader(library, int(threads)), dict(np.load(feeds_file))
     start = time.perf_counter()
     run = load(model)
     run(feeds)
-    figures = {"first_s": time.perf_counter() - start}
+    figures = {"first_ms": 1e3 * (time.perf_counter() - start)}
     for _ in range(3):
         run(feeds)
     figures["peak_mb"] = peak_megabytes()
     ratios = []
     for width in json.loads(widths):
         cut = {name: np.ascontiguousarray(array[:1, ..., :width]) for name, array in feeds.items()}
-        first, *later = (seconds(lambda cut=cut: run(cut)) for _ in range(4))  # type: ignore[misc]
-        ratios.append(first / min(later))
-    print(json.dumps(figures | {"new_size_runs": statistics.median(ratios) if ratios else None}))
+        first, *later = (seconds(lambda cut=cut: run(cut)) for _ in range(6))  # type: ignore[misc]
+        ratios.append(first / statistics.median(later))
+    print(json.dumps(figures | {"new_size_runs": ratios}))
 
 
 if __name__ == "__main__":

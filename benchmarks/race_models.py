@@ -31,6 +31,8 @@ Shape = tuple[int, ...]
 
 TRAINERS = ("stridewise", "torch", "torch-nhwc")
 
+START_ROUNDS = 3
+
 
 def require_close(got: np.ndarray, want: np.ndarray, tolerance: float, what: str) -> None:
     allowed = tolerance * np.linalg.norm(want) + 1e-7 * np.sqrt(want.size)
@@ -113,16 +115,27 @@ def in_fresh_process(script: Path, *arguments: object) -> Any:
 
 def report_start(title: str, path: Path, shape: Shape) -> None:
     feeds, is_free = feeds_for(path, shape)
-    widths = [shape[-1] - 32 * step for step in (1, 2, 3)] if is_free else []
+    # Detectors need a multiple of 32, and lines of text may have any width.
+    step = 32 if shape[-2] == shape[-1] else 8
+    widths = [width for width in range(shape[-1] - step, shape[-1] // 3, -step)[:9] if is_free]
     with tempfile.TemporaryDirectory() as folder:
         np.savez(saved := Path(folder) / "feeds.npz", **feeds)  # type: ignore[arg-type]
-        arguments = torch.get_num_threads(), path, saved, widths
         script = Path(__file__).with_name("first_run.py")
-        ours, peer = (in_fresh_process(script, library, *arguments) for library in ("stridewise", "onnxruntime"))
+        start = partial(in_fresh_process, script, torch.get_num_threads(), path, saved)
+        rounds = [(start("stridewise", widths), start("onnxruntime", [])) for _ in range(START_ROUNDS)]
+    ours, peer = zip(*rounds, strict=True)
+
+    def compared(key: str, unit: str) -> str:
+        own, other = ([each[key] for each in results] for results in (ours, peer))
+        return f"{statistics.median(own):.0f} {unit}, {ratio(own, other):.2f} of onnxruntime's"
+
+    costs = [statistics.median(each) for each in zip(*(result["new_size_runs"] for result in ours), strict=True)]
     print(
-        f"{title:<36}first result {ours['first_s']:.3f} s, {ours['first_s'] / peer['first_s']:.2f} of onnxruntime's",
-        f"peak {ours['peak_mb']:.0f} MB, {ours['peak_mb'] / peer['peak_mb']:.2f} of onnxruntime's",
-        f"a new width takes {ours['new_size_runs']:.1f} runs" if widths else "one width",
+        f"{title:<36}first result {compared('first_ms', 'ms')}",
+        f"peak {compared('peak_mb', 'MB')}",
+        f"a new width takes {statistics.median(costs):.1f} runs, and {max(costs):.1f} at worst of {len(costs)}"
+        if costs
+        else "one width",
         sep="; ",
         flush=True,
     )
