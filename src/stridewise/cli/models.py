@@ -47,7 +47,7 @@ def chosen_nodes(graph: Graph, names: Sequence[str]) -> list[GraphNode]:
             raise ValueError(
                 f"there is no node named {name!r}; {suggestion(name, graph.nodes)}'stridewise summary' lists them all"
             )
-    nodes = [graph[name] for name in dict.fromkeys(names)] or graph.outputs or graph.unread()
+    nodes = [graph[name] for name in dict.fromkeys(names)] or graph.default_outputs()
     if not nodes:
         raise ValueError("the graph has no ops, so there is nothing to compute; name a node with --node")
     return nodes

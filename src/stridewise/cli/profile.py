@@ -23,7 +23,7 @@ from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known
 from stridewise.core.dtypes import is_float
 from stridewise.core.settings import config
-from stridewise.graph.conversion import cast
+from stridewise.graph.conversion import cast_feeds
 from stridewise.graph.nodes import GraphNode
 from stridewise.graph.profiling import StepProfile, profile
 from stridewise.graph.sizes import Substitution, bind_sizes, symbol_name
@@ -81,8 +81,7 @@ def _feeds(graph: Graph, needed: Sequence[GraphNode], options: argparse.Namespac
             raise ValueError(f"the feed for {node.name!r} has shape {array.shape}, not that of --shape; keep one")
     rng = np.random.default_rng(0)
     made = {node: _noise(rng, node, shape) for node, shape in _all_shapes(needed, shapes).items() if node not in read}
-    fed = graph.match_feeds(read | made, "profile")
-    return {node: cast(f"the feed for {node.name!r}", array, node.dtype) for node, array in fed.items()}
+    return cast_feeds(graph.match_feeds(read | made, "profile"))
 
 
 def _all_shapes(needed: Sequence[GraphNode], given: Mapping[GraphNode, Shape]) -> dict[GraphNode, Shape]:

@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     graph = models.load_model(options.model)
-    inputs, outputs = list(graph.placeholders.values()), graph.outputs or graph.unread()
+    inputs, outputs = list(graph.placeholders.values()), graph.default_outputs()
     shapes = models.given_shapes(graph, options.shape, inputs)
     facts = survey(graph, shapes)
     if options.draw is not None:

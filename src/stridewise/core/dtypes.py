@@ -25,6 +25,18 @@ def native_order(dtype: DType) -> DType:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
+def parse_dtype(op: str, dtype: Any) -> DType:
+    """A supported type in native byte order, from any of NumPy's spellings."""
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        import ml_dtypes
+
+        dtype = ml_dtypes.bfloat16
+    parsed = np.dtype(dtype)
+    if not is_supported(parsed):
+        raise TypeError(f"{op}: dtype must be a float, integer or bool type, but is {parsed}")
+    return native_order(parsed)
+
+
 def float_result(*dtypes: DType) -> DType:
     """NumPy's common type, or float64 where all are integers."""
     common = np.result_type(*dtypes)

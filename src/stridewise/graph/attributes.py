@@ -10,8 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from stridewise.core.dims import Dim, Factor, Size, maximum, product, symbol
+from stridewise.core.dtypes import parse_dtype
 from stridewise.core.op import OPS, Op
-from stridewise.graph.conversion import as_dtype
 from stridewise.graph.limits import check_record
 
 
@@ -57,7 +57,7 @@ def decode(value: Any, records: dict[str, type]) -> Any:
         case {"float": "inf" | "-inf" | "nan" as text}:
             return float(text)
         case {"dtype": str(name)}:
-            return as_dtype("load", name)
+            return parse_dtype("load", name)
         case {"size": list(terms)}:
             return sum(_size(count) * product(map(_decode_factor, factors)) for count, *factors in terms)
         case {"record": str(name), "fields": dict(fields)} if name in records:

@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Size, symbol
-from stridewise.core.dtypes import is_float, native_order
+from stridewise.core.dtypes import is_float, native_order, parse_dtype
 from stridewise.core.node import Call, Node, Recorder, Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.graph.cell import Cell
-from stridewise.graph.conversion import as_array, as_dtype, cast, private_copy
+from stridewise.graph.conversion import as_array, cast_feeds, private_copy
 from stridewise.graph.gradients import add_gradients
 from stridewise.graph.names import Names, UnknownName, checked_name, listing, suggestion
 from stridewise.graph.nodes import GraphNode, Kind, Update
@@ -48,7 +48,7 @@ class BaseGraph(Recorder):
         if not arguments.is_sequence(shape):
             raise TypeError(f"{op}: shape must be a sequence, such as (None, 3), but got {shape!r}")
         sizes = tuple(self._size(op, size, f"{self.names.prefix}{name}[{axis}]") for axis, size in enumerate(shape))
-        return self.add_leaf("placeholder", name, Spec(sizes, as_dtype(op, dtype)))
+        return self.add_leaf("placeholder", name, Spec(sizes, parse_dtype(op, dtype)))
 
     def variable(self, name: str, value: Any, dtype: Any = None) -> GraphNode:
         """A float array that training changes. `value` is copied."""
@@ -127,10 +127,9 @@ class BaseGraph(Recorder):
         Only what the outputs need is computed, and only the placeholders in that part must be fed.
         Without `outputs` it computes `graph.outputs` or, if there are none, the results that nothing reads.
         """
-        nodes = (self._outputs or self.unread()) if outputs is None else self.find(outputs, "run")
+        nodes = self.default_outputs() if outputs is None else self.find(outputs, "run")
         mode = arguments.flag("run", "training", self.training if training is None else training)
-        fed = self.match_feeds({} if feeds is None else feeds, "run")
-        arrays = {node: cast(f"the feed for {node.name!r}", array, node.dtype) for node, array in fed.items()}
+        arrays = cast_feeds(self.match_feeds({} if feeds is None else feeds, "run"))
         return {node.name: value for node, value in zip(nodes, self.runner(nodes, arrays, mode), strict=True)}
 
     def gradients(self, of: Nodes, wrt: Nodes, upstream: Any = None) -> list[GraphNode]:
@@ -207,6 +206,9 @@ class BaseGraph(Recorder):
             arrays[node] = as_array(op, f"the feed for {node.name!r}", value)
         return arrays
 
+    def default_outputs(self) -> list[GraphNode]:
+        return self.outputs or self.unread()
+
     def unread(self) -> list[GraphNode]:
         """The results of the calls that no other call and no update reads."""
         read = {node.call for call in self.calls for node in call.inputs} | {u.value.call for u in self.updates}
@@ -245,7 +247,7 @@ class BaseGraph(Recorder):
     def _store(self, kind: Kind, name: str | None, value: Any, dtype: Any) -> GraphNode:
         op = f"{kind} {name!r}"
         array = as_array(op, "the value", value)
-        dtype = native_order(array.dtype) if dtype is None else as_dtype(op, dtype)
+        dtype = native_order(array.dtype) if dtype is None else parse_dtype(op, dtype)
         if kind == "variable" and not is_float(dtype):
             raise TypeError(
                 f"{op} has dtype {dtype}, but only floats can be trained; pass dtype='float32', or use constant"

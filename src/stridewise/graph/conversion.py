@@ -1,30 +1,23 @@
 """From what a user feeds or assigns to an array of a node's dtype."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import DType, is_float, is_supported, native_order
+from stridewise.core.dtypes import DType, is_float
 from stridewise.core.node import Node
 from stridewise.core.values import as_value
+
+if TYPE_CHECKING:
+    from stridewise.graph.nodes import GraphNode
 
 
 def as_array(op: str, name: str, value: Any) -> Array:
     if isinstance(value, Node):
         raise TypeError(f"{op}: {name} must be an array, but is the node {value!r}; evaluate it first")
     return as_value(op, name, value)
-
-
-def as_dtype(op: str, dtype: Any) -> DType:
-    if isinstance(dtype, str) and dtype == "bfloat16":
-        import ml_dtypes
-
-        dtype = ml_dtypes.bfloat16
-    parsed = np.dtype(dtype)
-    if not is_supported(parsed):
-        raise TypeError(f"{op}: dtype must be a float, integer or bool type, but is {parsed}")
-    return native_order(parsed)
 
 
 def cast(what: str, array: Array, dtype: DType) -> Array:
@@ -41,6 +34,10 @@ def cast(what: str, array: Array, dtype: DType) -> Array:
             "convert the array yourself, or declare another dtype"
         )
     return converted
+
+
+def cast_feeds(feeds: Mapping["GraphNode", Array]) -> dict["GraphNode", Array]:
+    return {node: cast(f"the feed for {node.name!r}", array, node.dtype) for node, array in feeds.items()}
 
 
 def private_copy(what: str, array: Array, dtype: DType) -> Array:

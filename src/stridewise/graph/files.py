@@ -10,7 +10,8 @@ from typing import TypeAlias
 import numpy as np
 
 from stridewise.core.backend import Array
-from stridewise.graph.conversion import as_dtype, to_host
+from stridewise.core.dtypes import parse_dtype
+from stridewise.graph.conversion import to_host
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
@@ -75,7 +76,7 @@ def read_tensors(path: FilePath) -> tuple[dict[str, Array], dict[str, str]]:
         with safetensors.safe_open(os.fspath(path), framework="np") as file:
             keys = file.keys()
             if any(file.get_slice(key).get_dtype() == "BF16" for key in keys):
-                as_dtype("load", "bfloat16")  # Importing ml_dtypes teaches NumPy the name.
+                parse_dtype("load", "bfloat16")  # Importing ml_dtypes teaches NumPy the name.
             return {key: file.get_tensor(key) for key in keys}, file.metadata() or {}
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise ValueError(f"{os.fspath(path)} is inconsistent: its tensors cannot be read ({error})") from None

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim
-from stridewise.core.dtypes import is_float
+from stridewise.core.dtypes import is_float, parse_dtype
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.graph.attributes import decode, decode_op, encode, encode_op
 from stridewise.graph.base import BaseGraph
 from stridewise.graph.cell import Cell
-from stridewise.graph.conversion import as_dtype
 from stridewise.graph.files import FilePath, read_tensors, writable_path, write_tensors
 from stridewise.graph.limits import is_possible_shape
 from stridewise.graph.nodes import GraphNode
@@ -143,7 +142,7 @@ def _describe_leaf(node: GraphNode, tensors: dict[str, Array]) -> dict[str, Any]
 
 def _rebuild_leaf(graph: BaseGraph, entry: dict[str, Any], tensors: dict[str, Array]) -> GraphNode:
     kind, name = entry["kind"], entry["name"]
-    spec = Spec(decode(list(entry["shape"]), {}), as_dtype(f"node {name!r}", str(entry["dtype"])))
+    spec = Spec(decode(list(entry["shape"]), {}), parse_dtype(f"node {name!r}", str(entry["dtype"])))
     if not all(type(size) in (int, Dim) for size in spec.shape) or not is_possible_shape(spec.shape):
         raise ValueError(f"node {name!r} has the shape {spec.shape}")
     if kind == "placeholder":

@@ -35,7 +35,7 @@ def save(graph: BaseGraph, path: FilePath, outputs: Nodes | None = None) -> None
 
 
 def _model(graph: BaseGraph, outputs: Nodes | None) -> bytes:
-    results = list(dict.fromkeys((graph.outputs or graph.unread()) if outputs is None else graph.find(outputs, "save")))
+    results = list(dict.fromkeys(graph.default_outputs() if outputs is None else graph.find(outputs, "save")))
     if not results:
         raise ValueError("there are no outputs; name some with outputs=")
     writer, names = _written(graph, results)

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import DType, accumulator, float_result
+from stridewise.core.dtypes import DType, accumulator, float_result, parse_dtype
 from stridewise.core.node import Node, Value, implements, unwrapped
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
-from stridewise.ops.general import MovementOp, parse_dtype
+from stridewise.ops.general import MovementOp
 
 
 @register("cast")

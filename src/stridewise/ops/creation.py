@@ -11,14 +11,14 @@ import numpy as np
 
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Size, ceil_div, maximum
-from stridewise.core.dtypes import FLOAT64, INT64, DType
+from stridewise.core.dtypes import FLOAT64, INT64, DType, parse_dtype
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value, beside
 from stridewise.ops.casts import cast
-from stridewise.ops.general import MovementOp, common_dtype, is_weak, lifted, parse_dtype, parse_size
-from stridewise.ops.reshape import broadcast_to
+from stridewise.ops.general import MovementOp, common_dtype, is_weak, lifted, parse_size, replaced
+from stridewise.ops.reshape import broadcast_to, reshape
 
 
 @register("size_value")
@@ -76,6 +76,11 @@ def positions(size: Size, like: Value) -> Value:
     """0, 1, ..., size - 1, for use with `like`."""
     zero = beside(np.zeros((), INT64), like)
     return Arange(0, size)(lifted(zero, like) if isinstance(size, Dim) else zero)
+
+
+def positions_along(size: Size, axis: int, ndim: int, like: Value) -> Value:
+    """0, 1, ..., size - 1 along one of `ndim` axes."""
+    return reshape(positions(size, like), replaced((1,) * ndim, axis, size))
 
 
 @implements(np.arange)

@@ -112,15 +112,7 @@ def _operand_dtype(function: str, values: Sequence[Any]) -> DType:
         numbers = [value for value in values if type(value) is int]
         outside = [value for value in numbers if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max]
         return np.result_type(dtype, *map(np.min_scalar_type, outside))
-    if dtype == BOOL and function in (
-        "floor_divide",
-        "remainder",
-        "fmod",
-        "power",
-        "square",
-        "left_shift",
-        "right_shift",
-    ):
+    if dtype == BOOL and function in _COUNTING:
         return np.dtype(np.int8)
     return dtype
 

@@ -10,17 +10,17 @@ from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel
-from stridewise.core.dims import Shape, Size, known, shapes_differ
+from stridewise.core.dims import Shape, known, shapes_differ
 from stridewise.core.dtypes import FLOAT64, INT64, is_float
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value, beside
 from stridewise.ops.casts import cast
-from stridewise.ops.creation import converted, positions
+from stridewise.ops.creation import converted, positions_along
 from stridewise.ops.elementwise import clip, elementwise
-from stridewise.ops.general import GeneralOp, MovementOp, OutOfRangeError, broadcast_shapes, parse_axis, replaced
-from stridewise.ops.reshape import ravel, reshape
+from stridewise.ops.general import GeneralOp, MovementOp, OutOfRangeError, broadcast_shapes, parse_axis
+from stridewise.ops.reshape import ravel
 from stridewise.ops.slicing import stack
 
 
@@ -171,13 +171,8 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Value:
     x, axis = (ravel(x), 0) if axis is None else (x, parse_axis(name, axis, x.ndim))
     if index.ndim != x.ndim:
         raise ValueError(f"{name}: arr has shape {x.shape} and indices {index.shape}, but their ranks must agree")
-
-    def along(other: int, size: Size) -> Value:
-        return reshape(positions(size, x), replaced((1,) * x.ndim, other, size))
-
-    return Gather(0)(
-        x, *(beside(index, x) if other == axis else along(other, size) for other, size in enumerate(x.shape))
-    )
+    places = [beside(index, x) if a == axis else positions_along(n, a, x.ndim, x) for a, n in enumerate(x.shape)]
+    return Gather(0)(x, *places)
 
 
 def embedding(table: ArrayLike, indices: ArrayLike) -> Value:

@@ -9,7 +9,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel
 from stridewise.core.dims import Dim, Shape, Size, known, maximum
-from stridewise.core.dtypes import FLOAT32, DType, is_float, is_supported, native_order
+from stridewise.core.dtypes import FLOAT32, DType, is_float, native_order
 from stridewise.core.node import Node, Value
 from stridewise.core.op import Op
 from stridewise.core.spec import Spec
@@ -118,13 +118,6 @@ def _fixed(op: str, name: str, value: Any) -> Any:
     if (array := value.recorder.constant_value(value)) is None:
         raise TypeError(f"{op}: {name} must be known when the op is recorded, so it cannot be the node {value!r}")
     return array
-
-
-def parse_dtype(op: str, dtype: Any) -> DType:
-    parsed = native_order(np.dtype(dtype))
-    if not is_supported(parsed):
-        raise TypeError(f"{op}: dtype must be a float, integer or bool type, but is {parsed}")
-    return parsed
 
 
 def is_negative(size: Size) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array, Backend, Kernel
 from stridewise.core.dims import Shape, Size, known, product
-from stridewise.core.dtypes import FLOAT64, INT64, DType, float_result, is_float
+from stridewise.core.dtypes import FLOAT64, INT64, DType, float_result, is_float, parse_dtype
 from stridewise.core.node import Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -24,7 +24,6 @@ from stridewise.ops.general import (
     check_axes,
     parse_axes,
     parse_axis,
-    parse_dtype,
     replaced,
 )
 from stridewise.ops.reshape import broadcast_to, moveaxis, ravel, reshape

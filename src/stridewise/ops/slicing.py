@@ -10,6 +10,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array, Backend, Kernel
 from stridewise.core.dims import Dim, Shape, Size, differ, known, maximum, minimum, shapes_differ
+from stridewise.core.dtypes import parse_dtype
 from stridewise.core.node import Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -28,7 +29,6 @@ from stridewise.ops.general import (
     is_negative,
     parse_axes,
     parse_axis,
-    parse_dtype,
     parse_shape,
     parse_size,
     replaced,

@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.dims import maximum
-from stridewise.core.dtypes import FLOAT64, float_result
+from stridewise.core.dtypes import FLOAT64, float_result, parse_dtype
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.values import as_value
 from stridewise.ops.casts import cast, narrowed, stop_gradient, widened
 from stridewise.ops.creation import converted
 from stridewise.ops.elementwise import elementwise, where
-from stridewise.ops.general import Axes, common_dtype, parse_axes, parse_dtype
+from stridewise.ops.general import Axes, common_dtype, parse_axes
 from stridewise.ops.reduce import count, count_nonzero, max_, mean, min_, sum_
 from stridewise.ops.reshape import moveaxis, squeeze, with_ndim
 

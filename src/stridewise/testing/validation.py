@@ -14,7 +14,7 @@ from stridewise.core.op import Op, as_tuple
 from stridewise.core.values import spec_of
 from stridewise.graph.backprop import calls_between
 from stridewise.graph.base import Nodes
-from stridewise.graph.conversion import cast
+from stridewise.graph.conversion import cast_feeds
 from stridewise.graph.lowering import lower
 from stridewise.graph.mode import ancestors, live_inputs
 from stridewise.graph.nodes import GraphNode
@@ -56,10 +56,7 @@ def validate(
         raise TypeError(
             f"validate: graph must be a Graph, but is a {type(graph).__name__}; for a function, use check_gradients"
         )
-    fed = {
-        node: cast(f"the feed for {node.name!r}", array, node.dtype)
-        for node, array in graph.match_feeds({} if feeds is None else feeds, "validate").items()
-    }
+    fed = cast_feeds(graph.match_feeds({} if feeds is None else feeds, "validate"))
     expectations = _by_node(graph, expected, "expected")
     computable = _computable(graph, fed)
     wanted = arguments.flag("validate", "gradients", gradients)

@@ -10,7 +10,7 @@ import numpy as np
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim
 from stridewise.graph.base import BaseGraph
-from stridewise.graph.conversion import cast
+from stridewise.graph.conversion import cast_feeds
 from stridewise.graph.nodes import GraphNode
 from stridewise.graph.sizes import bind_sizes
 
@@ -50,8 +50,7 @@ class Batch(NamedTuple):
 
     def feeds(self) -> dict[GraphNode, Array]:
         rows = slice(self.rows.start, self.rows.stop) if isinstance(self.rows, range) else self.rows
-        arrays = {node: array[rows] for node, array in self.examples.items()} | self.shared
-        return {node: cast(f"the feed for {node.name!r}", array, node.dtype) for node, array in arrays.items()}
+        return cast_feeds({node: array[rows] for node, array in self.examples.items()} | self.shared)
 
 
 class Batches(ABC):

@@ -10,18 +10,13 @@ from stridewise.core.dtypes import INT64
 from stridewise.core.node import Value
 from stridewise.onnx.operators.registry import Site, operator, single
 from stridewise.ops.casts import cast
-from stridewise.ops.creation import positions
+from stridewise.ops.creation import positions, positions_along
 from stridewise.ops.elementwise import where
 from stridewise.ops.gather import Gather, ScatterAdd, take
-from stridewise.ops.general import parse_axis, replaced
+from stridewise.ops.general import parse_axis
 from stridewise.ops.reshape import expand_dims, reshape, squeeze
 from stridewise.ops.slicing import concatenate, slice_axis
 from stridewise.ops.unpool import Unpool
-
-
-def counter(size: Size, axis: int, ndim: int, like: Value) -> Value:
-    """0, 1, ..., size - 1 along one of `ndim` axes."""
-    return reshape(positions(size, like), replaced((1,) * ndim, axis, size))
 
 
 def placed(values: Value, places: Value, size: Size) -> Value:
@@ -42,7 +37,7 @@ def _gather_elements(site: Site, x: Value, indices: Value, *, axis: int = 0) -> 
 
 @operator("GatherND")
 def _gather_nd(site: Site, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    batches = [counter(x.shape[axis], axis, indices.ndim - 1, x) for axis in range(batch_dims)]
+    batches = [positions_along(x.shape[axis], axis, indices.ndim - 1, x) for axis in range(batch_dims)]
     return Gather(0)(x, *batches, *_columns(indices))
 
 
@@ -62,13 +57,13 @@ def _scatter_nd(site: Site, x: Value, indices: Value, updates: Value, *, reducti
 def _one_hot(site: Site, indices: Value, depth: Any, values: Value, *, axis: int = -1) -> Value:
     size, axis = single(depth), parse_axis("OneHot", axis, indices.ndim + 1)
     size = int(size) if isinstance(size, float) else size
-    chosen, classes = expand_dims(cast(indices, INT64), axis), counter(size, axis, indices.ndim + 1, indices)
+    chosen, classes = expand_dims(cast(indices, INT64), axis), positions_along(size, axis, indices.ndim + 1, indices)
     return where((chosen == classes) | (chosen + size == classes), values[1], values[0])
 
 
 @operator("Trilu", k="setting")
 def _trilu(site: Site, x: Value, k: Value = None, *, upper: int = 1) -> Value:
-    diagonal = counter(x.shape[-1], 1, 2, x) - counter(x.shape[-2], 0, 2, x)
+    diagonal = positions_along(x.shape[-1], 1, 2, x) - positions_along(x.shape[-2], 0, 2, x)
     offset = 0 if k is None else reshape(k, ())
     return where(diagonal >= offset if upper else diagonal <= offset, x, np.zeros((), x.dtype))
 
@@ -76,7 +71,7 @@ def _trilu(site: Site, x: Value, k: Value = None, *, upper: int = 1) -> Value:
 def _along(x: Value, indices: Value, axis: int) -> list[Value]:
     """One index per axis of `x`: `indices` on `axis`, and each element's own position on the others."""
     axis = parse_axis("indices", axis, x.ndim)
-    return [indices if other == axis else counter(n, other, x.ndim, x) for other, n in enumerate(indices.shape)]
+    return [indices if other == axis else positions_along(n, other, x.ndim, x) for other, n in enumerate(indices.shape)]
 
 
 def _columns(indices: Value) -> list[Value]:

@@ -7,12 +7,13 @@ from stridewise.core import arguments
 from stridewise.core.dims import Shape, known, maximum, product, shapes_differ
 from stridewise.core.node import Value
 from stridewise.core.window import Bins, Window
-from stridewise.onnx.operators.indexing import counter, placed
+from stridewise.onnx.operators.indexing import placed
 from stridewise.onnx.operators.registry import Ints, Site, Sizes, operator
 from stridewise.ops.avg_pool import AvgPool
 from stridewise.ops.casts import cast
 from stridewise.ops.columns import Col2im
 from stridewise.ops.conv import Conv, ConvTranspose
+from stridewise.ops.creation import positions_along
 from stridewise.ops.lp_pool import LpPool
 from stridewise.ops.max_pool import MaxPool
 from stridewise.ops.reshape import reshape
@@ -98,7 +99,7 @@ def _max_pool(site: Site, x: Value, *, storage_order: int = 0, **window: Any) ->
         cells = [indices // product(space[axis + 1 :]) % size for axis, size in enumerate(space)]
         indices = sum(cell * product(space[:axis]) for axis, cell in enumerate(cells))
     # ONNX counts through the whole array, not within one channel.
-    channels = reshape(counter(product(x.shape[:2]), 0, 1, x), (*x.shape[:2], *(1,) * len(space)))
+    channels = reshape(positions_along(product(x.shape[:2]), 0, 1, x), (*x.shape[:2], *(1,) * len(space)))
     return y, indices + channels * product(space)
 
 
