@@ -176,6 +176,7 @@ def resize_weight(structure, tensors, metadata):
         (resize_weight, "node 'conv'.*2 channels"),
         (lambda s, t, m: s["ops"][0].update(name="os.system"), "'os.system', which is unknown"),
         (lambda s, t, m: s["ops"][0]["attributes"].update(groups="2"), "cannot have groups='2'"),
+        (lambda s, t, m: s["ops"][0]["attributes"].update(novelty=0), "no 'novelty'; upgrade"),
         (lambda s, t, m: s["ops"][0]["attributes"].update(groups=0), "groups=0"),
         (lambda s, t, m: s["ops"][0].update(name="fused", attributes={}), "'fused', which only the optimiser"),
         (lambda s, t, m: s["ops"][0].update(name="elementwise", attributes={"function": "eval"}), "no function"),

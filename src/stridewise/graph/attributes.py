@@ -123,7 +123,9 @@ def _encode_fields(record: Any) -> dict[str, Any]:
 def _decode_fields(cls: type, encoded: dict[str, Any], records: dict[str, type]) -> Any:
     fields = {name: decode(value, records) for name, value in encoded.items()}
     for name, value in fields.items():
-        if name not in _field_types(cls) or not _conforms(value, _field_types(cls)[name]):
+        if name not in _field_types(cls):
+            raise ValueError(f"{cls.__name__} has no {name!r}; upgrade stridewise if a newer version wrote the file")
+        if not _conforms(value, _field_types(cls)[name]):
             raise ValueError(f"{cls.__name__} cannot have {name}={value!r}")
     record = cls(**fields)
     check_record(record)
