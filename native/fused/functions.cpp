@@ -10,6 +10,7 @@ namespace {
 template <class T>
 struct Functions {
   using V = Vec<T>;
+  using B = Bundle<T>;
   using Limits = std::numeric_limits<T>;
   using Bits = Vec<std::make_unsigned_t<IntLike<T>>>;
 
@@ -21,10 +22,23 @@ struct Functions {
   static constexpr T kLn2High = kSingle ? 0x1.62e4p-1 : 0x1.62e42feep-1;
   static constexpr T kLn2Low = kSingle ? 1.4286068203094173e-06 : 1.9082149292705877e-10;
 
-  // 1/2!, 1/3! and so on.
+  // exp(r) for |r| up to ln(2) / 2. The short one is a fit that minimises the largest relative error in exp(r) - 1.
   static constexpr auto kExpSeries = [] {
-    std::array<double, kSingle ? 6 : 12> terms{0.5};
-    for (std::size_t k = 1; k < terms.size(); ++k) terms[k] = terms[k - 1] / double(k + 2);
+    if constexpr (kSingle) {
+      return std::array{
+          1.0, 1.0, 0.49999997019768, 0.16666546463966, 0.04166743531823, 0.00836626067758, 0.00138706702273};
+    } else {
+      std::array<double, 14> terms{1};
+      for (std::size_t k = 1; k < terms.size(); ++k) terms[k] = terms[k - 1] / double(k);
+      return terms;
+    }
+  }();
+
+  // 2^r for |r| up to a half.
+  static constexpr auto kExp2Series = [] {
+    auto terms = kExpSeries;
+    double power = 1;
+    for (double& term : terms) term *= power, power *= std::numbers::ln2;
     return terms;
   }();
 
@@ -51,54 +65,78 @@ struct Functions {
           -5.200377865217834e-13, 1.751879810820295e-14};
   }();
 
-  // The coefficients rise in power. Even and odd powers are summed apart, which halves the wait for the result.
-  template <std::size_t N>
-  static SW_INLINE V polynomial(V x, const std::array<double, N>& coefficients) {
-    static_assert(N % 2 == 0);
-    const V square = x * x;
-    V even = splat(T(coefficients[N - 2])), odd = splat(T(coefficients[N - 1]));
-    unroll<N / 2 - 1>([&](auto i) SW_LAMBDA {
-      even = even * square + T(coefficients[N - 4 - 2 * i]), odd = odd * square + T(coefficients[N - 3 - 2 * i]);
-    });
-    return odd * x + even;
+  static constexpr auto kErfFitBase2 = [] {
+    auto terms = kErfFit;
+    for (double& term : terms) term *= std::numbers::log2e;
+    return terms;
+  }();
+
+  // The coefficients rise in power, from the one numbered `First`.
+  template <std::size_t First = 0, class X, std::size_t N>
+  static SW_INLINE X polynomial(const X& x, const std::array<double, N>& coefficients) {
+    if constexpr (First + 2 == N)
+      return x * T(coefficients[First + 1]) + T(coefficients[First]);
+    else
+      return polynomial<First + 1>(x, coefficients) * x + T(coefficients[First]);
   }
 
   static SW_INLINE V with_sign(V size, V x) { return V(Bits(magnitude<T>(size)) | (Bits(x) & Bits(splat(T(-0.0))))); }
-  static SW_INLINE V power_of_two(V rounded) { return V(Bits(rounded) << kFraction); }
+  static SW_INLINE B with_sign(const B& size, const B& x) {
+    return size.map([](V own, V other) SW_LAMBDA { return with_sign(own, other); }, x);
+  }
+  static SW_INLINE B power_of_two(const B& rounded) {
+    return rounded.map([](V v) SW_LAMBDA { return V(Bits(v) << kFraction); });
+  }
+  static SW_INLINE B clamped(const B& x, T low, T high) {
+    return x.map([=](V v) SW_LAMBDA { return at_most(at_least(v, opaque(low)), opaque(high)); });
+  }
+  static SW_INLINE B size_up_to(const B& x, T high) {
+    return x.map([=](V v) SW_LAMBDA { return at_most(magnitude<T>(v), opaque(high)); });
+  }
 
-  // exp(x) = 2^n * (1 + rest), where `rounded` is n + kRounder.
+  // With a bound that it can see, GCC compares and blends, where one maximum or minimum would do.
+  static SW_INLINE V opaque(T bound) { return in_register(splat(bound)); }
+
+  // exp(x) = 2^n * exp(r), where `rounded` is n + `rounder`.
   struct Split {
-    V rounded, n, rest;
+    B rounded, r;
   };
-  static SW_INLINE Split split_exp(V x) {
-    const V rounded = x * std::numbers::log2e_v<T> + kRounder, n = rounded - kRounder;
-    const V r = x - n * kLn2High - n * kLn2Low;
-    return {rounded, n, r * r * polynomial(r, kExpSeries) + r};
+  static SW_INLINE Split split_exp(const B& x, T rounder = kRounder) {
+    const B rounded = x * std::numbers::log2e_v<T> + rounder, n = rounded - rounder;
+    return {rounded, x - n * kLn2High - n * kLn2Low};
   }
 
-  static SW_INLINE V exp(V x) {
-    const auto [rounded, n, rest] =
-        split_exp(at_most(at_least(x, splat<T>(kSingle ? -105 : -747)), splat<T>(kSingle ? 89 : 710)));
+  static SW_INLINE B exp(const B& x) {
+    const auto [rounded, r] = split_exp(clamped(x, kSingle ? -105 : -747, kSingle ? 89 : 710));
     // 2^n comes in two halves, since it may itself be out of range.
-    const V half = n * T(0.5) + kRounder, first = power_of_two(half);
-    return (rest * first + first) * power_of_two(rounded - (half - kRounder));
+    const B half = (rounded - kRounder) * T(0.5) + kRounder;
+    return polynomial(r, kExpSeries) * power_of_two(half) * power_of_two(rounded - (half - kRounder));
   }
 
-  // For x of modest size.
-  static SW_INLINE V expm1(V x) {
-    const Split parts = split_exp(x);
-    const V scale = power_of_two(parts.rounded);
-    return scale * parts.rest + (scale - 1);
+  // 1 / (1 + exp(-x)), with both sides halved, so that the power of two is out of range only when exp(-x) is.
+  static SW_INLINE B sigmoid(const B& x) {
+    const auto [rounded, r] = split_exp(clamped(x, kSingle ? -89.5 : -710.5, 50) * -1, kRounder - 1);
+    return T(0.5) / (polynomial(r, kExpSeries) * power_of_two(rounded) + T(0.5));
   }
 
-  static SW_INLINE V tanh(V x) {
-    const V size = at_most(magnitude<T>(x), splat<T>(20)), grown = expm1(size + size);
+  // 2^n * (1 + rest) - 1, which keeps its digits near 0.
+  static SW_INLINE B less_one(const B& rounded, const B& rest) {
+    const B scale = power_of_two(rounded);
+    return scale * rest + (scale - 1);
+  }
+
+  static SW_INLINE B tanh(const B& x) {
+    const B size = size_up_to(x, 20);
+    const auto [rounded, r] = split_exp(size + size);
+    const B grown = less_one(rounded, r * r * polynomial<2>(r, kExpSeries) + r);
     return with_sign(grown / (grown + 2), x);
   }
 
-  static SW_INLINE V erf(V x) {
-    const V size = at_most(magnitude<T>(x), splat(kErfEnd));
-    return with_sign(expm1(size * polynomial(size, kErfFit)), x);
+  // The exponent is no more exact than its polynomial, so it needs no careful split.
+  static SW_INLINE B erf(const B& x) {
+    const B size = size_up_to(x, kErfEnd), slope = polynomial(size, kErfFitBase2);
+    const B rounded = size * slope + kRounder, r = size * slope - (rounded - kRounder);
+    return with_sign(less_one(rounded, r * polynomial<1>(r, kExp2Series)), x);
   }
 
   static SW_INLINE V log(V x) {
@@ -131,18 +169,22 @@ template <class T>
 void apply_function(Opcode function, T* values, Index count) {
   using F = Functions<T>;
   using V = Vec<T>;
+  using B = Bundle<T>;
   const auto map = [&](auto&& of) SW_LAMBDA {
     for (Index i = 0; i < count; i += kLanes<T>) store(values + i, of(load(values + i)));
+  };
+  const auto map_bundles = [&](auto&& of) SW_LAMBDA {
+    for (Index i = 0; i < count; i += B::kSize) of(B::from(values + i)).to(values + i);
   };
   switch (function) {
     case Opcode::sign:
       return map([](V x) SW_LAMBDA { return x > 0 ? splat(T(1)) : x < 0 ? splat(T(-1)) : magnitude<T>(x); });
     case Opcode::sqrt: return map([](V x) SW_LAMBDA { return square_root<T>(x); });
-    case Opcode::exp: return map([](V x) SW_LAMBDA { return F::exp(x); });
+    case Opcode::exp: return map_bundles([](const B& x) SW_LAMBDA { return F::exp(x); });
     case Opcode::log: return map([](V x) SW_LAMBDA { return F::log(x); });
-    case Opcode::tanh: return map([](V x) SW_LAMBDA { return F::tanh(x); });
-    case Opcode::sigmoid: return map([](V x) SW_LAMBDA { return 1 / (1 + F::exp(-x)); });
-    case Opcode::erf: return map([](V x) SW_LAMBDA { return F::erf(x); });
+    case Opcode::tanh: return map_bundles([](const B& x) SW_LAMBDA { return F::tanh(x); });
+    case Opcode::sigmoid: return map_bundles([](const B& x) SW_LAMBDA { return F::sigmoid(x); });
+    case Opcode::erf: return map_bundles([](const B& x) SW_LAMBDA { return F::erf(x); });
     case Opcode::floor: return map([](V x) SW_LAMBDA { return F::floor(x); });
     case Opcode::ceil: return map([](V x) SW_LAMBDA { return -F::floor(-x); });
     case Opcode::rint: return map([](V x) SW_LAMBDA { return F::rint(x); });

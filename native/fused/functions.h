@@ -1,12 +1,12 @@
 // Functions that take more than a few instructions, on whole vectors in memory.
 #pragma once
 
+#include "fused/bundle.h"
 #include "fused/fused.h"
-#include "simd.h"
 
 namespace stridewise {
 
-// Replaces `count` values, a whole number of vectors, by the function of each. Errors stay within 4 units in
+// Replaces `count` values, a whole number of bundles, by the function of each. Errors stay within 4 units in
 // the last place, and NaN, the infinities and subnormals come out as in NumPy.
 template <class T>
 void apply_function(Opcode function, T* values, Index count);

@@ -33,7 +33,7 @@ class Softmax final : public Kernel {
   void run(void* const* buffers) const override {
     tiles_.for_each(3, [&](const Tile& tile) {
       const Index start = tiles_.offset(tile, 0, tile.kept.begin), groups = tile.kept.size();
-      const Index padded = round_up(groups * tiles_.members(), kLanes<T>);
+      const Index padded = round_up(groups * tiles_.members(), Bundle<T>::kSize);
       Scratch scratch;
       const Work work{static_cast<const T*>(buffers[0]) + start,
                       static_cast<T*>(buffers[1]) + start,
@@ -43,7 +43,7 @@ class Softmax final : public Kernel {
                       scratch.take<T>(groups),
                       scratch.take<T>(groups),
                       scratch.take<double>(groups)};
-      store(work.powers + padded - kLanes<T>, Vec<T>{});
+      Bundle<T>(0).to(work.powers + padded - Bundle<T>::kSize);
       tiles_.run > 1 ? along_runs(work) : down_rows(work);
     });
   }
