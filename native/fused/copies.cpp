@@ -8,42 +8,50 @@
 namespace stridewise {
 namespace {
 
-class Concatenate final : public Kernel {
+class Pick final : public Kernel {
  public:
-  Concatenate(Index rows, const std::vector<Index>& widths, int threads)
-      : rows_(rows), width_(std::accumulate(widths.begin(), widths.end(), Index(0))), widths_(widths) {
+  Pick(Index rows, const std::vector<Index>& widths, const std::vector<Piece>& pieces, int threads)
+      : rows_(rows), widths_(widths), pieces_(pieces) {
     algorithm = "copy";
     for (const Index width : widths) input_bytes.push_back(rows * width);
+    for (const Piece& piece : pieces) width_ += piece.count;
     output_bytes = {rows * width_};
-    threads_ = threads_for(double(rows * width_) / 8, threads);
+    threads_ = threads_for(double(rows) * (double(width_) / 8 + double(pieces.size())), threads);
   }
 
   void run(void* const* buffers) const override {
-    // A task writes a block of the result: many short rows, or a piece of a long one.
-    constexpr Index kTaskBytes = 32768;
+    // A task writes a block of the result, piece by piece: some short rows, or a part of a long one.
+    constexpr Index kTaskBytes = 16384;
     const Index across = ceil_div(width_, kTaskBytes), height = even_piece(rows_, kTaskBytes / width_);
-    char* const joined = static_cast<char*>(buffers[widths_.size()]);
     parallel_for(across * ceil_div(rows_, height), threads_, [&](Index task) {
       const Span rows = piece(task / across, height, rows_), columns = piece(task % across, kTaskBytes, width_);
-      for (Index part = 0, start = 0; start < columns.end; start += widths_[part++]) {
-        const Index width = widths_[part], first = std::max(start, columns.begin),
-                    count = std::min(start + width, columns.end) - first;
-        const auto copy_rows = [&, from = static_cast<const char*>(buffers[part]),
-                                pitch = width_](Index bytes) SW_LAMBDA {
-          for (Index row = rows.begin; row < rows.end; ++row)
-            std::memcpy(joined + row * pitch + first, from + row * width + (first - start), bytes);
-        };
-        if (count == 4)
-          copy_rows(4);  // A single channel of channels-last images.
-        else if (count > 0)
-          copy_rows(count);
+      char* const joined = static_cast<char*>(buffers[widths_.size()]) + rows.begin * width_;
+      Index at = 0;
+      for (auto each = pieces_.begin(); at < columns.end; at += each++->count) {
+        const Index pitch = widths_[each->part], first = std::max(at, columns.begin);
+        const Index count = std::min(at + each->count, columns.end) - first;
+        if (count <= 0) continue;
+        const char* const from = static_cast<const char*>(buffers[each->part]) + rows.begin * pitch + each->start;
+        copy_rows(joined + first, width_, from + (first - at), pitch, rows.size(), count);
       }
     });
   }
 
  private:
-  Index rows_, width_;
+  static SW_INLINE void copy_rows(char* to, Index to_pitch, const char* from, Index from_pitch, Index rows,
+                                  Index bytes) {
+    const auto each_row = [&](auto&& copy) SW_LAMBDA {
+      for (Index row = 0; row < rows; ++row) copy(to + row * to_pitch, from + row * from_pitch);
+    };
+    if (bytes == 4)  // A single channel of channels-last images.
+      each_row([](char* target, const char* source) SW_LAMBDA { std::memcpy(target, source, 4); });
+    else
+      each_row([&](char* target, const char* source) SW_LAMBDA { std::memcpy(target, source, bytes); });
+  }
+
+  Index rows_, width_ = 0;
   std::vector<Index> widths_;
+  std::vector<Piece> pieces_;
   int threads_;
 };
 
@@ -79,8 +87,9 @@ class Copy final : public Kernel {
 
 }  // namespace
 
-KernelPtr plan_concatenate(Index rows, const std::vector<Index>& widths, const Options& options) {
-  return std::make_shared<Concatenate>(rows, widths, options.threads);
+KernelPtr plan_pick(Index rows, const std::vector<Index>& widths, const std::vector<Piece>& pieces,
+                    const Options& options) {
+  return std::make_shared<Pick>(rows, widths, pieces, options.threads);
 }
 
 KernelPtr plan_copy(Element element, const std::vector<Index>& shape, const View& source, const View& target,

@@ -113,8 +113,13 @@ struct Blend {
 // x -> y, by one blend after another, each along an axis of its own.
 KernelPtr plan_resample(Element, const std::vector<Index>& shape, const std::vector<Blend>&, const Options&);
 
-// (parts...) -> their rows side by side. `widths` are in bytes.
-KernelPtr plan_concatenate(Index rows, const std::vector<Index>& widths, const Options&);
+// Some neighbours in each row of one part.
+struct Piece {
+  Index part, start, count;
+};
+
+// (parts...) -> rows that are `pieces` of theirs, side by side. `widths` are those of the parts' rows. All is in bytes.
+KernelPtr plan_pick(Index rows, const std::vector<Index>& widths, const std::vector<Piece>&, const Options&);
 
 // Some elements of an array. All is in bytes.
 struct View {

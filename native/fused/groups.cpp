@@ -155,12 +155,20 @@ GroupSums::GroupSums(const Tiles& tiles, Summed what, const T* x, const T* dy, c
 }
 
 template <class T>
+void sum_moments(const Tiles& tiles, const Tile& tile, const T* x, const double* centers, double* firsts,
+                 double* seconds) {
+  sum_tile<Summed::moments>(tiles, tile, x, x, centers, firsts, seconds);
+}
+
+template <class T>
 double sum_run(const T* x, Index count) {
   return sum_runs<Summed::values>(x, x, {0, count}, 0).first;
 }
 
 template GroupSums::GroupSums(const Tiles&, Summed, const float*, const float*, const double*);
 template GroupSums::GroupSums(const Tiles&, Summed, const double*, const double*, const double*);
+template void sum_moments(const Tiles&, const Tile&, const float*, const double*, double*, double*);
+template void sum_moments(const Tiles&, const Tile&, const double*, const double*, double*, double*);
 template double sum_run(const float*, Index);
 template double sum_run(const double*, Index);
 

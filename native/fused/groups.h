@@ -47,6 +47,10 @@ enum class Summed {
   products,  // dy, and dy * u
 };
 
+// The moments of the part of each group that lies in one tile. The last three arrays are by group.
+template <class T>
+void sum_moments(const Tiles&, const Tile&, const T* x, const double* centers, double* firsts, double* seconds);
+
 class GroupSums {
  public:
   template <class T>

@@ -72,18 +72,31 @@ class Normalize final : public Kernel {
     const bool backward = kind_ == Normalization::batch_grad;
     const T *const x = arrays[backward], *const dy = arrays[0];
     Lines<T> lines(tiles_.groups());
-    if (kind_ == Normalization::layer)
-      from_statistics(lines, x, nullptr, nullptr, nullptr, nullptr);
-    else if (kind_ == Normalization::batch)
-      from_statistics(lines, x, arrays[1], arrays[2], arrays[4], arrays[5]);
-    else if (backward)
+    const bool is_batch = kind_ == Normalization::batch, has_own = is_batch || kind_ == Normalization::layer;
+    const Affine affine = is_batch ? Affine{arrays[1], arrays[2], arrays[4], arrays[5]} : Affine{};
+    // A tile that holds whole groups is summed and written in one visit, while it is in the cache.
+    const bool by_tile = has_own && tiles_.parts() == 1;
+    const Index groups = tiles_.groups();
+    const Block block(has_own ? 3 * groups * Index(sizeof(double)) : 0);
+    double* const pivots = block.data<double>();
+    if (backward) {
       for_gradient(lines, dy, x, arrays[2], arrays[3], arrays[4], arrays[6], arrays[7]);
-    else
-      for (Index g = 0; g < tiles_.groups(); ++g)
-        set_line(lines, g, arrays[1][g], arrays[2][g], arrays[3][g], 0, arrays[4][g]);
+    } else if (!has_own) {
+      for (Index g = 0; g < groups; ++g) set_line(lines, g, arrays[1][g], arrays[2][g], arrays[3][g], 0, arrays[4][g]);
+    } else if (!by_tile) {
+      for (Index outer = 0; outer < tiles_.outer; ++outer) choose_pivots(x, outer, {0, tiles_.kept}, pivots);
+      const GroupSums sums(tiles_, Summed::moments, x, x, pivots);
+      from_moments(lines, {0, groups}, affine, pivots, sums.first, sums.second);
+    }
     const auto write = backward ? write_tile<true, T> : write_tile<false, T>;
     const Finish finish{epilogue_.get(), buffers + own_inputs_, arrays[own_inputs_], {}};
-    tiles_.for_each(0.4, [&](const Tile& tile) {
+    tiles_.for_each(by_tile ? 1 : 0.4, [&](const Tile& tile) {
+      if (by_tile) {
+        choose_pivots(x, tile.outer, tile.kept, pivots);
+        sum_moments(tiles_, tile, x, pivots, pivots + groups, pivots + 2 * groups);
+        const Span own{tiles_.group(tile, tile.kept.begin), tiles_.group(tile, tile.kept.end)};
+        from_moments(lines, own, affine, pivots, pivots + groups, pivots + 2 * groups);
+      }
       write(tiles_, tile, lines, x, dy, arrays[own_inputs_]);
       if (!finish) return;
       // A tile has whole runs, or a part of just one.
@@ -94,6 +107,12 @@ class Normalize final : public Kernel {
   }
 
  private:
+  // Batch norm's vectors, which layer norm does not have.
+  struct Affine {
+    const T *scale, *bias;
+    T *means, *variances;
+  };
+
   // The mean is pivot + shift.
   void set_line(Lines<T>& lines, Index g, double scale, double bias, double pivot, double shift,
                 double variance) const {
@@ -104,22 +123,23 @@ class Normalize final : public Kernel {
     lines.offset[g] = T(std::abs(lost) > 0 ? bias - lost * slope : bias);
   }
 
-  void from_statistics(Lines<T>& lines, const T* x, const T* scale, const T* bias, T* means, T* variances) const {
-    // Moments about a member of the group need one pass, and a large mean does them no harm.
-    const Index groups = tiles_.groups();
-    std::vector<double> pivots(groups);
-    for (Index outer = 0, g = 0; outer < tiles_.outer; ++outer)
-      for (Index k = 0; k < tiles_.kept; ++k, ++g) {
-        const T member = x[(outer * tiles_.rows * tiles_.kept + k) * tiles_.run];
-        pivots[g] = std::isfinite(member) ? member : 0;
-      }
-    const GroupSums sums(tiles_, Summed::moments, x, x, pivots.data());
+  // Moments about a member of the group need one pass, and a large mean does them no harm.
+  void choose_pivots(const T* x, Index outer, Span kept, double* pivots) const {
+    for (Index k = kept.begin; k < kept.end; ++k) {
+      const T member = x[(outer * tiles_.rows * tiles_.kept + k) * tiles_.run];
+      pivots[outer * tiles_.kept + k] = std::isfinite(member) ? member : 0;
+    }
+  }
+
+  void from_moments(Lines<T>& lines, Span groups, const Affine& affine, const double* pivots, const double* firsts,
+                    const double* seconds) const {
     const double members = double(tiles_.members());
-    for (Index g = 0; g < groups; ++g) {
-      const double shift = sums.first[g] / members, spread = sums.second[g] / members - shift * shift;
+    for (Index g = groups.begin; g < groups.end; ++g) {
+      const double shift = firsts[g] / members, spread = seconds[g] / members - shift * shift;
       const double variance = spread < 0 ? 0 : spread;
-      set_line(lines, g, scale ? scale[g] : 1, bias ? bias[g] : 0, pivots[g], shift, variance);
-      if (means) means[g] = lines.center[g], variances[g] = T(variance);
+      set_line(lines, g, affine.scale ? affine.scale[g] : 1, affine.bias ? affine.bias[g] : 0, pivots[g], shift,
+               variance);
+      if (affine.means) affine.means[g] = lines.center[g], affine.variances[g] = T(variance);
     }
   }
 

@@ -49,20 +49,42 @@ void make_program(Program* self, Element element, const Shape& shape,
 }
 
 void bind_programs(nb::module_& module) {
+  // In the order of their declaration.
+  static constexpr const char* kNames[] = {"absolute",
+                                           "square",
+                                           "sign",
+                                           "sqrt",
+                                           "exp",
+                                           "log",
+                                           "tanh",
+                                           "sigmoid",
+                                           "erf",
+                                           "floor",
+                                           "ceil",
+                                           "rint",
+                                           "load",
+                                           "store",
+                                           "add",
+                                           "subtract",
+                                           "reversed_subtract",
+                                           "multiply",
+                                           "divide",
+                                           "reversed_divide",
+                                           "maximum",
+                                           "minimum",
+                                           "equal",
+                                           "not_equal",
+                                           "less",
+                                           "less_equal",
+                                           "greater",
+                                           "greater_equal",
+                                           "multiply_add",
+                                           "add_product",
+                                           "select"};
+  static_assert(std::ssize(kNames) == int(Opcode::select) + 1);
   nb::enum_<Opcode> opcodes(module, "Opcode");
-#define SW_OPCODE(name) opcodes.value(#name, Opcode::name);
-  SW_OPCODE(absolute)
-  SW_OPCODE(square)
-  SW_OPCODE(sign)
-  SW_OPCODE(sqrt) SW_OPCODE(exp) SW_OPCODE(log) SW_OPCODE(tanh) SW_OPCODE(sigmoid) SW_OPCODE(erf) SW_OPCODE(floor)
-      SW_OPCODE(ceil) SW_OPCODE(rint) SW_OPCODE(load) SW_OPCODE(store) SW_OPCODE(add) SW_OPCODE(subtract)
-          SW_OPCODE(reversed_subtract) SW_OPCODE(multiply) SW_OPCODE(divide) SW_OPCODE(reversed_divide)
-              SW_OPCODE(maximum) SW_OPCODE(minimum) SW_OPCODE(equal) SW_OPCODE(not_equal) SW_OPCODE(less)
-                  SW_OPCODE(less_equal) SW_OPCODE(greater) SW_OPCODE(greater_equal) SW_OPCODE(multiply_add)
-                      SW_OPCODE(add_product) SW_OPCODE(select)
-#undef SW_OPCODE
-                          nb::class_<Program>(module, "Program")
-                              .def("__init__", make_program);
+  for (int n = 0; n < std::ssize(kNames); ++n) opcodes.value(kNames[n], Opcode(n));
+  nb::class_<Program>(module, "Program").def("__init__", make_program);
   module.attr("most_arrays") = Program::kMostArrays;
   module.attr("most_temporaries") = Program::kMostTemporaries;
   module.def("plan_program", plan_program);
@@ -127,11 +149,20 @@ void bind_movement(nb::module_& module) {
     }
     return plan_resample(floating(element), shape, blends, options);
   });
-  module.def("plan_concatenate", [](Index rows, const Shape& widths, const Options& options) {
+  // Here the widths and the pieces count elements.
+  module.def("plan_pick", [](Index size, Index rows, Shape widths,
+                             const std::vector<std::tuple<Index, Index, Index>>& given, const Options& options) {
+    for (const Index width : widths) check_shape({size, rows, width + 1});
+    std::vector<Piece> pieces;
     Index total = 0;
-    for (const Index width : widths) require(width >= 0, "a width is negative"), total += width;
-    check_shape({rows, total});
-    return plan_concatenate(rows, widths, options);
+    for (const auto& [part, start, count] : given) {
+      require(part >= 0 && part < std::ssize(widths), "no such part");
+      require(start >= 0 && count >= 0 && count <= widths[part] - start, "a piece lies outside its row");
+      pieces.push_back({part, start * size, count * size}), total += count;
+    }
+    check_shape({size, rows, total});
+    for (Index& width : widths) width *= size;
+    return plan_pick(rows, widths, pieces, options);
   });
   module.def("plan_copy", [](Element element, const Shape& shape, const ViewTuple& source, const ViewTuple& target,
                              const Options& options) {

@@ -12,7 +12,7 @@ from stridewise.core.formula import Formula, Term
 from stridewise.core.values import spec_of
 from stridewise.ops.fused import Fused
 from stridewise.ops.normalization import BatchNorm, BatchNormGrad
-from stridewise.ops.products import FinishedBatchNorm
+from stridewise.ops.products import FinishedNorm
 from stridewise.ops.reduce import Reduce
 
 from harness import assert_close
@@ -126,7 +126,7 @@ def test_batch_norm_takes_an_epilogue(shape, last):
     x, residual = normal((2, *shape), np.float32)
     scale, bias = normal((2, shape[-1 if last else 1]), np.float32, 1)
     norm = BatchNorm(1e-5, last)
-    finished = FinishedBatchNorm(norm, Fused(Formula((Term("add", (0, 1)), Term("relu", (2,))), (3,)), x.dtype))
+    finished = FinishedNorm(norm, Fused(Formula((Term("add", (0, 1)), Term("relu", (2,))), (3,)), x.dtype))
     y, *statistics = norm(x, scale, bias)
     np.testing.assert_equal(finished(x, scale, bias, residual), (np.maximum(y + residual, 0), *statistics))
 

@@ -121,7 +121,9 @@ class Network:
     def normalise(self, x):
         axis = self.pick([1, -1])
         forms = [sw.softmax(x, axis), sw.layer_norm(x, axis=axis, eps=0.1), sw.local_response_norm(x, 3)]
-        return self.pick([*forms, x - x.sum(0), np.cumsum(x, axis)])
+        centred = x - x.mean(axis, keepdims=True)
+        spelled_out = centred / np.sqrt(np.square(centred).mean(axis, keepdims=True) + 0.1)
+        return self.pick([*forms, spelled_out, spelled_out, x - x.sum(0), np.cumsum(x, axis)])
 
     def attend(self, x):
         tokens = x.reshape(x.shape[0], x.shape[1], -1).transpose(0, 2, 1)

@@ -8,7 +8,7 @@ import stridewise as sw
 from stridewise.core.op import as_tuple
 from stridewise.core.values import spec_of
 from stridewise.graph.lowering import specialise, transcribe
-from stridewise.graph.passes import folding, fusion, hoisting, layout, simplification
+from stridewise.graph.passes import copies, folding, fusion, hoisting, layout, norms, simplification
 
 PASSES = [
     simplification.simplify,
@@ -19,6 +19,9 @@ PASSES = [
     folding.fold_scales,
     folding.merge_scales,
     layout.choose_layouts,
+    norms.find_layer_norms,
+    copies.merge_picks,
+    copies.merge_views,
     fusion.fuse_elementwise,
 ]
 

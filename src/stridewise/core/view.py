@@ -23,6 +23,17 @@ class View(NamedTuple):
         strides = tuple(stride * step for stride, step in zip(self.strides, steps, strict=True))
         return View(sizes, strides, self.offset + sum(n * s for n, s in zip(starts, self.strides, strict=True)))
 
+    def split(self, shape: tuple[int, ...]) -> "View":
+        """The same elements in `shape`, each of whose axes must lie within one of this view's."""
+        axes = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
+        strides, left, stride = [], 1, 0
+        for size in reversed(shape):
+            if left == 1 and size != 1 and 0 not in shape:
+                left, stride = axes.pop()
+            strides.append(stride)
+            left, stride = left // (size or 1), stride * size
+        return View(shape, tuple(strides[::-1]), self.offset)
+
     def stretched(self, shape: tuple[int, ...]) -> "View":
         strides = tuple(stride * (size != 1) for stride, size in zip(self.strides, self.shape, strict=True))
         return View(shape, (0,) * (len(shape) - len(strides)) + strides, self.offset)

@@ -9,7 +9,7 @@ from types import ModuleType
 import numpy as np
 
 from stridewise.backends.cpu import groups, placed
-from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel
+from stridewise.core.backend import Array, Backend, Kernel
 from stridewise.core.dims import Dim, product
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec, join_shape, split_shape
@@ -17,7 +17,7 @@ from stridewise.ops.conv import Conv, ConvOp, ConvTranspose, ConvWeightGrad
 from stridewise.ops.fused import Fused
 from stridewise.ops.general import can_broadcast
 from stridewise.ops.matmul import MatMul
-from stridewise.ops.normalization import BatchNorm
+from stridewise.ops.normalization import BatchNorm, LayerNorm
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,12 +156,12 @@ class DenseMatMul(Product):
 
 
 @dataclass(frozen=True, eq=False)
-class FinishedBatchNorm(Op):
-    """(x, scale, bias, *operands) -> (`epilogue` of y and the operands, mean, variance)"""
+class FinishedNorm(Op):
+    """(*the inputs of `op`, *operands) -> its results, the first being `epilogue` of that result and the operands"""
 
-    name = "batch_norm"
+    name = "norm"
 
-    op: BatchNorm
+    op: BatchNorm | LayerNorm
     epilogue: Fused
 
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -170,24 +170,33 @@ class FinishedBatchNorm(Op):
     def label(self) -> str:
         return f"{self.op.label}+{self.epilogue.label}"
 
-    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        y, *statistics = self.op.infer(*inputs[:3])
-        return *as_tuple(self.epilogue.infer(y, *inputs[3:])), *statistics
+    @property
+    def arity(self) -> int:
+        return 3 if isinstance(self.op, BatchNorm) else 1
+
+    def infer(self, *inputs: Spec) -> Spec | tuple[Spec, ...]:
+        y, *statistics = as_tuple(self.op.infer(*inputs[: self.arity]))
+        (y,) = as_tuple(self.epilogue.infer(y, *inputs[self.arity :]))
+        return (y, *statistics) if statistics else y
 
     def prepare(self, backend: Backend, *inputs: Spec) -> Kernel:
-        op, results, kernel = self.op, self.infer(*inputs), None
+        op, results, kernel = self.op, as_tuple(self.infer(*inputs)), None
         # A size that was unknown may turn out to be 1, and be broadcast by the epilogue.
         if results[0] == inputs[0]:
-            kernel = groups.normalize("batch", op.axes(inputs[0]), op.eps, results, self.epilogue.formula, inputs[3:])
+            finish = self.epilogue.formula, inputs[self.arity :]
+            if isinstance(op, BatchNorm):
+                kernel = groups.normalize("batch", op.axes(inputs[0]), op.eps, results, *finish)
+            else:
+                kernel = groups.normalize("layer", op.axes, op.eps, results, *finish)
+        return kernel or super().prepare(backend, *inputs)
 
-        def in_two_steps(*arrays: Array) -> tuple[Array, ...]:
-            y, *statistics = op(*arrays[:3])
-            return self.epilogue(y, *arrays[3:]), *statistics
-
-        return kernel or FunctionKernel(in_two_steps)
+    def compute(self, xp: ModuleType, *inputs: Array) -> Array | tuple[Array, ...]:
+        y, *statistics = as_tuple(self.op(*inputs[: self.arity]))
+        y = self.epilogue(y, *inputs[self.arity :])
+        return (y, *statistics) if statistics else y
 
     def flops(self, *inputs: Spec) -> int:
-        return self.op.flops(*inputs[:3]) + self.epilogue.flops(inputs[0], *inputs[3:])
+        return self.op.flops(*inputs[: self.arity]) + self.epilogue.flops(inputs[0], *inputs[self.arity :])
 
 
 def _relaid(spec: Spec, is_last: bool, to_last: bool) -> Spec:

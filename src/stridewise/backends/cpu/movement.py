@@ -17,10 +17,15 @@ _BY_SIZE = {2: "float16", 4: "float32", 8: "float64"}
 
 
 def concatenate(parts: Sequence[Spec], axis: int, result: Spec) -> NativeKernel | None:
+    return pick(parts, axis, [(n, 0, math.prod(known(part.shape[axis:]))) for n, part in enumerate(parts)], result)
+
+
+def pick(parts: Sequence[Spec], lead: int, pieces: Sequence[tuple[int, int, int]], result: Spec) -> NativeKernel | None:
+    """The arguments are as `ops.copies.Pick` has them."""
     if 0 in result.shape:
         return None
-    widths = [math.prod(known(part.shape[axis:])) * part.dtype.itemsize for part in parts]
-    return _mover(native.plan_concatenate(math.prod(known(result.shape[:axis])), widths, options()), len(parts), result)
+    rows, widths = math.prod(known(result.shape[:lead])), [math.prod(known(part.shape[lead:])) for part in parts]
+    return _mover(native.plan_pick(result.dtype.itemsize, rows, widths, pieces, options()), len(parts), result)
 
 
 def copy(x: Spec, source: View, result: Spec, target: View) -> NativeKernel | None:

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+from stridewise.graph.passes.copies import merge_picks, merge_views
 from stridewise.graph.passes.folding import expand_batch_norm, fold_padding, fold_scales, merge_scales
 from stridewise.graph.passes.fusion import fuse_elementwise
 from stridewise.graph.passes.hoisting import mark_steady, separate
 from stridewise.graph.passes.layout import choose_layouts
+from stridewise.graph.passes.norms import find_layer_norms
 from stridewise.graph.passes.simplification import drop_broadcasts, share_pools, simplify
 from stridewise.graph.program import Program
 from stridewise.graph.sizes import holds_unknown_size
@@ -13,16 +15,21 @@ from stridewise.ops.pad import Pad
 from stridewise.ops.reduce import SumTo
 from stridewise.ops.reshape import BroadcastTo
 
+_FOR_ANY_DEVICE = (
+    *(share_pools, simplify, drop_broadcasts, find_layer_norms),
+    *(expand_batch_norm, fold_padding, fold_scales, merge_scales),
+)
+
 
 def for_any_size(program: Program, training: bool, on_cpu: bool) -> tuple[Program, Program]:
     """The passes that rely on no unknown size, and so run once for all inputs. The results are as `separate` gives."""
     program = mark_steady(program, training)
-    for rewrite in (share_pools, simplify, drop_broadcasts, expand_batch_norm, fold_padding, fold_scales, merge_scales):
+    for rewrite in _FOR_ANY_DEVICE:
         program = rewrite(program)
     if not on_cpu:
         return separate(program)
     program, derivation = separate(choose_layouts(program))
-    return fuse_elementwise(program), derivation
+    return fuse_elementwise(merge_views(merge_picks(program))), derivation
 
 
 def gains_from_sizes(program: Program) -> bool:

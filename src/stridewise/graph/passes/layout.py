@@ -193,8 +193,9 @@ class _Layouts:
         """Axes that a reshape merges or splits must lie together, but such runs may lie in any order."""
         (x,), (y,) = step.inputs, step.outputs
         own, source, target = self.order(x), self.specs[x].shape, self.specs[y].shape
-        runs = _runs(source, target)
-        places = [min([own.index(axis) for axis in axes if source[axis] != 1], default=-1) for axes, _ in runs]
+        runs = axis_runs(source, target)
+        # Where they do not, the fastest axis stays the fastest.
+        places = [max([own.index(axis) for axis in axes if source[axis] != 1], default=-1) for axes, _ in runs]
         runs = [run for _, run in sorted(zip(places, runs, strict=True), key=operator.itemgetter(0))]
         before, after = (tuple(itertools.chain.from_iterable(run[side] for run in runs)) for side in (0, 1))
         if len(target) > 2 and _keeps_elements(target, after, _last(len(target))):
@@ -220,7 +221,7 @@ def _in_order(op: Op, order: Order) -> Op | None:
     return replace(op, **changes)  # type: ignore[type-var]
 
 
-def _runs(source: Shape, target: Shape) -> list[tuple[range, range]]:
+def axis_runs(source: Shape, target: Shape) -> list[tuple[range, range]]:
     """The shortest runs of axes of one shape that hold the same elements as runs of the other."""
     ends: list[dict[Any, int]] = [
         {total: end for end, total in enumerate(itertools.accumulate(shape, operator.mul, initial=1))}

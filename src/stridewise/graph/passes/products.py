@@ -10,12 +10,12 @@ from stridewise.graph.program import Program, Step
 from stridewise.ops.conv import ConvWeightGrad
 from stridewise.ops.fused import Fused
 from stridewise.ops.matmul import MatMul
-from stridewise.ops.normalization import BatchNorm
-from stridewise.ops.products import DenseMatMul, FinishedBatchNorm, PlacedConv, Product
+from stridewise.ops.normalization import BatchNorm, LayerNorm
+from stridewise.ops.products import DenseMatMul, FinishedNorm, PlacedConv, Product
 
 
 def finish_products(program: Program) -> Program:
-    """A formula becomes the epilogue of the latest product or batch norm among its operands that only it reads.
+    """A formula becomes the epilogue of the latest product or norm among its operands that only it reads.
 
     Where unknown sizes meet, it assumes that they are equal, and that neither is broadcast.
     """
@@ -32,7 +32,7 @@ def finish_products(program: Program) -> Program:
             step = _as_product(program, step, assumed)
             if _takes_epilogue(step) and reads[y] == 1:
                 ready[y] = position
-        elif isinstance(step.op, BatchNorm) and reads[y] == 1 and has_one_native_float(program, step):
+        elif isinstance(step.op, BatchNorm | LayerNorm) and reads[y] == 1 and has_one_native_float(program, step):
             ready[y] = position
             normalised.update(dict.fromkeys(step.outputs[1:], y))
         elif isinstance(step.op, Fused):
@@ -79,12 +79,12 @@ def _takes_epilogue(step: Step) -> bool:
 
 
 def _with_epilogue(product: Step, formula: Step) -> Step:
-    assert isinstance(product.op, Product | BatchNorm) and isinstance(formula.op, Fused)
+    assert isinstance(product.op, Product | BatchNorm | LayerNorm) and isinstance(formula.op, Fused)
     position = formula.inputs.index(product.outputs[0])
     epilogue = replace(formula.op, formula=_with_first(formula.op.formula, position))
     operands = formula.inputs[:position] + formula.inputs[position + 1 :]
     op = product.op
-    finished = FinishedBatchNorm(op, epilogue) if isinstance(op, BatchNorm) else replace(op, epilogue=epilogue)
+    finished = replace(op, epilogue=epilogue) if isinstance(op, Product) else FinishedNorm(op, epilogue)
     return Step(finished, product.inputs + operands, formula.outputs + product.outputs[1:])
 
 

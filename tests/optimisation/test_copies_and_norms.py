@@ -1,0 +1,92 @@
+"""Copies that are merged, and layer norms that are found, against NumPy."""
+
+import numpy as np
+import pytest
+
+import stridewise as sw
+from stridewise.graph.profiling import profile
+
+
+def check(f, *shapes, dtype="float32", tolerance=0):
+    """The labels of the steps that compute `f`, at two batches, from inputs that native kernels wrote."""
+    g, rng = sw.Graph(), np.random.default_rng(0)
+    inputs = [g.placeholder(f"x{n}", ("batch", *shape), dtype) for n, shape in enumerate(shapes)]
+    outputs = list(f(*(-x for x in inputs)))
+    for batch in (1, 37):
+        feeds = {x: rng.standard_normal((batch, *x.shape[1:])).astype(dtype) for x in inputs}
+        found = g.run(feeds, outputs)
+        for y, expected in zip(outputs, f(*(-array for array in feeds.values())), strict=True):
+            np.testing.assert_allclose(found[y.name], expected, rtol=0, atol=tolerance, strict=True)
+    return [step.label for step in profile(outputs, feeds, runs=1) if step.label != "negative"]
+
+
+def shuffled(*parts):
+    x = np.concatenate(parts, -1)
+    return x.reshape(*x.shape[:-1], len(parts), x.shape[-1] // len(parts)).swapaxes(-1, -2).reshape(x.shape)
+
+
+def moved(rng, x, earlier):
+    """`x` after one random move of its elements, which leaves the batch alone."""
+    axis = int(rng.integers(1, x.ndim))
+    size, before = x.shape[axis], (slice(None),) * axis
+    match rng.integers(5):
+        case 0:
+            return x[*before, int(rng.integers(size)) :: int(rng.choice([1, 1, 2, -1]))]
+        case 1:
+            return x.swapaxes(axis, int(rng.integers(1, x.ndim)))
+        case 2:
+            first = int(rng.choice([n for n in range(1, size + 1) if size % n == 0]))
+            return x.reshape(*x.shape[:axis], first, size // first, *x.shape[axis + 1 :])
+        case 3:
+            return x.reshape(*x.shape[:axis], int(np.prod(x.shape[axis:])))
+    fitting = [y for y in earlier if y.ndim == x.ndim and y.shape[1:] == x.shape[1:]]
+    return np.concatenate([x, fitting[rng.integers(len(fitting))]], axis)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_chain_of_moves(seed):
+    def chain(*values):
+        rng, values = np.random.default_rng(seed), list(values)
+        for _ in range(7):
+            values.append(moved(rng, values[-1], values))
+        return values[-1] * 2, values[rng.integers(2, len(values))] * 3
+
+    shape = (4, 6, 12) if seed % 3 else (30, 20, 12)
+    check(chain, shape, shape, dtype=["float32", "float64"][seed % 2])
+
+
+def test_half_of_a_channel_shuffle_is_never_written():
+    def blocks(a, b, c):
+        x = shuffled(a, b)
+        return x[..., 10:] * 2, shuffled(x[..., :10], c) * 2
+
+    assert sorted(check(blocks, *[(5, 10)] * 3)) == ["multiply", "multiply", "pick", "pick"]
+
+
+def test_a_concatenation_reads_past_its_slices():
+    assert check(lambda a, b: [np.concatenate([a[:, 3:], b, a[:, :3]], 1)], (8, 5), (2, 5)) == ["pick"]
+
+
+def test_heads_are_split_and_transposed_in_one_copy():
+    def heads(x):
+        return [x.reshape(-1, 100, 3, 4, 8)[:, :, n].swapaxes(1, 2) for n in range(3)]
+
+    assert check(heads, (100, 96)) == ["slice+transpose"] * 3
+
+
+def spelled_out(x, axis=-1, other_axis=-1, eps=1e-3, square=np.square):
+    centred = x - x.mean(axis, keepdims=True)
+    return centred / np.sqrt(eps + square(centred).mean(other_axis, keepdims=True))
+
+
+@pytest.mark.parametrize("square", [np.square, lambda u: u * u, lambda u: u**2])
+@pytest.mark.parametrize("axis", [-1, 1, (1, 2)])
+def test_a_spelled_out_layer_norm_is_one_step_with_its_scale(axis, square):
+    gain = np.linspace(-1, 2, 70, dtype=np.float32)
+    found = check(lambda x: [spelled_out(x, axis, axis, square=square) * gain + 1], (130, 70), tolerance=1e-5)
+    assert found == ["layer_norm+multiply+add"]
+
+
+@pytest.mark.parametrize("change", [{"other_axis": 1}, {"eps": -1e-3}, {"square": np.abs}, {"square": lambda u: u**4}])
+def test_what_only_resembles_a_layer_norm_stays(change):
+    assert not any("norm" in label for label in check(lambda x: [spelled_out(x, **change)], (9, 20), tolerance=1e-5))
