@@ -13,6 +13,9 @@ class Cell:
 
     __slots__ = ("array", "version")
 
+    # Another object after every change to any cell. While it stays, a run need not look at hundreds of versions.
+    epoch = object()
+
     def __init__(self, array: Array) -> None:
         self.version = -1
         self.replace(array)
@@ -26,3 +29,4 @@ class Cell:
             array.flags.writeable = False
         self.array = array
         self.version += 1
+        Cell.epoch = object()

@@ -94,7 +94,8 @@ class Replay:
         values = schedule.program.constants | {slot: weight.array for slot, weight in weights.items()}
         for (slot, source), packer in zip(schedule.packed.items(), self.sized.packers, strict=True):
             values[slot] = weights[source].packed(packer.key, packer.pack)
-        return values, native.Pinned([contiguous(values[slot], values[slot].dtype) for slot in schedule.pinned])
+        pinned = native.Pinned([contiguous(values[slot], values[slot].dtype) for slot in schedule.pinned])
+        return {slot: values[slot] for slot in values.keys() - schedule.only_pinned}, pinned
 
     def _array(self, values: Values, slot: int) -> Array:
         root = self.schedule.roots[slot]

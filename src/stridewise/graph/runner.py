@@ -71,6 +71,8 @@ class Runner:
         """The values of `outputs`. Each feed already has its placeholder's dtype."""
         executable, updates = self.plan_for(outputs, feeds, training)
         results = executable(list(feeds.values()))
+        if not updates:
+            return results
         for update, value in zip(updates, results[len(outputs) :], strict=True):
             update.state.take_over(value)
         return results[: len(outputs)]

@@ -53,6 +53,8 @@ class Schedule:
         self.pinned = {slot: number for number, slot in enumerate(sorted(stored))}
 
         leaving = {roots[slot] for slot in program.outputs}
+        python_steps = itertools.compress(self._rooted, in_python)
+        self.only_pinned = stored.difference(leaving, *(step.inputs for step in python_steps))
         dead = dead_after(self._rooted, leaving)
         deaths = {slot: position for position, slots in enumerate(dead) for slot in slots}
         self.in_arena: dict[int, int] = {}

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from stridewise.core.backend import Array, Backend
 from stridewise.core.op import as_tuple
+from stridewise.graph.cell import Cell
 from stridewise.graph.program import Program, dead_after, needed_steps
 
 # Constants up to this size are told apart by their contents, and are folded while a program is optimised.
@@ -15,7 +16,7 @@ SMALL_CONSTANT = 256
 
 _MAX_BINDINGS = 32
 
-Binding = TypeVar("Binding")
+Bound = TypeVar("Bound")
 
 
 class Weight(NamedTuple):
@@ -29,12 +30,18 @@ class Weight(NamedTuple):
         return self.packings[key]
 
 
+class _Binding(NamedTuple):
+    value: object
+    versions: list[int]  # Of the variables that it was made from.
+    epoch: object  # When they last had those.
+
+
 class Store:
     """The latest weights of one graph. Programs that derive a weight in the same way share one copy of it."""
 
     def __init__(self) -> None:
         self.weights: dict[int, Weight] = {}
-        self.bindings: dict[Hashable, tuple[list[int], Any]] = {}  # Each with the versions that it was made from.
+        self.bindings: dict[Hashable, _Binding] = {}
         self._numbers: dict[Hashable, int] = {}
         self._fresh = itertools.count()
 
@@ -72,16 +79,16 @@ class Weights:
                 return weights
         return self._refresh(versions)
 
-    def bound(self, key: Hashable, bind: Callable[[list[Weight]], Binding]) -> Binding:
+    def bound(self, key: Hashable, bind: Callable[[list[Weight]], Bound]) -> Bound:
         """`bind` of the current weights, kept under a `key` that stands for these weights and that function."""
-        versions = [cell.version for cell in self._cells]
-        found = self._bindings.get(key)
-        if found is None or found[0] != versions:
-            if len(self._bindings) >= _MAX_BINDINGS:
+        epoch, found = Cell.epoch, self._bindings.get(key)
+        if found is None or found.epoch is not epoch:
+            versions = [cell.version for cell in self._cells]
+            if found is None and len(self._bindings) >= _MAX_BINDINGS:
                 self._bindings.clear()
-            found = self._bindings[key] = versions, bind(self.current())
-        binding: Binding = found[1]
-        return binding
+            value = found.value if found and found.versions == versions else bind(self.current())
+            found = self._bindings[key] = _Binding(value, versions, epoch)
+        return found.value  # type: ignore[return-value]
 
     def _refresh(self, versions: list[int]) -> list[Weight]:
         program = self._program
