@@ -74,7 +74,8 @@ class Matmul final : public Kernel {
                  .b_column = b_in_place ? V : panel,
                  .c = ragged ? c_padded : c + rows.begin * m_.columns + columns.begin,
                  .c_rows = multiples(rows.size(), ragged ? vectors * V : m_.columns),
-                 .c_column = V};
+                 .c_column = V,
+                 .c_is_far = !ragged};
     for (Index k = 0; k < m_.depth; k += depth, p.accumulate = true) {
       p.depth = std::min(depth, m_.depth - k);
       if (!m_.a_transposed) p.a = a + rows.begin * m_.depth + k;

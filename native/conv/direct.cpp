@@ -243,6 +243,7 @@ class Direct final : public ConvMethod<T> {
                      .c_rows = rows.targets,
                      .c_column = to_.slot,
                      .bias = bias ? biases + u * count * V : nullptr,
+                     .c_is_far = to_.in_place,
                      .gate = gated ? &gate : nullptr,
                      .addend = addend ? addend + target_.slots.at(slot).channel : nullptr};
         for (const Phase& phase : phases_) run_phase(p, phase, rows);

@@ -69,9 +69,9 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
     const Coord points = design.of(&TileShape::points), cell = dense_strides(rank, dy_.frame.cells, V);
     for (int a = 0; a < rank; ++a) tile_steps_[a] = design.shapes[a].outputs * cell[a];
     dy_slot_ = odd_lines<T>(stack_ * dy_.frame.volume() * V);
-    dy_tile_ = odd_lines<T>(columns_ * V), dy_point_ = odd_lines<T>(input_.most_tiles * dy_tile_);
+    dy_column_ = odd_lines<T>(input_.most_tiles * V), dy_point_ = odd_lines<T>(columns_ * dy_column_);
     outputs_ = {
-        Transform::output_adjoint, design.shapes, {cell, dy_slot_}, {dense_strides(rank, points, dy_point_), V}};
+        Transform::output_adjoint, design.shapes, {cell, dy_slot_}, {dense_strides(rank, points, dy_point_), dy_column_}};
     const Index rows = parts_ * std::min(inputs_ * V, job_.inputs);
     sum_column_ = odd_lines<T>(rows * V), sum_point_ = odd_lines<T>(columns_ * sum_column_);
     weights_ = {Transform::weight_adjoint,
@@ -102,7 +102,7 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
         const Index items = std::min(batch, columns.size() - first);
         dy_.load(dy, stack.target_places(), {first_slot + first, first_slot + first + items}, staged, dy_slot_, 0);
         for (Index tile = 0; tile < work.tiles; ++tile)
-          outputs_.run(staged + cells[tile], gradients + tile * dy_tile_ + first * V, items, between);
+          outputs_.run(staged + cells[tile], gradients + tile * V + first * dy_column_, items, between);
       }
       for (Index point = 0; point < points_; ++point)
         multiply<T>({.rows = std::ssize(a_rows),
@@ -112,12 +112,14 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
                      .a_rows = a_rows.data(),
                      .a_depth = a_depth_.data(),
                      .b = gradients + point * dy_point_,
-                     .b_depth = dy_tile_,
-                     .b_column = V,
+                     .b_depth = V,
+                     .b_column = dy_column_,
                      .c = sums + point * sum_point_,
                      .c_rows = c_rows_.data(),
                      .c_column = sum_column_,
-                     .accumulate = s > stacks.begin});
+                     .accumulate = s > stacks.begin,
+                     .c_is_far = true,
+                     .b_next = gradients + (point + 1) * dy_point_});
     }
     T* const grid = scratch.take<T>(kItems * part_taps_ * V);
     T* const taps = scratch.take<T>(kItems * job_.taps * V);
@@ -143,7 +145,7 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
   Index x_slots_, points_, parts_, part_taps_;
   std::vector<Index> tap_positions_;
   Index stack_, inputs_, columns_;  // What one task takes at a time, the last two in slots.
-  Index dy_slot_, dy_tile_, dy_point_, sum_column_, sum_point_;
+  Index dy_slot_, dy_column_, dy_point_, sum_column_, sum_point_;
   WinogradInput<T> input_;
   TransformChain<T> outputs_, weights_;
   Coord tile_steps_{};

@@ -1,73 +1,91 @@
 #include "tiles/product.h"
 
 #include <algorithm>
+#include <array>
 
 #include "runtime/memory.h"
 
 namespace stridewise {
 namespace {
 
-// While a panel of b is in use, its tiles fetch the next one: each a stretch of one column, a little at every k.
-struct Lookahead {
-  const void* panel;
-  Index step;  // In bytes.
-  unsigned tile = 0;
+// A core that is shared with another thread runs out of instruction slots before it runs out of
+// multipliers, so the loop's own instructions are spread over several k.
+constexpr int kUnroll = 4;
+
+// The columns of a product that one register tile spans, over a stretch of its depth.
+template <class T>
+struct Panel {
+  const Index* a_depth;
+  Index depth;
+  const T* b;
+  T* c;
+  const T* start;  // One vector for each column.
+  bool accumulate;
+  const GateVectors<T>* gate;
+  const T* addend;
+  const T* next;    // The panel that follows, which the tiles of this one fetch meanwhile,
+  Index next_step;  // so many bytes of each column at a time.
 };
 
-// Computes `tiles` tiles of Rows by Columns, starting at `row`. Every sum starts from zero, so that a
-// long one is added up in blocks and does not drift.
+// Computes `tiles` tiles of Rows by Columns, starting at `row`. What c already holds is added last, so
+// that a long sum is added up in blocks and does not drift.
 template <class T, bool VectorA, int Rows, int Columns>
-__attribute__((noinline)) void run_tiles(const Product<T>& p, Index row, Index tiles, Lookahead& ahead) {
-  for (; tiles > 0; --tiles, row += Rows) {
+void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
+  constexpr Index V = kLanes<T>;
+  constexpr bool kUnrolled = Columns > 1 && 3 * Rows >= 2 * tile_rows(Columns);
+  const Index b_column = p.b_column, step = panel.next_step;
+  const Index *const end = panel.a_depth + panel.depth,
+              *const unrolled_end = panel.a_depth + (p.b_depth == V ? panel.depth & -kUnroll : 0);
+  std::uintptr_t next = reinterpret_cast<std::uintptr_t>(panel.next);
+  for (const Index past = row + tiles * Rows; row < past; row += Rows) {
+    const Index* const c_rows = p.c_rows + row;
+    const auto fetch_rows = [&](const T* c) SW_LAMBDA {
+      SW_EACH(r, Rows)
+        SW_EACH(line, (Columns * kVectorBytes + 63) / 64)
+          prefetch(c + c_rows[r], line * 64 / kVectorBytes * p.c_column * Index(sizeof(T)));
+    };
+    if (p.c_is_far) {
+      fetch_rows(panel.c);
+      if (panel.addend) fetch_rows(panel.addend);
+    }
     const T* a[Rows];
     Vec<T> sum[Rows][Columns];
     SW_EACH(r, Rows) {
       a[r] = p.a + p.a_rows[row + r];
       asm("" : "+r"(a[r]));  // Otherwise the base and the row are added again at every k.
-      SW_EACH(j, Columns) sum[r][j] = Vec<T>{};
+      SW_EACH(j, Columns) sum[r][j] = load(panel.start + j * V);
     }
-    SW_EACH(r, Rows)
-      SW_EACH(line, (Columns * kVectorBytes + 63) / 64)
-        prefetch(p.c + p.c_rows[row + r], line * 64 / kVectorBytes * p.c_column * Index(sizeof(T)));
-    if (p.addend) {
-      SW_EACH(r, Rows)
-        SW_EACH(line, (Columns * kVectorBytes + 63) / 64)
-          prefetch(p.addend + p.c_rows[row + r], line * 64 / kVectorBytes * p.c_column * Index(sizeof(T)));
-    }
-    constexpr bool kLooksAhead = !VectorA && Rows <= 8;
-    const Index step = ahead.step;
-    std::uintptr_t next = reinterpret_cast<std::uintptr_t>(ahead.panel) +
-                          ahead.tile % Columns * p.b_column * sizeof(T) + ahead.tile / Columns * p.depth * step;
-    ++ahead.tile;
-    const T* b = p.b;
-    const Index b_depth = p.b_depth, b_column = p.b_column;
-    for (const Index *k = p.a_depth, *end = k + p.depth; k != end; ++k, b += b_depth) {
+    const auto add = [&](Index offset, const T* b) SW_LAMBDA {
       Vec<T> weights[Columns];
       SW_EACH(j, Columns) weights[j] = load(b + j * b_column);
-      if (kLooksAhead) __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2), next += step;
-      const Index offset = *k;
       SW_EACH(r, Rows) {
-        Vec<T> input = VectorA ? load(a[r] + offset) : splat(a[r][offset]);
-        if (VectorA && Columns > 1) input = in_register(input);
-        SW_EACH(j, Columns) sum[r][j] += input * weights[j];
+        const Vec<T> input = VectorA ? load(a[r] + offset) : splat(a[r][offset]);
+        if constexpr (Columns == 1) {
+          sum[r][0] += input * weights[0];
+        } else {
+          SW_EACH(j, Columns) add_product<T>(sum[r][j], input, weights[j]);
+        }
       }
+    };
+    const Index* k = panel.a_depth;
+    const T* b = panel.b;
+    for (; kUnrolled && k != unrolled_end; k += kUnroll, b += kUnroll * V, next += step) {
+      SW_EACH(j, VectorA ? 0 : Columns)
+        __builtin_prefetch(reinterpret_cast<const void*>(next + j * b_column * sizeof(T)), 0, 2);
+      SW_EACH(i, kUnroll) add(k[i], b + i * V);
     }
-    T* const c = p.c;
+    for (const Index b_depth = p.b_depth; k != end; ++k, b += b_depth) add(*k, b);
+
+    T* const c = panel.c;
     const Index c_column = p.c_column;
-    const Index* const c_rows = p.c_rows + row;
-    if (p.accumulate) {
+    const auto add_rows = [&](const T* values) SW_LAMBDA {
       SW_EACH(r, Rows)
-        SW_EACH(j, Columns) sum[r][j] += load(c + c_rows[r] + j * c_column);
-    } else if (p.bias) {
-      SW_EACH(j, Columns)
-        SW_EACH(r, Rows) sum[r][j] += load(p.bias + j * kLanes<T>);
-    }
-    if (p.addend) {
-      SW_EACH(r, Rows)
-        SW_EACH(j, Columns) sum[r][j] += load(p.addend + c_rows[r] + j * c_column);
-    }
-    if (p.gate) {
-      p.gate->apply([&](auto&& change) SW_LAMBDA {
+        SW_EACH(j, Columns) sum[r][j] += load(values + c_rows[r] + j * c_column);
+    };
+    if (panel.accumulate) add_rows(c);
+    if (panel.gate) {
+      if (panel.addend) add_rows(panel.addend);
+      panel.gate->apply([&](auto&& change) SW_LAMBDA {
         SW_EACH(r, Rows)
           SW_EACH(j, Columns) change(sum[r][j]);
       });
@@ -77,48 +95,77 @@ __attribute__((noinline)) void run_tiles(const Product<T>& p, Index row, Index t
       SW_EACH(j, Columns) store(target + j * c_column, sum[r][j]);
     }
   }
+  panel.next = reinterpret_cast<const T*>(next);
 }
 
-// Rows are split evenly, since a last tile of one or two would wait on its own additions.
-template <class T, bool VectorA, int Columns>
-void run_panel(const Product<T>& p, const T* next) {
-  constexpr int most = tile_rows(Columns);
-  const unsigned rounds = std::max(1u, unsigned(ceil_div(p.rows, most)) / Columns);
-  Lookahead ahead{next ? next : p.b, next && p.b_depth == kLanes<T> ? (kVectorBytes + rounds - 1) / rounds : 0};
-  const auto run = [&](Index rows, Index row, Index tiles) {
-    if (tiles)
-      with_constant<most>(rows, [&](auto r) SW_LAMBDA { run_tiles<T, VectorA, r, Columns>(p, row, tiles, ahead); });
-  };
-  const Index whole = std::max<Index>(ceil_div(p.rows, most) - 2, 0), left = p.rows - whole * most;
-  if (left % most == 0) return run(most, 0, p.rows / most);
-  const Index first = left > most ? (left + 1) / 2 : left;
-  run(most, 0, whole);
-  run(first, whole * most, 1);
-  run(left - first, whole * most + first, left > first);
-}
+// The tiles down a panel. They differ by one row at most, since a last tile of one or two would wait on
+// its own additions.
+template <class T, bool VectorA>
+class TileColumn {
+ public:
+  static constexpr int kWidest = std::max(kTileColumns, 3);
+
+  SW_INLINE TileColumn(Index rows, Index columns) : columns(columns) {
+    with_constant<kWidest>(columns, [&](auto width) SW_LAMBDA {
+      constexpr int most = tile_rows(width);
+      static constexpr auto functions = []<int... R>(std::integer_sequence<int, R...>) {
+        return std::array<Function, most + 1>{nullptr, run_tiles<T, VectorA, R + 1, decltype(width)::value>...};
+      }(std::make_integer_sequence<int, most>{});
+      const Index tiles = ceil_div(rows, most);
+      for (height_ = most; (height_ - 1) * tiles >= rows;) --height_;
+      tall_ = rows - (height_ - 1) * tiles, short_ = tiles - tall_;
+      functions_ = &functions[height_ - 1];
+      step_ = (kUnroll * kVectorBytes - 1) / unsigned(tiles) + 1;
+    });
+  }
+
+  SW_INLINE void run(const Product<T>& p, Panel<T>& panel) const {
+    panel.next_step = panel.next ? step_ : 0;
+    if (!panel.next) panel.next = panel.b;
+    functions_[1](p, panel, 0, tall_);
+    if (short_) functions_[0](p, panel, tall_ * height_, short_);
+  }
+
+  Index columns;
+
+ private:
+  using Function = void (*)(const Product<T>&, Panel<T>&, Index, Index);
+
+  const Function* functions_ = nullptr;
+  Index height_ = 0, tall_ = 0, short_ = 0, step_ = 0;
+};
+
+// A panel of b is read by every tile below it, so it should stay in L1.
+const Index kDeepest = std::max<Index>(caches().l1 * 3 / 4 / (kTileColumns * kVectorBytes), 256);
 
 template <class T, bool VectorA>
 void run_product(const Product<T>& p) {
-  constexpr int widest = std::max(kTileColumns, 3);
-  // A panel of b is read by every tile below it, so it should stay in L1.
-  static const Index deepest = std::max<Index>(caches().l1 * 3 / 4 / (kTileColumns * kVectorBytes), 256);
-  const Index block = p.depth <= deepest ? deepest : even_piece(p.depth, deepest);
-  Product<T> part = p;
+  if (p.rows == 0) return;
+  static constexpr T zeros[4 * kLanes<T>] = {};
+  const auto width = [](Index left) SW_LAMBDA {
+    return left <= TileColumn<T, VectorA>::kWidest ? left : left == kTileColumns + 1 ? kTileColumns - 1 : kTileColumns;
+  };
+  const Index block = p.depth <= kDeepest ? kDeepest : round_up(even_piece(p.depth, kDeepest), kUnroll);
+  TileColumn<T, VectorA> tiles(p.rows, width(p.columns));
   Index k = 0;
   do {
-    part.a_depth = p.a_depth + k, part.depth = std::min(block, p.depth - k), part.accumulate = p.accumulate || k > 0;
-    for (Index j = 0, columns; j < p.columns; j += columns) {
-      const Index left = p.columns - j;
-      columns = left <= widest ? left : left == kTileColumns + 1 ? kTileColumns - 1 : kTileColumns;
-      part.b = p.b + k * p.b_depth + j * p.b_column, part.c = p.c + j * p.c_column;
-      part.bias = p.bias ? p.bias + j * kLanes<T> : nullptr;
-      const bool finishes = k + block >= p.depth;
-      part.gate = finishes ? p.gate : nullptr;
-      part.addend = finishes && p.addend ? p.addend + j * p.c_column : nullptr;
-      const T* const next = columns < left        ? part.b + columns * p.b_column
-                            : k + block < p.depth ? p.b + (k + block) * p.b_depth
-                                                  : p.b_next;
-      with_constant<widest>(columns, [&](auto n) SW_LAMBDA { run_panel<T, VectorA, n>(part, next); });
+    const bool accumulates = p.accumulate || k > 0, finishes = k + block >= p.depth;
+    for (Index j = 0; j < p.columns; j += tiles.columns) {
+      if (width(p.columns - j) != tiles.columns) tiles = {p.rows, width(p.columns - j)};
+      const T* const b = p.b + k * p.b_depth + j * p.b_column;
+      Panel<T> panel{.a_depth = p.a_depth + k,
+                     .depth = std::min(block, p.depth - k),
+                     .b = b,
+                     .c = p.c + j * p.c_column,
+                     .start = p.bias && !accumulates ? p.bias + j * kLanes<T> : zeros,
+                     .accumulate = accumulates,
+                     .gate = finishes ? p.gate : nullptr,
+                     .addend = finishes && p.addend ? p.addend + j * p.c_column : nullptr,
+                     .next = j + tiles.columns < p.columns ? b + tiles.columns * p.b_column
+                             : finishes                    ? p.b_next
+                                                           : p.b + (k + block) * p.b_depth,
+                     .next_step = 0};
+      tiles.run(p, panel);
     }
   } while ((k += block) < p.depth);
 }

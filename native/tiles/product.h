@@ -30,6 +30,7 @@ struct Product {
   Index c_column;
   const T* bias = nullptr;    // One vector for each column.
   bool accumulate = false;    // Whether c itself is the start.
+  bool c_is_far = false;      // Whether c is unlikely to be in the cache.
   const T* b_next = nullptr;  // The b of the product that will follow, to be fetched meanwhile.
   const GateVectors<T>* gate = nullptr;
   const T* addend = nullptr;  // The gate's, laid out as c is.
