@@ -77,6 +77,13 @@ SW_INLINE Vector in_register(Vector value) {
   return value;
 }
 
+// An integer or a pointer that the compiler must keep as it is, and cannot derive from another.
+template <class Value>
+SW_INLINE Value opaque(Value value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 // sum += a * b, for loops that have no register to spare. Left to itself, GCC lets the result take the
 // register of a factor, and then pays to move it back.
 template <class T>
@@ -143,6 +150,13 @@ SW_INLINE void store_some(T* target, Vec<T> value, Index count) {
   T lanes[kLanes<T>];
   store(lanes, value);
   copy_short<T>(target, lanes, count);
+}
+
+// Covers `count` elements, which are at least a vector's worth. The last vector overlaps the one before it.
+template <class T, class Body>
+SW_INLINE void for_each_vector(Index count, Body&& body) {
+  for (Index i = 0; i < count - kLanes<T>; i += kLanes<T>) body(i);
+  body(count - kLanes<T>);
 }
 
 // A shuffle of two vectors; `Pick` maps each lane of the result to a lane of their concatenation.

@@ -18,7 +18,7 @@ Layout layout_of(const ConvProblem& problem, const std::vector<Axis>& axes, bool
 struct Choice {
   Lanes lanes;  // For direct summation, which is also what a fast algorithm falls back on.
   std::optional<WinogradDesign> winograd;
-  bool depthwise = false;
+  bool depthwise = false, rows = false;
 };
 
 // The choice depends on the shapes, the vector width and the caches, so a call always gives the same bits.
@@ -31,6 +31,10 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
   }
   const bool wants_depthwise = options.algorithm == "depthwise";
   choice.depthwise = (choice.lanes == Lanes::groups || wants_depthwise) && suits_depthwise(job, width);
+  if (!weight_grad && suits_direct_rows(job)) {
+    const double cycles = options.algorithm == "direct-rows" ? 0 : direct_rows_cycles(job, width);
+    choice.rows = cycles < least, least = std::min(least, cycles);
+  }
   if (options.exact || wants_depthwise) return choice;
   // "winograd-6" forces Winograd with at most 6 points on an axis.
   const bool forced = options.algorithm.starts_with("winograd-");
@@ -77,6 +81,7 @@ class Conv final : public ConvKernel {
       : form_(form),
         method_(choice.winograd    ? plan_winograd<T>(job, *choice.winograd, threads)
                 : choice.depthwise ? plan_depthwise<T>(job, threads)
+                : choice.rows ? plan_direct_rows<T>(job, threads)
                                    : plan_direct<T>(job, choice.lanes, threads)),
         direct_([job, lanes = choice.lanes, threads] { return plan_direct<T>(job, lanes, threads); }) {
     constexpr Index bytes = sizeof(T);

@@ -30,7 +30,8 @@ class Winograd final : public ConvMethod<T> {
         phases_(volume(design.sweep.rank(), design.sweep.phase_counts())),
         shared_(std::min(phases_, phases_per_vector(job, V))),
         slot_columns_(ceil_div(phases_, shared_)),
-        tap_positions_(design.tap_positions()) {
+        tap_positions_(design.tap_positions()),
+        live_parts_(design.live_parts(shared_)) {
     split_work(design);
     target_.frame = tiling_.target;
     input_ = {job, design, tiling_, stack_, inputs_};
@@ -81,7 +82,8 @@ class Winograd final : public ConvMethod<T> {
   void split_work(const WinogradDesign& design) {
     const Index slots = target_.slots.per_unit(), outputs = design.count(&TileShape::outputs);
     chunk_slots_ = even_piece(slots, std::clamp<Index>(256 / kVectorBytes / slot_columns_, 1, kItems));
-    if (slot_columns_ == 1) chunk_slots_ = std::min({round_up(chunk_slots_, kTileColumns), slots, kItems});
+    const bool sparse = std::any_of(live_parts_.begin(), live_parts_.end(), [&](Span s) { return s.size() < parts_; });
+    if (slot_columns_ == 1 || (sparse && slot_columns_ <= 8)) chunk_slots_ = std::min({round_up(chunk_slots_, kTileColumns), slots, kItems});
     // As many tiles as fit in L2 beside the weights; or where those do not fit, enough to repay fetching them.
     const Index tile_bytes = points_ * (parts_ * inputs_ + chunk_slots_ * slot_columns_) * kVectorBytes;
     const Index weight_bytes = column_size() * slots * slot_columns_ * Index(sizeof(T));
@@ -154,6 +156,35 @@ class Winograd final : public ConvMethod<T> {
     return true;
   }
 
+  void multiply_points(const typename WinogradInput<T>::Work& work, const T* weights, Index slots, T* sums) const {
+    for (Index point = 0; point < points_; ++point) {
+      // Phases go together where they have the same parts to multiply.
+      const Span* const live = &live_parts_[point * slot_columns_];
+      const Index apart = std::count(live, live + slot_columns_, live[0]) == slot_columns_ ? 1 : slot_columns_;
+      for (Index column = 0; column < apart; ++column) {
+        const auto weights_of = [&](Index point, Index column) {
+          const Index skipped = live_parts_[point * slot_columns_ + column].begin * job_.inputs;
+          return weights + column * column_size() + point * weight_point() + skipped * V;
+        };
+        multiply<T>({.rows = work.tiles,
+                     .depth = live[column].size() * job_.inputs,
+                     .columns = slots * slot_columns_ / apart,
+                     .a = work.points + point * input_.point_stride,
+                     .a_rows = a_rows_.data(),
+                     .a_depth = a_depth_.data() + live[column].begin * job_.inputs,
+                     .b = weights_of(point, column),
+                     .b_depth = V,
+                     .b_column = apart * column_size(),
+                     .c = sums + point * sum_point_ + column * V,
+                     .c_rows = c_rows_.data(),
+                     .c_column = apart * V,
+                     .b_next = column + 1 < apart    ? weights_of(point, column + 1)
+                               : point + 1 < points_ ? weights_of(point + 1, 0)
+                                                     : nullptr});
+      }
+    }
+  }
+
   bool run_task(const T* source, const T* packed, const T* bias, T* target, const Finish& finish, Span boxes,
                 Index group, Span within) const {
     Scratch scratch;
@@ -175,21 +206,7 @@ class Winograd final : public ConvMethod<T> {
     const Index base = group * target_.slots.per_unit();
     for (Index first = within.begin; first < within.end; first += chunk_slots_) {
       const Span slots{base + first, base + std::min(first + chunk_slots_, within.end)};
-      const T* const weights = packed + slots.begin * slot_columns_ * column_size();
-      for (Index point = 0; point < points_; ++point)
-        multiply<T>({.rows = work.tiles,
-                     .depth = depth_,
-                     .columns = slots.size() * slot_columns_,
-                     .a = work.points + point * input_.point_stride,
-                     .a_rows = a_rows_.data(),
-                     .a_depth = a_depth_.data(),
-                     .b = weights + point * weight_point(),
-                     .b_depth = V,
-                     .b_column = column_size(),
-                     .c = sums + point * sum_point_,
-                     .c_rows = c_rows_.data(),
-                     .c_column = V,
-                     .b_next = weights + (point + 1) * weight_point()});
+      multiply_points(work, packed + slots.begin * slot_columns_ * column_size(), slots.size(), sums);
       if (bias) gather_bias(bias, target_.slots, slots, biases);
       for (Index lane = job_.outputs; bias && lane < shared_ * job_.outputs; ++lane)
         biases[lane] = biases[lane - job_.outputs];
@@ -219,6 +236,7 @@ class Winograd final : public ConvMethod<T> {
   Index inputs_, points_, parts_, part_taps_, depth_, phases_;
   Index shared_, slot_columns_;  // Phases in one vector, and such vectors for each slot.
   std::vector<Index> tap_positions_;
+  std::vector<Span> live_parts_;
   Index stack_, task_slots_, chunk_slots_, sum_point_, target_slot_;
   WinogradInput<T> input_;
   TransformChain<T> weights_, outputs_, outputs_in_place_;

@@ -26,6 +26,20 @@ struct WinogradDesign {
 
   // For each [phase][part][tap of the part], its position in the kernel, or -1 where it has none.
   std::vector<Index> tap_positions() const;
+
+  // A part that lacks its first or last tap has a weight of zero at the first or last point. For each
+  // [point][run of `shared` phases], these are the parts that are left to multiply.
+  std::vector<Span> live_parts(Index shared) const;
+
+  // Visits the parts in an order that keeps the live ones together.
+  template <class Body>
+  void for_each_part(Body&& body) const {
+    const int last = sweep.rank() - 1;
+    for_each_point(last + 1, part_counts(), [&](Coord part) {
+      if (last > 0 && part[last - 1] % 2 == 0) part[last] = std::ssize(starts[last]) - 1 - part[last];
+      body(part);
+    });
+  }
 };
 
 // The cheapest design within the error budget, if any saves multiplications. `most_points` caps each axis.

@@ -33,22 +33,43 @@ Index tiles_along(const SweepAxis& axis, Index outputs) {
   return longer * ceil_div(axis.steps_in_class(), outputs) + shorter * ceil_div(axis.steps / axis.interleave, outputs);
 }
 
+// The tap of a phase that reads a cell of a box, if there is one.
+const Tap* tap_at(const SweepAxis& axis, Index phase, Index cell) {
+  const auto& taps = axis.phases[phase];
+  const Index offset = axis.low + cell * axis.cell_step();
+  const auto found = std::partition_point(taps.begin(), taps.end(), [&](const Tap& t) { return t.offset < offset; });
+  return found != taps.end() && found->offset == offset ? &*found : nullptr;
+}
+
+// The points at which a part's weight may differ from zero.
+Span live_points(const SweepAxis& axis, const TileShape& shape, Index phase, Index start) {
+  if (shape.points == 1) return {0, tap_at(axis, phase, start) ? 1 : 0};
+  return {tap_at(axis, phase, start) ? 0 : 1,
+          shape.points - (tap_at(axis, phase, start + (shape.taps - 1) * axis.box_stride()) ? 0 : 1)};
+}
+
 struct AxisOption {
   TileShape shape;
   std::vector<Index> starts;
   Index tiles;
+  double live = 0;  // The share of its points that are multiplied.
 
-  double products() const { return double(tiles) * double(shape.points) * double(starts.size()); }
+  AxisOption(const SweepAxis& axis, const TileShape& shape)
+      : shape(shape), starts(part_starts(axis, shape.taps)), tiles(tiles_along(axis, shape.outputs)) {
+    for (Index phase = 0; phase < std::ssize(axis.phases); ++phase)
+      for (const Index start : starts)
+        live += double(live_points(axis, shape, phase, start).size()) / double(shape.points * starts.size() * axis.phases.size());
+  }
+  double products() const { return double(tiles) * double(shape.points) * double(starts.size()) * live; }
 };
 
 // No transform, and for each number of points the split that multiplies least, if that is less.
 std::vector<AxisOption> axis_options(const SweepAxis& axis, Index most_points) {
-  std::vector<AxisOption> options{{{}, part_starts(axis, 1), axis.steps}};
+  std::vector<AxisOption> options{{axis, {}}};
   for (Index points = 4; points <= most_points; points += 2) {
     AxisOption best = options[0];
     for (Index taps = 2; taps < points && taps <= axis.kernel; ++taps) {
-      const Index outputs = points - taps + 1;
-      const AxisOption option{{points, outputs, taps}, part_starts(axis, taps), tiles_along(axis, outputs)};
+      const AxisOption option(axis, {points, points - taps + 1, taps});
       if (option.products() < best.products()) best = option;
     }
     if (best.shape.points > 1) options.push_back(best);
@@ -56,7 +77,7 @@ std::vector<AxisOption> axis_options(const SweepAxis& axis, Index most_points) {
   return options;
 }
 
-double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, Index width, bool weight_grad,
+double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, double live, Index width, bool weight_grad,
                 bool prepacked) {
   const Slots from = job.source_slots(Lanes::channels, width), to = job.target_slots(Lanes::channels, width);
   const Index phases = volume(design.sweep.rank(), design.sweep.phase_counts());
@@ -79,14 +100,15 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
   if (weight_grad) in *= ceil_div(job.outputs, 128), out *= ceil_div(job.inputs, 128);
   // The points pass through L2 or L3 on their way to and from the products.
   const double moved = points * (parts * from.per_unit() + columns + 2) * 1.5;
+  if (phases > 1 && phases_per_vector(job, width) > 1) live = 1;
   const double bytes = points * depth * columns * kVectorBytes;
   const double products =
-      points * depth * columns / 2 / product_efficiency(columns) * (bytes > 4.0 * caches().l2 ? 1.2 : 1.08);
+      live * points * depth * columns / 2 / product_efficiency(columns) * (bytes > 4.0 * caches().l2 ? 1.2 : 1.08);
   const double weights = (weight_grad ? 2 : 1) * depth * columns *
                          (prepacked ? 0 : transform_cycles(Transform::weight, design.shapes) + 3 * points);
   // With few tiles, the time goes to fetching the transformed weights. Those packed ahead of
   // time belong to a whole network, which no cache holds.
-  const double fetched = bytes / (prepacked ? 4 : 10);
+  const double fetched = live * bytes / (prepacked ? 4 : 10);
   return job.groups * (tiles * (in + out + moved) + std::max(tiles * products, fetched) + bytes / 20 + weights) + 20000;
 }
 
@@ -106,15 +128,15 @@ std::optional<WinogradDesign> design_winograd(const ConvJob& job, Index width, b
   design.shapes.resize(rank), design.starts.resize(rank);
   std::optional<WinogradDesign> best;
   for_each_point(rank, counts, [&](const Coord& at) {
-    double growth = 1, tiles = job.batch;
+    double growth = 1, live = 1, tiles = job.batch;
     for (int a = 0; a < rank; ++a) {
       const AxisOption& option = options[a][at[a]];
       design.shapes[a] = option.shape, design.starts[a] = option.starts;
-      growth *= error_growth(option.shape.points), tiles *= option.tiles;
+      growth *= error_growth(option.shape.points), tiles *= option.tiles, live *= option.live;
     }
     const double allowed = kMaxErrorGrowth * (width * 4 == kVectorBytes ? 1 : 20);
     if (growth == 1 || growth > allowed || design.parts() == 0) return;
-    design.cycles = estimate(job, design, tiles, width, weight_grad, prepacked);
+    design.cycles = estimate(job, design, tiles, live, width, weight_grad, prepacked);
     if (!best || design.cycles < best->cycles) best = design;
   });
   return best;
@@ -150,22 +172,46 @@ std::vector<Index> WinogradDesign::tap_positions() const {
   const Coord kernel_strides = dense_strides(rank, sweep.of(&SweepAxis::kernel), 1);
   std::vector<Index> positions;
   for_each_point(rank, sweep.phase_counts(), [&](const Coord& phase) {
-    for_each_point(rank, part_counts(), [&](const Coord& part) {
+    for_each_part([&](const Coord& part) {
       for_each_point(rank, of(&TileShape::taps), [&](const Coord& tap) {
         Index position = 0;
         for (int a = 0; a < rank && position >= 0; ++a) {
           const SweepAxis& axis = sweep.axes[a];
-          const auto& taps = axis.phases[phase[a]];
-          const Index offset = axis.low + (starts[a][part[a]] + tap[a] * axis.box_stride()) * axis.cell_step();
-          const auto found =
-              std::partition_point(taps.begin(), taps.end(), [&](const Tap& t) { return t.offset < offset; });
-          position = found != taps.end() && found->offset == offset ? position + found->index * kernel_strides[a] : -1;
+          const Tap* const found = tap_at(axis, phase[a], starts[a][part[a]] + tap[a] * axis.box_stride());
+          position = found ? position + found->index * kernel_strides[a] : -1;
         }
         positions.push_back(position);
       });
     });
   });
   return positions;
+}
+
+std::vector<Span> WinogradDesign::live_parts(Index shared) const {
+  const int rank = sweep.rank();
+  const Index columns = ceil_div(volume(rank, sweep.phase_counts()), shared);
+  const Coord strides = dense_strides(rank, of(&TileShape::points), columns);
+  std::vector<Span> live(count(&TileShape::points) * columns, Span{0, 0});
+  std::vector<Index> entries(count(&TileShape::points));
+  Index phases = 0;
+  for_each_point(rank, sweep.phase_counts(), [&](const Coord& phase) {
+    Index parts = 0;
+    for_each_part([&](const Coord& part) {
+      Coord counts;
+      Index first = phases / shared;
+      for (int a = 0; a < rank; ++a) {
+        const Span points = live_points(sweep.axes[a], shapes[a], phase[a], starts[a][part[a]]);
+        counts[a] = points.size(), first += points.begin * strides[a];
+      }
+      for (const Index entry : std::span(entries).first(list_offsets(rank, counts, strides, first, entries.data()))) {
+        Span& span = live[entry];
+        span = {span.size() ? std::min(span.begin, parts) : parts, std::max(span.end, parts + 1)};
+      }
+      ++parts;
+    });
+    ++phases;
+  });
+  return live;
 }
 
 template <class T>
@@ -186,7 +232,7 @@ WinogradInput<T>::WinogradInput(const ConvJob& job, const WinogradDesign& design
     // A cell that no window holds must not enter a tile, where it could be large enough to swamp the others.
     stage_->layout.size[a] = std::clamp<Index>((axis.steps - 1) * axis.stride + axis.high + 1, 0, axis.source);
   }
-  for_each_point(rank, design.part_counts(), [&](const Coord& part) {
+  design.for_each_part([&](const Coord& part) {
     part_cells_.push_back(0);
     for (int a = 0; a < rank; ++a) part_cells_.back() += design.starts[a][part[a]] * cell[a];
   });

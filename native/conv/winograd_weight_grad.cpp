@@ -21,7 +21,8 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
         points_(design.count(&TileShape::points)),
         parts_(design.parts()),
         part_taps_(design.count(&TileShape::taps)),
-        tap_positions_(design.tap_positions()) {
+        tap_positions_(design.tap_positions()),
+        live_parts_(design.live_parts(1)) {
     split_work(design);
     dy_.frame = tiling_.target;
     input_ = {job, design, tiling_, stack_, inputs_};
@@ -104,22 +105,26 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
         for (Index tile = 0; tile < work.tiles; ++tile)
           outputs_.run(staged + cells[tile], gradients + tile * V + first * dy_column_, items, between);
       }
-      for (Index point = 0; point < points_; ++point)
-        multiply<T>({.rows = std::ssize(a_rows),
+      for (Index point = 0; point < points_; ++point) {
+        const Span live = live_parts_[point];
+        // The other parts' sums reach only taps that do not exist, but they must be finite.
+        if (s == stacks.begin && live.size() < parts_) std::fill_n(sums + point * sum_point_, sum_point_, T(0));
+        multiply<T>({.rows = live.size() * channels.size(),
                      .depth = work.tiles,
                      .columns = columns.size(),
                      .a = work.points + point * input_.point_stride,
-                     .a_rows = a_rows.data(),
+                     .a_rows = a_rows.data() + live.begin * channels.size(),
                      .a_depth = a_depth_.data(),
                      .b = gradients + point * dy_point_,
                      .b_depth = V,
                      .b_column = dy_column_,
                      .c = sums + point * sum_point_,
-                     .c_rows = c_rows_.data(),
+                     .c_rows = c_rows_.data() + live.begin * channels.size(),
                      .c_column = sum_column_,
                      .accumulate = s > stacks.begin,
                      .c_is_far = true,
                      .b_next = gradients + (point + 1) * dy_point_});
+      }
     }
     T* const grid = scratch.take<T>(kItems * part_taps_ * V);
     T* const taps = scratch.take<T>(kItems * job_.taps * V);
@@ -144,6 +149,7 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
   int threads_;
   Index x_slots_, points_, parts_, part_taps_;
   std::vector<Index> tap_positions_;
+  std::vector<Span> live_parts_;
   Index stack_, inputs_, columns_;  // What one task takes at a time, the last two in slots.
   Index dy_slot_, dy_column_, dy_point_, sum_column_, sum_point_;
   WinogradInput<T> input_;

@@ -98,7 +98,7 @@ class Rows final : public PoolMethod<T> {
 
   SW_INLINE static void reduce_down(const T* x, const Stripe& stripe, Index count, T* reduced) {
     const auto run = [&](const Index* offsets, auto rows) SW_LAMBDA {
-      for_each_vector(count, [&](Index i) SW_LAMBDA {
+      for_each_vector<T>(count, [&](Index i) SW_LAMBDA {
         Reducer result(load(x + offsets[0] + i));
         for (Index r = 1; r < rows; ++r) result.add(load(x + offsets[r] + i));
         store(reduced + i, result.result());
@@ -120,18 +120,11 @@ class Rows final : public PoolMethod<T> {
       for (Index t = 1; t < taps; ++t) result.add(load(cells + t * dilation));
       return result.result();
     };
-    for_each_vector(count, [&](Index o) SW_LAMBDA {
+    for_each_vector<T>(count, [&](Index o) SW_LAMBDA {
       Vec<T> value = window(reduced + o * Stride);
       if constexpr (Stride == 2) value = shuffle<V, alternate_lane<0>>(value, window(reduced + 2 * o + V));
       store(y + o, kAverages ? value * (share * load(shares + o)) : value);
     });
-  }
-
-  // Covers at least a vector's worth of elements. The last vector overlaps the one before it.
-  template <class Body>
-  SW_INLINE static void for_each_vector(Index count, Body&& body) {
-    for (Index i = 0; i < count - V; i += V) body(i);
-    body(count - V);
   }
 
   PoolJob job_;

@@ -66,6 +66,7 @@ struct Span {
     return {begin, std::clamp(past, begin, count)};
   }
   Index size() const { return end - begin; }
+  bool operator==(const Span&) const = default;
   bool holds(Index i) const { return begin <= i && i < end; }
 };
 

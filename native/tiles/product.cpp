@@ -51,8 +51,7 @@ void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
     const T* a[Rows];
     Vec<T> sum[Rows][Columns];
     SW_EACH(r, Rows) {
-      a[r] = p.a + p.a_rows[row + r];
-      asm("" : "+r"(a[r]));  // Otherwise the base and the row are added again at every k.
+      a[r] = opaque(p.a + p.a_rows[row + r]);  // Otherwise the base and the row are added again at every k.
       SW_EACH(j, Columns) sum[r][j] = load(panel.start + j * V);
     }
     const auto add = [&](Index offset, const T* b) SW_LAMBDA {
@@ -136,7 +135,7 @@ class TileColumn {
 };
 
 // A panel of b is read by every tile below it, so it should stay in L1.
-const Index kDeepest = std::max<Index>(caches().l1 * 3 / 4 / (kTileColumns * kVectorBytes), 256);
+const Index kDeepest = std::max<Index>(caches().l1 * 3 / 4 / (kTileColumns * kVectorBytes), kUnbrokenDepth);
 
 template <class T, bool VectorA>
 void run_product(const Product<T>& p) {

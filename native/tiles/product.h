@@ -20,14 +20,14 @@ constexpr int tile_rows(int columns) {
 //   c[c_rows[r] + j * c_column] = start + sum over k of a[a_rows[r] + a_depth[k]] * b[k * b_depth + j * b_column]
 template <class T>
 struct Product {
-  Index rows, depth, columns;
-  const T* a;
-  const Index *a_rows, *a_depth;
-  const T* b;
-  Index b_depth, b_column;
-  T* c;
-  const Index* c_rows;
-  Index c_column;
+  Index rows = 0, depth = 0, columns = 0;
+  const T* a = nullptr;
+  const Index *a_rows = nullptr, *a_depth = nullptr;
+  const T* b = nullptr;
+  Index b_depth = 0, b_column = 0;
+  T* c = nullptr;
+  const Index* c_rows = nullptr;
+  Index c_column = 0;
   const T* bias = nullptr;    // One vector for each column.
   bool accumulate = false;    // Whether c itself is the start.
   bool c_is_far = false;      // Whether c is unlikely to be in the cache.
@@ -35,6 +35,9 @@ struct Product {
   const GateVectors<T>* gate = nullptr;
   const T* addend = nullptr;  // The gate's, laid out as c is.
 };
+
+// A deeper product may be summed in blocks, each of which adds to c.
+constexpr Index kUnbrokenDepth = 256;
 
 // Each element of `a` is one number, the same for all lanes.
 template <class T>
@@ -46,12 +49,18 @@ void multiply_lanes(const Product<T>&);
 
 constexpr Index kMaxSlideTaps = 7;
 
+// Where the next box starts in the arrays. A kernel with little arithmetic fetches it while it works on this one.
+struct Upcoming {
+  const void *source = nullptr, *target = nullptr;
+};
+
 // `multiply_lanes` for one column, where neighbouring rows share most of their inputs, which then
 // stay in registers. Each row of the product stands for a line of `width` outputs, `c_step` apart,
-// and each k for `taps` adjacent vectors of a, whose weights start at b[b_runs[k]].
+// and each k for `taps` vectors of a, `a_step` apart, whose weights start at b[b_runs[k]].
 struct Slide {
-  Index taps, stride, width, c_step;  // The stride, in vectors of a, is 1 or 2.
+  Index taps, stride, width, a_step, c_step;  // The stride, in steps of a, is 1 or 2.
   const Index* b_runs;
+  Upcoming upcoming;
 };
 
 template <class T>

@@ -8,14 +8,25 @@ template <class T, int Taps, int Stride, int Width>
 __attribute__((noinline)) void slide_blocks(const Product<T>& p, const Slide& s, Index first, Index blocks) {
   constexpr Index V = kLanes<T>;
   const Vec<T> bias = p.bias ? load(p.bias) : Vec<T>{};
-  const Index depth = p.depth, c_step = s.c_step;
+  const Index depth = p.depth, a_step = s.a_step, c_step = s.c_step;
   const Index *const a_depth = p.a_depth, *const b_runs = s.b_runs;
   const T* const b = p.b;
   const bool accumulate = p.accumulate;
+  // Left to itself, the compiler spends an addition on every load.
+  const Index multiples[] = {0, opaque(a_step), opaque(2 * a_step), opaque(3 * a_step), opaque(4 * a_step)};
+  const void *const next_source = s.upcoming.source, *const next_target = s.upcoming.target;
+  Index fetched = first * p.rows * kVectorBytes;
   for (Index line = 0; line < p.rows; ++line) {
-    const T* a = p.a + p.a_rows[line] + first * Stride * V;
+    const T* a = p.a + p.a_rows[line] + first * Stride * a_step;
     T* c = p.c + p.c_rows[line] + first * c_step;
-    for (Index block = 0; block < blocks; ++block, a += Width * Stride * V, c += Width * c_step) {
+    for (Index block = 0; block < blocks; ++block, a += Width * Stride * a_step, c += Width * c_step) {
+      if (next_source) {
+        SW_EACH(i, (Width * kVectorBytes + 63) / 64) {
+          prefetch(next_target, fetched + 64 * i);
+          SW_EACH(j, Stride * Stride) prefetch(next_source, (fetched + 64 * i) * Stride * Stride + 64 * j);
+        }
+        fetched += Width * kVectorBytes;
+      }
       Vec<T> sum[Width];
       if (accumulate) {
         SW_EACH(i, Width) sum[i] = load(c + i * c_step);
@@ -23,12 +34,13 @@ __attribute__((noinline)) void slide_blocks(const Product<T>& p, const Slide& s,
         SW_EACH(i, Width) sum[i] = bias;
       }
       for (Index k = 0; k < depth; ++k) {
-        const T *const inputs = a + a_depth[k], *const run = b + b_runs[k];
+        const T *inputs = a + a_depth[k], *const run = b + b_runs[k];
         Vec<T> weights[Taps];
         SW_EACH(t, Taps) weights[t] = in_register(load(run + t * V));
         SW_EACH(cell, (Width - 1) * Stride + Taps) {
+          if (cell && cell % 4 == 0) inputs = opaque(inputs + multiples[4]);
           if (cell % Stride >= Taps) continue;
-          const Vec<T> input = in_register(load(inputs + cell * V));
+          const Vec<T> input = in_register(load(inputs + multiples[cell % 4]));
           SW_EACH(t, Taps) {
             const int start = cell - t;
             if (start >= 0 && start % Stride == 0 && start / Stride < Width) sum[start / Stride] += input * weights[t];
@@ -53,6 +65,7 @@ void slide_lines(const Product<T>& p, const Slide& s) {
   run(std::integral_constant<int, 7>{}, sevens);
   run(std::integral_constant<int, 8>{}, (s.width - done) / 8);
   run(std::integral_constant<int, 4>{}, (s.width - done) / 4);
+  if (!p.accumulate && done >= 4 && s.width - done > 1) return slide_blocks<T, Taps, Stride, 4>(p, s, s.width - 4, 1);
   run(std::integral_constant<int, 1>{}, s.width - done);
 }
 

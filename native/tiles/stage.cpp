@@ -65,11 +65,6 @@ SW_INLINE void fill_cells(T* tile, Index begin, Index end, Vec<T> fill) {
   }
 }
 
-template <int Lanes, int Half>
-constexpr int woven_lane(int lane) {
-  return Half * Lanes / 2 + lane / 2 + lane % 2 * Lanes;
-}
-
 // Slots whose channels follow one another in a channels-last cell: `count` vectors of neighbouring
 // channels, or with `depth` above 1, `count` of the channels of each of `lanes` groups.
 struct SlotRun {
@@ -118,11 +113,7 @@ void store_cells(T* array, Index step, Index cells, const SlotRun run, const T* 
   } else if (run.depth == 1) {
     for (Index i = 0; i < cells; ++i) copy_short<T>(array + i * step, tile + i * V, run.lanes);
   } else if (run.depth == 2 && run.count == 2 && run.lanes == V) {
-    for (Index i = 0; i < cells; ++i) {
-      const Vec<T> a = load(tile + i * V), b = load(tile + i * V + slot_stride);
-      store(array + i * step, shuffle<V, woven_lane<V, 0>>(a, b));
-      store(array + i * step + V, shuffle<V, woven_lane<V, 1>>(a, b));
-    }
+    for (Index i = 0; i < cells; ++i) store_woven(array + i * step, load(tile + i * V), load(tile + i * V + slot_stride));
   } else {
     const EvenRows lanes(array, run.depth, run.lanes);
     for (Index i = 0; i < cells; ++i)

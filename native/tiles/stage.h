@@ -24,6 +24,7 @@ struct Slots {
 
   Index units() const { return lanes == Lanes::groups ? ceil_div(groups, width) : groups; }
   Index per_unit() const { return lanes == Lanes::channels ? ceil_div(channels, width) : channels; }
+  Index count() const { return units() * per_unit(); }
   Index lane_step() const { return lanes == Lanes::channels ? 1 : lanes == Lanes::groups ? channels : 0; }
 
   // The channel in a slot's first lane, and the lanes that are in use.

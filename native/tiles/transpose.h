@@ -41,6 +41,30 @@ constexpr int alternate_lane(int lane) {
   return 2 * lane + Parity;
 }
 
+template <int Lanes>
+constexpr int staggered_lane(int lane) {
+  return 2 * lane + (2 * lane >= Lanes);
+}
+
+// Elements 0, 2, 4 and so on. Nothing past the last of them is read.
+template <class T>
+SW_INLINE Vec<T> load_alternate(const T* source) {
+  constexpr int V = kLanes<T>;
+  return shuffle<V, staggered_lane<V>>(load(source), load(source + V - 1));
+}
+
+template <int Lanes, int Half>
+constexpr int woven_lane(int lane) {
+  return Half * Lanes / 2 + lane / 2 + lane % 2 * Lanes;
+}
+
+// Stores the lanes of two vectors in turn.
+template <class T>
+SW_INLINE void store_woven(T* target, Vec<T> even, Vec<T> odd) {
+  constexpr int V = kLanes<T>;
+  store(target, shuffle<V, woven_lane<V, 0>>(even, odd)), store(target + V, shuffle<V, woven_lane<V, 1>>(even, odd));
+}
+
 template <int First>
 constexpr int lane_from(int lane) {
   return First + lane;
