@@ -81,7 +81,7 @@ class Conv final : public ConvKernel {
       : form_(form),
         method_(choice.winograd    ? plan_winograd<T>(job, *choice.winograd, threads)
                 : choice.depthwise ? plan_depthwise<T>(job, threads)
-                : choice.rows ? plan_direct_rows<T>(job, threads)
+                : choice.rows      ? plan_direct_rows<T>(job, threads)
                                    : plan_direct<T>(job, choice.lanes, threads)),
         direct_([job, lanes = choice.lanes, threads] { return plan_direct<T>(job, lanes, threads); }) {
     constexpr Index bytes = sizeof(T);
@@ -104,15 +104,15 @@ class Conv final : public ConvKernel {
     const auto input = [&](Index i) { return static_cast<const T*>(buffers[i]); };
     T* const target = static_cast<T*>(buffers[input_bytes.size()]);
     Block packed;
-    if (!prepacked) {
+    if (!prepacked && !method.packs_in_passing) {
       packed = Block(method.packed_size * Index(sizeof(T)));
       method.pack(input(1), packed.data<T>());
     }
     void* const* const operands = buffers + 2 + form_.biased + form_.prepacked;
     const Finish finish{form_.epilogue.get(), operands, target,
                         form_.epilogue ? form_.epilogue->gate(operands) : std::nullopt};
-    return method.run(input(0), prepacked ? input(2 + form_.biased) : packed.data<T>(),
-                      form_.biased ? input(2) : nullptr, target, finish);
+    return method.run({input(0), input(1), prepacked ? input(2 + form_.biased) : packed.data<T>(),
+                       form_.biased ? input(2) : nullptr, target, finish});
   }
 
   ConvForm form_;

@@ -264,17 +264,18 @@ class Depthwise final : public ConvMethod<T> {
     }
   }
 
-  bool run(const T* source, const T* packed, const T* bias, T* target, const Finish& finish) const override {
+  bool run(const ConvBuffers<T>& buffers) const override {
     const Index shares = std::min<Index>(walk_.lines, threads_ > 1 ? 8 * threads_ : 1);
+    const Finish& finish = buffers.finish;
     const bool gated = finish.gate && !finish.gate->addend;
     const GateVectors<T> gate(finish.gate.value_or(Gate{}));
     parallel_for(shares * walk_.blocks, threads_, [&](Index task) {
       const Index share = task / walk_.blocks;
       const Span channels = walk_.channels(task % walk_.blocks);
       Scratch scratch;
-      walk_.run(source, target, const_cast<T*>(packed) + channels.begin * taps_, bias, gated ? &gate : nullptr,
-                {walk_.lines * share / shares, walk_.lines * (share + 1) / shares}, channels, scratch,
-                [&](Index first, Index cells) {
+      walk_.run(buffers.source, buffers.target, const_cast<T*>(buffers.packed) + channels.begin * taps_, buffers.bias,
+                gated ? &gate : nullptr, {walk_.lines * share / shares, walk_.lines * (share + 1) / shares}, channels,
+                scratch, [&](Index first, Index cells) {
                   if (!finish || gated) return;
                   if (walk_.blocks == 1) return finish(first * channels_, cells * channels_);
                   finish(first * channels_ + channels.begin, channels.size(), cells, channels_);

@@ -20,7 +20,7 @@ struct Addressing {
     if (!in_place)
       return {false, dense_strides(frame.rank, frame.cells, V), odd_lines<T>(stacked * frame.volume() * V),
               frame.volume() * V};
-    Addressing view{true, {}, V, 0};
+    Addressing view{true, {}, V * stage.layout.channel_stride, 0};
     for (int a = 0; a < frame.rank; ++a) view.cell[a] = frame.step[a] * stage.layout.stride[a];
     return view;
   }
@@ -50,9 +50,9 @@ class Direct final : public ConvMethod<T> {
         threads_(threads_for(direct_cycles(job, lanes, V), threads)),
         sliding_(lanes != Lanes::channels && can_slide(job, sweep_.axes.back())) {
     const auto whole_steps = [](const SweepAxis& a) { return a.target % a.pitch == 0; };
-    const bool read_in_place =
-        !sliding_ && !sweep_.reads_padding() &&
-        (lanes == Lanes::channels ? !job.source.planar : fills_whole_vectors(job.source, source_.slots));
+    const bool read_in_place = !sliding_ && !sweep_.reads_padding() &&
+                               (lanes == Lanes::channels ? !job.source.planar || job.inputs < V
+                                                         : fills_whole_vectors(job.source, source_.slots));
     const bool write_in_place = fills_whole_vectors(job.target, target_.slots) &&
                                 std::all_of(sweep_.axes.begin(), sweep_.axes.end(), whole_steps);
     split_work();
@@ -67,32 +67,46 @@ class Direct final : public ConvMethod<T> {
              sweep_,
              lanes,
              sliding_ ? sweep_.rank() - 1 : -1,
-             {[&](Index i) { return lanes == Lanes::channels ? i / V * from_.slot + i % V : i * from_.slot; },
+             {[&](Index i) {
+                return lanes == Lanes::channels
+                           ? i / V * from_.slot + i % V * (read_in_place ? job.source.channel_stride : 1)
+                           : i * from_.slot;
+              },
               [&](int axis, Index cell) { return cell * from_.cell[axis]; },
               [&](int axis, Index phase) { return phase * to_.cell[axis]; }}};
     this->name = std::string("direct-") + name_of(lanes);
     this->packing = this->name + taps_.packing;
+    this->packs_in_passing = lanes == Lanes::channels && units_ == 1 && tiling_.boxes <= stack_;
     this->packed_size = target_.slots.count() * taps_.depth * V;
   }
 
   void pack(const T* w, T* packed) const override { taps_.pack_all(job_, w, packed, threads_); }
 
-  bool run(const T* source, const T* packed, const T* bias, T* target, const Finish& finish) const override {
-    const Index stacks = ceil_div(tiling_.boxes, stack_), unit_blocks = ceil_div(source_.slots.units(), units_);
-    const Index columns = target_.slots.per_unit();
-    parallel_for(stacks * unit_blocks * ceil_div(columns, task_columns_), threads_, [&](Index task) {
-      // Consecutive tasks follow the order of memory.
-      const Index within = task % (stacks * unit_blocks);
-      const Index stack = job_.source.planar ? within % stacks : within / unit_blocks;
-      const Index block = job_.source.planar ? within / stacks : within % unit_blocks;
-      run_task(source, packed, bias, target, finish, piece(stack, stack_, tiling_.boxes),
-               piece(block, units_, source_.slots.units()),
-               piece(task / (stacks * unit_blocks), task_columns_, columns));
-    });
+  bool run(const ConvBuffers<T>& buffers) const override {
+    parallel_for(tasks(), threads_, [&](Index task) { run_task(buffers, task); });
     return true;
   }
 
  private:
+  struct Share {
+    Span boxes, units, columns;
+  };
+
+  Index tasks() const {
+    return ceil_div(tiling_.boxes, stack_) * ceil_div(source_.slots.units(), units_) *
+           ceil_div(target_.slots.per_unit(), task_columns_);
+  }
+
+  // Consecutive tasks follow the order of memory.
+  Share share_of(Index task) const {
+    const Index stacks = ceil_div(tiling_.boxes, stack_), unit_blocks = ceil_div(source_.slots.units(), units_);
+    const Index within = task % (stacks * unit_blocks);
+    const Index stack = job_.source.planar ? within % stacks : within / unit_blocks;
+    const Index block = job_.source.planar ? within / stacks : within % unit_blocks;
+    return {piece(stack, stack_, tiling_.boxes), piece(block, units_, source_.slots.units()),
+            piece(task / (stacks * unit_blocks), task_columns_, target_.slots.per_unit())};
+  }
+
   void split_work() {
     const Index inputs = source_.slots.per_unit(), columns = target_.slots.per_unit(), units = source_.slots.units();
     const bool planar = job_.source.planar && job_.target.planar;
@@ -130,36 +144,50 @@ class Direct final : public ConvMethod<T> {
         splits ? round_up(ceil_div(columns, threads_ / std::gcd<Index>(tasks, threads_)), kTileColumns) : columns;
   }
 
-  void run_task(const T* source, const T* packed, const T* bias, T* target, const Finish& finish, Span boxes,
-                Span units, Span columns) const {
+  void run_task(const ConvBuffers<T>& buffers, Index task) const {
+    const auto& [source, w, packed, bias, target, finish] = buffers;
+    const auto [boxes, units, columns] = share_of(task);
     Scratch scratch;
     Stack stack(boxes.size(), scratch);
     stack.locate(tiling_, boxes);
     const Index inputs = source_.slots.per_unit(), outputs = target_.slots.per_unit();
-    const Index chunk = std::min(chunk_columns_, columns.size());
+    const Index column_size = taps_.depth * V;
+    const Index fitting = round_up(ceil_div(caches().l1, std::max<Index>(column_size, 1) * sizeof(T)), kTileColumns);
+    const Index chunk = std::min({chunk_columns_, columns.size(), packed ? chunk_columns_ : fitting});
+    T* const own_weights = scratch.take<T>(packed ? 0 : chunk * column_size);
     T* const tile_in = scratch.take<T>(from_.in_place ? 0 : units.size() * inputs * from_.slot);
     T* const tile_out = scratch.take<T>(to_.in_place ? 0 : units.size() * chunk * to_.slot + V);
     T* const biases = scratch.take<T>(units.size() * chunk * V);
     if (!from_.in_place)
       source_.load(source, stack.source_places(), {units.begin * inputs, units.end * inputs}, tile_in, from_.slot, 0);
     const Steps steps = list_steps(stack, scratch);
+    Fetcher fetcher(scratch);
+    if (lanes_ == Lanes::channels) {
+      const Span slots{units.begin * outputs + columns.begin, (units.end - 1) * outputs + columns.end};
+      if (!to_.in_place) target_.list_lines(target, stack.target_places(), slots, fetcher);
+      if (task + 1 < tasks()) list_source_lines(source, share_of(task + 1), fetcher, scratch);
+      fetcher.spread_over(units.size() * count_tiles(steps.count, taps_.depth, columns.size()));
+    }
     const bool gated = finish.gate && !sliding_ && (to_.in_place || !finish.gate->addend);
     const GateVectors<T> gate(finish.gate.value_or(Gate{}));
     const T* const addend = gated ? static_cast<const T*>(finish.gate->addend) : nullptr;
     for (Index first = columns.begin; first < columns.end; first += chunk) {
       const Index count = std::min(chunk, columns.end - first);
       const Span slots{units.begin * outputs + first, (units.end - 1) * outputs + first + count};
+      if (!packed) taps_.pack(job_, w, slots, {0, job_.inputs}, own_weights);
       if (bias) gather_bias(bias, target_.slots, slots, biases);
       for (Index u = 0; u < units.size(); ++u) {
         const Index slot = slots.begin + u * outputs;
         taps_.sum({.columns = count,
-                   .a = from_.in_place ? source + source_.slots.at((units.begin + u) * inputs).channel
-                                       : tile_in + u * inputs * from_.slot,
-                   .b = packed + slot * taps_.depth * V,
+                   .a = from_.in_place
+                            ? source + source_.slots.at((units.begin + u) * inputs).channel * job_.source.channel_stride
+                            : tile_in + u * inputs * from_.slot,
+                   .b = packed ? packed + slot * column_size : own_weights,
                    .c = to_.in_place ? target + target_.slots.at(slot).channel : tile_out + u * count * to_.slot,
                    .c_column = to_.slot,
                    .bias = bias ? biases + u * count * V : nullptr,
                    .c_is_far = to_.in_place,
+                   .fetcher = &fetcher,
                    .gate = gated ? &gate : nullptr,
                    .addend = addend ? addend + target_.slots.at(slot).channel : nullptr},
                   steps);
@@ -169,11 +197,19 @@ class Direct final : public ConvMethod<T> {
     }
   }
 
+  void list_source_lines(const T* source, const Share& share, Fetcher& fetcher, Scratch& scratch) const {
+    const Index inputs = source_.slots.per_unit();
+    Stack stack(share.boxes.size(), scratch);
+    stack.locate(tiling_, share.boxes);
+    source_.list_lines(source, stack.source_places(), {share.units.begin * inputs, share.units.end * inputs}, fetcher);
+  }
+
   Steps list_steps(const Stack& stack, Scratch& scratch) const {
     const int last = sweep_.rank() - 1, rank = last + !sliding_;
     const Index boxes = lanes_ == Lanes::boxes ? 1 : stack.size, most = boxes * volume(rank, tiling_.steps);
     Steps::Lines* const lines = scratch.take<Steps::Lines>(boxes);
-    Steps steps{scratch.take<Index>(most), scratch.take<Index>(most), 0, {lines, lines + boxes}, V, target_steps_[last]};
+    Steps steps{scratch.take<Index>(most), scratch.take<Index>(most), 0, {lines, lines + boxes}, V,
+                target_steps_[last]};
     for (Index b = 0; b < boxes; ++b) {
       const Coord& taken = lanes_ == Lanes::boxes ? tiling_.steps : stack.steps[b];
       list_offsets(rank, taken, source_steps_, from_.start(job_.source, stack.sources[b], b),

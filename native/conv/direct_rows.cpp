@@ -48,12 +48,12 @@ class DirectRows final : public ConvMethod<T> {
 
   void pack(const T* w, T* packed) const override { taps_.pack_all(job_, w, packed, threads_); }
 
-  bool run(const T* source, const T* packed, const T* bias, T* target, const Finish& finish) const override {
+  bool run(const ConvBuffers<T>& buffers) const override {
     const Index blocks = ceil_div(job_.groups, groups_), per_image = tiling_.boxes / job_.batch;
     parallel_for(tiling_.boxes * blocks, threads_, [&](Index task) {
       // Consecutive tasks follow the order of memory.
       const Index box = task / per_image / blocks * per_image + task % per_image;
-      run_task(source, packed, bias, target, finish, box, piece(task / per_image % blocks, groups_, job_.groups));
+      run_task(buffers, box, piece(task / per_image % blocks, groups_, job_.groups));
     });
     return true;
   }
@@ -61,7 +61,12 @@ class DirectRows final : public ConvMethod<T> {
  private:
   Tiling cut() const {
     Coord granule, reach;
-    for (int a = 0; a <= last_; ++a) granule[a] = a == last_ ? V : a != sliding_ ? 1 : sweep_.axes[a].steps % 7 ? 8 : 7, reach[a] = sweep_.axes[a].box_reach();
+    for (int a = 0; a <= last_; ++a)
+      granule[a] = a == last_                 ? V
+                   : a != sliding_            ? 1
+                   : sweep_.axes[a].steps % 7 ? 8
+                                              : 7,
+      reach[a] = sweep_.axes[a].box_reach();
     Tiling tiling(sweep_, job_.batch, granule, reach);
     // Every pair of outputs reads the source again, so it should stay in L1.
     const Index budget = caches().l1 * 5 / 8 / Index(sizeof(T));
@@ -74,8 +79,8 @@ class DirectRows final : public ConvMethod<T> {
     return tiling;
   }
 
-  void run_task(const T* source, const T* packed, const T* bias, T* target, const Finish& finish, Index box,
-                Span groups) const {
+  void run_task(const ConvBuffers<T>& buffers, Index box, Span groups) const {
+    const auto& [source, w, packed, bias, target, finish] = buffers;
     Place source_place, target_place;
     Coord taken;
     tiling_.locate(box, source_place, target_place, taken);
@@ -93,8 +98,11 @@ class DirectRows final : public ConvMethod<T> {
     const Stage<T> stage{job_.target, tiling_.target, job_.target_slots(Lanes::boxes, V)};
     const Index plane = job_.target.channel_stride;
     const bool more = groups.size() > 1;
-    const Index next_source = reads.rows ? reads.in_array[more ? 0 : reads.rows - 1] + (groups.begin + more) * job_.inputs * job_.source.channel_stride : 0;
-    const Index next_target = writes.in_array[more ? 0 : writes.rows - 1] + (groups.begin + more) * job_.outputs * plane;
+    const Index next_source = reads.rows ? reads.in_array[more ? 0 : reads.rows - 1] +
+                                               (groups.begin + more) * job_.inputs * job_.source.channel_stride
+                                         : 0;
+    const Index next_target =
+        writes.in_array[more ? 0 : writes.rows - 1] + (groups.begin + more) * job_.outputs * plane;
     for (Index group = groups.begin; group < groups.end; ++group) {
       for (Index i = 0; i < job_.inputs; ++i)
         from_.read(source + (group * job_.inputs + i) * job_.source.channel_stride, reads, tile_in + i * from_.size);
@@ -102,8 +110,10 @@ class DirectRows final : public ConvMethod<T> {
         const Span outputs{first, std::min(first + chunk, end)};
         for (Index o = 0; bias && o < outputs.size(); ++o) store(biases + o * V, splat(bias[first + o]));
         const auto upcoming = [&](Index o) {
-          return Upcoming{source + std::min(next_source + (group - groups.begin) * job_.inputs * job_.source.channel_stride, job_.source.elements),
-                          target + std::min(next_target + (first + o - groups.begin * job_.outputs) * plane, job_.target.elements)};
+          return Upcoming{
+              source + std::min(next_source + (group - groups.begin) * job_.inputs * job_.source.channel_stride,
+                                job_.source.elements),
+              target + std::min(next_target + (first + o - groups.begin * job_.outputs) * plane, job_.target.elements)};
         };
         const Upcoming next[] = {upcoming(0), upcoming(1)};
         taps_.sum({.columns = outputs.size(),
@@ -179,8 +189,9 @@ double direct_rows_cycles(const ConvJob& job, Index width) {
   const double crowding = 1 + std::min(1.0, job.inputs / 256.0 + weights * kVectorBytes / caches().l2 / 2);
   const double reading = moving(row.box_stride(), row.stride, row.steps + row.box_reach() / row.box_stride());
   const double writing = row.pitch == 1 && row.steps >= width ? vectors : moving(row.pitch, row.pitch, row.steps);
-  return job.groups * (window_rows * vectors * weights / 2 / efficiency * crowding + source_rows * job.inputs * reading +
-                       target_rows * job.outputs * writing + 100 * job.batch + 4 * weights);
+  return job.groups *
+         (window_rows * vectors * weights / 2 / efficiency * crowding + source_rows * job.inputs * reading +
+          target_rows * job.outputs * writing + 100 * job.batch + 4 * weights);
 }
 
 template <class T>

@@ -65,18 +65,28 @@ struct ConvJob {
 };
 
 template <class T>
+struct ConvBuffers {
+  const T *source, *w;
+  const T* packed;  // May be null if the method `packs_in_passing`.
+  const T* bias;    // One value for each channel, or null.
+  T* target;
+  Finish finish;
+};
+
+template <class T>
 class ConvMethod {
  public:
   virtual ~ConvMethod() = default;
   virtual void pack(const T* w, T* packed) const = 0;
 
-  // `bias` has one value per channel, or is null. False means that an inf or a NaN may have spread
-  // beyond its windows, so that the target must be computed again directly.
-  virtual bool run(const T* source, const T* packed, const T* bias, T* target, const Finish&) const = 0;
+  // False means that an inf or a NaN may have spread beyond its windows, so that the target must be
+  // computed again directly.
+  virtual bool run(const ConvBuffers<T>&) const = 0;
 
   std::string name;
   std::string packing;  // Equal for equal packed layouts of the same weights.
   Index packed_size = 0;
+  bool packs_in_passing = false;  // Weights that only one task reads are best packed by it, into its cache.
 };
 
 template <class T>

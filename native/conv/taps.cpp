@@ -66,20 +66,24 @@ void TapTable<T>::add_part(Phase& phase, const std::vector<Index>& inputs, const
 }
 
 template <class T>
-void TapTable<T>::pack(const ConvJob& job, const T* w, Span to, Span from, T* packed, Scratch& scratch) const {
+void TapTable<T>::pack(const ConvJob& job, const T* w, Span to, Span from, T* packed) const {
   constexpr Index V = kLanes<T>;
   const Slots slots = job.target_slots(lanes_, V);
-  T* const taps = scratch.take<T>(packing.empty() ? 0 : from.size() * job.taps * V);
-  for (Index slot = to.begin; slot < to.end; ++slot, packed += depth * V) {
-    job.gather_weights(w, slots, slot, from, packing.empty() ? packed + from.begin * job.taps * V : taps);
-    if (packing.empty()) continue;
-    const Index* position = positions_.data();
-    for (const Phase& phase : phases_)
-      for (Index t = 0; t < phase.taps; ++t, ++position)
-        for (Index i = 0; i < from.size(); ++i)
-          store(packed + (phase.first + (from.begin + i) * phase.taps + t) * V,
-                load(taps + (i * job.taps + *position) * V));
-  }
+  const Index batch = packing.empty() ? from.size() : std::min(from.size(), ceil_div(64, job.taps));
+  const Block buffer(packing.empty() ? 0 : batch * job.taps * kVectorBytes);
+  for (Index first = from.begin; first < from.end; first += batch)
+    for (Index slot = to.begin; slot < to.end; ++slot) {
+      const Span inputs{first, std::min(first + batch, from.end)};
+      T *const column = packed + (slot - to.begin) * depth * V, *const taps = buffer.data<T>();
+      job.gather_weights(w, slots, slot, inputs, packing.empty() ? column + first * job.taps * V : taps);
+      if (packing.empty()) continue;
+      const Index* position = positions_.data();
+      for (const Phase& phase : phases_)
+        for (Index t = 0; t < phase.taps; ++t, ++position)
+          for (Index i = 0; i < inputs.size(); ++i)
+            store(column + (phase.first + (first + i) * phase.taps + t) * V,
+                  load(taps + (i * job.taps + *position) * V));
+    }
 }
 
 template <class T>
@@ -90,8 +94,7 @@ void TapTable<T>::pack_all(const ConvJob& job, const T* w, T* packed, int thread
   const Index batch = even_piece(slots, 2048 / (inputs * job.taps)), across = ceil_div(slots, batch);
   parallel_for(across * ceil_div(job.inputs, inputs), threads_for(3.0 * slots * depth, threads), [&](Index task) {
     const Span to = piece(task % across, batch, slots);
-    Scratch scratch;
-    pack(job, w, to, piece(task / across, inputs, job.inputs), packed + to.begin * depth * kLanes<T>, scratch);
+    pack(job, w, to, piece(task / across, inputs, job.inputs), packed + to.begin * depth * kLanes<T>);
   });
 }
 

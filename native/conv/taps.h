@@ -37,7 +37,7 @@ class TapTable {
   TapTable(const ConvJob&, const Sweep&, Lanes, int sliding_axis, const Offsets&);
 
   // Slots `to` of the target and inputs `from`, into [slot - to.begin][phase][input][tap of the phase].
-  void pack(const ConvJob&, const T* w, Span to, Span from, T* packed, Scratch&) const;
+  void pack(const ConvJob&, const T* w, Span to, Span from, T* packed) const;
   void pack_all(const ConvJob&, const T* w, T* packed, int threads) const;
 
   // Runs every phase. `p` gives the arrays and the columns.

@@ -62,14 +62,14 @@ class Winograd final : public ConvMethod<T> {
     });
   }
 
-  bool run(const T* source, const T* packed, const T* bias, T* target, const Finish& finish) const override {
+  bool run(const ConvBuffers<T>& buffers) const override {
     const Index stacks = ceil_div(tiling_.boxes, stack_), slots = target_.slots.per_unit();
     const Index blocks = ceil_div(slots, task_slots_);
     std::atomic<bool> finite = true;
     parallel_for(stacks * blocks * job_.groups, threads_, [&](Index task) {
       if (finite.load(std::memory_order_relaxed) &&
-          !run_task(source, packed, bias, target, finish, piece(task % stacks, stack_, tiling_.boxes),
-                    task / stacks / blocks, piece(task / stacks % blocks, task_slots_, slots)))
+          !run_task(buffers, piece(task % stacks, stack_, tiling_.boxes), task / stacks / blocks,
+                    piece(task / stacks % blocks, task_slots_, slots)))
         finite = false;
     });
     return finite;
@@ -83,7 +83,8 @@ class Winograd final : public ConvMethod<T> {
     const Index slots = target_.slots.per_unit(), outputs = design.count(&TileShape::outputs);
     chunk_slots_ = even_piece(slots, std::clamp<Index>(256 / kVectorBytes / slot_columns_, 1, kItems));
     const bool sparse = std::any_of(live_parts_.begin(), live_parts_.end(), [&](Span s) { return s.size() < parts_; });
-    if (slot_columns_ == 1 || (sparse && slot_columns_ <= 8)) chunk_slots_ = std::min({round_up(chunk_slots_, kTileColumns), slots, kItems});
+    if (slot_columns_ == 1 || (sparse && slot_columns_ <= 8))
+      chunk_slots_ = std::min({round_up(chunk_slots_, kTileColumns), slots, kItems});
     // As many tiles as fit in L2 beside the weights; or where those do not fit, enough to repay fetching them.
     const Index tile_bytes = points_ * (parts_ * inputs_ + chunk_slots_ * slot_columns_) * kVectorBytes;
     const Index weight_bytes = column_size() * slots * slot_columns_ * Index(sizeof(T));
@@ -156,7 +157,8 @@ class Winograd final : public ConvMethod<T> {
     return true;
   }
 
-  void multiply_points(const typename WinogradInput<T>::Work& work, const T* weights, Index slots, T* sums) const {
+  void multiply_points(const typename WinogradInput<T>::Work& work, const T* weights, Index slots, T* sums,
+                       Fetcher& fetcher) const {
     for (Index point = 0; point < points_; ++point) {
       // Phases go together where they have the same parts to multiply.
       const Span* const live = &live_parts_[point * slot_columns_];
@@ -180,13 +182,14 @@ class Winograd final : public ConvMethod<T> {
                      .c_column = apart * V,
                      .b_next = column + 1 < apart    ? weights_of(point, column + 1)
                                : point + 1 < points_ ? weights_of(point + 1, 0)
-                                                     : nullptr});
+                                                     : nullptr,
+                     .fetcher = &fetcher});
       }
     }
   }
 
-  bool run_task(const T* source, const T* packed, const T* bias, T* target, const Finish& finish, Span boxes,
-                Index group, Span within) const {
+  bool run_task(const ConvBuffers<T>& buffers, Span boxes, Index group, Span within) const {
+    const auto& [source, w, packed, bias, target, finish] = buffers;
     Scratch scratch;
     Stack stack(boxes.size(), scratch);
     stack.locate(tiling_, boxes);
@@ -204,9 +207,15 @@ class Winograd final : public ConvMethod<T> {
     });
 
     const Index base = group * target_.slots.per_unit();
+    Fetcher fetcher(scratch);
+    target_.list_lines(target, stack.target_places(), {base + within.begin, base + within.end}, fetcher);
+    Stack next(stack_, scratch);
+    next.locate(tiling_, {boxes.end, std::min(boxes.end + stack_, tiling_.boxes)});
+    input_.list_lines(source, next, {group * inputs_, (group + 1) * inputs_}, fetcher);
+    fetcher.spread_over(points_ * count_tiles(work.tiles, depth_, within.size() * slot_columns_));
     for (Index first = within.begin; first < within.end; first += chunk_slots_) {
       const Span slots{base + first, base + std::min(first + chunk_slots_, within.end)};
-      multiply_points(work, packed + slots.begin * slot_columns_ * column_size(), slots.size(), sums);
+      multiply_points(work, packed + slots.begin * slot_columns_ * column_size(), slots.size(), sums, fetcher);
       if (bias) gather_bias(bias, target_.slots, slots, biases);
       for (Index lane = job_.outputs; bias && lane < shared_ * job_.outputs; ++lane)
         biases[lane] = biases[lane - job_.outputs];

@@ -65,6 +65,10 @@ class WinogradInput {
   Work allocate(Scratch&) const;
   void run(const T* source, const Stack&, Span slots, Work&) const;
 
+  void list_lines(const T* source, const Stack& stack, Span slots, Fetcher& fetcher) const {
+    stage_->list_lines(source, stack.source_places(), slots, fetcher);
+  }
+
   // The offset within a tile of each [part][channel].
   std::vector<Index> channel_offsets(Index channels) const;
 

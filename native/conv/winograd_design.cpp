@@ -58,7 +58,8 @@ struct AxisOption {
       : shape(shape), starts(part_starts(axis, shape.taps)), tiles(tiles_along(axis, shape.outputs)) {
     for (Index phase = 0; phase < std::ssize(axis.phases); ++phase)
       for (const Index start : starts)
-        live += double(live_points(axis, shape, phase, start).size()) / double(shape.points * starts.size() * axis.phases.size());
+        live += double(live_points(axis, shape, phase, start).size()) /
+                double(shape.points * starts.size() * axis.phases.size());
   }
   double products() const { return double(tiles) * double(shape.points) * double(starts.size()) * live; }
 };
@@ -77,8 +78,8 @@ std::vector<AxisOption> axis_options(const SweepAxis& axis, Index most_points) {
   return options;
 }
 
-double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, double live, Index width, bool weight_grad,
-                bool prepacked) {
+double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, double live, Index width,
+                bool weight_grad, bool prepacked) {
   const Slots from = job.source_slots(Lanes::channels, width), to = job.target_slots(Lanes::channels, width);
   const Index phases = volume(design.sweep.rank(), design.sweep.phase_counts());
   const Index columns = to.per_unit() * ceil_div(phases, phases_per_vector(job, width));
@@ -97,7 +98,7 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
   double in = parts * transform(Transform::input, from.per_unit()) + halo * staging(job.source, from);
   double out = transform(weight_grad ? Transform::output_adjoint : Transform::output, columns) +
                phases * staging(job.target, to);
-  if (weight_grad) in *= ceil_div(job.outputs, 128), out *= ceil_div(job.inputs, 128);
+  if (weight_grad) in *= ceil_div(job.outputs, 128), out *= ceil_div(design.parts() * job.inputs, 128);
   // The points pass through L2 or L3 on their way to and from the products.
   const double moved = points * (parts * from.per_unit() + columns + 2) * 1.5;
   if (phases > 1 && phases_per_vector(job, width) > 1) live = 1;

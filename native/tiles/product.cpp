@@ -34,8 +34,9 @@ void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
   constexpr Index V = kLanes<T>;
   constexpr bool kUnrolled = Columns > 1 && 3 * Rows >= 2 * tile_rows(Columns);
   const Index b_column = p.b_column, step = panel.next_step;
-  const Index *const end = panel.a_depth + panel.depth,
-              *const unrolled_end = panel.a_depth + (p.b_depth == V ? panel.depth & -kUnroll : 0);
+  const Index *const end = panel.a_depth + panel.depth, *const unrolled_end =
+                                                            panel.a_depth +
+                                                            (p.b_depth == V ? panel.depth & -kUnroll : 0);
   std::uintptr_t next = reinterpret_cast<std::uintptr_t>(panel.next);
   for (const Index past = row + tiles * Rows; row < past; row += Rows) {
     const Index* const c_rows = p.c_rows + row;
@@ -48,6 +49,7 @@ void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
       fetch_rows(panel.c);
       if (panel.addend) fetch_rows(panel.addend);
     }
+    if (p.fetcher) p.fetcher->fetch_some();
     const T* a[Rows];
     Vec<T> sum[Rows][Columns];
     SW_EACH(r, Rows) {

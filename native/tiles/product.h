@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "tiles/fetcher.h"
 #include "tiles/gate.h"
 
 namespace stridewise {
@@ -28,16 +29,23 @@ struct Product {
   T* c = nullptr;
   const Index* c_rows = nullptr;
   Index c_column = 0;
-  const T* bias = nullptr;    // One vector for each column.
-  bool accumulate = false;    // Whether c itself is the start.
-  bool c_is_far = false;      // Whether c is unlikely to be in the cache.
-  const T* b_next = nullptr;  // The b of the product that will follow, to be fetched meanwhile.
+  const T* bias = nullptr;     // One vector for each column.
+  bool accumulate = false;     // Whether c itself is the start.
+  bool c_is_far = false;       // Whether c is unlikely to be in the cache.
+  const T* b_next = nullptr;   // The b of the product that will follow, to be fetched meanwhile.
+  Fetcher* fetcher = nullptr;  // Called once for each tile.
   const GateVectors<T>* gate = nullptr;
   const T* addend = nullptr;  // The gate's, laid out as c is.
 };
 
 // A deeper product may be summed in blocks, each of which adds to c.
 constexpr Index kUnbrokenDepth = 256;
+
+// About how many tiles such a product takes.
+inline Index count_tiles(Index rows, Index depth, Index columns) {
+  return ceil_div(rows, tile_rows(kTileColumns)) * ceil_div(columns, kTileColumns) *
+         ceil_div(depth, 3 * kUnbrokenDepth / 2);
+}
 
 // Each element of `a` is one number, the same for all lanes.
 template <class T>

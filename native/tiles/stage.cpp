@@ -113,7 +113,8 @@ void store_cells(T* array, Index step, Index cells, const SlotRun run, const T* 
   } else if (run.depth == 1) {
     for (Index i = 0; i < cells; ++i) copy_short<T>(array + i * step, tile + i * V, run.lanes);
   } else if (run.depth == 2 && run.count == 2 && run.lanes == V) {
-    for (Index i = 0; i < cells; ++i) store_woven(array + i * step, load(tile + i * V), load(tile + i * V + slot_stride));
+    for (Index i = 0; i < cells; ++i)
+      store_woven(array + i * step, load(tile + i * V), load(tile + i * V + slot_stride));
   } else {
     const EvenRows lanes(array, run.depth, run.lanes);
     for (Index i = 0; i < cells; ++i)
@@ -311,6 +312,24 @@ void Stage<T>::store(T* array, std::span<const Place> places, Span range, const 
     }
     tile += frame.volume() * V;
   }
+}
+
+template <class T>
+void Stage<T>::list_lines(const T* array, std::span<const Place> places, Span range, Fetcher& fetcher) const {
+  const Span channels = slots.channels_of(range);
+  const Index planes = layout.planar ? channels.size() : 1, depth = layout.planar ? 1 : channels.size();
+  array += channels.begin * layout.channel_stride;
+  fetcher.add(planes, layout.channel_stride * Index(sizeof(T)), [&](auto&& add) SW_LAMBDA {
+    for (const Place& place : places) {
+      const Clip clip(layout, frame, place);
+      const Index step = clip.strides[frame.rank - 1];
+      const bool dense = (step - depth) * Index(sizeof(T)) < 64;
+      for_each_row(frame, clip, [&](Index offset, Index, Index count) SW_LAMBDA {
+        const Index runs = dense ? 1 : count, elements = dense ? (count - 1) * step + depth : depth;
+        for (Index i = 0; i < runs; ++i) add(array + offset + i * step, elements * Index(sizeof(T)));
+      });
+    }
+  });
 }
 
 template <class T>

@@ -5,7 +5,7 @@
 
 #include <span>
 
-#include "runtime/memory.h"
+#include "tiles/fetcher.h"
 #include "tiles/sweep.h"
 
 namespace stridewise {
@@ -82,6 +82,9 @@ struct Stage {
 
   // Cells outside the image, and unused lanes, are dropped.
   void store(T* array, std::span<const Place>, Span slot_range, const T* tile, Index slot_stride) const;
+
+  // Lists what `load` would read or `store` write.
+  void list_lines(const T* array, std::span<const Place>, Span slot_range, Fetcher&) const;
 
   // Finishes the runs of the array that `store` writes.
   void for_each_run(std::span<const Place>, Span slot_range, const Finish&) const;

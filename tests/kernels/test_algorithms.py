@@ -8,7 +8,7 @@ from stridewise.core.settings import override
 
 import reference
 
-DIRECT = ["direct-channels", "direct-groups", "direct-boxes", "depthwise"]
+DIRECT = ["direct-channels", "direct-groups", "direct-boxes", "direct-rows", "depthwise"]
 WINOGRAD = ["winograd-4", "winograd-6", "winograd-8"]
 POOLING = ["walked", "tiled-groups", "tiled-boxes", "rows"]
 CASES = 60

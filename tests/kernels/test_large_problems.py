@@ -67,7 +67,7 @@ def test_convolutions(x_shape, w_shape, window, channels_last):
         assert y[*place] == np.sum(windows[image, first : first + w.shape[1], *cell] * w[channel])
     # The gradients are the adjoints, and on integers these sums are exact.
     assert len({np.sum(a * b, dtype=np.float64) for a, b in [(y, dy), (x, dx), (w, dw)]}) == 1
-    for algorithm in ["", "direct-groups", "direct-boxes"] if w.size < 30_000 else [""]:
+    for algorithm in ["", "direct-groups", "direct-boxes", "direct-rows"] if w.size < 30_000 else [""]:
         for got, want in zip(on_any_threads(algorithm, compute), exact, strict=True):
             np.testing.assert_allclose(got, want, rtol=0, atol=2e-5 * np.abs(want).max(), err_msg=algorithm)
 
