@@ -125,6 +125,13 @@ struct Functions {
     return scale * rest + (scale - 1);
   }
 
+  // Halved, as the sigmoid is. Past the upper bound, the power of two would overflow before its product does.
+  static SW_INLINE B expm1(const B& x) {
+    const auto [rounded, r] = split_exp(clamped(x, -50, kSingle ? 88.8 : 709.9), kRounder - 1);
+    const B half = power_of_two(rounded);
+    return with_sign((half * (r * r * polynomial<2>(r, kExpSeries) + r) + (half - T(0.5))) * 2, x);
+  }
+
   static SW_INLINE B tanh(const B& x) {
     const B size = size_up_to(x, 20);
     const auto [rounded, r] = split_exp(size + size);
@@ -150,6 +157,12 @@ struct Functions {
     const V result = n * kLn2High + (f - (s * (f - s * s * polynomial(s * s, kLogSeries)) - n * kLn2Low));
     const V at_zero_or_below = x == 0 ? splat(-Limits::infinity()) : splat(Limits::quiet_NaN());
     return x > 0 ? (x < Limits::infinity() ? result : x) : at_zero_or_below;
+  }
+
+  // The second term makes up for what 1 + x lost in rounding.
+  static SW_INLINE V log1p(V x) {
+    const V sum = x + 1, lost = x - (sum - 1);
+    return with_sign(log(sum) + (magnitude<T>(lost) > 0 ? lost / sum : V{}), x);
   }
 
   static SW_INLINE V rint(V x) {
@@ -182,6 +195,8 @@ void apply_function(Opcode function, T* values, Index count) {
     case Opcode::sqrt: return map([](V x) SW_LAMBDA { return square_root<T>(x); });
     case Opcode::exp: return map_bundles([](const B& x) SW_LAMBDA { return F::exp(x); });
     case Opcode::log: return map([](V x) SW_LAMBDA { return F::log(x); });
+    case Opcode::expm1: return map_bundles([](const B& x) SW_LAMBDA { return F::expm1(x); });
+    case Opcode::log1p: return map([](V x) SW_LAMBDA { return F::log1p(x); });
     case Opcode::tanh: return map_bundles([](const B& x) SW_LAMBDA { return F::tanh(x); });
     case Opcode::sigmoid: return map_bundles([](const B& x) SW_LAMBDA { return F::sigmoid(x); });
     case Opcode::erf: return map_bundles([](const B& x) SW_LAMBDA { return F::erf(x); });

@@ -20,8 +20,9 @@ from stridewise.ops.scalar_functions import FUNCTIONS
 
 FLOATS = [np.dtype(np.float32), np.dtype(np.float64)]
 ROUNDED = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf), "sigmoid": special.expit}
+ROUNDED |= {"expm1": np.expm1, "log1p": np.log1p}
 LOGIC = sorted(name for name in FUSIBLE if name.startswith("logical"))
-ON_FLOATS = sorted(FUSIBLE - ROUNDED.keys() - {*LOGIC, "where", "cast"})
+ON_FLOATS = sorted(FUSIBLE - ROUNDED.keys() - {*LOGIC, "where", "cast", "logaddexp"})
 # x * clip(x + 3, 0, 6) / 6 * 0.75 + 2, of value 0 alone.
 HARD_SWISH = Formula(
     (
@@ -87,6 +88,16 @@ def test_functions_are_within_four_places(name, dtype):
     allowed = 4 * np.spacing(np.abs(expected[finite])) + (info.tiny if name == "sigmoid" else 0)
     assert np.all(np.abs(actual[finite] - expected[finite]) <= allowed)
     np.testing.assert_array_equal(np.signbit(actual[finite]), np.signbit(expected[finite]))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_logaddexp(dtype):
+    x = np.concatenate([special_values(dtype), np.random.default_rng(0).uniform(-30, 30, 100).astype(dtype)])
+    formula, info = Formula((Term("logaddexp", (0, 1)),), (2,)), np.finfo(dtype)
+    (actual,), (expected,) = run(formula, dtype, x[:, None], x), expand(formula, dtype, x[:, None], x)
+    np.testing.assert_allclose(actual, expected, rtol=4 * info.eps, atol=info.eps)
+    # A softplus keeps its digits however small it is.
+    np.testing.assert_allclose(actual[0], expected[0], rtol=4 * info.eps, atol=info.tiny)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

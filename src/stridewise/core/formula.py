@@ -6,7 +6,8 @@ from typing import NamedTuple
 # float type, each is the elementwise primitive of the same name.
 FUSIBLE = frozenset({
     "add", "subtract", "multiply", "divide", "maximum", "minimum", "negative", "absolute", "square", "sign",
-    "sqrt", "exp", "log", "tanh", "sigmoid", "erf", "relu", "floor", "ceil", "rint", "where", "cast",
+    "sqrt", "exp", "expm1", "log", "log1p", "logaddexp", "tanh", "sigmoid", "erf",
+    "relu", "floor", "ceil", "rint", "where", "cast",
     "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isnan", "isinf", "isfinite",
     "logical_not", "logical_and", "logical_or", "logical_xor",
 })  # fmt: skip

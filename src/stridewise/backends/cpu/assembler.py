@@ -61,6 +61,8 @@ class _Values:
             return number
         if function == "cast":
             return sources[0]
+        if function == "logaddexp":
+            return self._logaddexp(*sources)
         if function == "isnan":
             function, sources = "not_equal", sources * 2
         elif function in _WITH_CONSTANT:
@@ -71,6 +73,15 @@ class _Values:
             sources = self._lower(Term("absolute", sources)), self._lower(constant(math.inf))
         self.terms[number := self.operands + len(self.terms)] = Term(_RENAMED.get(function, function), sources)
         return number
+
+    def _logaddexp(self, a: int, b: int) -> int:
+        def apply(function: str, *sources: int) -> int:
+            return self._lower(Term(function, sources))
+
+        # Equal infinities have a gap of 0, but their difference is NaN.
+        gap = apply("negative", apply("absolute", apply("subtract", a, b)))
+        gap = apply("where", apply("equal", a, b), self._lower(constant(0)), gap)
+        return apply("add", apply("log1p", apply("exp", gap)), apply("maximum", a, b))
 
     def readers(self) -> Counter[int]:
         return Counter([*self.results, *(source for term in self.terms.values() for source in term.sources)])
