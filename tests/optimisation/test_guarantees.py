@@ -12,6 +12,7 @@ import stridewise as sw
 from stridewise.backends.cpu.native import native
 from stridewise.backends.cpu.placed import Packer
 from stridewise.graph.profiling import profile
+from stridewise.graph.replay import Replay
 from stridewise.graph.runner import MAX_PLANS
 
 BORDER = ((0, 0), (0, 0), (1, 1), (2, 1))
@@ -66,6 +67,24 @@ def test_a_network_has_no_transposes_inside(case):
     (dw,) = case.graph.gradients((y * y).sum(), [case.w])
     assert "transpose" not in case.check(y)
     assert case.check(dw).count("transpose") <= 1  # y is also summed as the user laid it out.
+
+
+def test_a_reshape_does_not_part_a_product_from_its_epilogue(case):
+    image = np.moveaxis(sw.max_pool(case.conv(case.x), 1), 1, -1)
+    mixed = (image.reshape(-1, 8) @ normal(8, 8)).reshape(image.shape)
+    assert case.check(np.tanh(mixed * normal(1, 1, 8) + image))[-1] == "matmul+multiply+add+tanh"
+    assert case.check(mixed * normal(7, 1))[-2:] == ["matmul", "multiply"]
+    assert case.check(mixed.reshape(-1, 2, 4) + normal(4))[-2:] == ["matmul", "add"]
+    tokens = sw.relu(image.reshape(-1, 8) @ normal(8, 8))
+    assert case.check(sw.silu(tokens.reshape(image.shape)))[-1] == "matmul+relu+sigmoid+multiply"
+    assert case.check(sw.relu(mixed), mixed)[-2:] == ["matmul", "relu"]
+
+
+@pytest.mark.parametrize(
+    "activate", [lambda y: y * np.tanh(np.logaddexp(y, 0)), lambda y: np.where(y > 0, y, np.expm1(y))]
+)
+def test_mish_and_elu_are_epilogues(case, activate):
+    assert len(case.check(activate(case.conv(case.x)))) == 1
 
 
 def test_a_zero_pad_stays_before_a_max_pool(case):
@@ -214,6 +233,37 @@ def test_a_saved_graph_is_the_users(case, tmp_path):
     before, after = (sw.load(tmp_path / name) for name in ("before", "after"))
     assert str(before.summary()) == str(after.summary()) == str(case.graph.summary())
     np.testing.assert_array_equal(after["w"].value, case.w.value)
+
+
+def test_an_exported_model_is_the_users(case, tmp_path):
+    pytest.importorskip("onnx")
+    case.graph.outputs = [y := case.block()]
+    sw.onnx.save(case.graph, tmp_path / "before")
+    case.check(y)
+    sw.onnx.save(case.graph, tmp_path / "after")
+    assert (tmp_path / "before").read_bytes() == (tmp_path / "after").read_bytes()
+
+
+def test_an_assignment_frees_the_weights_that_other_sizes_were_bound_to(case):
+    y, old = case.block(), weakref.ref(case.w.value.base if case.w.value.base is not None else case.w.value)
+    for width in (5, 60):
+        y.eval({"x": normal(1, 8, 60, width)})
+    case.w.value = -case.w.value
+    (y * 2).eval({"x": case.image})
+    assert old() is None
+
+
+def test_fit_and_jit_run_the_optimised_steps(case, monkeypatch):
+    ran, run = [], Replay.__call__
+    monkeypatch.setattr(Replay, "__call__", lambda self, feeds: ran.append(self.schedule.steps) or run(self, feeds))
+
+    def loss(w, x):
+        return np.square(sw.relu(sw.conv(sw.relu(sw.conv(x, w, padding=1)), w, padding=1) + x)).sum()
+
+    case.graph.fit(loss(case.w, case.x), {"x": case.image}, optimizer=sw.optim.SGD(1e-4), progress=False)
+    sw.jit(sw.value_and_grad(loss))(case.w.value, case.image)
+    fitted, jitted = ([step.op.label for step in steps] for steps in ran)
+    assert fitted == jitted and "conv+add+relu" in fitted
 
 
 def test_without_optimisation_a_run_gives_the_bits_of_eager_calls(case):

@@ -8,7 +8,7 @@ import stridewise as sw
 from stridewise.core.op import as_tuple
 from stridewise.core.values import spec_of
 from stridewise.graph.lowering import specialise, transcribe
-from stridewise.graph.passes import copies, folding, fusion, hoisting, layout, norms, simplification
+from stridewise.graph.passes import copies, folding, fusion, hoisting, layout, norms, reshapes, simplification
 
 PASSES = [
     simplification.simplify,
@@ -22,6 +22,7 @@ PASSES = [
     norms.find_layer_norms,
     copies.merge_picks,
     copies.merge_views,
+    reshapes.postpone_reshapes,
     fusion.fuse_elementwise,
 ]
 

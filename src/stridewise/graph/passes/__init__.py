@@ -8,6 +8,7 @@ from stridewise.graph.passes.fusion import fuse_elementwise
 from stridewise.graph.passes.hoisting import mark_steady, separate
 from stridewise.graph.passes.layout import choose_layouts
 from stridewise.graph.passes.norms import find_layer_norms
+from stridewise.graph.passes.reshapes import postpone_reshapes
 from stridewise.graph.passes.simplification import drop_broadcasts, share_pools, simplify
 from stridewise.graph.program import Program
 from stridewise.graph.sizes import holds_unknown_size
@@ -29,7 +30,9 @@ def for_any_size(program: Program, training: bool, on_cpu: bool) -> tuple[Progra
     if not on_cpu:
         return separate(program)
     program, derivation = separate(choose_layouts(program))
-    return fuse_elementwise(merge_views(merge_picks(program))), derivation
+    for rewrite in (merge_picks, merge_views, postpone_reshapes, fuse_elementwise):
+        program = rewrite(program)
+    return program, derivation
 
 
 def gains_from_sizes(program: Program) -> bool:

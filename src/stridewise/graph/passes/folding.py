@@ -36,7 +36,7 @@ def expand_batch_norm(program: Program) -> Program:
         shape = program.specs[scale].shape + (1,) * (0 if op.channels_last else spec.ndim - 2)
         deviation = result.add(Elementwise("sqrt"), result.add(_ADD, variance, _constant(result, op.eps, spec)))
         gain = result.add(_DIVIDE, scale, deviation)
-        center, gain, bias = (_reshaped(result, slot, shape) for slot in (center, gain, bias))
+        center, gain, bias = (reshaped(result, slot, shape) for slot in (center, gain, bias))
         centred, scaled = (result.new_slot(spec, outputs[0]) for _ in range(2))
         result.steps += [
             Step(_SUBTRACT, (x, center), (centred,)),
@@ -138,7 +138,7 @@ def _folded(program: Program, conv: Step, step: Step, operand: int) -> Step | No
     sizes = (1,) * (spec.ndim - len(sizes)) + sizes
     if any(size != 1 for position, size in enumerate(sizes) if position != axis) or spec.shape[axis] == 0:
         return None
-    vector = _reshaped(program, operand, (sizes[axis],))
+    vector = reshaped(program, operand, (sizes[axis],))
     if bias:
         bias = [program.add(step.op, bias[0], vector)]
     elif step.op in (_ADD, _SUBTRACT):
@@ -149,15 +149,15 @@ def _folded(program: Program, conv: Step, step: Step, operand: int) -> Step | No
         if sizes[axis] == 1:
             w = program.add(step.op, w, vector)
         elif isinstance(op, Conv):
-            w = program.add(step.op, w, _reshaped(program, vector, (shape[0],) + (1,) * (len(shape) - 1)))
+            w = program.add(step.op, w, reshaped(program, vector, (shape[0],) + (1,) * (len(shape) - 1)))
         else:
-            grouped = _reshaped(program, w, (op.groups, shape[0] // op.groups, *shape[1:]))
-            factors = _reshaped(program, vector, (op.groups, 1, shape[1]) + (1,) * (len(shape) - 2))
-            w = _reshaped(program, program.add(step.op, grouped, factors), shape)
+            grouped = reshaped(program, w, (op.groups, shape[0] // op.groups, *shape[1:]))
+            factors = reshaped(program, vector, (op.groups, 1, shape[1]) + (1,) * (len(shape) - 2))
+            w = reshaped(program, program.add(step.op, grouped, factors), shape)
     return Step(op, (x, w, *bias), step.outputs)
 
 
-def _reshaped(program: Program, slot: int, shape: Shape) -> int:
+def reshaped(program: Program, slot: int, shape: Shape) -> int:
     return slot if program.specs[slot].shape == shape else program.add(Reshape(shape), slot)
 
 
