@@ -130,7 +130,7 @@ class Window:
         return tuple(map(self._count, size, self.span, self.stride, self.padding))
 
     def _count(self, n: Size, span: int, stride: int, pair: tuple[Size, Size]) -> Size:
-        slack = n + pair[0] + pair[1] - span
+        slack = n + (pair[0] + pair[1] - span)
         if self.rounding == "floor":
             return slack // stride + 1
         if self.rounding == "ceil":

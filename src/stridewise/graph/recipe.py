@@ -1,6 +1,7 @@
 """Values that depend on unknown sizes, as a flat list of calls that is quick to run for any sizes."""
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,7 @@ class _Call(NamedTuple):
     place: int
     function: Callable[..., Any]
     arguments: Callable[[list[Any]], Sequence[Any]]
-    symbols: frozenset[str]  # Those that it depends on.
+    symbols: int  # A bit for each that it depends on.
 
 
 class Recipe:
@@ -27,7 +28,7 @@ class Recipe:
     def __init__(self) -> None:
         self.symbols: dict[str, int] = {}  # Their places.
         self._values: list[Any] = []
-        self._needs: list[frozenset[str]] = []
+        self._needs: list[int] = []
         self._calls: list[_Call] = []
         self._places: dict[tuple[Any, ...], int] = {}
         self._added: dict[int, tuple[int, Any]] = {}  # By id, with the object, so that its id stays its own.
@@ -42,11 +43,12 @@ class Recipe:
     def __call__(self, sizes: Mapping[str, Size]) -> list[Any]:
         """The values by place. Those whose symbols are as in the latest call are taken from that."""
         values = self._latest.copy()
-        changed = {name for name, place in self.symbols.items() if values[place] != sizes[name]}
-        for name in changed:
-            values[self.symbols[name]] = sizes[name]
+        changed = 0
+        for name, place in self.symbols.items():
+            if values[place] != sizes[name]:
+                values[place], changed = sizes[name], changed | self._needs[place]
         for place, function, arguments, symbols in self._calls:
-            if not changed.isdisjoint(symbols):
+            if changed & symbols:
                 values[place] = function(*arguments(values))
         self._latest = values
         return values
@@ -69,25 +71,25 @@ class Recipe:
             case Dim():
                 return self._call(sum, [tuple(Later(math.prod, (count, *factors)) for factors, count in value.terms)])
             case Factor(kind="symbol"):
-                place = self.symbols[value.text] = self._append(None, frozenset([value.text]))
+                place = self.symbols[value.text] = self._append(None, 1 << len(self.symbols))
                 return place
             case Factor():
                 return self._call(operator.floordiv if value.kind == "floordiv" else max, value.operands)
         if holds_unknown_size(value):
             return self._call(type(value), [getattr(value, field.name) for field in dataclasses.fields(value)])
-        return self._append(value, frozenset())
+        return self._append(value, 0)
 
     def _call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> int:
         places = [*map(self.add, arguments)]
         if (key := (function, *places)) not in self._places:
-            if symbols := frozenset[str]().union(*[self._needs[place] for place in places]):
+            if symbols := functools.reduce(operator.or_, map(self._needs.__getitem__, places), 0):
                 getter = operator.itemgetter(*places if places[1:] else [slice(places[0], places[0] + 1)])
                 self._calls.append(_Call(len(self._values), function, getter, symbols))
             value = None if symbols else function(*[self._values[place] for place in places])
             self._places[key] = self._append(value, symbols)
         return self._places[key]
 
-    def _append(self, value: Any, symbols: frozenset[str]) -> int:
+    def _append(self, value: Any, symbols: int) -> int:
         self._values.append(value)
         self._needs.append(symbols)
         return len(self._values) - 1

@@ -62,9 +62,10 @@ def fold_scales(program: Program) -> Program:
     """Move a steady scale or shift for each channel of a convolution's result into its weights and bias."""
     steady, reads, result = steady_slots(program), program.reads(), program.with_steps()
     waiting: dict[int, Step] = {}  # Convolutions by their result, held back until its only reader is seen.
+    unshaped = {step.outputs[0]: step.inputs[0] for step in program.steps if isinstance(step.op, Reshape)}
     for step in program.steps:
-        parts = _affine_parts(program, step, steady)
-        if parts and parts[0] in waiting and (folded := _folded(result, waiting[parts[0]], step, parts[1])):
+        parts = None if waiting.keys().isdisjoint(step.inputs) else _affine_parts(program, step, steady)
+        if parts and parts[0] in waiting and (folded := _folded(result, waiting[parts[0]], step, parts[1], unshaped)):
             del waiting[parts[0]]
             step = folded
             steady.update(step.inputs[1:])
@@ -83,7 +84,11 @@ def merge_scales(program: Program) -> Program:
     steady, reads, result = steady_slots(program), program.reads(), program.with_steps()
     scaled: dict[int, tuple[Step, int, int]] = {}
     for step in program.steps:
-        if step.op in (_MULTIPLY, _DIVIDE) and (parts := _affine_parts(program, step, steady)):
+        if (
+            step.outputs[0] not in steady
+            and step.op in (_MULTIPLY, _DIVIDE)
+            and (parts := _affine_parts(program, step, steady))
+        ):
             x, factor = parts
             if step.op == _MULTIPLY and x in scaled and reads[x] == 1:
                 earlier, source, first = scaled[x]
@@ -129,7 +134,7 @@ def _affine_parts(program: Program, step: Step, steady: set[int]) -> tuple[int, 
     return (x, other) if fits and has_one_native_float(program, step) else None
 
 
-def _folded(program: Program, conv: Step, step: Step, operand: int) -> Step | None:
+def _folded(program: Program, conv: Step, step: Step, operand: int, unshaped: dict[int, int]) -> Step | None:
     """One convolution for `conv` and then `step`, unless the `operand` of that varies within a channel."""
     op, (x, w, *bias), (y,) = conv
     assert isinstance(op, Conv | ConvTranspose)
@@ -138,7 +143,7 @@ def _folded(program: Program, conv: Step, step: Step, operand: int) -> Step | No
     sizes = (1,) * (spec.ndim - len(sizes)) + sizes
     if any(size != 1 for position, size in enumerate(sizes) if position != axis) or spec.shape[axis] == 0:
         return None
-    vector = reshaped(program, operand, (sizes[axis],))
+    vector = reshaped(program, unshaped.get(operand, operand), (sizes[axis],))
     if bias:
         bias = [program.add(step.op, bias[0], vector)]
     elif step.op in (_ADD, _SUBTRACT):
