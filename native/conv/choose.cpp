@@ -39,7 +39,7 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
   // "winograd-6" forces Winograd with at most 6 points on an axis.
   const bool forced = options.algorithm.starts_with("winograd-");
   choice.winograd = design_winograd(job, width, weight_grad, prepacked, forced ? options.algorithm.back() - '0' : 8);
-  if (choice.winograd && !forced && choice.winograd->cycles > 0.88 * least) choice.winograd.reset();
+  if (choice.winograd && !forced && choice.winograd->cycles > 0.92 * least) choice.winograd.reset();
   return choice;
 }
 

@@ -246,10 +246,14 @@ double direct_cycles(const ConvJob& job, Lanes lanes, Index width) {
     const double touched = std::min<double>(axis.size, double(axis.out) * (axis.kernel > 1 ? axis.stride : 1));
     sources *= job.transposed ? axis.out : touched, targets *= job.transposed ? axis.size : axis.out;
   }
-  const double weights = double(to.units()) * to.per_unit() * job.inputs * job.taps;
+  const double weights = double(to.count()) * job.inputs * job.taps;
+  // Without its wide dilation, the row of a plane is gathered a cell at a time.
+  const Axis& row = job.axes.back();
+  const double gathered =
+      job.source.planar && row.dilation > 1 && row.dilation * (row.kernel - 1) > kWidestRowReach ? 6 : 1;
   double cycles = windows * weights / 2 / product_efficiency(lanes == Lanes::channels ? to.per_unit() : 2) +
-                  sources * from.units() * from.per_unit() * staging_cycles(job.source, from) +
-                  targets * to.units() * to.per_unit() * (staging_cycles(job.target, to) + 1);
+                  sources * from.count() * staging_cycles(job.source, from) * gathered +
+                  targets * to.count() * (staging_cycles(job.target, to) * gathered + 1);
   if (lanes != Lanes::channels) {
     // Weights and inputs are both whole vectors, which crowds the caches.
     const double unit_bytes = weights / to.units() * kVectorBytes;

@@ -185,7 +185,7 @@ double direct_rows_cycles(const ConvJob& job, Index width) {
     return phases * (by_vectors ? 4 + ceil_div(steps, width) * (stride == 1 ? 1.2 : 2.2) : 4 + 1.2 * steps);
   };
   // Loads along a row straddle cache lines, and the weights are whole vectors, which crowds the caches.
-  const double efficiency = sliding_axis(job, sweep) >= 0 ? 0.85 : job.outputs == 1 ? 0.45 : 0.8;
+  const double efficiency = sliding_axis(job, sweep) >= 0 ? 0.85 : job.outputs == 1 ? 0.45 : 0.88;
   const double crowding = 1 + std::min(1.0, job.inputs / 256.0 + weights * kVectorBytes / caches().l2 / 2);
   const double reading = moving(row.box_stride(), row.stride, row.steps + row.box_reach() / row.box_stride());
   const double writing = row.pitch == 1 && row.steps >= width ? vectors : moving(row.pitch, row.pitch, row.steps);

@@ -100,7 +100,8 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
                phases * staging(job.target, to);
   if (weight_grad) in *= ceil_div(job.outputs, 128), out *= ceil_div(design.parts() * job.inputs, 128);
   // The points pass through L2 or L3 on their way to and from the products.
-  const double moved = points * (parts * from.per_unit() + columns + 2) * 1.5;
+  const double vectors = points * (parts * from.per_unit() + columns + 2);
+  const double moved = vectors * (vectors * kVectorBytes > caches().l2 / 4 ? 4 : 1.5);
   if (phases > 1 && phases_per_vector(job, width) > 1) live = 1;
   const double bytes = points * depth * columns * kVectorBytes;
   const double products =

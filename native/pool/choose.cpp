@@ -45,9 +45,13 @@ double walked_cycles(const PoolJob& job, Index width) {
   const double windows = job.y.elements, taps = windows * job.window_cells(), targets = job.target().elements;
   if (job.kind == Pooling::norm) return 20 * taps;
   const double per_tap = job.kind == Pooling::indexed_max ? 2.2 : job.kind == Pooling::max ? 1.2 : 0.8;
-  if (job.has_channel_vectors(width))
-    return (taps * per_tap + targets * 2) / width + (job.backward ? windows + taps / 2 : windows) / job.channels * 25;
   const Axis& row = job.axes.back();
+  // Backward, the cells of a row that only one window holds are computed once.
+  const double shared =
+      job.backward && job.kind == Pooling::average && row.stride >= row.kernel ? std::max<Index>(row.kernel, 1) : 1;
+  if (job.has_channel_vectors(width))
+    return (taps * per_tap / shared + targets * 2) / width +
+           (job.backward ? windows + taps / 2 / shared : windows) / job.channels * 25;
   const bool along_row = job.x.planar && row.dilation == 1 && row.kernel >= width && job.kind != Pooling::indexed_max &&
                          (!job.backward || row.stride >= row.kernel);
   return along_row ? taps / width + taps / row.kernel * 20 : 3 * taps + 12 * targets;
@@ -56,7 +60,7 @@ double walked_cycles(const PoolJob& job, Index width) {
 double tiled_cycles(const PoolJob& job, Lanes lanes, Index width) {
   const Slots slots{lanes, width, job.channels, 1};
   const double staging = staging_cycles(job.x, lanes == Lanes::boxes ? Slots{lanes, width, 1, job.channels} : slots);
-  double cells = job.x.elements, cycles = (job.x.elements + job.y.elements) * (staging + 0.5);
+  double cells = job.x.elements, cycles = (job.x.elements + job.y.elements) * (staging + 1.5);
   for (auto axis = job.axes.rbegin(); axis != job.axes.rend(); ++axis) {
     cells = cells / axis->size * axis->out;
     cycles += cells *
@@ -65,20 +69,6 @@ double tiled_cycles(const PoolJob& job, Lanes lanes, Index width) {
   cycles /= job.channels;
   if (lanes == Lanes::groups) return cycles * slots.units() + 600;
   return cycles * job.channels / std::clamp<double>(job.y.elements / job.channels / 8.0, 1, width) + 5000;
-}
-
-bool has_long_rows(const PoolJob& job, Index width) {
-  const Axis& row = job.axes.back();
-  return (job.kind == Pooling::max || job.kind == Pooling::average) && !job.backward && job.x.planar &&
-         row.stride <= 2 && row.out >= width && row.size >= width && row.before >= 0 &&
-         row.kernel * row.dilation <= 256 && row.kernel <= 32 &&
-         job.window_cells() <= 64 * std::min(row.kernel, row.size);
-}
-
-double row_cycles(const PoolJob& job, Index width) {
-  const Axis& row = job.axes.back();
-  const double down = ceil_div(row.size, width) * (job.window_cells() / std::min(row.kernel, row.size) + 1);
-  return double(job.y.elements / row.out) * (down + ceil_div(row.out, width) * (row.kernel * row.stride + 1) + 16);
 }
 
 template <class T>
@@ -121,7 +111,7 @@ class Pool final : public Kernel {
     std::optional<Lanes> tiled;
     for (const Lanes lanes : {Lanes::groups, Lanes::boxes})
       if (wins(std::string("tiled-") + name_of(lanes), tiled_cycles(job_, lanes, kLanes<T>))) tiled = lanes;
-    if (has_long_rows(job_, kLanes<T>) && wins("rows", row_cycles(job_, kLanes<T>)))
+    if (suits_row_pool(job_, kLanes<T>) && wins("rows", row_pool_cycles(job_, kLanes<T>)))
       fast_ = plan_row_pool<T>(job_, options.threads);
     else if (tiled)
       fast_ = plan_tiled_pool<T>(job_, *tiled, options.threads);

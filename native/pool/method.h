@@ -5,6 +5,8 @@
 
 namespace stridewise {
 
+constexpr Index kUnrolledTaps = 5;
+
 enum class Pooling { max, indexed_max, average, norm };
 
 struct PoolJob {
@@ -64,8 +66,10 @@ class PoolMethod {
 template <class T>
 std::unique_ptr<PoolMethod<T>> plan_tiled_pool(const PoolJob&, Lanes, int threads);
 
-// Reduces whole rows down the outer axes, then along the row. For maxima and averages of channels-first
-// images, forward, at a stride of 1 or 2 along rows that are at least a vector long.
+// Reduces whole rows down the outer axes, then along the row. For rows that are at least a vector long.
+bool suits_row_pool(const PoolJob&, Index width);
+double row_pool_cycles(const PoolJob&, Index width);
+
 template <class T>
 std::unique_ptr<PoolMethod<T>> plan_row_pool(const PoolJob&, int threads);
 

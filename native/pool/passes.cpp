@@ -6,7 +6,6 @@ namespace stridewise {
 namespace {
 
 constexpr Index kRadix = 4;
-constexpr Index kUnrolledTaps = 5;
 
 // What a stage does along one axis: `steps` times, `stride` cells apart, it reduces the taps of each phase.
 struct AxisPass {

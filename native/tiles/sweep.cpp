@@ -94,7 +94,7 @@ bool Sweep::reads_padding() const {
 
 Sweep Sweep::without_wide_dilation() && {
   for (SweepAxis& axis : axes)
-    if (axis.high - axis.low > (&axis == &axes.back() ? 128 : 12)) axis.remove_dilation();
+    if (axis.high - axis.low > (&axis == &axes.back() ? kWidestRowReach : 12)) axis.remove_dilation();
   return std::move(*this);
 }
 

@@ -8,6 +8,9 @@
 
 namespace stridewise {
 
+// Dilation is removed from a row whose window reaches further than this.
+constexpr Index kWidestRowReach = 128;
+
 struct Tap {
   Index index;   // Along the kernel.
   Index offset;  // In the source.

@@ -16,6 +16,9 @@ from stridewise.core.window import Axis
 
 _SIGN_BIT = np.uint64(1 << 63)
 
+# The mean of so few cells is over too soon to be worth sharing out.
+_SMALL_IMAGE = 256
+
 
 def max_pool(problem: PoolProblem, index_dtype: DType | None) -> Kernel:
     dtype, shape = problem.dtype, problem.y_shape
@@ -75,7 +78,8 @@ def unpool(problem: PoolProblem, accumulate: bool, from_window: bool) -> Kernel:
 
 def avg_pool(problem: PoolProblem, divisor: Divisor, backward: bool) -> Kernel:
     is_mean = isinstance(divisor, str) and not backward and all(map(_is_one_whole_window, problem.axes))
-    if is_mean and problem.channels_last and not current_settings().algorithm:
+    is_large = math.prod(axis.size for axis in problem.axes) > _SMALL_IMAGE
+    if is_mean and is_large and problem.channels_last and not current_settings().algorithm:
         # Threads can share the sum of one image, where they could not share one window.
         x, y = Spec(problem.x_shape, problem.dtype), Spec(problem.y_shape, problem.dtype)
         if kernel := groups.total(x, range(1, x.ndim - 1), True, y):
