@@ -39,10 +39,14 @@ struct Pinned {
 class Replay {
  public:
   // `places` holds the buffers of the first kernel, then those of the second, and so on: the array of each,
-  // and which of `offsets` it lies at, or -1 for the array's start.
+  // and which of `offsets` it lies at, or -1 for the array's start. A run is given `arrays` arrays, and
+  // the pinned ones numbered `pins` follow them.
   Replay(std::vector<KernelPtr> kernels, std::vector<Location> places, const std::vector<Index>& offsets,
-         std::size_t arrays)
-      : kernels_(std::move(kernels)), locations_(std::move(places)), needs_(arrays) {
+         std::size_t arrays, std::vector<std::size_t> pins)
+      : kernels_(std::move(kernels)),
+        locations_(std::move(places)),
+        pins_(std::move(pins)),
+        needs_(arrays + pins_.size()) {
     std::size_t next = 0;
     const auto note = [&](Index bytes, bool written) {
       auto& [array, offset] = locations_.at(next++);
@@ -58,9 +62,9 @@ class Replay {
     require(next == locations_.size(), "the kernels take another number of buffers");
   }
 
-  // The pinned arrays follow the others. False, with nothing written, if one is not contiguous and aligned.
+  // False, with nothing written, if an array is not contiguous and aligned.
   bool run(const nb::list& arrays, const Pinned& pinned) const {
-    require(arrays.size() + pinned.spans.size() == needs_.size(), "the replay takes another number of arrays");
+    require(arrays.size() + pins_.size() == needs_.size(), "the replay takes another number of arrays");
     Views views(arrays.size());
     std::vector<char*> starts;
     starts.reserve(needs_.size());
@@ -73,7 +77,8 @@ class Replay {
       if (!is_ready(view)) return false;
       add(view.buf, view.len);
     }
-    for (const auto& [start, bytes] : pinned.spans) {
+    for (const std::size_t pin : pins_) {
+      const auto [start, bytes] = pinned.spans.at(pin);
       require(!needs_[starts.size()].written, "a pinned array is only read");
       add(start, bytes);
     }
@@ -97,6 +102,7 @@ class Replay {
 
   std::vector<KernelPtr> kernels_;
   std::vector<Location> locations_;
+  std::vector<std::size_t> pins_;
   std::vector<Need> needs_;
 };
 
@@ -142,7 +148,8 @@ std::pair<std::vector<Index>, Index> place(const std::vector<Lifetime>& lifetime
 void bind_replay(nb::module_& module) {
   nb::class_<Pinned>(module, "Pinned").def(nb::init<const nb::list&>());
   nb::class_<Replay>(module, "Replay")
-      .def(nb::init<std::vector<KernelPtr>, std::vector<Location>, const std::vector<Index>&, std::size_t>())
+      .def(nb::init<std::vector<KernelPtr>, std::vector<Location>, const std::vector<Index>&, std::size_t,
+                    std::vector<std::size_t>>())
       .def("run", &Replay::run);
   module.def("place", place);
 }
