@@ -49,26 +49,21 @@ struct Functions {
     return terms;
   }();
 
-  // Fits to log(erfc(x)) / x from 0 to kErfEnd that minimise the largest relative error in erf.
+  // Fits to log2(erfc(x)) / x from 0 to kErfEnd, weighted by the relative error that they cause in erf.
   static constexpr T kErfEnd = kSingle ? 4 : 6;
   static constexpr auto kErfFit = [] {
     if constexpr (kSingle)
-      return std::array{-1.1283792070358762,     -0.636616497712284,     -0.1028143997151981,   0.019321669475054523,
-                        -0.00020562470593311089, -0.0012518348969106049, 0.0003810410575229721, -4.071487336403105e-05};
+      return std::array{-1.62790709,     -0.918443464, -0.148329825,   0.0278752767,
+                        -0.000296653744, -0.001806016, 0.000549726044, -5.87391459e-05};
     else
       return std::array{
-          -1.1283791670955123,    -0.6366197723676543,     -0.10277260329764257,   0.019128446908876197,
-          0.00020919586759311957, -0.0016962150711626607,  0.0005901681879465302,  -2.602554837356764e-05,
-          -6.41216543267647e-05,  2.90220924522427e-05,    -2.383786963859386e-06, -4.0009986496838884e-06,
-          2.791101692213544e-06,  -1.0890097461471678e-06, 2.94799920992096e-07,   -5.703145841081473e-08,
-          7.523498180317789e-09,  -5.546376179466624e-10,  -4.114454770433601e-12, 5.516273051553003e-12,
-          -5.200377865217834e-13, 1.751879810820295e-14};
-  }();
-
-  static constexpr auto kErfFitBase2 = [] {
-    auto terms = kErfFit;
-    for (double& term : terms) term *= std::numbers::log2e;
-    return terms;
+          -1.627907028611115,     -0.9184481885265674,    -0.14826952512297703,    0.027596515638364988,
+          0.000301804105673813,   -0.002447108261236716,  0.0008513699669107267,   -3.733097330534022e-05,
+          -9.305149032130812e-05, 4.289977802059979e-05,  -4.939691354199706e-06,  -4.0634631851021775e-06,
+          2.488739319798623e-06,  -4.683126295348757e-07, -2.0766005140156082e-07, 2.0904064568828172e-07,
+          -9.652230194182932e-08, 3.07481000541993e-08,   -7.330165444052816e-09,  1.3325608723794826e-09,
+          -1.832645303872058e-10, 1.852339110765331e-11,  -1.2999952711707754e-12, 5.661864025554106e-14,
+          -1.1524620554984031e-15};
   }();
 
   // The coefficients rise in power, from the one numbered `First`.
@@ -141,7 +136,7 @@ struct Functions {
 
   // The exponent is no more exact than its polynomial, so it needs no careful split.
   static SW_INLINE B erf(const B& x) {
-    const B size = size_up_to(x, kErfEnd), slope = polynomial(size, kErfFitBase2);
+    const B size = size_up_to(x, kErfEnd), slope = polynomial(size, kErfFit);
     const B rounded = size * slope + kRounder, r = size * slope - (rounded - kRounder);
     return with_sign(less_one(rounded, r * polynomial<1>(r, kExp2Series)), x);
   }
