@@ -30,7 +30,8 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
     if (const double cycles = direct_cycles(job, lanes, width); cycles < least) least = cycles, choice.lanes = lanes;
   }
   const bool wants_depthwise = options.algorithm == "depthwise";
-  choice.depthwise = (choice.lanes == Lanes::groups || wants_depthwise) && suits_depthwise(job, width);
+  choice.depthwise = suits_depthwise(job, width) &&
+                     (wants_depthwise || (choice.lanes == Lanes::groups && !crowds_cache_sets(job, width)));
   if (!weight_grad && suits_direct_rows(job)) {
     const double cycles = options.algorithm == "direct-rows" ? 0 : direct_rows_cycles(job, width);
     choice.rows = cycles < least, least = std::min(least, cycles);

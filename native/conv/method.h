@@ -145,6 +145,9 @@ std::unique_ptr<ConvMethod<T>> plan_direct_rows(const ConvJob&, int threads);
 
 bool suits_depthwise(const ConvJob&, Index width);
 
+// Whether the cells under a block, read where they lie, fall into too few sets of L1 to stay there.
+bool crowds_cache_sets(const ConvJob&, Index width);
+
 template <class T>
 std::unique_ptr<ConvMethod<T>> plan_depthwise(const ConvJob&, int threads);
 

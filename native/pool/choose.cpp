@@ -54,7 +54,7 @@ double walked_cycles(const PoolJob& job, Index width) {
            (job.backward ? windows + taps / 2 / shared : windows) / job.channels * 25;
   const bool along_row = job.x.planar && row.dilation == 1 && row.kernel >= width && job.kind != Pooling::indexed_max &&
                          (!job.backward || row.stride >= row.kernel);
-  return along_row ? taps / width + taps / row.kernel * 20 : 3 * taps + 12 * targets;
+  return along_row ? taps / width + taps / row.kernel * 20 + 2 * job.backward * targets : 3 * taps + 12 * targets;
 }
 
 double tiled_cycles(const PoolJob& job, Lanes lanes, Index width) {
@@ -64,7 +64,7 @@ double tiled_cycles(const PoolJob& job, Lanes lanes, Index width) {
   for (auto axis = job.axes.rbegin(); axis != job.axes.rend(); ++axis) {
     cells = cells / axis->size * axis->out;
     cycles += cells *
-              (std::min<double>(axis->kernel, 12.0 * axis->stride) * (job.kind == Pooling::indexed_max ? 2 : 1) + 0.5);
+              (std::min<double>(axis->kernel, 12.0 * axis->stride) * (job.kind == Pooling::indexed_max ? 2 : 1.2) + 1);
   }
   cycles /= job.channels;
   if (lanes == Lanes::groups) return cycles * slots.units() + 600;
