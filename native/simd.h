@@ -77,6 +77,14 @@ SW_INLINE Vector in_register(Vector value) {
   return value;
 }
 
+// Keeps the work on a vector, and every load, on its own side of this point.
+template <class Vector>
+SW_INLINE void pin([[maybe_unused]] Vector& value) {
+#ifdef __AVX2__
+  asm volatile("" : "+v"(value) : : "memory");
+#endif
+}
+
 // An integer or a pointer that the compiler must keep as it is, and cannot derive from another.
 template <class Value>
 SW_INLINE Value opaque(Value value) {

@@ -25,12 +25,14 @@ class GateVectors {
       x = x < low_ ? low_ : x;  // In this order, NaN stays.
       return high_ < x ? high_ : x;
     };
+    // Left to itself, GCC computes what the branches have in common for all sums first, and spills it.
+    const auto in_turn = [&](auto&& change) SW_LAMBDA { each([&](V& v) SW_LAMBDA { pin(v), v = change(v), pin(v); }); };
     if (only_clamps_)
-      each([&](V& v) SW_LAMBDA { v = clamp(v); });
+      in_turn(clamp);
     else if (multiplies_)
-      each([&](V& v) SW_LAMBDA { v = clamp(v * scale_ + shift_) * v + offset_; });
+      in_turn([&](V v) SW_LAMBDA { return clamp(v * scale_ + shift_) * v + offset_; });
     else
-      each([&](V& v) SW_LAMBDA { v = clamp(v * scale_ + shift_); });
+      in_turn([&](V v) SW_LAMBDA { return clamp(v * scale_ + shift_); });
   }
 
  private:

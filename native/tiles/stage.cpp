@@ -316,6 +316,7 @@ void Stage<T>::store(T* array, std::span<const Place> places, Span range, const 
 
 template <class T>
 void Stage<T>::list_lines(const T* array, std::span<const Place> places, Span range, Fetcher& fetcher) const {
+  if (layout.elements * Index(sizeof(T)) < 4 * caches().l2) return;  // It is near enough already.
   const Span channels = slots.channels_of(range);
   const Index planes = layout.planar ? channels.size() : 1, depth = layout.planar ? 1 : channels.size();
   array += channels.begin * layout.channel_stride;
