@@ -2,46 +2,73 @@
 #include <atomic>
 #include <mutex>
 
+#include "conv/fft.h"
 #include "conv/winograd.h"
 #include "runtime/threads.h"
 
 namespace stridewise {
 namespace {
 
-Layout layout_of(const ConvProblem& problem, const std::vector<Axis>& axes, bool is_x) {
-  Coord size{};
-  for (std::size_t a = 0; a < axes.size(); ++a) size[a] = is_x ? axes[a].size : axes[a].out;
-  return {problem.batch, problem.groups * (is_x ? problem.x_channels : problem.y_channels), int(axes.size()), size,
-          is_x ? problem.x_last : problem.y_last};
-}
+enum class Method { direct, rows, depthwise, winograd, fft };
 
 struct Choice {
-  Lanes lanes;  // For direct summation, which is also what a fast algorithm falls back on.
+  Method method = Method::direct;
+  Lanes lanes = Lanes::channels;  // For direct summation, which is also what a fast algorithm falls back on.
   std::optional<WinogradDesign> winograd;
-  bool depthwise = false, rows = false;
+  std::optional<FftDesign> fft;
 };
+
+// Fewer taps are always summed faster than they are transformed.
+constexpr Index kFewestFftTaps = 64;
 
 // The choice depends on the shapes, the vector width and the caches, so a call always gives the same bits.
 Choice choose(const ConvJob& job, Index width, const Options& options, bool weight_grad, bool prepacked) {
-  Choice choice{Lanes::channels, {}};
-  double least = direct_cycles(job, choice.lanes, width);
-  for (const Lanes lanes : {Lanes::channels, Lanes::groups, Lanes::boxes}) {
-    if (options.algorithm == std::string("direct-") + name_of(lanes)) return {lanes, {}};
-    if (const double cycles = direct_cycles(job, lanes, width); cycles < least) least = cycles, choice.lanes = lanes;
-  }
-  const bool wants_depthwise = options.algorithm == "depthwise";
-  choice.depthwise = suits_depthwise(job, width) &&
-                     (wants_depthwise || (choice.lanes == Lanes::groups && !crowds_cache_sets(job, width)));
-  if (!weight_grad && suits_direct_rows(job)) {
-    const double cycles = options.algorithm == "direct-rows" ? 0 : direct_rows_cycles(job, width);
-    choice.rows = cycles < least, least = std::min(least, cycles);
-  }
-  if (options.exact || wants_depthwise) return choice;
-  // "winograd-6" forces Winograd with at most 6 points on an axis.
-  const bool forced = options.algorithm.starts_with("winograd-");
-  choice.winograd = design_winograd(job, width, weight_grad, prepacked, forced ? options.algorithm.back() - '0' : 8);
-  if (choice.winograd && !forced && choice.winograd->cycles > 0.92 * least) choice.winograd.reset();
+  const std::string& forced = options.algorithm;
+  Choice choice;
+  double least = HUGE_VAL;
+  const auto wins = [&](Method method, double cycles, bool is_forced) {
+    if (is_forced) cycles = -1;
+    if (cycles >= least) return false;
+    choice.method = method, least = cycles;
+    return true;
+  };
+  for (const Lanes lanes : {Lanes::channels, Lanes::groups, Lanes::boxes})
+    if (wins(Method::direct, direct_cycles(job, lanes, width), forced == std::string("direct-") + name_of(lanes)))
+      choice.lanes = lanes;
+  if (least >= 0 && suits_depthwise(job, width))
+    wins(Method::depthwise, choice.lanes == Lanes::groups && !crowds_cache_sets(job, width) ? 0.9 * least : HUGE_VAL,
+         forced == "depthwise");
+  if (least >= 0 && !weight_grad && suits_direct_rows(job))
+    wins(Method::rows, direct_rows_cycles(job, width), forced == "direct-rows");
+  if (options.exact || forced.starts_with("direct-") || forced == "depthwise") return choice;
+  // The fast algorithms round more, so they must win clearly. "winograd-6" allows at most 6 points on an axis.
+  const bool wants_winograd = forced.starts_with("winograd-");
+  if ((choice.winograd = design_winograd(job, width, weight_grad, prepacked, wants_winograd ? forced.back() - '0' : 8)))
+    wins(Method::winograd, 1.09 * choice.winograd->cycles, wants_winograd);
+  if ((job.taps >= kFewestFftTaps || forced == "fft") && (choice.fft = design_fft(job, width)))
+    wins(Method::fft, 1.2 * choice.fft->cycles, forced == "fft");
   return choice;
+}
+
+template <class T>
+std::unique_ptr<ConvMethod<T>> plan_chosen(const ConvJob& job, const Choice& choice, int threads) {
+  switch (choice.method) {
+    case Method::rows: return plan_direct_rows<T>(job, threads);
+    case Method::depthwise: return plan_depthwise<T>(job, threads);
+    case Method::winograd: return plan_winograd<T>(job, *choice.winograd, threads);
+    case Method::fft: return plan_fft<T>(job, *choice.fft, threads);
+    default: return plan_direct<T>(job, choice.lanes, threads);
+  }
+}
+
+template <class T>
+std::unique_ptr<WeightGradMethod<T>> plan_chosen_weight_grad(const ConvJob& job, const Choice& choice, int threads) {
+  switch (choice.method) {
+    case Method::depthwise: return plan_depthwise_weight_grad<T>(job, threads);
+    case Method::winograd: return plan_winograd_weight_grad<T>(job, *choice.winograd, threads);
+    case Method::fft: return plan_fft_weight_grad<T>(job, *choice.fft, threads);
+    default: return plan_direct_weight_grad<T>(job, choice.lanes, threads);
+  }
 }
 
 // A method that is planned only if it is ever needed.
@@ -80,10 +107,7 @@ class Conv final : public ConvKernel {
  public:
   Conv(const ConvJob& job, const ConvForm& form, const Choice& choice, int threads)
       : form_(form),
-        method_(choice.winograd    ? plan_winograd<T>(job, *choice.winograd, threads)
-                : choice.depthwise ? plan_depthwise<T>(job, threads)
-                : choice.rows      ? plan_direct_rows<T>(job, threads)
-                                   : plan_direct<T>(job, choice.lanes, threads)),
+        method_(plan_chosen<T>(job, choice, threads)),
         direct_([job, lanes = choice.lanes, threads] { return plan_direct<T>(job, lanes, threads); }) {
     constexpr Index bytes = sizeof(T);
     algorithm = method_->name;
@@ -127,9 +151,7 @@ class WeightGrad final : public Kernel {
   WeightGrad(const ConvJob& job, const Choice& choice, int threads)
       : size_(job.weights()),
         threads_(threads),
-        method_(choice.winograd    ? plan_winograd_weight_grad<T>(job, *choice.winograd, threads)
-                : choice.depthwise ? plan_depthwise_weight_grad<T>(job, threads)
-                                   : plan_direct_weight_grad<T>(job, choice.lanes, threads)),
+        method_(plan_chosen_weight_grad<T>(job, choice, threads)),
         direct_([job, lanes = choice.lanes == Lanes::groups ? Lanes::groups : Lanes::channels, threads] {
           return plan_direct_weight_grad<T>(job, lanes, threads);
         }) {
@@ -181,8 +203,9 @@ ConvJob::ConvJob(const ConvProblem& problem, bool transposed)
       inputs(transposed ? problem.y_channels : problem.x_channels),
       outputs(transposed ? problem.x_channels : problem.y_channels),
       taps(1),
-      source(layout_of(problem, axes, !transposed)),
-      target(layout_of(problem, axes, transposed)) {
+      source(batch, groups * problem.x_channels, axes, &Axis::size, problem.x_last),
+      target(batch, groups * problem.y_channels, axes, &Axis::out, problem.y_last) {
+  if (transposed) std::swap(source, target);
   for (const Axis& axis : axes) taps *= axis.kernel;
   w_input = transposed ? outputs * taps : taps, w_output = transposed ? taps : inputs * taps;
 }

@@ -118,7 +118,8 @@ class Direct final : public ConvMethod<T> {
     Coord reach{};
     for (int a = 0; a < sweep_.rank(); ++a) reach[a] = sweep_.axes[a].box_reach();
     const Index budget = std::max(
-        (light ? caches().l1 * 2 : caches().l2 / (job_.source.planar || job_.target.planar ? 2 : 4)) / kVectorBytes,
+        (light ? caches().l1 * 2 : caches().l2 / (job_.source.planar || job_.target.planar || job_.taps > 25 ? 2 : 4)) /
+            kVectorBytes,
         4 * std::min(volume(sweep_.rank(), reach), job_.taps * 4) * inputs * (lanes_ != Lanes::channels));
     const auto footprint = [&](const Tiling& t) {
       return units_ * (t.source.volume() * inputs + t.target.volume() * std::min(chunk_columns_, columns));

@@ -17,7 +17,7 @@ struct WinogradDesign {
   std::vector<std::vector<Index>> starts;  // On each axis, the first cell of each part within a box.
   double cycles;
 
-  Coord of(Index TileShape::* field) const;
+  Coord of(Index TileShape::* field) const { return values_of(shapes, field); }
   Index count(Index TileShape::* field) const { return volume(sweep.rank(), of(field)); }
   Coord part_counts() const;
   Index parts() const { return volume(sweep.rank(), part_counts()); }

@@ -144,12 +144,6 @@ std::optional<WinogradDesign> design_winograd(const ConvJob& job, Index width, b
   return best;
 }
 
-Coord WinogradDesign::of(Index TileShape::* field) const {
-  Coord values{};
-  for (int a = 0; a < sweep.rank(); ++a) values[a] = shapes[a].*field;
-  return values;
-}
-
 Coord WinogradDesign::part_counts() const {
   Coord counts{};
   for (int a = 0; a < sweep.rank(); ++a) counts[a] = std::ssize(starts[a]);

@@ -28,12 +28,6 @@ std::vector<Axis> merge_whole_axes(const std::vector<Axis>& axes) {
   return merged;
 }
 
-Layout layout_of(const PoolProblem& problem, const std::vector<Axis>& axes, Index Axis::* field) {
-  Coord size{};
-  for (std::size_t a = 0; a < axes.size(); ++a) size[a] = axes[a].*field;
-  return {problem.batch, problem.channels, int(axes.size()), size, problem.channels_last};
-}
-
 // Bin `i` of `bins` over `cells`. Read the other way round, it gives the bins that hold a cell.
 Run adaptive_run(Index i, Index cells, Index bins) {
   __extension__ typedef __int128 Wide;
@@ -134,8 +128,8 @@ PoolJob::PoolJob(const PoolProblem& problem, Pooling kind, bool backward)
       batch(problem.batch),
       channels(problem.channels),
       axes(merge_whole_axes(problem.axes)),
-      x(layout_of(problem, axes, &Axis::size)),
-      y(layout_of(problem, axes, &Axis::out)) {}
+      x(batch, channels, axes, &Axis::size, problem.channels_last),
+      y(batch, channels, axes, &Axis::out, problem.channels_last) {}
 
 Index PoolJob::counted(int a, Index o) const {
   const Axis& axis = axes[a];

@@ -12,6 +12,13 @@ constexpr int kMaxRank = 16;
 
 using Coord = std::array<Index, kMaxRank>;
 
+template <class Item>
+Coord values_of(const std::vector<Item>& items, Index Item::* field) {
+  Coord values{};
+  for (std::size_t a = 0; a < items.size(); ++a) values[a] = items[a].*field;
+  return values;
+}
+
 inline Index volume(int rank, const Coord& extent) {
   Index cells = 1;
   for (int a = 0; a < rank; ++a) cells *= extent[a];
@@ -91,6 +98,10 @@ struct Layout {
         planar(!channels_last || channels == 1) {
     if (volume(rank, size) == 1 && channels > 1) planar = false, stride.fill(channels);
   }
+
+  // One side of a window op: `field` picks the sizes.
+  Layout(Index batch, Index channels, const std::vector<Axis>& axes, Index Axis::* field, bool channels_last)
+      : Layout(batch, channels, int(axes.size()), values_of(axes, field), channels_last) {}
 
   Index offset(Index image, const Coord& cell) const { return image * image_stride + dot(rank, cell, stride); }
 };

@@ -75,12 +75,6 @@ Sweep Sweep::adjoint(const std::vector<Axis>& axes, bool aligned) {
   return sweep;
 }
 
-Coord Sweep::of(Index SweepAxis::* field) const {
-  Coord values{};
-  for (int a = 0; a < rank(); ++a) values[a] = axes[a].*field;
-  return values;
-}
-
 Coord Sweep::phase_counts() const {
   Coord counts{};
   for (int a = 0; a < rank(); ++a) counts[a] = std::ssize(axes[a].phases);

@@ -46,7 +46,7 @@ struct Sweep {
   static Sweep adjoint(const std::vector<Axis>&, bool aligned = false);
 
   int rank() const { return int(axes.size()); }
-  Coord of(Index SweepAxis::* field) const;
+  Coord of(Index SweepAxis::* field) const { return values_of(axes, field); }
   Coord phase_counts() const;
   bool reads_padding() const;
   // Removes dilation only where the halo that it adds to a box is the greater evil.

@@ -89,11 +89,11 @@ def test_winograd_stays_within_its_error_budget():
                     assert error <= budget * np.abs(want).max(), f"{algorithm}, pass {position}: {describe(problem)}"
 
 
-@pytest.mark.parametrize("algorithm", DIRECT + WINOGRAD)
+@pytest.mark.parametrize("algorithm", [*DIRECT, *WINOGRAD, "fft"])
 def test_a_nan_or_inf_reaches_only_its_own_windows(algorithm):
-    rng = np.random.default_rng(3)
+    rng, draw = np.random.default_rng(3), fft_problem if algorithm == "fft" else conv_problem
     for _ in range(CASES // 4):
-        x, w, dy, _, size, window = problem = conv_problem(rng, lambda shape: rng.integers(1, 5, shape))
+        x, w, dy, _, size, window = problem = draw(rng, lambda shape: rng.integers(1, 5, shape))
         marks = [np.zeros_like(x), np.zeros_like(dy)]
         for array, mark in zip((x, dy), marks, strict=True):
             position = rng.integers(array.size)
@@ -124,6 +124,42 @@ def test_convolutions_give_the_same_bits_on_any_threads(algorithm):
             with override(algorithm=algorithm, threads=threads):
                 results.append([result.tobytes() for result in three_passes(sw, *problem)])
         assert all(result == results[0] for result in results), describe(problem)
+
+
+def fft_problem(rng, values):
+    """Filters on single channels at a stride of 1, which is where the FFT applies."""
+    rank, groups = int(rng.integers(1, 4)), int(rng.choice([1, 1, 3, 11]))
+    kernel = rng.integers(2, [70, 10, 5][rank - 1], rank)
+    size = (kernel + rng.integers(0, [1500, 50, 10][rank - 1], rank)).tolist()
+    window = {"padding": rng.integers(0, 6, (rank, 2)).tolist(), "channels_last": bool(rng.integers(2))}
+    out = reference.output_size(size, kernel.tolist(), padding=window["padding"])
+    batch, dtype = int(rng.integers(1, 3)), rng.choice([np.float32, np.float64])
+    shapes = image_shape(batch, groups, size, window), (groups, 1, *kernel), image_shape(batch, groups, out, window)
+    x, w, dy, *biases = (values(shape).astype(dtype) for shape in (*shapes, groups, groups))
+    return x, w, dy, biases, size, window | {"groups": groups}
+
+
+def test_the_fft_stays_within_its_error_budget_on_any_threads():
+    rng = np.random.default_rng(8)
+    for _ in range(CASES // 2):
+        problem = fft_problem(rng, rng.standard_normal)
+        budget = 5e-6 if problem[0].dtype == np.float32 else 1e-13
+        with override(algorithm="fft", threads=1):
+            alone = three_passes(sw, *problem)
+        with override(algorithm="fft", threads=int(rng.choice([2, 7, 64]))):
+            shared = three_passes(sw, *problem)
+        for got, again, want in zip(alone, shared, three_passes(reference, *problem), strict=True):
+            assert np.abs(got - want).max() <= budget * np.abs(want).max(), describe(problem)
+            assert np.array_equal(got, again), describe(problem)
+
+
+def test_a_large_filter_is_transformed_unless_it_must_be_exact():
+    rng = np.random.default_rng(9)
+    x, w = (rng.integers(-4, 5, shape).astype(np.float32) for shape in [(1, 1, 30_000), (1, 1, 501)])
+    expected = np.correlate(x[0, 0], w[0, 0])
+    assert 0 < np.abs(sw.conv(x, w)[0, 0] - expected).max() < 1e-3
+    with sw.config(exact=True):
+        assert np.array_equal(sw.conv(x, w)[0, 0], expected)
 
 
 def pool_problem(rng):
