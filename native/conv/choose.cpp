@@ -50,6 +50,35 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
   return choice;
 }
 
+// The same layer on one square image of a standard size, of which there are only four.
+ConvJob with_standard_size(ConvJob job) {
+  const double windows = double(job.target.elements / job.target.channels);
+  const double standard = windows < 12 ? 4 : windows < 72 ? 64 : windows < 600 ? 256 : 2304;
+  const auto long_axes = std::count_if(job.axes.begin(), job.axes.end(), [](const Axis& axis) { return axis.out > 1; });
+  if (long_axes == 0) return job;
+  job.batch = 1;
+  for (Axis& axis : job.axes) {
+    const Index out = axis.out > 1 ? std::llround(std::pow(standard, 1.0 / double(long_axes))) : 1;
+    axis.size = std::max<Index>(1, axis.size + (out - axis.out) * axis.stride), axis.out = out;
+  }
+  return job;
+}
+
+// Packing many weights for another form of Winograd's algorithm takes several times as long as using
+// them. So where they are packed ahead of time, images of similar size share a choice.
+Choice choose_for_packing(const ConvJob& job, Index width, const Options& options) {
+  Choice choice = choose(job, width, options, false, true);
+  const bool is_heavy = job.inputs * job.outputs * job.taps * kVectorBytes / width > caches().l2 / 2;
+  if (!is_heavy || job.transposed || job.taps == 1 || choice.lanes != Lanes::channels) return choice;
+  const Choice standard = choose(with_standard_size(job), width, options, false, true);
+  choice.method = standard.method == Method::winograd ? Method::winograd : Method::direct;
+  if (choice.method == Method::winograd) {
+    choice.winograd = standard.winograd;
+    choice.winograd->sweep = winograd_sweep(job), choice.winograd->cycles = direct_cycles(job, choice.lanes, width) / 2;
+  }
+  return choice;
+}
+
 template <class T>
 std::unique_ptr<ConvMethod<T>> plan_chosen(const ConvJob& job, const Choice& choice, int threads) {
   switch (choice.method) {
@@ -213,8 +242,9 @@ ConvJob::ConvJob(const ConvProblem& problem, bool transposed)
 std::shared_ptr<ConvKernel> plan_conv(const ConvProblem& problem, const ConvForm& form, const Options& options) {
   const ConvJob job(problem, form.transposed);
   return with_float(problem.element, [&]<class T>(T) -> std::shared_ptr<ConvKernel> {
-    return std::make_shared<Conv<T>>(job, form, choose(job, kLanes<T>, options, false, form.prepacked),
-                                     options.threads);
+    const Choice choice =
+        form.prepacked ? choose_for_packing(job, kLanes<T>, options) : choose(job, kLanes<T>, options, false, false);
+    return std::make_shared<Conv<T>>(job, form, choice, options.threads);
   });
 }
 

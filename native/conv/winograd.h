@@ -42,6 +42,9 @@ struct WinogradDesign {
   }
 };
 
+// Without dilation, and with every phase of a step reading the same cells.
+Sweep winograd_sweep(const ConvJob&);
+
 // The cheapest design within the error budget, if any saves multiplications. `most_points` caps each axis.
 std::optional<WinogradDesign> design_winograd(const ConvJob&, Index width, bool weight_grad, bool prepacked,
                                               Index most_points);

@@ -116,14 +116,19 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
 
 }  // namespace
 
+Sweep winograd_sweep(const ConvJob& job) {
+  Sweep sweep = job.sweep(true);
+  for (SweepAxis& axis : sweep.axes) axis.remove_dilation();
+  return sweep;
+}
+
 std::optional<WinogradDesign> design_winograd(const ConvJob& job, Index width, bool weight_grad, bool prepacked,
                                               Index most_points) {
-  WinogradDesign design{job.sweep(true), {}, {}, 0};
+  WinogradDesign design{winograd_sweep(job), {}, {}, 0};
   const int rank = design.sweep.rank();
   std::vector<std::vector<AxisOption>> options;
   Coord counts{};
   for (int a = 0; a < rank; ++a) {
-    design.sweep.axes[a].remove_dilation();
     options.push_back(axis_options(design.sweep.axes[a], a < rank - kMaxTransformedAxes ? 1 : most_points));
     counts[a] = std::ssize(options[a]);
   }

@@ -1,4 +1,4 @@
-"""Winograd's error on the data that is hardest for it, with the largest tiles that the chooser allows."""
+"""The fast algorithms' error on the data that is hardest for them, with the largest tiles that the chooser allows."""
 
 import numpy as np
 import pytest
@@ -12,8 +12,11 @@ LAYERS = [
     ((1, 256, 600), (16, 256, 7), 1),
     ((1, 256, 600), (16, 256, 4), 2),
     ((1, 64, 32, 32), (16, 64, 4, 4), 2),
+    ((1, 64, 20, 30), (16, 64, 3, 3), 2),
     ((1, 64, 16, 16), (16, 64, 5, 5), 1),
     ((1, 128, 10, 10, 10), (16, 128, 3, 3, 3), 1),
+    ((1, 1, 200, 200), (1, 1, 31, 31), 1),
+    ((1, 1, 40_000), (1, 1, 1001), 1),
 ]
 
 
@@ -47,7 +50,7 @@ def test_hard_data_stays_within_the_budget(x_shape, w_shape, stride, dtype, budg
         (spikes, one_tap),
     ]:
         x, w = make_x(rng, x_shape).astype(dtype), make_w(rng, w_shape).astype(dtype)
-        with override(algorithm="winograd-8"):
+        with override(algorithm="fft" if w_shape[1] == 1 else "winograd-8"):
             got = sw.conv(x, w, stride=stride)
         with sw.config(exact=True):
             want, scale = (sw.conv(f(x.astype(np.float64)), f(w), stride=stride) for f in (np.positive, np.abs))
