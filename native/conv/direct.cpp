@@ -100,11 +100,11 @@ class Direct final : public ConvMethod<T> {
   // Consecutive tasks follow the order of memory.
   Share share_of(Index task) const {
     const Index stacks = ceil_div(tiling_.boxes, stack_), unit_blocks = ceil_div(source_.slots.units(), units_);
-    const Index within = task % (stacks * unit_blocks);
+    const Index pieces = ceil_div(target_.slots.per_unit(), task_columns_), within = task / pieces;
     const Index stack = job_.source.planar ? within % stacks : within / unit_blocks;
     const Index block = job_.source.planar ? within / stacks : within % unit_blocks;
     return {piece(stack, stack_, tiling_.boxes), piece(block, units_, source_.slots.units()),
-            piece(task / (stacks * unit_blocks), task_columns_, target_.slots.per_unit())};
+            piece(task % pieces, task_columns_, target_.slots.per_unit())};
   }
 
   void split_work() {
