@@ -43,7 +43,7 @@ class Direct final : public ConvMethod<T> {
   Direct(const ConvJob& job, Lanes lanes, int threads)
       : job_(job),
         lanes_(lanes),
-        sweep_(job.plain_sweep()),
+        sweep_(job.plain_sweep(lanes, V)),
         tiling_(sweep_, job.batch),
         source_{job.source, {}, job.source_slots(lanes, V)},
         target_{job.target, {}, job.target_slots(lanes, V)},
@@ -53,8 +53,10 @@ class Direct final : public ConvMethod<T> {
     const bool read_in_place = !sliding_ && !sweep_.reads_padding() &&
                                (lanes == Lanes::channels ? !job.source.planar || job.inputs < V
                                                          : fills_whole_vectors(job.source, source_.slots));
-    const bool write_in_place = fills_whole_vectors(job.target, target_.slots) &&
+    const bool can_overlap = lanes == Lanes::channels && !job.target.planar && job.outputs > V;
+    const bool write_in_place = (can_overlap || fills_whole_vectors(job.target, target_.slots)) &&
                                 std::all_of(sweep_.axes.begin(), sweep_.axes.end(), whole_steps);
+    if (write_in_place && can_overlap) target_.slots.overlap = round_up(job.outputs, V) - job.outputs;
     split_work();
     source_.frame = tiling_.source, target_.frame = tiling_.target;
     const Index stacked = lanes == Lanes::boxes ? 1 : stack_;
@@ -65,7 +67,7 @@ class Direct final : public ConvMethod<T> {
     }
     taps_ = {job,
              sweep_,
-             lanes,
+             target_.slots,
              sliding_ ? sweep_.rank() - 1 : -1,
              {[&](Index i) {
                 return lanes == Lanes::channels
@@ -75,8 +77,8 @@ class Direct final : public ConvMethod<T> {
               [&](int axis, Index cell) { return cell * from_.cell[axis]; },
               [&](int axis, Index phase) { return phase * to_.cell[axis]; }}};
     this->name = std::string("direct-") + name_of(lanes);
-    this->packing = this->name + taps_.packing;
-    this->packs_in_passing = lanes == Lanes::channels && units_ == 1 && tiling_.boxes <= stack_;
+    this->packing = this->name + (target_.slots.overlap ? " overlapped" : "") + taps_.packing;
+    this->packs_in_passing = lanes == Lanes::channels && units_ == 1 && tiling_.boxes <= 2 * stack_;
     this->packed_size = target_.slots.count() * taps_.depth * V;
   }
 
@@ -92,19 +94,27 @@ class Direct final : public ConvMethod<T> {
     Span boxes, units, columns;
   };
 
+  // A column that overlaps the one before it stays in the same tile, which reads both before it writes either.
+  Span take_columns(Index first, Index most, Index end) const {
+    const bool joins = target_.slots.overlap && first + most + 1 == target_.slots.per_unit() && first + most < end;
+    return {first, std::min(first + most + joins, end)};
+  }
+  Index column_pieces() const {
+    return ceil_div(target_.slots.per_unit() - (target_.slots.overlap > 0), task_columns_);
+  }
+
   Index tasks() const {
-    return ceil_div(tiling_.boxes, stack_) * ceil_div(source_.slots.units(), units_) *
-           ceil_div(target_.slots.per_unit(), task_columns_);
+    return ceil_div(tiling_.boxes, stack_) * ceil_div(source_.slots.units(), units_) * column_pieces();
   }
 
   // Consecutive tasks follow the order of memory.
   Share share_of(Index task) const {
     const Index stacks = ceil_div(tiling_.boxes, stack_), unit_blocks = ceil_div(source_.slots.units(), units_);
-    const Index pieces = ceil_div(target_.slots.per_unit(), task_columns_), within = task / pieces;
+    const Index pieces = column_pieces(), within = task / pieces;
     const Index stack = job_.source.planar ? within % stacks : within / unit_blocks;
     const Index block = job_.source.planar ? within / stacks : within % unit_blocks;
     return {piece(stack, stack_, tiling_.boxes), piece(block, units_, source_.slots.units()),
-            piece(task % pieces, task_columns_, target_.slots.per_unit())};
+            take_columns(task % pieces * task_columns_, task_columns_, target_.slots.per_unit())};
   }
 
   void split_work() {
@@ -155,10 +165,10 @@ class Direct final : public ConvMethod<T> {
     const Index column_size = taps_.depth * V;
     const Index fitting = round_up(ceil_div(caches().l1, std::max<Index>(column_size, 1) * sizeof(T)), kTileColumns);
     const Index chunk = std::min({chunk_columns_, columns.size(), packed ? chunk_columns_ : fitting});
-    T* const own_weights = scratch.take<T>(packed ? 0 : chunk * column_size);
+    T* const own_weights = scratch.take<T>(packed ? 0 : (chunk + 1) * column_size);
     T* const tile_in = scratch.take<T>(from_.in_place ? 0 : units.size() * inputs * from_.slot);
     T* const tile_out = scratch.take<T>(to_.in_place ? 0 : units.size() * chunk * to_.slot + V);
-    T* const biases = scratch.take<T>(units.size() * chunk * V);
+    T* const biases = scratch.take<T>(units.size() * (chunk + 1) * V);
     if (!from_.in_place)
       source_.load(source, stack.source_places(), {units.begin * inputs, units.end * inputs}, tile_in, from_.slot, 0);
     const Steps steps = list_steps(stack, scratch);
@@ -172,8 +182,8 @@ class Direct final : public ConvMethod<T> {
     const bool gated = finish.gate && !sliding_ && (to_.in_place || !finish.gate->addend);
     const GateVectors<T> gate(finish.gate.value_or(Gate{}));
     const T* const addend = gated ? static_cast<const T*>(finish.gate->addend) : nullptr;
-    for (Index first = columns.begin; first < columns.end; first += chunk) {
-      const Index count = std::min(chunk, columns.end - first);
+    for (Index first = columns.begin, count; first < columns.end; first += count) {
+      count = take_columns(first, chunk, columns.end).size();
       const Span slots{units.begin * outputs + first, (units.end - 1) * outputs + first + count};
       if (!packed) taps_.pack(job_, w, slots, {0, job_.inputs}, own_weights);
       if (bias) gather_bias(bias, target_.slots, slots, biases);
@@ -186,6 +196,7 @@ class Direct final : public ConvMethod<T> {
                    .b = packed ? packed + slot * column_size : own_weights,
                    .c = to_.in_place ? target + target_.slots.at(slot).channel : tile_out + u * count * to_.slot,
                    .c_column = to_.slot,
+                   .overlap = first + count == outputs ? target_.slots.overlap : 0,
                    .bias = bias ? biases + u * count * V : nullptr,
                    .c_is_far = to_.in_place,
                    .fetcher = &fetcher,
@@ -248,10 +259,10 @@ double direct_cycles(const ConvJob& job, Lanes lanes, Index width) {
     sources *= job.transposed ? axis.out : touched, targets *= job.transposed ? axis.size : axis.out;
   }
   const double weights = double(to.count()) * job.inputs * job.taps;
-  // Without its wide dilation, the row of a plane is gathered a cell at a time.
   const Axis& row = job.axes.back();
   const double gathered =
-      job.source.planar && row.dilation > 1 && row.dilation * (row.kernel - 1) > kWidestRowReach ? 6 : 1;
+      job.source.planar && row.dilation > 1 && row.dilation * (row.kernel - 1) > job.widest_row_reach(lanes, width) ? 6
+                                                                                                                    : 1;
   double cycles = windows * weights / 2 / product_efficiency(lanes == Lanes::channels ? to.per_unit() : 2) +
                   sources * from.count() * staging_cycles(job.source, from) * gathered +
                   targets * to.count() * (staging_cycles(job.target, to) * gathered + 1);

@@ -8,7 +8,7 @@ namespace {
 
 // A row keeps its dilation, or its steps would not be neighbours.
 Sweep sweep_of_rows(const ConvJob& job) {
-  Sweep sweep = job.plain_sweep();
+  Sweep sweep = job.sweep().without_wide_dilation();
   sweep.axes.back().interleave = 1;
   return sweep;
 }
@@ -33,7 +33,7 @@ class DirectRows final : public ConvMethod<T> {
         tiling_(cut()),
         from_(job_.source, tiling_.source, sweep_.axes[last_].box_stride()),
         to_(job_.target, tiling_.target, std::ssize(sweep_.axes[last_].phases)),
-        taps_(job, sweep_, Lanes::boxes, sliding_,
+        taps_(job, sweep_, job.target_slots(Lanes::boxes, V), sliding_,
               {[&](Index input) { return input * from_.size; },
                [&](int axis, Index cell) { return from_.offset(axis, cell); },
                [&](int axis, Index phase) { return to_.offset(axis, phase); }}),

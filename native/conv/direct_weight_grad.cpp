@@ -14,7 +14,7 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
   DirectWeightGrad(const ConvJob& job, Lanes lanes, int threads)
       : job_(job),
         lanes_(lanes),
-        sweep_(job.plain_sweep()),
+        sweep_(job.plain_sweep(lanes, V)),
         tiling_(sweep_, job.batch),
         x_{job.source, {}, job.source_slots(lanes, V)},
         dy_{job.target, {}, job.target_slots(lanes, V)},

@@ -19,7 +19,16 @@ struct ConvJob {
   Layout source, target;
 
   Sweep sweep(bool aligned = false) const { return transposed ? Sweep::adjoint(axes, aligned) : Sweep::forward(axes); }
-  Sweep plain_sweep() const { return sweep().without_wide_dilation(); }
+  Sweep plain_sweep(Lanes lanes, Index width) const {
+    return sweep().without_wide_dilation(widest_row_reach(lanes, width));
+  }
+
+  // Without its dilation the row of a plane is gathered a cell at a time, so any halo that fits the cache costs less.
+  Index widest_row_reach(Lanes lanes, Index width) const {
+    const Index fitting = caches().l2 / 6 / kVectorBytes / source_slots(lanes, width).per_unit();
+    return std::max(kWidestRowReach, source.planar && lanes != Lanes::boxes ? fitting : 0);
+  }
+
   Index weights() const { return groups * inputs * outputs * taps; }
   Slots source_slots(Lanes lanes, Index width) const { return {lanes, width, groups, inputs}; }
   Slots target_slots(Lanes lanes, Index width) const { return {lanes, width, groups, outputs}; }

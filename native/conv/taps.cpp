@@ -11,8 +11,9 @@ bool can_slide(const ConvJob& job, const SweepAxis& axis) {
 }
 
 template <class T>
-TapTable<T>::TapTable(const ConvJob& job, const Sweep& sweep, Lanes lanes, int sliding_axis, const Offsets& offsets)
-    : lanes_(lanes), slide_stride_(sliding_axis < 0 ? 0 : sweep.axes[sliding_axis].box_stride()) {
+TapTable<T>::TapTable(const ConvJob& job, const Sweep& sweep, const Slots& target, int sliding_axis,
+                      const Offsets& offsets)
+    : slots_(target), slide_stride_(sliding_axis < 0 ? 0 : sweep.axes[sliding_axis].box_stride()) {
   const int rank = sweep.rank();
   const Coord kernel_strides = dense_strides(rank, sweep.of(&SweepAxis::kernel), 1);
   std::vector<int> order(rank);  // The taps along the sliding axis come together.
@@ -22,10 +23,10 @@ TapTable<T>::TapTable(const ConvJob& job, const Sweep& sweep, Lanes lanes, int s
   for (Index i = 0; i < job.inputs; ++i) inputs[i] = offsets.of_input(i);
   for_each_point(rank, sweep.phase_counts(), [&](const Coord& at) {
     Coord counts{};
-    Index target = 0;
+    Index offset = 0;
     for (int a = 0; a < rank; ++a) {
       counts[a] = std::ssize(sweep.axes[order[a]].phases[at[order[a]]]);
-      target += offsets.of_phase(a, at[a]);
+      offset += offsets.of_phase(a, at[a]);
     }
     std::vector<Index> cells;
     for_each_point(rank, counts, [&](const Coord& which) {
@@ -37,7 +38,7 @@ TapTable<T>::TapTable(const ConvJob& job, const Sweep& sweep, Lanes lanes, int s
       }
       cells.push_back(cell), positions_.push_back(position);
     });
-    Phase phase{target, depth, std::ssize(cells), {}};
+    Phase phase{offset, depth, std::ssize(cells), {}};
     depth += phase.taps * job.inputs;
     // A long line of taps slides in stretches of one length, and then a shorter one.
     const Index line = slide_stride_ && phase.taps ? counts[rank - 1] : 1, stretch = even_piece(line, kMaxSlideTaps);
@@ -68,14 +69,13 @@ void TapTable<T>::add_part(Phase& phase, const std::vector<Index>& inputs, const
 template <class T>
 void TapTable<T>::pack(const ConvJob& job, const T* w, Span to, Span from, T* packed) const {
   constexpr Index V = kLanes<T>;
-  const Slots slots = job.target_slots(lanes_, V);
   const Index batch = packing.empty() ? from.size() : std::min(from.size(), ceil_div(64, job.taps));
   const Block buffer(packing.empty() ? 0 : batch * job.taps * kVectorBytes);
   for (Index first = from.begin; first < from.end; first += batch)
     for (Index slot = to.begin; slot < to.end; ++slot) {
       const Span inputs{first, std::min(first + batch, from.end)};
       T *const column = packed + (slot - to.begin) * depth * V, *const taps = buffer.data<T>();
-      job.gather_weights(w, slots, slot, inputs, packing.empty() ? column + first * job.taps * V : taps);
+      job.gather_weights(w, slots_, slot, inputs, packing.empty() ? column + first * job.taps * V : taps);
       if (packing.empty()) continue;
       const Index* position = positions_.data();
       for (const Phase& phase : phases_)
@@ -88,7 +88,7 @@ void TapTable<T>::pack(const ConvJob& job, const T* w, Span to, Span from, T* pa
 
 template <class T>
 void TapTable<T>::pack_all(const ConvJob& job, const T* w, T* packed, int threads) const {
-  const Index slots = job.target_slots(lanes_, kLanes<T>).count();
+  const Index slots = slots_.count();
   // Transposed weights are read across their rows, so a task takes a block of both slots and inputs.
   const Index inputs = even_piece(job.inputs, job.transposed ? ceil_div(64, job.taps) : job.inputs);
   const Index batch = even_piece(slots, 2048 / (inputs * job.taps)), across = ceil_div(slots, batch);
@@ -115,7 +115,7 @@ void TapTable<T>::sum(Product<T> p, const Steps& steps, std::span<const Upcoming
     p.b = b + phase.first * V, p.c = c + phase.target, p.addend = addend ? addend + phase.target : nullptr;
     for (const Part& part : phase.parts) {
       p.a_depth = a_depth_.data() + part.first, p.depth = part.count, p.accumulate = &part != phase.parts.data();
-      if (!slide_stride_) lanes_ == Lanes::channels ? multiply(p) : multiply_lanes(p);
+      if (!slide_stride_) slots_.lanes == Lanes::channels ? multiply(p) : multiply_lanes(p);
       for (Index j = 0; slide_stride_ && j < p.columns; ++j) {
         Product<T> column = p;
         column.b += j * p.b_column, column.c += j * p.c_column, column.bias = p.bias ? p.bias + j * V : nullptr;

@@ -34,7 +34,7 @@ class TapTable {
 
   TapTable() = default;
   // `sliding_axis` is negative if there is none.
-  TapTable(const ConvJob&, const Sweep&, Lanes, int sliding_axis, const Offsets&);
+  TapTable(const ConvJob&, const Sweep&, const Slots& target, int sliding_axis, const Offsets&);
 
   // Slots `to` of the target and inputs `from`, into [slot - to.begin][phase][input][tap of the phase].
   void pack(const ConvJob&, const T* w, Span to, Span from, T* packed) const;
@@ -64,7 +64,7 @@ class TapTable {
   void add_part(Phase&, const std::vector<Index>& inputs, const std::vector<Index>& cells, Index line, Span along,
                 Index stretch);
 
-  Lanes lanes_;
+  Slots slots_;
   Index slide_stride_ = 0;
   std::vector<Phase> phases_;
   std::vector<Index> a_depth_, b_runs_, positions_;

@@ -19,6 +19,7 @@ struct Panel {
   Index depth;
   const T* b;
   T* c;
+  Index overlap;
   const T* start;  // One vector for each column.
   bool accumulate;
   const GateVectors<T>* gate;
@@ -78,10 +79,11 @@ void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
     for (const Index b_depth = p.b_depth; k != end; ++k, b += b_depth) add(*k, b);
 
     T* const c = panel.c;
-    const Index c_column = p.c_column;
+    Index columns[Columns];
+    SW_EACH(j, Columns) columns[j] = j * p.c_column - (j && j == Columns - 1 ? panel.overlap : 0);
     const auto add_rows = [&](const T* values) SW_LAMBDA {
       SW_EACH(r, Rows)
-        SW_EACH(j, Columns) sum[r][j] += load(values + c_rows[r] + j * c_column);
+        SW_EACH(j, Columns) sum[r][j] += load(values + c_rows[r] + columns[j]);
     };
     if (panel.accumulate) add_rows(c);
     if (panel.gate) {
@@ -93,7 +95,7 @@ void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
     }
     SW_EACH(r, Rows) {
       T* const target = c + c_rows[r];
-      SW_EACH(j, Columns) store(target + j * c_column, sum[r][j]);
+      SW_EACH(j, Columns) store(target + columns[j], sum[r][j]);
     }
   }
   panel.next = reinterpret_cast<const T*>(next);
@@ -158,6 +160,7 @@ void run_product(const Product<T>& p) {
                      .depth = std::min(block, p.depth - k),
                      .b = b,
                      .c = p.c + j * p.c_column,
+                     .overlap = j + tiles.columns == p.columns ? p.overlap : 0,
                      .start = p.bias && !accumulates ? p.bias + j * kLanes<T> : zeros,
                      .accumulate = accumulates,
                      .gate = finishes ? p.gate : nullptr,

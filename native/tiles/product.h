@@ -29,6 +29,7 @@ struct Product {
   T* c = nullptr;
   const Index* c_rows = nullptr;
   Index c_column = 0;
+  Index overlap = 0;           // How far the last of several columns lies before its place in c.
   const T* bias = nullptr;     // One vector for each column.
   bool accumulate = false;     // Whether c itself is the start.
   bool c_is_far = false;       // Whether c is unlikely to be in the cache.

@@ -21,6 +21,7 @@ enum class Lanes {
 struct Slots {
   Lanes lanes;
   Index width, groups, channels;  // Lanes in a vector; the array's groups, and the channels in each.
+  Index overlap = 0;  // With lanes over channels, how far the last slot of a group reaches back to be whole.
 
   Index units() const { return lanes == Lanes::groups ? ceil_div(groups, width) : groups; }
   Index per_unit() const { return lanes == Lanes::channels ? ceil_div(channels, width) : channels; }
@@ -35,6 +36,7 @@ struct Slots {
     if (lanes == Lanes::boxes) return {slot, width};
     const Index unit = slot / per_unit(), within = slot % per_unit();
     if (lanes == Lanes::groups) return {unit * width * channels + within, std::min(width, groups - unit * width)};
+    if (overlap && within == per_unit() - 1) return {(unit + 1) * channels - width, width};
     return {unit * channels + within * width, std::min(width, channels - within * width)};
   }
   // The channels of these slots, which are whole units if the lanes run over groups.

@@ -86,9 +86,9 @@ bool Sweep::reads_padding() const {
                      [](const SweepAxis& a) { return a.low < 0 || (a.steps - 1) * a.stride + a.high >= a.source; });
 }
 
-Sweep Sweep::without_wide_dilation() && {
+Sweep Sweep::without_wide_dilation(Index widest_row_reach) && {
   for (SweepAxis& axis : axes)
-    if (axis.high - axis.low > (&axis == &axes.back() ? kWidestRowReach : 12)) axis.remove_dilation();
+    if (axis.high - axis.low > (&axis == &axes.back() ? widest_row_reach : 12)) axis.remove_dilation();
   return std::move(*this);
 }
 

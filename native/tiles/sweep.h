@@ -50,7 +50,7 @@ struct Sweep {
   Coord phase_counts() const;
   bool reads_padding() const;
   // Removes dilation only where the halo that it adds to a box is the greater evil.
-  Sweep without_wide_dilation() &&;
+  Sweep without_wide_dilation(Index widest_row_reach = kWidestRowReach) &&;
 };
 
 // The same window over fewer axes: neighbours that the window does not act on become one.
