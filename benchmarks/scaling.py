@@ -4,6 +4,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import ml_dtypes
@@ -25,7 +26,7 @@ def compare(title: str, first: Run, second: Run, calls: int = 1) -> None:
         for _ in range(calls):
             run()
 
-    times = take_turns({"first": partial(repeated, first), "second": partial(repeated, second)}, rounds=7)
+    times = take_turns({"first": partial(repeated, first), "second": partial(repeated, second)}, rounds=11)
     each = " against ".join(f"{1e6 * statistics.median(values) / calls:,.1f} us" for values in times.values())
     print(f"  {title:<44}{ratio(*times.values()):6.2f}  ({each})", flush=True)
 
@@ -52,14 +53,23 @@ def second_thread() -> None:
         with sw.config(threads=threads):
             run()
 
-    print("One thread's time over two threads'")
-    for x, w in [
-        ((8, 64, 56, 56), (64, 64, 3, 3)),
-        ((1, 64, 128, 128), (64, 64, 3, 3)),
-        ((1, 256, 28, 28), (256, 256, 1, 1)),
-    ]:
-        for name, run in conv_passes(noise(*x), noise(*w)).items():
-            compare(f"{x}, {w[2]}x{w[3]}, {name}", partial(on, 1, run), partial(on, 2, run))
+    def side_by_side(run: Run) -> None:
+        other = helper.submit(on, 1, run)
+        on(1, run)
+        other.result()
+
+    # Two virtual cores may be one real core for a while. Two unrelated calls show what they offer at the time.
+    print("One thread's time over two threads', and the same for two separate calls on a thread each")
+    with ThreadPoolExecutor(1) as helper:
+        for x, w in [
+            ((8, 64, 56, 56), (64, 64, 3, 3)),
+            ((1, 64, 128, 128), (64, 64, 3, 3)),
+            ((1, 256, 28, 28), (256, 256, 1, 1)),
+        ]:
+            for name, run in conv_passes(noise(*x), noise(*w)).items():
+                runs = {"one": partial(on, 1, run), "two": partial(on, 2, run), "both": partial(side_by_side, run)}
+                one, two, both = take_turns(runs, rounds=15).values()
+                print(f"  {f'{x}, {w[2]}x{w[3]}, {name}':<44}{ratio(one, two):6.2f}{2 * ratio(one, both):6.2f}")
 
 
 def larger_inputs() -> None:
@@ -68,10 +78,11 @@ def larger_inputs() -> None:
     for grown, large in {"batch": noise(40, 64, 56, 56), "image": noise(4, 64, 280, 112)}.items():
         for name, run in conv_passes(large, w).items():
             compare(f"{grown}, {name}", run, conv_passes(small, w)[name])
-    # Pooling is bound by memory, so its smaller input must not fit a cache that the larger one overflows.
+    # Pooling is bound by memory. At a batch of 2 only the smaller input fits the L3 cache, as merely reading it shows.
     for batch in (2, 16):
-        pools = (partial(sw.max_pool, noise(n, 64, 112, 112), 3, stride=2) for n in (10 * batch, batch))
-        compare(f"batch of {batch}, max pool", *pools)
+        images = noise(10 * batch, 64, 112, 112), noise(batch, 64, 112, 112)
+        compare(f"batch of {batch}, max pool", *(partial(sw.max_pool, x, 3, stride=2) for x in images))
+        compare(f"batch of {batch}, PyTorch's sum", *(torch.from_numpy(x).sum for x in images))
 
 
 def unusual_arrays() -> None:

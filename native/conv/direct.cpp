@@ -135,7 +135,8 @@ class Direct final : public ConvMethod<T> {
       return units_ * (t.source.volume() * inputs + t.target.volume() * std::min(chunk_columns_, columns));
     };
     // Below this many rows, fetching the weights takes longer than using them.
-    const Index fewest = job_.inputs * job_.taps * columns * kVectorBytes > caches().l2 / 4 ? 96 : 24;
+    const Index weight_bytes = job_.inputs * job_.taps * columns * kVectorBytes;
+    const Index fewest = weight_bytes > caches().l2 / 2 ? 96 : weight_bytes > caches().l2 / 4 ? 48 : 24;
     const Index lanes = lanes_ == Lanes::boxes ? V : 1;
     tiling_.shrink(planar || sliding_ ? 48 : 4, [&](const Tiling& t) {
       const bool fits = footprint(t) <= budget || (t.box_steps() <= fewest && footprint(t) <= 16 * budget);

@@ -35,22 +35,13 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
   }
 
   void run(const T* x, const T* dy, T* partials) const override {
-    const Index row_blocks = ceil_div(x_.slots.per_unit(), inputs_),
-                column_blocks = ceil_div(dy_.slots.per_unit(), columns_);
-    const Index stacks = ceil_div(tiling_.boxes, stack_), chunks = this->chunks;
-    parallel_for(chunks * blocks(), threads_, [&](Index task) {
-      const Index chunk = task / blocks(), block = task % blocks();
-      run_task(x, dy, partials + chunk * job_.weights(), {stacks * chunk / chunks, stacks * (chunk + 1) / chunks},
-               piece(block / column_blocks / row_blocks, units_, x_.slots.units()),
-               piece(block / column_blocks % row_blocks, inputs_, x_.slots.per_unit()),
-               piece(block % column_blocks, columns_, dy_.slots.per_unit()));
-    });
+    blocks().run(ceil_div(tiling_.boxes, stack_), this->chunks, threads_,
+                 [&](Index chunk, auto... spans) { run_task(x, dy, partials + chunk * job_.weights(), spans...); });
   }
 
  private:
-  Index blocks() const {
-    return ceil_div(x_.slots.units(), units_) * ceil_div(x_.slots.per_unit(), inputs_) *
-           ceil_div(dy_.slots.per_unit(), columns_);
+  GradientBlocks blocks() const {
+    return {{x_.slots.units(), units_}, {x_.slots.per_unit(), inputs_}, {dy_.slots.per_unit(), columns_}};
   }
 
   void split_work(double cycles) {
@@ -62,7 +53,7 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
       columns_ = std::min(columns_, round_up(even_piece(columns_, 512 / kVectorBytes), kTileColumns));
       inputs_ = even_piece(inputs_, std::min(640 / (slot_channels_ * job_.taps), 256 / slot_channels_));
     }
-    this->chunks = count_chunks(steps, std::max(384.0, steps * blocks() * 40000 / cycles), blocks());
+    this->chunks = count_chunks(steps, std::max(384.0, steps * blocks().count() * 40000 / cycles), blocks().count());
     const auto footprint = [&](const Tiling& t) {
       return units_ * (t.source.volume() * inputs_ + t.box_steps() * columns_);
     };

@@ -30,6 +30,7 @@ struct FftTiles {
     list_offsets(rank, tiling.steps, strides, 0, steps.data());
     list_offsets(rank, design.sweep.of(&SweepAxis::kernel), strides, 0, taps.data());
     if (job.transposed) std::reverse(taps.begin(), taps.end());
+    for (int a = 0; a < rank; ++a) source.layout.size[a] = design.sweep.axes[a].cells_in_reach();
   }
 
   static Tiling cut(const ConvJob& job, const FftDesign& design) {

@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "runtime/threads.h"
 #include "tiles/stage.h"
 #include "tiles/transpose.h"
 
@@ -136,6 +137,29 @@ inline Index count_chunks(double total, double least, Index blocks) {
   const double wanted = std::max(total / least / 3, std::min(total / least, 4.0 / double(blocks)));
   return Index(std::bit_floor(std::uint64_t(std::max(wanted, 1.0))));
 }
+
+// How a weight gradient is cut: into blocks of units, input slots and output slots, for each chunk of the stacks.
+struct GradientBlocks {
+  struct Cut {
+    Index total, size;
+    Index count() const { return ceil_div(total, size); }
+  };
+  Cut units, inputs, columns;
+
+  Index count() const { return units.count() * inputs.count() * columns.count(); }
+
+  // Calls `task(chunk, stacks, units, inputs, columns)` on the threads.
+  template <class Task>
+  void run(Index stacks, Index chunks, int threads, Task&& task) const {
+    parallel_for(chunks * count(), threads, [&](Index i) {
+      const auto next = [&](const Cut& cut) {
+        return piece(std::exchange(i, i / cut.count()) % cut.count(), cut.size, cut.total);
+      };
+      const Span some_columns = next(columns), some_inputs = next(inputs), some_units = next(units);
+      task(i, Span{stacks * i / chunks, stacks * (i + 1) / chunks}, some_units, some_inputs, some_columns);
+    });
+  }
+};
 
 // The estimates are in cycles of one core, and never depend on the number of threads.
 double direct_cycles(const ConvJob&, Lanes, Index width);

@@ -14,6 +14,7 @@ namespace {
 template <class T>
 class Winograd final : public ConvMethod<T> {
   static constexpr Index V = kLanes<T>;
+  static constexpr Index kBlockInPassing = 64;
   static constexpr Index kItems = TransformChain<T>::kMaxItems;
 
  public:
@@ -26,7 +27,7 @@ class Winograd final : public ConvMethod<T> {
         points_(design.count(&TileShape::points)),
         parts_(design.parts()),
         part_taps_(design.count(&TileShape::taps)),
-        depth_(parts_ * job.inputs),
+        block_(design.packs_in_passing ? even_piece(job.inputs, kBlockInPassing) : job.inputs),
         phases_(volume(design.sweep.rank(), design.sweep.phase_counts())),
         shared_(std::min(phases_, phases_per_vector(job, V))),
         slot_columns_(ceil_div(phases_, shared_)),
@@ -38,27 +39,17 @@ class Winograd final : public ConvMethod<T> {
     plan_transforms(design);
     this->name = design.name();
     this->packing = this->name + (job.transposed ? " transposed" : "") + describe_order(tap_positions_);
-    this->packed_size = job.groups * target_.slots.per_unit() * slot_columns_ * column_size();
+    this->packed_size = ceil_div(job.inputs, block_) * target_.slots.count() * slot_size();
+    this->packs_in_passing = design.packs_in_passing;
   }
 
-  // [slot][vector of phases][point][part][input]
+  // [block of inputs][slot]
   void pack(const T* w, T* packed) const override {
-    const Index slots = job_.groups * target_.slots.per_unit();
-    parallel_for(slots, threads_for(3.0 * this->packed_size / V, threads_), [&](Index slot) {
+    const Index slots = target_.slots.count();
+    parallel_for(this->packed_size / slot_size(), threads_for(3.0 * this->packed_size / V, threads_), [&](Index task) {
       Scratch scratch;
-      T* const taps = scratch.take<T>(kItems * job_.taps * V);
-      T* const grid = scratch.take<T>(kItems * part_taps_ * V);
-      T* const between = scratch.take<T>(weights_.scratch_size());
-      for (Index first = 0; first < job_.inputs; first += kItems) {
-        const Index items = std::min(kItems, job_.inputs - first);
-        job_.gather_weights(w, target_.slots, slot, {first, first + items}, taps);
-        for (Index column = 0; column < slot_columns_; ++column)
-          for (Index part = 0; part < parts_; ++part) {
-            arrange_taps(taps, piece(column, shared_, phases_), part, items, grid);
-            T* const out = packed + (slot * slot_columns_ + column) * column_size() + (part * job_.inputs + first) * V;
-            weights_.run(grid, out, items, between);
-          }
-      }
+      pack_slot(w, task % slots, piece(task / slots, block_, job_.inputs), packed + task * slot_size(),
+                scratch.take<T>(packing_scratch()));
     });
   }
 
@@ -76,29 +67,51 @@ class Winograd final : public ConvMethod<T> {
   }
 
  private:
-  Index weight_point() const { return odd_lines<T>(depth_ * V); }
+  Index weight_point() const { return odd_lines<T>(parts_ * block_ * V); }
   Index column_size() const { return points_ * weight_point(); }
+  Index slot_size() const { return slot_columns_ * column_size(); }
+
+  Index packing_scratch() const { return kItems * (job_.taps + part_taps_) * V + weights_.scratch_size(); }
+
+  // One block of inputs, as [vector of phases][point][part][input].
+  void pack_slot(const T* w, Index slot, Span inputs, T* packed, T* scratch) const {
+    T *const taps = scratch, *const grid = taps + kItems * job_.taps * V,
+             *const between = grid + kItems * part_taps_ * V;
+    const bool is_arranged = phases_ * parts_ == 1 && part_taps_ == job_.taps && !job_.transposed;
+    for (Index first = 0; first < inputs.size(); first += kItems) {
+      const Index items = std::min(kItems, inputs.size() - first);
+      job_.gather_weights(w, target_.slots, slot, {inputs.begin + first, inputs.begin + first + items},
+                          is_arranged ? grid : taps);
+      for (Index column = 0; column < slot_columns_; ++column)
+        for (Index part = 0; part < parts_; ++part) {
+          if (!is_arranged) arrange_taps(taps, piece(column, shared_, phases_), part, items, grid);
+          weights_.run(grid, packed + column * column_size() + (part * block_ + first) * V, items, between);
+        }
+    }
+  }
 
   void split_work(const WinogradDesign& design) {
     const Index slots = target_.slots.per_unit(), outputs = design.count(&TileShape::outputs);
     chunk_slots_ = even_piece(slots, std::clamp<Index>(256 / kVectorBytes / slot_columns_, 1, kItems));
     const bool sparse = std::any_of(live_parts_.begin(), live_parts_.end(), [&](Span s) { return s.size() < parts_; });
+    if (design.packs_in_passing) chunk_slots_ = std::min<Index>(slots, kTileColumns);
     if (slot_columns_ == 1 || (sparse && slot_columns_ <= 8))
       chunk_slots_ = std::min({round_up(chunk_slots_, kTileColumns), slots, kItems});
     // As many tiles as fit in L2 beside the weights; or where those do not fit, enough to repay fetching them.
     const Index tile_bytes = points_ * (parts_ * inputs_ + chunk_slots_ * slot_columns_) * kVectorBytes;
     const Index weight_bytes = column_size() * slots * slot_columns_ * Index(sizeof(T));
     const Index fitting = (caches().l2 * 3 / 4 - weight_bytes) / (tile_bytes * 3 / 2);
-    const Index most =
-        fitting >= 12 ? std::min<Index>(fitting, 96) : std::clamp<Index>(4 * caches().l2 / tile_bytes, 18, 48);
+    const Index most = design.packs_in_passing ? kMostTilesInPassing
+                       : fitting >= 12         ? std::min<Index>(fitting, 96)
+                                               : std::clamp<Index>(4 * caches().l2 / tile_bytes, 18, 48);
     tiling_.shrink(job_.source.planar || job_.target.planar ? 24 : 2, [&](const Tiling& t) {
       const Index tiles = t.box_steps() / outputs;
-      return tiles <= most && (balanced(t.boxes * job_.groups, threads_) || tiles < 24);
+      return tiles <= most && (balanced(t.boxes * job_.groups, threads_) || tiles < 24 || design.packs_in_passing);
     });
     const Index box_tiles = tiling_.box_steps() / outputs;
     stack_ = even_piece(tiling_.boxes, most / box_tiles);
     const auto tasks = [&] { return ceil_div(tiling_.boxes, stack_) * job_.groups; };
-    while (!balanced(tasks(), threads_) && (stack_ - 1) * box_tiles >= 12)
+    while (!design.packs_in_passing && !balanced(tasks(), threads_) && (stack_ - 1) * box_tiles >= 12)
       stack_ = even_piece(tiling_.boxes, stack_ - 1);
     const Index blocks = balanced(tasks(), threads_) ? 1 : threads_ / std::gcd<Index>(tasks(), threads_);
     task_slots_ = round_up(ceil_div(slots, blocks), kTileColumns);
@@ -157,7 +170,7 @@ class Winograd final : public ConvMethod<T> {
     return true;
   }
 
-  void multiply_points(const typename WinogradInput<T>::Work& work, const T* weights, Index slots, T* sums,
+  void multiply_points(const typename WinogradInput<T>::Work& work, const T* weights, Index slots, Span inputs, T* sums,
                        Fetcher& fetcher) const {
     for (Index point = 0; point < points_; ++point) {
       // Phases go together where they have the same parts to multiply.
@@ -169,17 +182,18 @@ class Winograd final : public ConvMethod<T> {
           return weights + column * column_size() + point * weight_point() + skipped * V;
         };
         multiply<T>({.rows = work.tiles,
-                     .depth = live[column].size() * job_.inputs,
+                     .depth = live[column].size() * inputs.size(),
                      .columns = slots * slot_columns_ / apart,
                      .a = work.points + point * input_.point_stride,
                      .a_rows = a_rows_.data(),
-                     .a_depth = a_depth_.data() + live[column].begin * job_.inputs,
+                     .a_depth = a_depth_.data() + live[column].begin * job_.inputs + inputs.begin,
                      .b = weights_of(point, column),
                      .b_depth = V,
                      .b_column = apart * column_size(),
                      .c = sums + point * sum_point_ + column * V,
                      .c_rows = c_rows_.data(),
                      .c_column = apart * V,
+                     .accumulate = inputs.begin > 0,
                      .b_next = column + 1 < apart    ? weights_of(point, column + 1)
                                : point + 1 < points_ ? weights_of(point + 1, 0)
                                                      : nullptr,
@@ -199,6 +213,8 @@ class Winograd final : public ConvMethod<T> {
     T* const between = scratch.take<T>(outputs_.scratch_size());
     T* const biases = bias ? scratch.take<T>(chunk_slots_ * V) : nullptr;
     Index* const cells = scratch.take<Index>(input_.most_tiles);
+    T* const own_weights = scratch.take<T>(packed ? 0 : chunk_slots_ * slot_size());
+    T* const packing = scratch.take<T>(packed ? 0 : packing_scratch());
     input_.run(source, stack, {group * inputs_, (group + 1) * inputs_}, work);
     const bool in_place = writes_in_place_ && has_whole_tiles(stack);
     input_.list_tiles(stack, in_place ? array_steps_ : tile_steps_, cells, [&](Index box) {
@@ -212,10 +228,17 @@ class Winograd final : public ConvMethod<T> {
     Stack next(stack_, scratch);
     next.locate(tiling_, {boxes.end, std::min(boxes.end + stack_, tiling_.boxes)});
     input_.list_lines(source, next, {group * inputs_, (group + 1) * inputs_}, fetcher);
-    fetcher.spread_over(points_ * count_tiles(work.tiles, depth_, within.size() * slot_columns_));
+    fetcher.spread_over(points_ * count_tiles(work.tiles, parts_ * job_.inputs, within.size() * slot_columns_));
     for (Index first = within.begin; first < within.end; first += chunk_slots_) {
       const Span slots{base + first, base + std::min(first + chunk_slots_, within.end)};
-      multiply_points(work, packed + slots.begin * slot_columns_ * column_size(), slots.size(), sums, fetcher);
+      for (Index block = 0; block * block_ < job_.inputs; ++block) {
+        const Span inputs = piece(block, block_, job_.inputs);
+        for (Index slot = slots.begin; !packed && slot < slots.end; ++slot)
+          pack_slot(w, slot, inputs, own_weights + (slot - slots.begin) * slot_size(), packing);
+        const T* const weights =
+            packed ? packed + (block * target_.slots.count() + slots.begin) * slot_size() : own_weights;
+        multiply_points(work, weights, slots.size(), inputs, sums, fetcher);
+      }
       if (bias) gather_bias(bias, target_.slots, slots, biases);
       for (Index lane = job_.outputs; bias && lane < shared_ * job_.outputs; ++lane)
         biases[lane] = biases[lane - job_.outputs];
@@ -242,7 +265,9 @@ class Winograd final : public ConvMethod<T> {
   Tiling tiling_;
   Stage<T> target_;
   int threads_;
-  Index inputs_, points_, parts_, part_taps_, depth_, phases_;
+  Index inputs_, points_, parts_, part_taps_;
+  Index block_;  // The inputs that are multiplied at a time.
+  Index phases_;
   Index shared_, slot_columns_;  // Phases in one vector, and such vectors for each slot.
   std::vector<Index> tap_positions_;
   std::vector<Span> live_parts_;

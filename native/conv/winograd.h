@@ -11,11 +11,14 @@
 
 namespace stridewise {
 
+constexpr Index kMostTilesInPassing = 48;
+
 struct WinogradDesign {
   Sweep sweep;
   std::vector<TileShape> shapes;
   std::vector<std::vector<Index>> starts;  // On each axis, the first cell of each part within a box.
   double cycles;
+  bool packs_in_passing = false;  // With few tiles, the transformed weights are used at once and never stored.
 
   Coord of(Index TileShape::* field) const { return values_of(shapes, field); }
   Index count(Index TileShape::* field) const { return volume(sweep.rank(), of(field)); }

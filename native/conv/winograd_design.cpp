@@ -110,8 +110,10 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
                          (prepacked ? 0 : transform_cycles(Transform::weight, design.shapes) + 3 * points);
   // With few tiles, the time goes to fetching the transformed weights. Those packed ahead of
   // time belong to a whole network, which no cache holds.
-  const double fetched = live * bytes / (prepacked ? 4 : 10);
-  return job.groups * (tiles * (in + out + moved) + std::max(tiles * products, fetched) + bytes / 20 + weights) + 20000;
+  const double fetched = design.packs_in_passing ? 0 : live * bytes / (prepacked ? 4 : 10);
+  return job.groups * (tiles * (in + out + moved) + std::max(tiles * products, fetched) +
+                       bytes / (design.packs_in_passing ? 40 : 20) + weights) +
+         20000;
 }
 
 }  // namespace
@@ -143,6 +145,9 @@ std::optional<WinogradDesign> design_winograd(const ConvJob& job, Index width, b
     }
     const double allowed = kMaxErrorGrowth * (width * 4 == kVectorBytes ? 1 : 20);
     if (growth == 1 || growth > allowed || design.parts() == 0) return;
+    const double weights = double(design.count(&TileShape::points)) * job.inputs * job.outputs * kVectorBytes / width;
+    design.packs_in_passing =
+        !prepacked && !weight_grad && design.parts() == 1 && tiles <= kMostTilesInPassing && weights > 2 * caches().l2;
     design.cycles = estimate(job, design, tiles, live, width, weight_grad, prepacked);
     if (!best || design.cycles < best->cycles) best = design;
   });
@@ -230,8 +235,7 @@ WinogradInput<T>::WinogradInput(const ConvJob& job, const WinogradDesign& design
   for (int a = 0; a < rank; ++a) {
     const SweepAxis& axis = design.sweep.axes[a];
     step[a] = axis.box_stride() * cell[a], tile_steps_[a] = outputs_[a] * step[a];
-    // A cell that no window holds must not enter a tile, where it could be large enough to swamp the others.
-    stage_->layout.size[a] = std::clamp<Index>((axis.steps - 1) * axis.stride + axis.high + 1, 0, axis.source);
+    stage_->layout.size[a] = axis.cells_in_reach();
   }
   design.for_each_part([&](const Coord& part) {
     part_cells_.push_back(0);

@@ -32,18 +32,14 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
   }
 
   void run(const T* x, const T* dy, T* partials) const override {
-    const Index row_blocks = ceil_div(x_slots_, inputs_), column_blocks = ceil_div(dy_.slots.per_unit(), columns_);
-    const Index stacks = ceil_div(tiling_.boxes, stack_), chunks = this->chunks;
-    parallel_for(chunks * blocks(), threads_, [&](Index task) {
-      const Index chunk = task / blocks(), block = task % blocks();
-      run_task(x, dy, partials + chunk * job_.weights(), {stacks * chunk / chunks, stacks * (chunk + 1) / chunks},
-               block / column_blocks / row_blocks, piece(block / column_blocks % row_blocks, inputs_, x_slots_),
-               piece(block % column_blocks, columns_, dy_.slots.per_unit()));
-    });
+    blocks().run(ceil_div(tiling_.boxes, stack_), this->chunks, threads_,
+                 [&](Index chunk, Span stacks, Span group, auto... slots) {
+                   run_task(x, dy, partials + chunk * job_.weights(), stacks, group.begin, slots...);
+                 });
   }
 
  private:
-  Index blocks() const { return job_.groups * ceil_div(x_slots_, inputs_) * ceil_div(dy_.slots.per_unit(), columns_); }
+  GradientBlocks blocks() const { return {{job_.groups, 1}, {x_slots_, inputs_}, {dy_.slots.per_unit(), columns_}}; }
 
   void split_work(const WinogradDesign& design) {
     const Index outputs = design.count(&TileShape::outputs);
@@ -53,8 +49,9 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
       inputs_ = even_piece(x_slots_, std::max<Index>(1, channels * 4 / kVectorBytes / parts_));
       columns_ = std::min(dy_.slots.per_unit(),
                           round_up(even_piece(dy_.slots.per_unit(), channels * 4 / kVectorBytes), kTileColumns));
-      this->chunks = count_chunks(tiles, std::max(64.0, tiles * blocks() * 40000 / design.cycles), blocks());
-      if (this->chunks * blocks() >= 4) break;
+      const Index count = blocks().count();
+      this->chunks = count_chunks(tiles, std::max(64.0, tiles * count * 40000 / design.cycles), count);
+      if (this->chunks * count >= 4) break;
     }
     const Index tile_bytes = points_ * (parts_ * inputs_ + columns_) * kVectorBytes;
     const Index most = std::clamp<Index>(caches().l2 / 2 / tile_bytes, 32, 128);
@@ -71,8 +68,10 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
     for (int a = 0; a < rank; ++a) tile_steps_[a] = design.shapes[a].outputs * cell[a];
     dy_slot_ = odd_lines<T>(stack_ * dy_.frame.volume() * V);
     dy_column_ = odd_lines<T>(input_.most_tiles * V), dy_point_ = odd_lines<T>(columns_ * dy_column_);
-    outputs_ = {
-        Transform::output_adjoint, design.shapes, {cell, dy_slot_}, {dense_strides(rank, points, dy_point_), dy_column_}};
+    outputs_ = {Transform::output_adjoint,
+                design.shapes,
+                {cell, dy_slot_},
+                {dense_strides(rank, points, dy_point_), dy_column_}};
     const Index rows = parts_ * std::min(inputs_ * V, job_.inputs);
     sum_column_ = odd_lines<T>(rows * V), sum_point_ = odd_lines<T>(columns_ * sum_column_);
     weights_ = {Transform::weight_adjoint,

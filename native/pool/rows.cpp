@@ -206,7 +206,8 @@ double row_pool_cycles(const PoolJob& job, Index width) {
   const double down = ceil_div((job.backward ? row.out : row.size) * depth, width) * (stripe * per_tap + 1);
   const double along = ceil_div(row.size * depth, width) * (row.kernel * per_tap + 1);
   const bool copies = row.stride > (depth == 1 ? 2 : 1);
-  return rows * (down + along + (copies ? row.out * (ceil_div(depth, width) + (depth > 1) * 2.0) : 0) + 16);
+  return rows * (down + along + (copies ? row.out * (ceil_div(depth, width) + (depth > 1 ? 2 : 0.6)) : 0) +
+                 (job.backward && row.stride > 1 ? 32 : 16));
 }
 
 template <class T>

@@ -34,6 +34,8 @@ struct SweepAxis {
   Index box_offset(const Tap& tap) const { return (tap.offset - low) / cell_step(); }
   Index box_reach() const { return (high - low) / cell_step() + 1; }
   Index steps_in_class() const { return ceil_div(steps, interleave); }
+  // No window holds a cell past these. It must not enter a transform, where it could swamp the others.
+  Index cells_in_reach() const { return std::clamp<Index>((steps - 1) * stride + high + 1, 0, source); }
   bool has_adjacent_taps() const;
   void remove_dilation();
 };

@@ -64,6 +64,13 @@ def test_a_huge_cell_that_no_window_holds_costs_no_precision():
         np.testing.assert_allclose(sw.conv(x, w, stride=2), 400, rtol=2e-5)
 
 
+def test_a_huge_cell_that_a_transposed_convolution_crops_costs_no_precision():
+    x, w = np.ones((1, 1, 300), np.float32), np.ones((1, 1, 9), np.float32)
+    x[..., 0] = x[..., -1] = 1e30
+    with override(algorithm="fft"):
+        np.testing.assert_allclose(sw.conv_transpose(x, w, padding=9), 9, rtol=2e-5)
+
+
 def test_transforms_that_overflow_give_way_to_direct_summation():
     x, w = np.full((1, 16, 12, 12), 3e38, np.float32), np.full((16, 16, 3, 3), 2.0**-10, np.float32)
     with override(algorithm="winograd-8"):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import stridewise as sw
+from stridewise.core.settings import override
 
 # Of the convolution's result, an array like it, and two variables of one element.
 EPILOGUES = {
@@ -31,12 +32,18 @@ LAYERS = {
     "pointwise": (sw.conv, (24, 16, 1, 1), {}),
     "ragged": (sw.conv, (11, 16, 3, 3), {"stride": 2}),
     "deep": (sw.conv, (16, 600, 1, 1), {}),
+    "deep and ragged": (sw.conv, (33, 600, 1, 1), {}),
+    "along the row": (sw.conv, (3, 2, 3, 3), {"padding": 1}),
+    "fft": (sw.conv, (2, 1, 5, 5), {"groups": 2, "padding": 2}),
     "winograd": (sw.conv, (32, 32, 3, 3), {"padding": 1}),
     "grouped": (sw.conv, (16, 2, 3, 3), {"groups": 8}),
     "depthwise": (sw.conv, (20, 1, 3, 3), {"groups": 20, "padding": 1}),
     "wide depthwise": (sw.conv, (16, 1, 7, 7), {"groups": 16}),
     "transposed": (sw.conv_transpose, (16, 16, 1, 2), {"stride": 2}),
 }
+
+# These would not be chosen for so small an image.
+FORCED = {"along the row": "direct-rows", "fft": "fft"}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -46,7 +53,8 @@ def test_an_epilogue_gives_what_separate_calls_give(layer, channels_last, dtype)
     rng, (op, shape, options) = np.random.default_rng(0), LAYERS[layer]
     channels = shape[0] if op is sw.conv_transpose else shape[1] * options.get("groups", 1)
     image = rng.standard_normal((2, 12, 13, channels) if channels_last else (2, channels, 12, 13)).astype(dtype)
-    image.flat[100] = np.nan
+    if layer != "fft":  # A NaN would hand the layer over to direct summation.
+        image.flat[100] = np.nan
     w = (rng.standard_normal(shape) * 3 / np.sqrt(np.prod(shape[1:]))).astype(dtype)
     plain = op(image, w, channels_last=channels_last, **options)
     residual, numbers = rng.standard_normal(plain.shape).astype(dtype), np.array([[-1.5], [-0.25]], dtype)
@@ -54,6 +62,8 @@ def test_an_epilogue_gives_what_separate_calls_give(layer, channels_last, dtype)
         g = sw.Graph()
         y = op(g.placeholder("x", image.shape, dtype), w, channels_last=channels_last, **options)
         operands = g.placeholder("r", plain.shape, dtype), g.variable("a", numbers[0]), g.variable("b", numbers[1])
-        got, expected = epilogue(y, *operands).eval({"x": image, "r": residual}), epilogue(plain, residual, *numbers)
+        with override(algorithm=FORCED.get(layer, "")):
+            got = epilogue(y, *operands).eval({"x": image, "r": residual})
+        expected = epilogue(plain, residual, *numbers)
         tolerance = (2e-5 if dtype == "float32" else 1e-12) * max(np.nanmax(abs(expected)), np.nanmax(abs(plain)))
         np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance, err_msg=name)

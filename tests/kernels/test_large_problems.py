@@ -12,6 +12,11 @@ from stridewise.core.settings import override
 CONVOLUTIONS = [
     ((3, 70, 41, 37), (150, 70, 3, 3), {"padding": 1}),
     ((1, 300, 9, 9), (270, 300, 3, 3), {"padding": 1}),
+    ((1, 200, 14, 13), (170, 200, 3, 3), {"padding": 1}),
+    ((1, 65, 8, 9), (65, 65, 1, 1), {}),
+    ((1, 529, 7, 7), (529, 529, 1, 1), {}),
+    ((4, 56, 29, 29), (72, 56, 3, 3), {"stride": 2, "padding": 1}),
+    ((2, 3, 150, 170), (3, 1, 21, 21), {"groups": 3, "padding": 10}),
     ((70, 520, 1, 1), (264, 520, 1, 1), {}),
     ((2, 3, 150, 131), (24, 3, 7, 7), {"stride": 2, "padding": 3}),
     ((1, 40, 45, 45), (40, 40, 3, 3), {"dilation": 14, "padding": 14}),
@@ -83,21 +88,25 @@ def test_pools(shape, kernel, stride, padding, channels_last):
     taps, window = tuple(range(2 - x.ndim, 0)), {"stride": stride, "padding": padding}
     maxima = windows_of(x, [kernel] * len(taps), fill=-np.inf, **window).max(axis=taps)
     means = windows_of(x, [kernel] * len(taps), **window).mean(axis=taps)
-    x, maxima, means = (in_layout(array, channels_last) for array in (x, maxima, means))
+    norms = np.sqrt(windows_of(x * x, [kernel] * len(taps), **window).sum(axis=taps))
+    x, maxima, means, norms = (in_layout(array, channels_last) for array in (x, maxima, means, norms))
     dy = rng.integers(1, 4, means.shape).astype(np.float32)
     window["channels_last"] = channels_last
 
     def compute():
         y, pull_max = sw.vjp(lambda x: sw.max_pool(x, kernel, **window), x)
         mean, pull_mean = sw.vjp(lambda x: sw.avg_pool(x, kernel, count_include_pad=True, **window), x)
-        return y, sw.max_pool(x, kernel, **window), mean, *pull_max(dy), *pull_mean(dy)
+        norm, pull_norm = sw.vjp(lambda x: sw.lp_pool(x, kernel, **window), x)
+        return y, sw.max_pool(x, kernel, **window), mean, norm, *pull_max(dy), *pull_mean(dy), *pull_norm(dy)
 
     for algorithm in ("walked", "tiled-groups", "tiled-boxes", "rows"):
-        traced, plain, mean, max_dx, mean_dx = on_any_threads(algorithm, compute)
+        traced, plain, mean, norm, max_dx, mean_dx, norm_dx = on_any_threads(algorithm, compute)
         assert np.array_equal(traced, maxima) and np.array_equal(plain, maxima), algorithm
         np.testing.assert_allclose(mean, means, rtol=1e-6, atol=1e-5, err_msg=algorithm)
         assert np.sum(max_dx * x, dtype=np.float64) == np.sum(maxima * dy, dtype=np.float64), algorithm
         assert np.sum(mean_dx * x, dtype=np.float64) == pytest.approx(np.sum(means * dy, dtype=np.float64), abs=0.1)
+        np.testing.assert_allclose(norm, norms, rtol=1e-6, err_msg=algorithm)
+        assert np.sum(norm_dx * x, dtype=np.float64) == pytest.approx(np.sum(norms * dy, dtype=np.float64), rel=1e-6)
 
 
 @pytest.mark.parametrize("pool", [sw.max_pool, sw.avg_pool])

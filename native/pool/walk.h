@@ -1,0 +1,151 @@
+// Visits each window where it lies, clipped to the image, so that pooling needs no tile.
+#pragma once
+
+#include <limits>
+
+#include "pool/method.h"
+#include "runtime/threads.h"
+
+namespace stridewise {
+
+// Sums are carried in T over this many terms at most, and in double beyond.
+constexpr Index kShortSum = 64;
+
+// The source cells of one target cell: a run in each of several rows. Offsets count cells, not elements.
+template <class T>
+struct Reach {
+  const Index* rows;
+  Index row_count;
+  Run run;
+  const T *row_shares, *run_shares;  // Backward, the two factors of one over each window's divisor.
+  double divisor;
+  Index repeats;  // Backward, how many neighbouring target cells have this reach.
+  Index target;
+
+  Index cells() const { return row_count * run.count; }
+
+  template <class Visit>
+  SW_INLINE void for_each_cell(Visit&& visit) const {
+    for (Index r = 0; r < row_count; ++r)
+      for (Index i = 0, cell = rows[r] + run.first; i < run.count; ++i, cell += run.step) visit(cell, r, i);
+  }
+};
+
+template <class T>
+constexpr T kLowest =
+    std::numeric_limits<T>::has_infinity ? -std::numeric_limits<T>::infinity() : std::numeric_limits<T>::min();
+
+template <class T>
+class WindowWalk {
+  static constexpr Index V = kLanes<T>;
+  using Buffers = PoolBuffers<T>;
+
+ public:
+  WindowWalk(const PoolJob& job, bool by_vectors, int threads)
+      : job_(job), last_(job.rank() - 1), vectors_(by_vectors) {
+    const Layout& target = job.target();
+    const double per_cell = 2 + job.window_cells() * job.y.elements / target.elements;
+    const double per_channel = per_cell * (vectors_ ? 1.0 / V : job.kind == Pooling::norm ? 20 : 0.5);
+    threads_ = threads_for(per_channel * target.elements, threads);
+    // A task of some 30,000 cycles takes channels first, as far as they share cache lines, then cells, then rows.
+    double wanted = 30000 / per_channel;
+    const auto take = [&](Index total, double least, double most) {
+      const Index taken = even_piece(total, Index(std::clamp(wanted, least, most)));
+      wanted /= taken;
+      return taken;
+    };
+    rows_ = volume(last_, target.size);
+    const Index cells = rows_ * target.size[last_];
+    channels_ =
+        job.x.planar ? take(job.channels, 1, cells == 1 ? 4096 : 16) : round_up(take(job.channels, 8 * V, 4096), V);
+    width_ = take(target.size[last_], 1, 4096), height_ = take(rows_, 1, 4096);
+  }
+
+  // Calls `task(walk_with, channels)` on the threads. `walk_with(reduce)` then visits that task's windows.
+  template <class Task>
+  void run(const Buffers& buffers, Task&& run_task) const {
+    const Index width = job_.target().size[last_];
+    const Index across = ceil_div(width, width_), down = ceil_div(rows_, height_),
+                blocks = ceil_div(job_.channels, channels_);
+    parallel_for(job_.batch * blocks * down * across, threads_, [&](Index task) {
+      Span channels = piece(task / across / down % blocks, channels_, job_.channels);
+      const Index image = task / across / down / blocks;
+      if (vectors_) {
+        // A last block narrower than a vector joins the one before it.
+        if (channels.size() < V) return;
+        if (job_.channels - channels.end < V) channels.end = job_.channels;
+      }
+      const Span rows = piece(task / across % down, height_, rows_), cells = piece(task % across, width_, width);
+      run_task([&](auto&& reduce) { walk(buffers, image, rows, cells, reduce); }, channels);
+    });
+  }
+
+ private:
+  Run run_of(int axis, Index i) const {
+    return job_.backward ? windows_of(job_.axes[axis], i) : cells_of(job_.axes[axis], i);
+  }
+  bool shares() const { return job_.backward && job_.kind == Pooling::average; }
+
+  // Calls `reduce` for target cells, with the buffers moved to their image and cell.
+  template <class Reduce>
+  void walk(const Buffers& buffers, Index image, Span rows, Span cells, Reduce&& reduce) const {
+    const Layout &source = job_.source(), &target = job_.target();
+    const Coord strides = dense_strides(job_.rank(), source.size, 1);
+    const bool averages = job_.kind == Pooling::average && !job_.backward;
+    std::vector<Run> runs;
+    std::vector<Index> offsets, counts, firsts;
+    std::vector<T> row_shares, run_shares;
+    runs.reserve(cells.size());
+    for (Index i = cells.begin; i < cells.end; ++i) {
+      runs.push_back(run_of(last_, i));
+      if (averages) counts.push_back(job_.counted(last_, i));
+      if (!shares()) continue;
+      firsts.push_back(std::ssize(run_shares));
+      for (Index j = 0; j < runs.back().count; ++j)
+        run_shares.push_back(T(1) / T(job_.counted(last_, runs.back().first + j * runs.back().step)));
+    }
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      Run outer[kMaxRank];
+      Coord extent, steps;
+      Index base = 0;
+      double divisor = job_.divisor.constant;
+      for (Index a = last_ - 1, rest = row; a >= 0; rest /= target.size[a--]) {
+        outer[a] = run_of(int(a), rest % target.size[a]);
+        extent[a] = outer[a].count, steps[a] = outer[a].step * strides[a], base += outer[a].first * strides[a];
+        if (averages) divisor *= job_.counted(int(a), rest % target.size[a]);
+      }
+      offsets.resize(volume(last_, extent));
+      list_offsets(last_, extent, steps, base, offsets.data());
+      row_shares.clear();
+      if (shares())
+        for_each_point(last_, extent, [&](const Coord& at) {
+          double count = divisor;
+          for (int a = 0; a < last_; ++a) count *= job_.counted(a, outer[a].first + at[a] * outer[a].step);
+          row_shares.push_back(T(1 / count));
+        });
+      for (Index i = 0, repeats; i < cells.size(); i += repeats) {
+        for (repeats = 1; shares() && i + repeats < cells.size() && runs[i + repeats] == runs[i];) ++repeats;
+        const Index from = image * source.image_stride;
+        const Index cell = row * target.size[last_] + cells.begin + i,
+                    to = image * target.image_stride + cell * target.stride[last_];
+        const auto moved = [](auto* pointer, Index offset) SW_LAMBDA { return pointer ? pointer + offset : pointer; };
+        reduce(Buffers{buffers.source + from, buffers.target + to, moved(buffers.indices, to), moved(buffers.y, from),
+                       moved(buffers.x, to), moved(buffers.winners, from)},
+               Reach<T>{offsets.data(), std::ssize(offsets), runs[i], row_shares.data(),
+                        shares() ? run_shares.data() + firsts[i] : nullptr, averages ? divisor * counts[i] : 1, repeats,
+                        cell});
+      }
+    }
+  }
+
+  PoolJob job_;
+  int last_, threads_;
+  bool vectors_;
+  Index rows_;
+  Index channels_, height_, width_;  // What one task takes.
+};
+
+template <class T>
+std::unique_ptr<PoolMethod<T>> plan_walk_by_vectors(const PoolJob&, int threads);
+
+}  // namespace stridewise

@@ -1,0 +1,147 @@
+// Walked pooling of channels-last arrays, several vectors of channels at a time.
+#include "pool/walk.h"
+
+namespace stridewise {
+namespace {
+
+// A gradient this large would only push its inputs out of the cache.
+constexpr Index kStreamedBytes = 8 << 20;
+
+template <int N>
+using Count = std::integral_constant<int, N>;
+
+template <class T>
+class WalkedVectors final : public PoolMethod<T> {
+  static constexpr Index V = kLanes<T>;
+  static constexpr bool kFloat = std::is_floating_point_v<T>;
+  using Buffers = PoolBuffers<T>;
+
+ public:
+  WalkedVectors(const PoolJob& job, int threads) : job_(job), walk_(job, true, threads) {}
+
+  bool run(const Buffers& buffers) const override {
+    const bool streams = job_.backward && job_.x.elements * Index(sizeof(T)) >= kStreamedBytes &&
+                         (reinterpret_cast<std::uintptr_t>(buffers.target) | job_.channels * sizeof(T)) % 64 == 0;
+    walk_.run(buffers, [&](auto&& walk_with, Span channels) {
+      walk_vectors(walk_with, channels, streams);
+      if (streams) finish_streaming();
+    });
+    return true;
+  }
+
+ private:
+  // Up to Most vectors of channels at once. The last vector overlaps the one before it.
+  template <int Most, class Walk, class Reduce>
+  static void walk_blocks(Walk&& walk_with, Span channels, Reduce&& reduce) {
+    walk_with([&](const Buffers& at, const Reach<T>& reach) SW_LAMBDA {
+      Index c = channels.begin;
+      for (; c + Most * V <= channels.end; c += Most * V) reduce(Count<Most>{}, at, reach, c);
+      for (; c + 2 * V <= channels.end; c += 2 * V) reduce(Count<2>{}, at, reach, c);
+      for (; c < channels.end; c += V) reduce(Count<1>{}, at, reach, std::min(c, channels.end - V));
+    });
+  }
+
+  template <class Walk>
+  void walk_vectors(Walk&& walk_with, Span channels, bool streams) const {
+    const Index stride = job_.channels;
+    if (job_.kind == Pooling::max)
+      return walk_blocks<4>(walk_with, channels,
+                            [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
+                              Maximum<T> best[n];
+                              SW_EACH(j, n) best[j] = Maximum<T>(splat(kLowest<T>));
+                              reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
+                                SW_EACH(j, n) best[j].add(load(at.source + cell * stride + c + j * V));
+                              });
+                              SW_EACH(j, n) store(at.target + c + j * V, best[j].result());
+                            });
+    if (job_.kind == Pooling::indexed_max && job_.backward)
+      return walk_blocks<8>(
+          walk_with, channels, [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
+            Vec<T> sum[n];
+            SW_EACH(j, n) sum[j] = Vec<T>{};
+            reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
+              SW_EACH(j, n) {
+                const Index i = cell * stride + c + j * V;
+                sum[j] += Vec<T>((load(at.winners + i) == IntLike<T>(reach.target)) & Mask<T>(load(at.source + i)));
+              }
+            });
+            SW_EACH(j, n) stream(at.target + c + j * V, sum[j], streams);
+          });
+    if (job_.kind == Pooling::indexed_max)
+      return walk_blocks<4>(
+          walk_with, channels, [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
+            Vec<T> best[n];
+            Mask<T> where[n];
+            const auto first = splat(IntLike<T>(reach.cells() ? reach.rows[0] + reach.run.first : -1));
+            SW_EACH(j, n) best[j] = splat(kLowest<T>), where[j] = first;
+            reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
+              SW_EACH(j, n) {
+                const Vec<T> next = load(at.source + cell * stride + c + j * V);
+                const auto wins = beats(next, best[j]);
+                best[j] = select(wins, next, best[j]), where[j] = select(wins, splat(IntLike<T>(cell)), where[j]);
+              }
+            });
+            SW_EACH(j, n) store(at.target + c + j * V, best[j]), store(at.indices + c + j * V, where[j]);
+          });
+    if constexpr (kFloat) {
+      if (job_.backward)
+        walk_sums<true>(walk_with, channels, streams);
+      else
+        walk_sums<false>(walk_with, channels, streams);
+    }
+  }
+
+  template <bool Backward, class Walk>
+  void walk_sums(Walk&& walk_with, Span channels, bool streams) const {
+    const Index stride = job_.channels;
+    walk_blocks<8>(walk_with, channels,
+                   [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
+                     Vec<T> sum[n];
+                     const auto clear = [&]() SW_LAMBDA {
+                       SW_EACH(j, n) sum[j] = Vec<T>{};
+                     };
+                     const auto add = [&](Index cell, Index r, Index i) SW_LAMBDA {
+                       const T share = Backward ? reach.row_shares[r] * reach.run_shares[i] : 1;
+                       SW_EACH(j, n) sum[j] += share * load(at.source + cell * stride + c + j * V);
+                     };
+                     clear();
+                     if (reach.cells() <= kShortSum) {
+                       reach.for_each_cell(add);
+                       if constexpr (!Backward) {
+                         SW_EACH(j, n) sum[j] /= T(reach.divisor);
+                       }
+                     } else {
+                       double totals[n * V] = {};
+                       T lanes[n * V];
+                       Index left = reach.cells();
+                       reach.for_each_cell([&](Index cell, Index r, Index i) SW_LAMBDA {
+                         add(cell, r, i);
+                         if (--left % kShortSum) return;
+                         SW_EACH(j, n) store(lanes + j * V, sum[j]);
+                         for (Index l = 0; l < n * V; ++l) totals[l] += lanes[l];
+                         clear();
+                       });
+                       for (Index l = 0; l < n * V; ++l) lanes[l] = T(totals[l] / reach.divisor);
+                       SW_EACH(j, n) sum[j] = load(lanes + j * V);
+                     }
+                     for (Index copy = 0; copy < (Backward ? reach.repeats : 1); ++copy)
+                       SW_EACH(j, n) stream(at.target + copy * stride + c + j * V, sum[j], Backward && streams);
+                   });
+  }
+
+  PoolJob job_;
+  WindowWalk<T> walk_;
+};
+
+}  // namespace
+
+template <class T>
+std::unique_ptr<PoolMethod<T>> plan_walk_by_vectors(const PoolJob& job, int threads) {
+  return std::make_unique<WalkedVectors<T>>(job, threads);
+}
+
+template std::unique_ptr<PoolMethod<float>> plan_walk_by_vectors(const PoolJob&, int);
+template std::unique_ptr<PoolMethod<double>> plan_walk_by_vectors(const PoolJob&, int);
+template std::unique_ptr<PoolMethod<std::int64_t>> plan_walk_by_vectors(const PoolJob&, int);
+
+}  // namespace stridewise
