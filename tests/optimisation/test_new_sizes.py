@@ -123,10 +123,11 @@ def test_what_follows_from_the_sizes_is_computed_once_unless_it_is_large(templat
 @pytest.mark.parametrize("stride", [1, 2])
 def test_images_of_similar_size_share_the_algorithm_of_heavy_weights(stride):
     g = sw.Graph()
-    y = sw.conv(g.placeholder("x", (1, 384, None, None)), image(384, 384, 3, 3), padding=1, stride=stride)
+    x = g.placeholder("x", (1, 384, None, None))
+    y = sw.conv(x, image(384, 384, 3, 3), padding=1, stride=stride)
     algorithms = set()
     for height, width in [(14, 14), (14, 6), (9, 23), (2, 77)]:
-        feeds = {"x": image(1, 384, height * stride, width * stride)}
-        assert_optimising_changes_nothing(g, feeds, [y], 5e-5)
-        algorithms |= {step.algorithm for step in profile([y], feeds, runs=1) if "conv" in step.label}
+        feed = image(1, 384, height * stride, width * stride)
+        assert_optimising_changes_nothing(g, {"x": feed}, [y], 5e-5)
+        algorithms |= {step.algorithm for step in profile([y], {x: feed}, runs=1) if "conv" in step.label}
     assert len(algorithms) == 1
