@@ -9,6 +9,7 @@ from stridewise.core.op import as_tuple
 from stridewise.core.values import spec_of
 from stridewise.graph.lowering import specialise, transcribe
 from stridewise.graph.passes import copies, folding, fusion, hoisting, layout, norms, reshapes, simplification
+from stridewise.graph.profiling import profile
 
 PASSES = [
     simplification.simplify,
@@ -88,3 +89,26 @@ def test_an_empty_batch(seed):
     net = Network(seed)
     feeds = {"x": net.feeds()["x"][:0]}
     assert_optimising_changes_nothing(net.graph, feeds, net.outputs + net.gradients())
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("op", [sw.conv, sw.conv_transpose])
+def test_batch_norm_folds_into_a_grouped_convolution_and_follows_assignments(op, biased, channels_last):
+    rng, g = np.random.default_rng(0), sw.Graph()
+    shape = (2, 7, 5, 6) if channels_last else (2, 6, 7, 5)
+    w, *vectors = (g.variable(f"v{i}", rng.uniform(1, 2, size)) for i, size in enumerate([(6, 3, 3, 3), *[6] * 5]))
+    x, options = g.placeholder("x", shape, "float64"), {"channels_last": channels_last}
+    y = sw.batch_norm(op(x, w, vectors[4] if biased else None, padding=1, groups=2, **options), *vectors[:4], **options)
+    feed = rng.standard_normal(shape)
+    for vector in vectors:
+        vector.value = rng.uniform(1, 2, 6)
+        assert_optimising_changes_nothing(g, {"x": feed}, [y], 1e-12)
+    assert [step.label for step in profile([y], {x: feed}, runs=1)] == [op.__name__]
+
+
+def test_a_feed_is_not_folded_into_a_convolution_of_constants():
+    rng, g = np.random.default_rng(0), sw.Graph()
+    steady = sw.conv(g.constant("c", rng.standard_normal((1, 90, 2, 2))), rng.standard_normal((3, 90, 2, 2)))
+    y = g.placeholder("x", (2, 3, 4, 4), "float64") * steady
+    assert_optimising_changes_nothing(g, {"x": rng.standard_normal((2, 3, 4, 4))}, [y], 1e-12)

@@ -43,10 +43,20 @@ class Dim:
 
     terms: tuple[tuple[Monomial, int], ...]
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.terms)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dim, (self.terms,)  # Without the hash, which differs from process to process.
+
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, Dim | Integral):
             return NotImplemented
-        return _collect([*self.terms, *_terms(other)])
+        return _sum(self, other)
 
     __radd__ = __add__
 
@@ -178,6 +188,11 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
         counts[monomial] = counts.get(monomial, 0) + count
     kept = sorted(item for item in counts.items() if item[1])
     return Dim(tuple(kept)) if any(monomial for monomial, _ in kept) else counts[()]
+
+
+@functools.lru_cache(1024)
+def _sum(a: Size, b: Size) -> Size:
+    return _collect([*_terms(a), *_terms(b)])
 
 
 def _sole_factor(size: Size) -> Factor | None:

@@ -158,11 +158,14 @@ class BaseGraph(Recorder):
         for value in inputs:
             if isinstance(value, Node):
                 self._check_own(value, op.label)
-        inferred = op.infer(*[Spec(value.shape, native_order(value.dtype)) for value in inputs])
+        specs = [
+            value.spec if isinstance(value, Node) else Spec(value.shape, native_order(value.dtype)) for value in inputs
+        ]
+        inferred = op.infer(*specs)
         nodes = tuple([self.lift(value) for value in inputs])
         call = Call(op, nodes, nodes)
-        specs = enumerate(as_tuple(inferred))
-        call.results = tuple([GraphNode(self, call, index, spec, "result", None) for index, spec in specs])
+        results = enumerate(as_tuple(inferred))
+        call.results = tuple([GraphNode(self, call, index, spec, "result", None) for index, spec in results])
         self.names.give_to_results(call.results, op.label)
         self.calls.append(call)
         return call.results if type(inferred) is tuple else call.results[0]

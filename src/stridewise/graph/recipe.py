@@ -80,7 +80,8 @@ class Recipe:
         return self._append(value, 0)
 
     def _call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> int:
-        places = [*map(self.add, arguments)]
+        added = self._added  # Most arguments have been seen, and a call for each would be half the time.
+        places = [added[id(value)][0] if id(value) in added else self.add(value) for value in arguments]
         if (key := (function, *places)) not in self._places:
             if symbols := functools.reduce(operator.or_, map(self._needs.__getitem__, places), 0):
                 getter = operator.itemgetter(*places if places[1:] else [slice(places[0], places[0] + 1)])

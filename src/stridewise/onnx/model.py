@@ -110,7 +110,8 @@ def parse(proto: onnx.ModelProto, folder: str | None) -> Model:
     names = [*inputs, *body.arrays, *body.outputs, *(size for shape, _ in inputs.values() for size in shape or ())]
     if any(isinstance(name, bytes) for name in names):
         raise ValueError("it is damaged, for one of its names is not text")
-    body = _renamed(body, {}, {*inputs, *body.defined})
+    if any(step.operator == "If" for step in body.steps):
+        body = _renamed(body, {}, {*inputs, *body.defined})
     return Model(opset, inputs, body, {entry.key: entry.value for entry in proto.metadata_props})
 
 

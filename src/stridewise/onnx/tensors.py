@@ -1,5 +1,6 @@
 """ONNX's element types and tensors as NumPy's. External data comes from the model's `folder`."""
 
+import functools
 import os
 
 import numpy as np
@@ -9,6 +10,7 @@ from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType, is_supported
 
 
+@functools.cache
 def dtype_of(code: int) -> DType:
     """NumPy's type for one of ONNX's."""
     if code not in onnx.helper.get_all_tensor_dtypes():

@@ -32,6 +32,7 @@ class Translator:
         self.live: dict[str, GraphNode] = graph.placeholders
         self._lifted: dict[str, GraphNode] = {}
 
+    @np.errstate(all="ignore")
     def translate(self, body: Body) -> None:
         for name, array in body.arrays.items():
             self.known[name] = array
@@ -39,8 +40,7 @@ class Translator:
                 self.live[name] = self._leaf("variable", name, array)
         for step in body.steps:
             try:
-                with np.errstate(all="ignore"):
-                    self._branch(step) if step.operator == "If" else self._apply(step)
+                self._branch(step) if step.operator == "If" else self._apply(step)
             except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
                 raise ValueError(f"{step}: {error}") from error
 

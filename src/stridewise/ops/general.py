@@ -1,5 +1,6 @@
 """What the general ops share: their base class, and the rules for axes, broadcasting and types."""
 
+import functools
 import operator
 from collections.abc import Iterable
 from typing import Any, TypeAlias
@@ -130,6 +131,7 @@ def replaced(entries: tuple[Any, ...], axis: int, *new: Any) -> tuple[Any, ...]:
     return (*entries[:axis], *new, *entries[axis + 1 :])
 
 
+@functools.lru_cache(1024)  # A network meets the same few shapes in layer after layer.
 def broadcast_shapes(op: str, *shapes: Shape) -> Shape:
     """NumPy's rule. An unknown size may turn out to be 1, so it gives way to a known one."""
     if len(set(shapes)) == 1:

@@ -18,7 +18,7 @@ from stridewise.ops.reshape import BroadcastTo
 
 _FOR_ANY_DEVICE = (
     *(share_pools, simplify, drop_broadcasts, find_layer_norms),
-    *(expand_batch_norm, fold_padding, fold_scales, merge_scales),
+    *(fold_padding, fold_scales, expand_batch_norm, merge_scales),
 )
 
 

@@ -10,12 +10,14 @@ import numpy as np
 
 from stridewise.core.dims import Shape, known
 from stridewise.core.dtypes import FLOAT32, FLOAT64
+from stridewise.core.op import Op
 from stridewise.core.spec import Spec, spatial_axes
 from stridewise.graph.passes.hoisting import steady_slots
 from stridewise.graph.passes.simplification import prune
 from stridewise.graph.program import Program, Step
 from stridewise.ops.conv import Conv, ConvTranspose
 from stridewise.ops.elementwise import Elementwise
+from stridewise.ops.folded_norm import FoldedNorm
 from stridewise.ops.normalization import BatchNormFixed
 from stridewise.ops.pad import Pad
 from stridewise.ops.reshape import BroadcastTo, Reshape
@@ -24,7 +26,7 @@ _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE = map(Elementwise, ("add", "subtract", "mult
 
 
 def expand_batch_norm(program: Program) -> Program:
-    """Spell batch norm with fixed statistics as arithmetic, which later passes fold or fuse."""
+    """Spell batch norm with fixed statistics as arithmetic, which later passes fuse."""
     result = program.with_steps()
     for step in program.steps:
         op, (x, *vectors), outputs = step
@@ -59,14 +61,14 @@ def fold_padding(program: Program) -> Program:
 
 
 def fold_scales(program: Program) -> Program:
-    """Move a steady scale or shift for each channel of a convolution's result into its weights and bias."""
+    """Move a steady batch norm, scale or shift of a convolution's result into its weights and bias."""
     steady, reads, result = steady_slots(program), program.reads(), program.with_steps()
     waiting: dict[int, Step] = {}  # Convolutions by their result, held back until its only reader is seen.
     unshaped = {step.outputs[0]: step.inputs[0] for step in program.steps if isinstance(step.op, Reshape)}
     for step in program.steps:
-        parts = None if waiting.keys().isdisjoint(step.inputs) else _affine_parts(program, step, steady)
-        if parts and parts[0] in waiting and (folded := _folded(result, waiting[parts[0]], step, parts[1], unshaped)):
-            del waiting[parts[0]]
+        x = next((slot for slot in step.inputs if slot in waiting), None)
+        if x is not None and (folded := _absorbed(result, waiting[x], step, steady, unshaped)):
+            del waiting[x]
             step = folded
             steady.update(step.inputs[1:])
         result.steps += [waiting.pop(slot) for slot in step.inputs if slot in waiting]
@@ -134,6 +136,32 @@ def _affine_parts(program: Program, step: Step, steady: set[int]) -> tuple[int, 
     return (x, other) if fits and has_one_native_float(program, step) else None
 
 
+def _absorbed(program: Program, conv: Step, step: Step, steady: set[int], unshaped: dict[int, int]) -> Step | None:
+    """One convolution for `conv` and then `step`, if there is one."""
+    op, (x, w, *bias), (y,) = conv
+    assert isinstance(op, Conv | ConvTranspose)
+    if not isinstance(step.op, BatchNormFixed):
+        parts = _affine_parts(program, step, steady)
+        return _folded(program, conv, step, parts[1], unshaped) if parts and parts[0] == y else None
+    fits = step.op.channels_last == op.channels_last and has_one_native_float(program, step)
+    if not fits or not steady.issuperset(step.inputs[1:]) or 0 in program.specs[w].shape:
+        return None
+    norm = FoldedNorm(step.op.eps, program.specs[w].ndim)
+    gain, shift = (program.new_slot(spec, step.inputs[1]) for spec in norm.infer(program.specs[step.inputs[1]]))
+    program.steps.append(Step(norm, (*step.inputs[1:], *bias), (gain, shift)))
+    return Step(op, (x, _scaled(program, op, w, _MULTIPLY, gain), shift), step.outputs)
+
+
+def _scaled(program: Program, op: Conv | ConvTranspose, w: int, scaling: Op, factors: int) -> int:
+    """The weights with a factor for each channel of the result."""
+    shape = known(program.specs[w].shape)
+    if isinstance(op, Conv):
+        return program.add(scaling, w, reshaped(program, factors, (shape[0],) + (1,) * (len(shape) - 1)))
+    grouped = reshaped(program, w, (op.groups, shape[0] // op.groups, *shape[1:]))
+    factors = reshaped(program, factors, (op.groups, 1, shape[1]) + (1,) * (len(shape) - 2))
+    return reshaped(program, program.add(scaling, grouped, factors), shape)
+
+
 def _folded(program: Program, conv: Step, step: Step, operand: int, unshaped: dict[int, int]) -> Step | None:
     """One convolution for `conv` and then `step`, unless the `operand` of that varies within a channel."""
     op, (x, w, *bias), (y,) = conv
@@ -150,15 +178,7 @@ def _folded(program: Program, conv: Step, step: Step, operand: int, unshaped: di
         shift = vector if step.op == _ADD else program.add(Elementwise("negative"), vector)
         bias = [shift if sizes[axis] == spec.shape[axis] else program.add(BroadcastTo((spec.shape[axis],)), shift)]
     if step.op in (_MULTIPLY, _DIVIDE):
-        shape = known(program.specs[w].shape)
-        if sizes[axis] == 1:
-            w = program.add(step.op, w, vector)
-        elif isinstance(op, Conv):
-            w = program.add(step.op, w, reshaped(program, vector, (shape[0],) + (1,) * (len(shape) - 1)))
-        else:
-            grouped = reshaped(program, w, (op.groups, shape[0] // op.groups, *shape[1:]))
-            factors = reshaped(program, vector, (op.groups, 1, shape[1]) + (1,) * (len(shape) - 2))
-            w = reshaped(program, program.add(step.op, grouped, factors), shape)
+        w = program.add(step.op, w, vector) if sizes[axis] == 1 else _scaled(program, op, w, step.op, vector)
     return Step(op, (x, w, *bias), step.outputs)
 
 

@@ -1,5 +1,6 @@
 """Passes that remove work: constants, repeats, steps that change nothing, and steps that nothing reads."""
 
+import functools
 import math
 from collections.abc import Hashable
 from dataclasses import replace
@@ -104,6 +105,7 @@ def scalar(program: Program, slot: int) -> float | None:
     return array.item() if is_scalar else None  # type: ignore[union-attr]
 
 
+@functools.lru_cache(1024)
 def size_if_known(spec: Spec) -> float:
     """The number of elements, or infinity."""
     return math.inf if Dim in map(type, spec.shape) else math.prod(spec.shape)  # type: ignore[arg-type]

@@ -5,6 +5,7 @@ argument that a later opset turned from an attribute into an input needs only on
 ops, one function both records on nodes and evaluates on arrays.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
@@ -74,6 +75,7 @@ def operator(name: str, since: int = 1, **roles: Role) -> Callable[[Function], F
     return declare
 
 
+@functools.lru_cache(1024)
 def translation_for(name: str, opset: int) -> Translation | None:
     return next((version for version in TRANSLATIONS.get(name, ()) if version.since <= opset), None)
 
