@@ -9,21 +9,20 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(default_isas baseline avx2 avx512)
-  set(baseline_registers 16)
+  set(isa_baseline 16 16 -O1) # Only processors from before 2013 run it, so it is built for a short build.
   # GCC clears and copies a coordinate with `rep`, which takes longer to start than a row takes to stage.
   foreach(call memset memcpy)
     add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-m${call}-strategy=vector_loop:512:noalign$<COMMA>libcall:-1:noalign>")
   endforeach()
 else()
   set(default_isas baseline)
-  set(baseline_registers 32)
+  set(isa_baseline 16 32)
 endif()
 set(STRIDEWISE_ISAS "${default_isas}" CACHE STRING "Builds of the core: any of baseline, avx2, avx512 and wide")
 option(STRIDEWISE_SANITIZE "Check addresses and undefined behaviour" OFF)
 option(STRIDEWISE_PYTHON "Build the Python modules, and not only the core" ON)
 
-# Vector bytes, vector registers, then compiler flags. "wide" has AVX-512's tiles but runs anywhere.
-set(isa_baseline 16 ${baseline_registers})
+# As for the baseline: vector bytes, vector registers, then compiler flags. "wide" has AVX-512's tiles but runs anywhere.
 set(isa_avx2 32 16 -mavx2 -mfma)
 set(isa_avx512 64 32 -mavx2 -mfma -mavx512f -mavx512vl -mavx512dq -mavx512bw -mprefer-vector-width=512)
 set(isa_wide 64 32 -O1)
@@ -32,6 +31,8 @@ set(isa_wide 64 32 -O1)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-trapping-math)
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>) # GCC takes the sources of a unit for headers.
+# They are inlined by hand too. Inlining the planning code as well took a fifth of the build.
+add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-fno-inline-functions;--param=max-inline-insns-single=25;--param=ggc-min-heapsize=400000>")
 include_directories(native)
 if(STRIDEWISE_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)

@@ -101,7 +101,7 @@ struct ConvForm {
 
 class ConvKernel : public Kernel {
  public:
-  // w -> packed weights. Packers whose `algorithm` is the same give the same bytes.
+  // w -> packed weights. For the same groups and direction, packers of one `algorithm` give the same bytes.
   virtual KernelPtr packer() const = 0;
 };
 

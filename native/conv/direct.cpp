@@ -11,16 +11,16 @@ namespace {
 struct Addressing {
   bool in_place;
   Coord cell;
-  Index slot, box;
+  Index slot, lane, box;
 
   template <class T>
   static Addressing of(const Stage<T>& stage, Index stacked, bool in_place) {
     constexpr Index V = kLanes<T>;
     const Frame& frame = stage.frame;
     if (!in_place)
-      return {false, dense_strides(frame.rank, frame.cells, V), odd_lines<T>(stacked * frame.volume() * V),
+      return {false, dense_strides(frame.rank, frame.cells, V), odd_lines<T>(stacked * frame.volume() * V), 1,
               frame.volume() * V};
-    Addressing view{true, {}, V * stage.layout.channel_stride, 0};
+    Addressing view{true, {}, V * stage.layout.channel_stride, stage.layout.channel_stride, 0};
     for (int a = 0; a < frame.rank; ++a) view.cell[a] = frame.step[a] * stage.layout.stride[a];
     return view;
   }
@@ -65,17 +65,14 @@ class Direct final : public ConvMethod<T> {
       source_steps_[a] = sweep_.axes[a].box_stride() * from_.cell[a];
       target_steps_[a] = std::ssize(sweep_.axes[a].phases) * to_.cell[a];
     }
-    taps_ = {job,
-             sweep_,
-             target_.slots,
-             sliding_ ? sweep_.rank() - 1 : -1,
-             {[&](Index i) {
-                return lanes == Lanes::channels
-                           ? i / V * from_.slot + i % V * (read_in_place ? job.source.channel_stride : 1)
-                           : i * from_.slot;
-              },
-              [&](int axis, Index cell) { return cell * from_.cell[axis]; },
-              [&](int axis, Index phase) { return phase * to_.cell[axis]; }}};
+    taps_ = {
+        job,
+        sweep_,
+        target_.slots,
+        sliding_ ? sweep_.rank() - 1 : -1,
+        {[&](Index i) { return lanes == Lanes::channels ? i / V * from_.slot + i % V * from_.lane : i * from_.slot; },
+         [&](int axis, Index cell) { return cell * from_.cell[axis]; },
+         [&](int axis, Index phase) { return phase * to_.cell[axis]; }}};
     this->name = std::string("direct-") + name_of(lanes);
     this->packing = this->name + (target_.slots.overlap ? " overlapped" : "") + taps_.packing;
     this->packs_in_passing = lanes == Lanes::channels && units_ == 1 && tiling_.boxes <= 2 * stack_;
@@ -127,15 +124,17 @@ class Direct final : public ConvMethod<T> {
     const bool light = job_.inputs * columns <= 2 && planar;
     Coord reach{};
     for (int a = 0; a < sweep_.rank(); ++a) reach[a] = sweep_.axes[a].box_reach();
-    const Index budget = std::max(
-        (light ? caches().l1 * 2 : caches().l2 / (job_.source.planar || job_.target.planar || job_.taps > 25 ? 2 : 4)) /
-            kVectorBytes,
-        4 * std::min(volume(sweep_.rank(), reach), job_.taps * 4) * inputs * (lanes_ != Lanes::channels));
+    // Short rows of planes and the halos of large kernels both cost more in a small box.
+    const bool wants_room = job_.source.planar || job_.target.planar || job_.taps > 25;
+    const Index cache = light ? caches().l1 * 2 : caches().l2 / (wants_room ? 2 : 4);
+    const Index halos =
+        lanes_ == Lanes::channels ? 0 : 4 * std::min(volume(sweep_.rank(), reach), job_.taps * 4) * inputs;
+    const Index budget = std::max(cache / kVectorBytes, halos);
     const auto footprint = [&](const Tiling& t) {
       return units_ * (t.source.volume() * inputs + t.target.volume() * std::min(chunk_columns_, columns));
     };
-    // Below this many rows, fetching the weights takes longer than using them.
     const Index weight_bytes = job_.inputs * job_.taps * columns * kVectorBytes;
+    // Below this many rows, fetching the weights takes longer than using them.
     const Index fewest = weight_bytes > caches().l2 / 2 ? 96 : weight_bytes > caches().l2 / 4 ? 48 : 24;
     const Index lanes = lanes_ == Lanes::boxes ? V : 1;
     tiling_.shrink(planar || sliding_ ? 48 : 4, [&](const Tiling& t) {

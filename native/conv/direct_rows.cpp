@@ -97,25 +97,23 @@ class DirectRows final : public ConvMethod<T> {
     const Steps steps = list_steps(taken, in_place ? &target_place : nullptr, lines, scratch);
     const Stage<T> stage{job_.target, tiling_.target, job_.target_slots(Lanes::boxes, V)};
     const Index plane = job_.target.channel_stride;
-    const bool more = groups.size() > 1;
-    const Index next_source = reads.rows ? reads.in_array[more ? 0 : reads.rows - 1] +
-                                               (groups.begin + more) * job_.inputs * job_.source.channel_stride
-                                         : 0;
-    const Index next_target =
-        writes.in_array[more ? 0 : writes.rows - 1] + (groups.begin + more) * job_.outputs * plane;
+    // What follows a box in memory is the same box of the next group or, with only one, the rows below it.
+    const auto upcoming = [&](const T* array, const Layout& layout, const auto& inside, Index channel,
+                              Index per_group) {
+      const Index below = inside.rows ? inside.in_array[groups.size() > 1 ? 0 : inside.rows - 1] : 0;
+      return array +
+             std::min(below + (channel + (groups.size() > 1) * per_group) * layout.channel_stride, layout.elements);
+    };
     for (Index group = groups.begin; group < groups.end; ++group) {
       for (Index i = 0; i < job_.inputs; ++i)
         from_.read(source + (group * job_.inputs + i) * job_.source.channel_stride, reads, tile_in + i * from_.size);
       for (Index first = group * job_.outputs, end = first + job_.outputs; first < end; first += chunk) {
         const Span outputs{first, std::min(first + chunk, end)};
         for (Index o = 0; bias && o < outputs.size(); ++o) store(biases + o * V, splat(bias[first + o]));
-        const auto upcoming = [&](Index o) {
-          return Upcoming{
-              source + std::min(next_source + (group - groups.begin) * job_.inputs * job_.source.channel_stride,
-                                job_.source.elements),
-              target + std::min(next_target + (first + o - groups.begin * job_.outputs) * plane, job_.target.elements)};
-        };
-        const Upcoming next[] = {upcoming(0), upcoming(1)};
+        Upcoming next[2];
+        SW_EACH(o, 2)
+          next[o] = {upcoming(source, job_.source, reads, group * job_.inputs, job_.inputs),
+                     upcoming(target, job_.target, writes, first + o, job_.outputs)};
         taps_.sum({.columns = outputs.size(),
                    .a = tile_in,
                    .b = packed + first * taps_.depth * V,
