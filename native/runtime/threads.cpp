@@ -13,8 +13,11 @@
 namespace stridewise {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 // Long enough to bridge the Python between two calls, short enough not to disturb other libraries.
 constexpr auto kSpin = std::chrono::microseconds(500);
+constexpr auto kLeastPatience = std::chrono::microseconds(100);
 constexpr int kMaxThreads = 1024;
 
 void relax() {
@@ -27,10 +30,10 @@ void relax() {
 
 // False if that took too long. It never yields, since on a busy machine that gives away a whole time slice.
 template <class Done>
-bool spin_until(Done&& done) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpin;
+bool spin_until(Clock::duration patience, Done&& done) {
+  const auto deadline = Clock::now() + patience;
   for (unsigned spins = 1; !done(); ++spins, relax())
-    if (spins % 64 == 0 && std::chrono::steady_clock::now() > deadline) return false;
+    if (spins % 64 == 0 && Clock::now() > deadline) return false;
   return true;
 }
 
@@ -70,10 +73,16 @@ class Pool {
     open_ = true;
     ++generation_;
     generation_.notify_all();
-    work(0);
+    const auto start = Clock::now();
+    const Index done = work(0);
     // Workers that wake late find the job closed, so nobody waits for a sleeper.
     open_ = false;
-    while (!spin_until([&] { return inside_ == 0; })) std::this_thread::yield();
+    // A worker that needs much longer than a task takes has lost its core. Sleeping offers it this one.
+    if (!spin_until(kLeastPatience + 3 * (Clock::now() - start) / (2 * done + 1), [&] { return inside_ == 0; })) {
+      caller_sleeps_ = true;
+      for (int left; (left = inside_);) inside_.wait(left);
+      caller_sleeps_ = false;
+    }
     std::exception_ptr error;
     if (failed_.exchange(false)) std::swap(error, error_);
     busy_.store(false, std::memory_order_release);
@@ -98,27 +107,33 @@ class Pool {
 
   [[noreturn]] void serve(int id, std::uint32_t seen) {
     for (bool wanted = true;;) {
-      if (wanted) spin_until([&] { return generation_.load(std::memory_order_relaxed) != seen; });
+      if (wanted) spin_until(kSpin, [&] { return generation_.load(std::memory_order_relaxed) != seen; });
       generation_.wait(seen);
       seen = generation_;
       leave_core(caller_core_, threads_);
       ++inside_;
       if (open_ && (wanted = id < threads_)) work(id);
       --inside_;
+      // The caller may wake on this core, and should not have to wait for the spinning to end.
+      if (caller_sleeps_) inside_.notify_one(), wanted = false;
     }
   }
 
   // A thread's own share is contiguous, so that neighbouring tasks share its cache. Then it helps the others.
-  void work(int id) {
+  // Returns how many it has run.
+  Index work(int id) {
+    Index done = 0;
     try {
       for (int t = 0, threads = threads_; t < threads; ++t) {
         Share& share = shares_[(id + t) % threads];
         while (share.next.load(std::memory_order_relaxed) < share.end)
-          if (const Index i = share.next.fetch_add(1, std::memory_order_relaxed); i < share.end) task_(context_, i);
+          if (const Index i = share.next.fetch_add(1, std::memory_order_relaxed); i < share.end)
+            task_(context_, i), ++done;
       }
     } catch (...) {
       if (!failed_.exchange(true)) error_ = std::current_exception();
     }
+    return done;
   }
 
   Share shares_[kMaxThreads];
@@ -128,6 +143,7 @@ class Pool {
   void (*task_)(const void*, Index) = nullptr;
   const void* context_ = nullptr;
   alignas(64) std::atomic<int> inside_ = 0;
+  std::atomic<bool> caller_sleeps_ = false;
   alignas(64) std::atomic<bool> busy_ = false, failed_ = false;
   int workers_ = 0;
   std::exception_ptr error_;
