@@ -9,13 +9,22 @@ from pathlib import Path
 
 Run = Callable[[], object]
 
-# Long enough for the previous contestant's idle threads to stop spinning.
-PAUSE_S = 0.03
+PAUSE_S = 0.01
+LONGEST_WAIT_S = 0.5
+
+
+def wait_for_idle_threads() -> None:
+    """The previous contestant's threads spin on after its last call, ONNX Runtime's for up to 60 ms."""
+    for _ in range(round(LONGEST_WAIT_S / PAUSE_S)):
+        used = time.process_time()
+        time.sleep(PAUSE_S)
+        if time.process_time() - used < PAUSE_S / 10:
+            return
 
 
 def best_time(run: Run, seconds: float) -> float:
     """The fastest of as many calls as fit in `seconds`, and of two at least."""
-    time.sleep(PAUSE_S)
+    wait_for_idle_threads()
     times: list[float] = []
     while len(times) < 2 or sum(times) < seconds:
         start = time.perf_counter()

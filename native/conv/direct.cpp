@@ -266,9 +266,11 @@ double direct_cycles(const ConvJob& job, Lanes lanes, Index width) {
   double cycles = windows * weights / 2 / product_efficiency(lanes == Lanes::channels ? to.per_unit() : 2) +
                   sources * from.count() * staging_cycles(job.source, from) * gathered +
                   targets * to.count() * (staging_cycles(job.target, to) * gathered + 1);
+  const double unit_bytes = weights / to.units() * kVectorBytes;
+  // Every task then fetches the weights from beyond L2.
+  if (unit_bytes > caches().l2) cycles *= 1.12;
   if (lanes != Lanes::channels) {
     // Weights and inputs are both whole vectors, which crowds the caches.
-    const double unit_bytes = weights / to.units() * kVectorBytes;
     cycles *= 1.1 + std::min(1.0, (job.inputs + job.outputs) / 256.0 + unit_bytes / caches().l2 / 2);
   }
   if (lanes == Lanes::boxes) cycles = cycles / std::clamp<double>(windows / 8, 1, width) * 1.1 + 3000 * to.units();

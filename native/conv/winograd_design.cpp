@@ -103,6 +103,7 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
   const double vectors = points * (parts * from.per_unit() + columns + 2);
   const double moved = vectors * (vectors * kVectorBytes > caches().l2 / 4 ? 4 : 1.5);
   if (phases > 1 && phases_per_vector(job, width) > 1) live = 1;
+  if (weight_grad && parts > 1) live *= 1.15;  // Parts crowd the inputs out of a block, so its products are smaller.
   const double bytes = points * depth * columns * kVectorBytes;
   const double products =
       live * points * depth * columns / 2 / product_efficiency(columns) * (bytes > 4.0 * caches().l2 ? 1.2 : 1.08);
@@ -111,9 +112,10 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
   // With few tiles, the time goes to fetching the transformed weights. Those packed ahead of
   // time belong to a whole network, which no cache holds.
   const double fetched = design.packs_in_passing ? 0 : live * bytes / (prepacked ? 4 : 10);
-  return job.groups * (tiles * (in + out + moved) + std::max(tiles * products, fetched) +
-                       bytes / (design.packs_in_passing ? 40 : 20) + weights) +
-         20000;
+  // Weights transformed for one call may also outgrow the share of L3 that can be counted on.
+  const double spilled = prepacked || design.packs_in_passing ? 0 : std::max(0.0, bytes - 16.0 * caches().l2) / 4;
+  const double stored = bytes / (design.packs_in_passing ? 40 : 20) + spilled;
+  return job.groups * (tiles * (in + out + moved) + std::max(tiles * products, fetched) + stored + weights) + 20000;
 }
 
 }  // namespace
