@@ -92,20 +92,6 @@ SW_INLINE Value opaque(Value value) {
   return value;
 }
 
-// sum += a * b, for loops that have no register to spare. Left to itself, GCC lets the result take the
-// register of a factor, and then pays to move it back.
-template <class T>
-SW_INLINE void add_product(Vec<T>& sum, Vec<T> a, Vec<T> b) {
-#ifdef __AVX2__
-  if constexpr (sizeof(T) == 4)
-    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  else
-    asm volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#else
-  sum += a * b;
-#endif
-}
-
 // Asks for the cache line so many bytes on from `base`, which need not belong to any array.
 SW_INLINE void prefetch(const void* base, Index bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes));

@@ -12,6 +12,29 @@ namespace {
 // multipliers, so the loop's own instructions are spread over several k.
 constexpr int kUnroll = 4;
 
+// sum += a * b, rounded alike in every tile. Left to itself, GCC lets the result take the register of a
+// factor, and then pays to move it back. With `FromMemory` it may leave the loading of `a` to the instruction.
+template <class T, bool FromMemory>
+SW_INLINE void add_product(Vec<T>& sum, Vec<T> a, Vec<T> b) {
+#ifdef __AVX2__
+#ifdef __clang__
+  constexpr bool loads = false;  // Given the choice, Clang stores `a` in order to read it.
+#else
+  constexpr bool loads = FromMemory;
+#endif
+  if constexpr (sizeof(T) == 4 && loads)
+    asm volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "vm"(a), "v"(b));
+  else if constexpr (sizeof(T) == 4)
+    asm volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+  else if constexpr (loads)
+    asm volatile("vfmadd231pd %1, %2, %0" : "+v"(sum) : "vm"(a), "v"(b));
+  else
+    asm volatile("vfmadd231pd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
 // The columns of a product that one register tile spans, over a stretch of its depth.
 template <class T>
 struct Panel {
@@ -62,11 +85,7 @@ void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
       SW_EACH(j, Columns) weights[j] = load(b + j * b_column);
       SW_EACH(r, Rows) {
         const Vec<T> input = VectorA ? load(a[r] + offset) : splat(a[r][offset]);
-        if constexpr (Columns == 1) {
-          sum[r][0] += input * weights[0];
-        } else {
-          SW_EACH(j, Columns) add_product<T>(sum[r][j], input, weights[j]);
-        }
+        SW_EACH(j, Columns) add_product<T, VectorA && Columns == 1>(sum[r][j], input, weights[j]);
       }
     };
     const Index* k = panel.a_depth;
