@@ -9,6 +9,16 @@ constexpr Index kUnrolledTaps = 5;
 
 enum class Pooling { max, indexed_max, average, norm };
 
+// Cells `first`, `first + step` and so on.
+struct Run {
+  Index first, count, step;
+  bool operator==(const Run&) const = default;
+};
+
+// The cells of x in window `o`, and the windows that hold cell `i` of x.
+Run cells_of(const Axis&, Index o);
+Run windows_of(const Axis&, Index i);
+
 struct PoolJob {
   PoolJob(const PoolProblem&, Pooling, bool backward);
 
@@ -24,6 +34,9 @@ struct PoolJob {
   const Layout& source() const { return backward ? y : x; }
   const Layout& target() const { return backward ? x : y; }
 
+  // Along one axis, the cells of the source that cell `i` of the target reads.
+  Run source_run(int axis, Index i) const { return backward ? windows_of(axes[axis], i) : cells_of(axes[axis], i); }
+
   // Whether both arrays hold a vector or more of adjacent channels. An image of one cell does in either layout.
   bool has_channel_vectors(Index width) const { return !x.planar && !y.planar && channels >= width; }
 
@@ -33,16 +46,6 @@ struct PoolJob {
   // The cells of a typical window.
   double window_cells() const;
 };
-
-// Cells `first`, `first + step` and so on.
-struct Run {
-  Index first, count, step;
-  bool operator==(const Run&) const = default;
-};
-
-// The cells of x in window `o`, and the windows that hold cell `i` of x.
-Run cells_of(const Axis&, Index o);
-Run windows_of(const Axis&, Index i);
 
 template <class T>
 struct PoolBuffers {

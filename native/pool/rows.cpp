@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "pool/row_passes.h"
+#include "pool/source_rows.h"
 #include "runtime/threads.h"
 
 namespace stridewise {
@@ -57,28 +58,13 @@ class Rows final : public PoolMethod<T> {
   Index cells_under(Index targets) const { return (targets - 1) * stride_ + (row_.kernel - 1) * row_.dilation + 1; }
 
   Stripe<T> stripe_of(Index row, Scratch& scratch) const {
-    const Layout &source = job_.source(), &target = job_.target();
-    const bool averages = job_.kind == Pooling::average;
-    Run runs[kMaxRank];
-    Coord extent, steps;
-    Index base = 0;
-    double divisor = job_.divisor.constant;
-    for (int a = last_ - 1; a >= 0; row /= target.size[a--]) {
-      runs[a] = (job_.backward ? windows_of : cells_of)(job_.axes[a], row % target.size[a]);
-      extent[a] = runs[a].count, steps[a] = runs[a].step * source.stride[a], base += runs[a].first * source.stride[a];
-      if (averages && !job_.backward) divisor *= job_.counted(a, row % target.size[a]);
-    }
-    const Index count = volume(last_, extent);
+    const SourceRows sources(job_, row, job_.source().stride);
+    const Index count = sources.count();
     Index* const offsets = scratch.take<Index>(count);
-    T* const shares = averages && job_.backward ? scratch.take<T>(count) : nullptr;
-    list_offsets(last_, extent, steps, base, offsets);
-    if (T* share = shares)
-      for_each_point(last_, extent, [&](const Coord& at) {
-        double cells = divisor;
-        for (int a = 0; a < last_; ++a) cells *= job_.counted(a, runs[a].first + at[a] * runs[a].step);
-        *share++ = T(1 / cells);
-      });
-    return {offsets, shares, count, job_.backward ? 1 : T(1 / divisor)};
+    T* const shares = job_.kind == Pooling::average && job_.backward ? scratch.take<T>(count) : nullptr;
+    sources.write_offsets(offsets);
+    if (shares) sources.write_shares(shares);
+    return {offsets, shares, count, job_.backward ? 1 : T(1 / sources.divisor())};
   }
 
   // For each of `count` elements from `first` on, its window's share along the row. A window has `spacing` cells.

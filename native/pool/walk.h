@@ -3,7 +3,7 @@
 
 #include <limits>
 
-#include "pool/method.h"
+#include "pool/source_rows.h"
 #include "runtime/threads.h"
 
 namespace stridewise {
@@ -81,9 +81,6 @@ class WindowWalk {
   }
 
  private:
-  Run run_of(int axis, Index i) const {
-    return job_.backward ? windows_of(job_.axes[axis], i) : cells_of(job_.axes[axis], i);
-  }
   bool shares() const { return job_.backward && job_.kind == Pooling::average; }
 
   // Calls `reduce` for target cells, with the buffers moved to their image and cell.
@@ -97,7 +94,7 @@ class WindowWalk {
     std::vector<T> row_shares, run_shares;
     runs.reserve(cells.size());
     for (Index i = cells.begin; i < cells.end; ++i) {
-      runs.push_back(run_of(last_, i));
+      runs.push_back(job_.source_run(last_, i));
       if (averages) counts.push_back(job_.counted(last_, i));
       if (!shares()) continue;
       firsts.push_back(std::ssize(run_shares));
@@ -105,24 +102,13 @@ class WindowWalk {
         run_shares.push_back(T(1) / T(job_.counted(last_, runs.back().first + j * runs.back().step)));
     }
     for (Index row = rows.begin; row < rows.end; ++row) {
-      Run outer[kMaxRank];
-      Coord extent, steps;
-      Index base = 0;
-      double divisor = job_.divisor.constant;
-      for (Index a = last_ - 1, rest = row; a >= 0; rest /= target.size[a--]) {
-        outer[a] = run_of(int(a), rest % target.size[a]);
-        extent[a] = outer[a].count, steps[a] = outer[a].step * strides[a], base += outer[a].first * strides[a];
-        if (averages) divisor *= job_.counted(int(a), rest % target.size[a]);
+      const SourceRows sources(job_, row, strides);
+      offsets.resize(sources.count());
+      sources.write_offsets(offsets.data());
+      if (shares()) {
+        row_shares.resize(offsets.size());
+        sources.write_shares(row_shares.data());
       }
-      offsets.resize(volume(last_, extent));
-      list_offsets(last_, extent, steps, base, offsets.data());
-      row_shares.clear();
-      if (shares())
-        for_each_point(last_, extent, [&](const Coord& at) {
-          double count = divisor;
-          for (int a = 0; a < last_; ++a) count *= job_.counted(a, outer[a].first + at[a] * outer[a].step);
-          row_shares.push_back(T(1 / count));
-        });
       for (Index i = 0, repeats; i < cells.size(); i += repeats) {
         for (repeats = 1; shares() && i + repeats < cells.size() && runs[i + repeats] == runs[i];) ++repeats;
         const Index from = image * source.image_stride;
@@ -132,8 +118,8 @@ class WindowWalk {
         reduce(Buffers{buffers.source + from, buffers.target + to, moved(buffers.indices, to), moved(buffers.y, from),
                        moved(buffers.x, to), moved(buffers.winners, from)},
                Reach<T>{offsets.data(), std::ssize(offsets), runs[i], row_shares.data(),
-                        shares() ? run_shares.data() + firsts[i] : nullptr, averages ? divisor * counts[i] : 1, repeats,
-                        cell});
+                        shares() ? run_shares.data() + firsts[i] : nullptr,
+                        averages ? sources.divisor() * counts[i] : 1, repeats, cell});
       }
     }
   }

@@ -52,7 +52,7 @@ bool run(const Kernel& kernel, const nb::args& arrays) {
     const Py_buffer& view = views.add(arrays[i], i >= inputs);
     require(view.len == (i < inputs ? kernel.input_bytes[i] : kernel.output_bytes[i - inputs]),
             "an array does not have the planned size");
-    if (!PyBuffer_IsContiguous(&view, 'C') || reinterpret_cast<std::uintptr_t>(view.buf) % view.itemsize) return false;
+    if (!is_ready(view)) return false;
     buffers[i] = view.buf, bytes += view.len;
   }
   std::optional<nb::gil_scoped_release> unlocked;

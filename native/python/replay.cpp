@@ -18,10 +18,6 @@ namespace {
 // Where a kernel's buffer is: which array, and how many bytes into it.
 using Location = std::pair<std::size_t, Index>;
 
-bool is_ready(const Py_buffer& view) {
-  return PyBuffer_IsContiguous(&view, 'C') && reinterpret_cast<std::uintptr_t>(view.buf) % view.itemsize == 0;
-}
-
 // Arrays that many runs read. Asking NumPy for their buffers every time would cost more than a small layer does.
 struct Pinned {
   explicit Pinned(const nb::list& arrays) : views(arrays.size()) {

@@ -2,9 +2,15 @@
 
 #include <nanobind/nanobind.h>
 
+#include <cstdint>
 #include <vector>
 
 namespace stridewise {
+
+// Whether a kernel can use the buffer where it lies.
+inline bool is_ready(const Py_buffer& view) {
+  return PyBuffer_IsContiguous(&view, 'C') && reinterpret_cast<std::uintptr_t>(view.buf) % view.itemsize == 0;
+}
 
 // Holds Python buffers for the length of a call.
 class Views {

@@ -3,6 +3,20 @@
 #include "tiles/transpose.h"
 
 namespace stridewise {
+namespace {
+
+// Copies `count` adjacent elements of each row. The method is chosen once, outside the loop over rows.
+template <class T, class ForEachRow>
+SW_INLINE void copy_rows(Index count, const ForEachRow& for_each_row) {
+  if (count >= kLanes<T>)
+    for_each_row([=](const T* from, T* to) SW_LAMBDA {
+      for_each_vector<T>(count, [=](Index i) SW_LAMBDA { store(to + i, load(from + i)); });
+    });
+  else
+    for_each_row([=](const T* from, T* to) SW_LAMBDA { copy_short<T>(to, from, count); });
+}
+
+}  // namespace
 
 template <class T>
 RowTile<T>::RowTile(const Layout& layout, const Frame& frame, Index phases)
@@ -48,12 +62,8 @@ void RowTile<T>::read(const T* channel, const Inside& inside, T* tile) const {
       for (Index r = 0; r < rows; ++r) copy(first + in_array[r], target + in_tile[r]);
     };
     if (count == 0) continue;
-    if (stride == 1 && count >= V)
-      for_each_row([=](const T* from, T* to) SW_LAMBDA {
-        for_each_vector<T>(count, [=](Index i) SW_LAMBDA { store(to + i, load(from + i)); });
-      });
-    else if (stride == 1)
-      for_each_row([=](const T* from, T* to) SW_LAMBDA { copy_short<T>(to, from, count); });
+    if (stride == 1)
+      copy_rows<T>(count, for_each_row);
     else if (stride == 2 && count >= V)
       for_each_row([=](const T* from, T* to) SW_LAMBDA {
         for_each_vector<T>(count, [=](Index i) SW_LAMBDA { store(to + i, load_alternate(from + 2 * i)); });
@@ -76,17 +86,12 @@ void RowTile<T>::write(T* channel, const Inside& inside, const T* tile) const {
     for (Index r = 0; r < rows; ++r) copy(tile + in_tile[r], first + in_array[r]);
   };
   Index done = count;
-  if (phases == 1 && count >= V)
-    for_each_row([=](const T* from, T* to) SW_LAMBDA {
-      for_each_vector<T>(count, [=](Index i) SW_LAMBDA { store(to + i, load(from + i)); });
-    });
-  else if (phases == 1)
-    for_each_row([=](const T* from, T* to) SW_LAMBDA { copy_short<T>(to, from, count); });
+  if (phases == 1)
+    copy_rows<T>(count, for_each_row);
   else if (phases == 2 && count >= V)
     for_each_row([=](const T* from, T* to) SW_LAMBDA {
-      for_each_vector<T>(count, [=](Index i) SW_LAMBDA {
-        store_woven(to + 2 * i, load(from + i), load(from + pitch + i));
-      });
+      for_each_vector<T>(count,
+                         [=](Index i) SW_LAMBDA { store_woven(to + 2 * i, load(from + i), load(from + pitch + i)); });
     });
   else
     done = 0;

@@ -16,8 +16,7 @@ class StepProfile(NamedTuple):
     name: str  # Of the node that the step's first result stands for.
     label: str  # Of the op, or of those that were fused, joined by "+".
     algorithm: str
-    input_shapes: tuple[tuple[int, ...], ...]  # As they lie in memory, so images mostly have their channels last.
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # As it lies in memory, so images mostly have their channels last.
     flops: int
     seconds: float  # The median of the runs.
 
@@ -36,7 +35,7 @@ def profile(
     for number, worker, seconds in columns:
         op, inputs, (result, *_) = program.steps[number]
         specs = [program.specs[slot] for slot in inputs]
-        shapes = tuple(known(spec.shape) for spec in specs), known(program.specs[result].shape)
+        shape = known(program.specs[result].shape)
         names = program.nodes[result].name, op.label, worker.algorithm
-        found.append(StepProfile(*names, *shapes, op.flops(*specs), statistics.median(seconds)))
+        found.append(StepProfile(*names, shape, op.flops(*specs), statistics.median(seconds)))
     return found
