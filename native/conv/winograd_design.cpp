@@ -14,6 +14,9 @@ constexpr int kMaxTransformedAxes = 3;
 double error_growth(Index points) { return points == 1 ? 1 : points == 4 ? 1.4 : points == 6 ? 3.5 : 9; }
 constexpr double kMaxErrorGrowth = 18;
 
+// A graph keeps its transformed weights for good, so beyond this size they may only be three times the plain ones.
+constexpr double kAlwaysKeptBytes = 10 << 20;
+
 std::vector<Index> part_starts(const SweepAxis& axis, Index taps) {
   std::vector<Index> cells, starts;
   for (const auto& phase : axis.phases)
@@ -148,6 +151,8 @@ std::optional<WinogradDesign> design_winograd(const ConvJob& job, Index width, b
     const double allowed = kMaxErrorGrowth * (width * 4 == kVectorBytes ? 1 : 20);
     if (growth == 1 || growth > allowed || design.parts() == 0) return;
     const double weights = double(design.count(&TileShape::points)) * job.inputs * job.outputs * kVectorBytes / width;
+    const double kept = weights * design.parts();
+    if (prepacked && kept > kAlwaysKeptBytes && design.count(&TileShape::points) * design.parts() > 3 * job.taps) return;
     design.packs_in_passing =
         !prepacked && !weight_grad && design.parts() == 1 && tiles <= kMostTilesInPassing && weights > 2 * caches().l2;
     design.cycles = estimate(job, design, tiles, live, width, weight_grad, prepacked);
