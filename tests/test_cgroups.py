@@ -13,6 +13,7 @@ from stridewise.backends.cpu.native import cgroup_cores
         ("0::/", {"cpu.max": "max 100000"}, np.inf),
         ("3:cpu,cpuacct:/job", {"cpu/job/cpu.cfs_quota_us": "50000", "cpu/job/cpu.cfs_period_us": "100000"}, 0.5),
         ("3:cpu,cpuacct:/job", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, np.inf),
+        ("4:memory:/job", {"cpu/job/cpu.cfs_quota_us": "50000", "cpu/job/cpu.cfs_period_us": "100000"}, np.inf),
     ],
 )
 def test_the_tightest_quota_of_any_control_group_counts(tmp_path, groups, files, cores):

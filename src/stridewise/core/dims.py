@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -209,14 +208,16 @@ def _max_operands(size: Size) -> tuple[Size, ...]:
 def _floordiv(dividend: Size, divisor: Size) -> Size:
     if dividend == divisor:
         return 1
+    if divisor == 1:
+        return dividend
     (unit, scale), *others = _terms(divisor)
     whole: Size = 0
     if not others:
         # Whatever the divisor goes into exactly comes out of the floor.
         whole = _collect(
-            (tuple(sorted((Counter(monomial) - Counter(unit)).elements())), count // scale)
+            (rest, count // scale)
             for monomial, count in _terms(dividend)
-            if not Counter(unit) - Counter(monomial) and (count % scale == 0 or not monomial)
+            if (count % scale == 0 or not monomial) and (rest := _without(monomial, unit)) is not None
         )
         dividend -= whole * divisor
     if isinstance(dividend, int) and (dividend == 0 or isinstance(divisor, int)):
@@ -224,6 +225,16 @@ def _floordiv(dividend: Size, divisor: Size) -> Size:
     common = math.gcd(*(count for size in (dividend, divisor) for _, count in _terms(size)))
     operands = tuple(_collect((m, count // common) for m, count in _terms(size)) for size in (dividend, divisor))
     return whole + _lift(Factor("//".join(map(_bracketed, operands)), "floordiv", operands))
+
+
+def _without(monomial: Monomial, unit: Monomial) -> Monomial | None:
+    """The quotient, if `unit` divides the monomial."""
+    rest = list(monomial)
+    for factor in unit:
+        if factor not in rest:
+            return None
+        rest.remove(factor)
+    return tuple(rest)
 
 
 def _bracketed(size: Size) -> str:

@@ -38,6 +38,7 @@ OPS: dict[str, type[Op]] = {}
 
 OpClass = TypeVar("OpClass", bound="type[Op]")
 
+_level = operator.attrgetter("level")
 _kernels: dict[tuple[Any, ...], Kernel] = {}
 
 
@@ -123,7 +124,7 @@ class Op:
 
     def kernel_for(self, backend: Backend, inputs: Sequence[Spec]) -> Kernel:
         """Check inputs of known sizes, and prepare for them."""
-        for spec in as_tuple(self.infer(*inputs)):
+        for spec in as_tuple(inferred_specs(self, *inputs)):
             if math.prod(size or 1 for size in known(spec.shape)) * spec.dtype.itemsize > MAX_RESULT_BYTES:
                 raise ValueError(
                     f"{self.name}: the result would have shape {spec.shape}, which is over the limit of "
@@ -134,8 +135,8 @@ class Op:
     def _record(self, inputs: Sequence[Value], out: Array | None) -> Any:
         if out is not None:
             raise TypeError(f"{self.name}: out= cannot be used on nodes or under vjp; use the returned value")
-        recorders = (value.recorder for value in inputs if isinstance(value, Node))
-        return max(recorders, key=lambda recorder: recorder.level).record(self, inputs)
+        recorders = [value.recorder for value in inputs if isinstance(value, Node)]
+        return max(recorders, key=_level).record(self, inputs)
 
     def _check_out(self, out: Array, inputs: Sequence[Array]) -> None:
         if array_package(out) in BACKENDS:
@@ -153,6 +154,12 @@ class Op:
             raise ValueError(f"{self.name}: out is read-only")
         if out.size and any(stride == 0 and size > 1 for stride, size in zip(out.strides, out.shape, strict=True)):
             raise ValueError(f"{self.name}: out has strides {out.strides}, so its elements share memory")
+
+
+@functools.lru_cache(4096)
+def inferred_specs(op: Op, *inputs: Spec) -> Spec | tuple[Spec, ...]:
+    """`op.infer`, remembered, since a network repeats the same few steps in layer after layer."""
+    return op.infer(*inputs)
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:

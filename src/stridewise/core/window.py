@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -124,6 +125,7 @@ class Window:
             before, surplus = before - (surplus - total) // 2, total
         return before, surplus - before
 
+    @functools.lru_cache(1024)  # noqa: B019 (Windows are small values, and arithmetic on unknown sizes is slow.)
     def _counts(self, size: Shape) -> Shape:
         if isinstance(self.padding, str):
             return tuple(ceil_div(n, stride) for n, stride in zip(size, self.stride, strict=True))

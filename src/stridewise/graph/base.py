@@ -11,8 +11,9 @@ from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Size, symbol
 from stridewise.core.dtypes import is_float, native_order, parse_dtype
 from stridewise.core.node import Call, Node, Recorder, Value
-from stridewise.core.op import Op, as_tuple
+from stridewise.core.op import Op, as_tuple, inferred_specs
 from stridewise.core.spec import Spec
+from stridewise.core.values import spec_of
 from stridewise.graph.cell import Cell
 from stridewise.graph.conversion import as_array, cast_feeds, private_copy
 from stridewise.graph.gradients import add_gradients
@@ -155,18 +156,14 @@ class BaseGraph(Recorder):
     # What follows serves the rest of the package.
 
     def record(self, op: Op, inputs: Sequence[Value]) -> Any:
-        for value in inputs:
-            if isinstance(value, Node):
-                self._check_own(value, op.label)
-        specs = [
-            value.spec if isinstance(value, Node) else Spec(value.shape, native_order(value.dtype)) for value in inputs
-        ]
-        inferred = op.infer(*specs)
-        nodes = tuple([self.lift(value) for value in inputs])
+        label = op.label
+        specs = [self._check_own(value, label).spec if isinstance(value, Node) else spec_of(value) for value in inputs]
+        inferred = inferred_specs(op, *specs)
+        nodes = tuple(map(self.lift, inputs))
         call = Call(op, nodes, nodes)
         results = enumerate(as_tuple(inferred))
         call.results = tuple([GraphNode(self, call, index, spec, "result", None) for index, spec in results])
-        self.names.give_to_results(call.results, op.label)
+        self.names.give_to_results(call.results, label)
         self.calls.append(call)
         return call.results if type(inferred) is tuple else call.results[0]
 

@@ -22,11 +22,11 @@ class Cell:
 
     def replace(self, array: Array) -> None:
         """Take `array`, to which nobody else may write."""
-        if isinstance(array, np.ndarray | np.generic):
+        if isinstance(array, (np.ndarray, np.generic)):
             array = np.asarray(array, order="C")
             if isinstance(array.base, np.ndarray):
-                array.base.flags.writeable = False
-            array.flags.writeable = False
+                array.base.setflags(write=False)
+            array.setflags(write=False)
         self.array = array
         self.version += 1
         Cell.epoch = object()

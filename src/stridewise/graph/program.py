@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape
-from stridewise.core.op import Op
+from stridewise.core.op import Op, inferred_specs
 from stridewise.core.spec import Spec
 from stridewise.graph.cell import Cell
 from stridewise.graph.nodes import GraphNode
@@ -48,7 +47,7 @@ class Program:
 
     def add(self, op: Op, *inputs: int) -> int:
         """Append a step of one result, and give its slot."""
-        spec = _inferred(op, *[self.specs[slot] for slot in inputs])
+        spec = inferred_specs(op, *[self.specs[slot] for slot in inputs])
         assert isinstance(spec, Spec)
         self.steps.append(Step(op, inputs, (slot := self.new_slot(spec, inputs[0]),)))
         return slot
@@ -67,12 +66,6 @@ class Program:
     def reads(self) -> Counter[int]:
         """How often each slot is read. Being an output counts as a read."""
         return Counter([slot for step in self.steps for slot in step.inputs] + self.outputs)
-
-
-@functools.lru_cache(1024)
-def _inferred(op: Op, *inputs: Spec) -> Spec | tuple[Spec, ...]:
-    """Folding repeats the same arithmetic for layer after layer."""
-    return op.infer(*inputs)
 
 
 def needed_steps(steps: list[Step], wanted: Iterable[int]) -> list[Step]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,15 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 _LFS_POINTER = b"version https://git-lfs"
 _CONSTANT_DTYPES = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
 
+_READERS: dict[int, Callable[[onnx.AttributeProto, str | None], Any]] = {
+    onnx.AttributeProto.INT: lambda entry, _: entry.i,
+    onnx.AttributeProto.INTS: lambda entry, _: entry.ints[:],
+    onnx.AttributeProto.STRING: lambda entry, _: entry.s.decode(errors="replace"),
+    onnx.AttributeProto.TENSOR: lambda entry, folder: array_of(entry.t, folder),
+    onnx.AttributeProto.SPARSE_TENSOR: lambda entry, folder: dense_array_of(entry.sparse_tensor, folder),
+    onnx.AttributeProto.GRAPH: lambda entry, folder: _body(entry.g, folder),
+}
+
 
 class Step(NamedTuple):
     """One node of the file. An optional input or output that is left out has the name ""."""
@@ -35,7 +44,7 @@ class Step(NamedTuple):
 
     @property
     def bodies(self) -> list[Body]:
-        return [value for value in self.attributes.values() if isinstance(value, Body)]
+        return [value for value in self.attributes.values() if type(value) is Body]
 
     def __str__(self) -> str:
         return f"{self.operator} node {self.name!r}"
@@ -145,29 +154,22 @@ def _body(graph: onnx.GraphProto, folder: str | None) -> Body:
         else:
             steps.append(step)
     outputs = tuple(entry.name for entry in graph.output)
-    return Body(arrays, _in_order(steps), outputs, {*outputs}.union(*map(_reads, steps)) - defined)
+    reads = [*map(_reads, steps)]
+    return Body(arrays, _in_order(steps, reads), outputs, {*outputs}.union(*reads) - defined)
 
 
 def _step(node: onnx.NodeProto, folder: str | None) -> Step:
     operator = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-    outputs = tuple(node.output)
+    outputs = tuple(node.output[:])  # Iterating over a protobuf field is several times slower than slicing it.
     if not any(outputs):
         raise ValueError(f"it is damaged, for its {operator} node {node.name!r} has no output")
-    attributes = {entry.name: _attribute(onnx.helper.get_attribute_value(entry), folder) for entry in node.attribute}
-    return Step(operator, node.name or outputs[0], tuple(node.input), outputs, attributes)
+    attributes = {entry.name: _attribute(entry, folder) for entry in node.attribute[:]}
+    return Step(operator, node.name or outputs[0], tuple(node.input[:]), outputs, attributes)
 
 
-def _attribute(value: Any, folder: str | None) -> Any:
-    match value:
-        case bytes():
-            return value.decode(errors="replace")
-        case onnx.TensorProto():
-            return array_of(value, folder)
-        case onnx.SparseTensorProto():
-            return dense_array_of(value, folder)
-        case onnx.GraphProto():
-            return _body(value, folder)
-    return value
+def _attribute(entry: onnx.AttributeProto, folder: str | None) -> Any:
+    read = None if entry.ref_attr_name else _READERS.get(entry.type)
+    return read(entry, folder) if read else onnx.helper.get_attribute_value(entry)
 
 
 def _constant(step: Step) -> Array:
@@ -208,15 +210,15 @@ def _renamed(body: Body, names: Mapping[str, str], taken: set[str]) -> Body:
 
 
 def _reads(step: Step) -> set[str]:
-    return {*step.inputs}.union(*(body.captured for body in step.bodies)) - {""}
+    return {*step.inputs}.union(*[body.captured for body in step.bodies]) - {""}
 
 
-def _in_order(steps: Sequence[Step]) -> list[Step]:
+def _in_order(steps: Sequence[Step], reads: Sequence[set[str]]) -> list[Step]:
     """ONNX asks for sorted nodes, but edited models often are not, and ONNX Runtime takes them."""
     makers = {name: number for number, step in enumerate(steps) for name in step.outputs}
-    needs = {number: {makers[name] for name in _reads(step) if name in makers} for number, step in enumerate(steps)}
-    if all(earlier < number for number, sources in needs.items() for earlier in sources):
+    if all(makers.get(name, -1) < number for number, names in enumerate(reads) for name in names):
         return list(steps)
+    needs = {number: {makers[name] for name in names if name in makers} for number, names in enumerate(reads)}
     try:
         return [steps[number] for number in graphlib.TopologicalSorter(needs).static_order()]
     except graphlib.CycleError as error:

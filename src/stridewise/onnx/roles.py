@@ -49,9 +49,10 @@ def _inputs(step: Step, opset: int) -> Iterator[tuple[str, Role]]:
         yield from ((name, "data") for body in step.bodies for name in body.outputs)
         return
     translation = translation_for(step.operator, opset)
-    for position, name in enumerate(step.inputs):
-        if name:
-            yield name, translation.role(position) if translation else "data"
+    if translation is None:
+        yield from ((name, "data") for name in step.inputs if name)
+    else:
+        yield from [pair for pair in translation.with_roles(step.inputs) if pair[0]]
 
 
 def _is_written(number: float) -> bool:

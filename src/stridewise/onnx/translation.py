@@ -60,9 +60,9 @@ class Translator:
     def _apply(self, step: Step) -> None:
         translation = translation_for(step.operator, self.opset)
         assert translation is not None  # The loader has refused such a model.
-        inputs = [(name, translation.role(position)) for position, name in enumerate(step.inputs)]
-        is_live = any(name in self.live for name, role in inputs if role in ("data", "weight", "flat"))
-        is_evaluable = all(name in self.known for name, role in inputs if name and role != "shape")
+        inputs = translation.with_roles(step.inputs)
+        is_live = any([name in self.live for name, role in inputs if role in ("data", "weight", "flat")])
+        is_evaluable = all([name in self.known for name, role in inputs if name and role != "shape"])
         if is_evaluable and not (is_live and self.roles.settings.isdisjoint(step.outputs)):
             try:
                 self.known.update(self._named(step, self._evaluate(step, translation, inputs)))
@@ -104,8 +104,8 @@ class Translator:
     def _call(
         self, step: Step, translation: Translation, arguments: Sequence[Any], graph: BaseGraph | None
     ) -> tuple[Any, ...]:
-        outputs = max(position for position, name in enumerate(step.outputs) if name) + 1
-        dtypes = tuple(self._either(name).dtype if name else None for name in step.inputs)
+        outputs = max([count for count, name in enumerate(step.outputs, 1) if name])
+        dtypes = tuple([self._either(name).dtype if name else None for name in step.inputs])
         try:
             return as_tuple(
                 translation.function(Site(self.opset, outputs, dtypes, graph), *arguments, **step.attributes)

@@ -28,6 +28,7 @@ _MANY_ELEMENTS = 1 << 15
 _KINDS = {"any": "biuf", "compare": "biuf", "number": "iuf", "float": "f", "bits": "biu", "bool": "b"}
 _ROUNDINGS = ("floor", "ceil", "trunc")
 _COUNTING = ("floor_divide", "remainder", "fmod", "power", "square", "left_shift", "right_shift")
+_KEEPING_FLOATS = {name for name, function in FUNCTIONS.items() if function.domain != "bool" and name != "where"}
 # One spelling for each function of bools, so that passes and exporters meet fewer cases.
 _ON_BOOLS = {
     **dict.fromkeys(("bitwise_and", "multiply", "minimum"), "logical_and"),
@@ -88,6 +89,8 @@ _op = functools.cache(Elementwise)
 def elementwise(function: str, /, *operands: Any) -> Value:
     """Apply a primitive to arrays, nodes, Python numbers and unknown sizes, with NumPy's types."""
     values = [as_operand(function, "an operand", operand) for operand in operands]
+    if function in _KEEPING_FLOATS and {getattr(value, "dtype", None) for value in values} in ({FLOAT32}, {FLOAT64}):
+        return _op(function)(*values)
     dtype = _operand_dtype(function, values[function == "where" :])
     if function in _ROUNDINGS and not is_float(dtype):
         return converted(function, values[0], dtype, None)

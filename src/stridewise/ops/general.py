@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel
 from stridewise.core.dims import Dim, Shape, Size, known, maximum
 from stridewise.core.dtypes import FLOAT32, DType, is_float, native_order
 from stridewise.core.node import Node, Value
-from stridewise.core.op import Op
+from stridewise.core.op import Op, inferred_specs
 from stridewise.core.spec import Spec
 from stridewise.core.values import beside
 from stridewise.core.view import View
@@ -39,16 +40,14 @@ class GeneralOp(Op):
     def prepare(self, backend: Backend, *inputs: Any) -> Kernel:
         if kernel := self.device_kernel(backend, *inputs):
             return kernel
-        xp, inferred = backend.xp, self.infer(*inputs)
+        return FunctionKernel(functools.partial(self._computed, backend.xp, inferred_specs(self, *inputs)))
 
-        @np.errstate(all="ignore")
-        def run(*arrays: Array) -> Any:
-            results = self.compute(xp, *arrays)
-            if isinstance(inferred, Spec):
-                return xp.asarray(results, inferred.dtype)
-            return tuple(xp.asarray(result, spec.dtype) for result, spec in zip(results, inferred, strict=True))
-
-        return FunctionKernel(run)
+    @np.errstate(all="ignore")
+    def _computed(self, xp: ModuleType, inferred: Spec | tuple[Spec, ...], *arrays: Array) -> Any:
+        results = self.compute(xp, *arrays)
+        if isinstance(inferred, Spec):
+            return xp.asarray(results, inferred.dtype)
+        return tuple(xp.asarray(result, spec.dtype) for result, spec in zip(results, inferred, strict=True))
 
 
 class MovementOp(GeneralOp):

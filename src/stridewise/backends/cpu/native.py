@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import itertools
 import math
 import os
 from typing import Any
@@ -34,20 +35,22 @@ if not hasattr(native, "Kernel"):  # A reload finds it bound.
 
 def cgroup_cores(top: str = "/") -> float:
     """The cores' worth of time that this process's control groups allow."""
-    from pathlib import Path  # Slow to import, and needed once.
 
-    root = Path(top)
-
-    def words(path: Path) -> list[str]:
-        return path.read_text().split() if os.access(path, os.R_OK) else []
+    def words(*parts: str) -> list[str]:
+        if not os.access(path := os.path.join(top, *parts), os.R_OK):
+            return []
+        with open(path) as file:
+            return file.read().split()
 
     limits = []
-    for line in words(root / "proc/self/cgroup"):
-        group = Path(line.rpartition(":")[2].lstrip("/"))
-        for folder in (group, *group.parents):
-            version_2, version_1 = root / "sys/fs/cgroup" / folder, root / "sys/fs/cgroup/cpu" / folder
-            quota = words(version_2 / "cpu.max") or (
-                words(version_1 / "cpu.cfs_quota_us") + words(version_1 / "cpu.cfs_period_us")
+    for line in words("proc/self/cgroup"):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        for folder in itertools.accumulate(filter(None, group.split("/")), os.path.join, initial=""):
+            version_2, version_1 = ("sys/fs/cgroup", folder), ("sys/fs/cgroup/cpu", folder)
+            quota = words(*version_2, "cpu.max") or (
+                words(*version_1, "cpu.cfs_quota_us") + words(*version_1, "cpu.cfs_period_us")
             )
             if len(quota) == 2 and quota[0].isdigit():
                 limits.append(int(quota[0]) / int(quota[1]))

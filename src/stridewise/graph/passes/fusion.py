@@ -1,5 +1,7 @@
 """Joining elementwise steps into formulas, each of which is one pass over memory."""
 
+import itertools
+
 from stridewise.core.dtypes import FLOAT32, FLOAT64, DType
 from stridewise.core.formula import Formula, Term, constant
 from stridewise.graph.passes.simplification import scalar
@@ -26,7 +28,7 @@ def fuse_elementwise(program: Program) -> Program:
             group, *others = readers.get(step.outputs[0], {None})
             fits = group is not None and not others and len(groups[group]) < MAX_STEPS
             if fits and (BOOL in (dtype, dtypes[group]) or dtype == dtypes[group]):  # type: ignore[index]
-                fits = _extent(program, step) == _extent(program, groups[group][0])  # type: ignore[index]
+                fits = _have_one_extent(program, step, groups[group][0])  # type: ignore[index]
             else:
                 fits = False
             if group is None or not fits:
@@ -55,9 +57,10 @@ def _computed_type(program: Program, step: Step) -> DType | None:
     return given if isinstance(step.op, Elementwise) and can_fuse(step.op.function, given) else None
 
 
-def _extent(program: Program, step: Step) -> set[int]:
-    """The axes, counted from the last, along which the step's result is not broadcast."""
-    return {axis for axis, size in enumerate(reversed(program.specs[step.outputs[0]].shape)) if size != 1}
+def _have_one_extent(program: Program, *steps: Step) -> bool:
+    """Whether the steps' results are broadcast along the same axes, counted from the last."""
+    a, b = [program.specs[step.outputs[0]].shape for step in steps]
+    return a == b or all((m == 1) == (n == 1) for m, n in itertools.zip_longest(a[::-1], b[::-1], fillvalue=1))
 
 
 def _fused(program: Program, steps: list[Step], dtype: DType) -> Step:

@@ -133,7 +133,7 @@ class _Layouts:
             shape, dtype = self.specs[slot]
             if len(shape) == len(order) and order != _plain(len(order)):
                 self.held[slot] = self.result.new_slot(Spec(_permuted(shape, order), dtype), slot), order
-            outputs.append(self.fetch(slot, self.order(slot)))
+            outputs.append(self.held[slot][0] if slot in self.held else slot)
         self.result.steps.append(Step(op, tuple(inputs), tuple(outputs)))
 
     def write(self, step: Step, op: Op, order: Order) -> None:
@@ -142,19 +142,19 @@ class _Layouts:
         inputs = []
         for slot in step.inputs:
             shape = self.specs[slot].shape
-            moves = len(shape) == len(order) or (stretches and any(size != 1 for size in shape))
-            is_number = stretches and all(size == 1 for size in shape) and slot not in self.held
+            is_single = shape.count(1) == len(shape)
+            moves = len(shape) == len(order) or (stretches and not is_single)
+            is_number = stretches and is_single and slot not in self.held
             inputs.append(self.fetch(slot, order if moves and not is_number else None))
         self.emit(step, op, inputs, order)
 
     def favourite(self, step: Step) -> Order:
         """The order in which most of the step's largest inputs lie. In a tie, channels last wins."""
         ndim = self.specs[step.outputs[0]].ndim
-        extents = {
-            slot: sum([size != 1 for size in self.specs[slot].shape])
-            for slot in step.inputs
-            if self.specs[slot].ndim == ndim and slot not in self.steady
-        }
+        voters = [slot for slot in step.inputs if self.specs[slot].ndim == ndim and slot not in self.steady]
+        if len(orders := set(map(self.order, voters))) == 1:
+            return orders.pop()
+        extents = {slot: len(self.specs[slot].shape) - self.specs[slot].shape.count(1) for slot in voters}
         largest = max(extents.values(), default=0)
         votes = Counter([self.order(slot) for slot, extent in extents.items() if extent == largest])
         last = [_last(ndim)] if ndim > 2 and _last(ndim) in votes else []
@@ -177,7 +177,8 @@ class _Layouts:
             if y not in self.leaving and isinstance(channels, int) and channels >= MIN_CHANNELS_LAST:
                 order = last
             orders.append(order)
-        placed = PlacedConv(replace(op, channels_last=False), len(inputs), lasts=(orders[0] == last, orders[1] == last))
+        op = replace(op, channels_last=False) if op.channels_last else op
+        placed = PlacedConv(op, len(inputs), lasts=(orders[0] == last, orders[1] == last))
         self.emit(step, placed, inputs, order)
 
     def add_matmul(self, step: Step, op: MatMul) -> None:
@@ -254,6 +255,7 @@ def _plain(ndim: int) -> Order:
     return tuple(range(ndim))
 
 
+@functools.cache
 def _last(ndim: int) -> Order:
     """From channels first to channels last."""
     return (0, *range(2, ndim), 1)

@@ -144,7 +144,8 @@ def _unchanged_input(program: Program, step: Step) -> int | None:
 
 def _is_small_constant(program: Program, step: Step) -> bool:
     return (
-        all(isinstance(program.constants.get(slot), np.ndarray) for slot in step.inputs)
+        step.inputs[0] in program.constants
+        and all(isinstance(program.constants.get(slot), np.ndarray) for slot in step.inputs)
         and all(size_if_known(program.specs[slot]) <= SMALL_CONSTANT for slot in step.outputs)
         and not holds_unknown_size(step.op)
     )

@@ -53,8 +53,8 @@ class Translation(NamedTuple):
     signature: inspect.Signature
     roles: tuple[Role, ...]  # The last one also stands for any further inputs.
 
-    def role(self, position: int) -> Role:
-        return self.roles[min(position, len(self.roles) - 1)]
+    def with_roles(self, inputs: Sequence[str]) -> list[tuple[str, Role]]:
+        return list(zip(inputs, self.roles + self.roles[-1:] * len(inputs), strict=False))
 
 
 # The newest meaning of each operator comes first.

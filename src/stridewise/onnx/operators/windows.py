@@ -30,6 +30,11 @@ def _window(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
 ) -> Window:
+    return _parse_window(kernel_shape, strides, pads, dilations, auto_pad, ceil_mode)
+
+
+@arguments.parsed_once
+def _parse_window(kernel_shape: Any, strides: Any, pads: Any, dilations: Any, auto_pad: Any, ceil_mode: Any) -> Window:
     rank = len(kernel_shape)
     if pads and len(pads) != 2 * rank:
         raise ValueError(f"pads needs two entries for each of {rank} spatial axes, but is {pads}")
