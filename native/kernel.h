@@ -49,13 +49,20 @@ struct Runs {
   Index first, count, rows = 1, pitch = 0;
 };
 
+enum class Curve { none, logistic, normal };
+
 // The epilogues that are simple enough for a tile's own store: a residual, then ReLU, a clip or a hard-swish.
 // With v the sum plus the addend, and g = clamp(v * scale + shift, low, high), the result is g, or g * v + offset.
+// With a curve, the result is curve(v * rate) * scale * v + offset, which `apply_curve` gives after the store.
 struct Gate {
   const void* addend = nullptr;  // Laid out as the result is.
   double scale = 1, shift = 0, low = -HUGE_VAL, high = HUGE_VAL, offset = 0;
   bool multiplies = false;
+  Curve curve = Curve::none;
+  double rate = 1;
 };
+
+void apply_curve(const Gate&, float* values, const Runs&);
 
 // Work on a finished part of a convolution's result, done while that part is still in the cache.
 class Epilogue {
@@ -77,10 +84,18 @@ struct Finish {
   void* const* operands;
   void* result;
   std::optional<Gate> gate;  // A method that applies this does not call the epilogue.
+  std::optional<Gate> curve;
+
+  Finish(const Epilogue* epilogue, void* const* operands, void* result)
+      : epilogue(epilogue), operands(operands), result(result) {
+    if (const auto found = epilogue ? epilogue->gate(operands) : std::nullopt)
+      (found->curve == Curve::none ? gate : curve) = found;
+  }
 
   explicit operator bool() const { return epilogue; }
   void operator()(Index first, Index count, Index rows = 1, Index pitch = 0) const {
-    epilogue->apply(operands, result, {first, count, rows, pitch});
+    const Runs runs{first, count, rows, pitch};
+    curve ? apply_curve(*curve, static_cast<float*>(result), runs) : epilogue->apply(operands, result, runs);
   }
 };
 

@@ -79,10 +79,11 @@ SW_INLINE Vector in_register(Vector value) {
 
 // Keeps the work on a vector, and every load, on its own side of this point.
 template <class Vector>
-SW_INLINE void pin([[maybe_unused]] Vector& value) {
+SW_INLINE Vector pinned(Vector value) {
 #ifdef __AVX2__
   asm volatile("" : "+v"(value) : : "memory");
 #endif
+  return value;
 }
 
 // An integer or a pointer that the compiler must keep as it is, and cannot derive from another.
@@ -172,6 +173,16 @@ SW_INLINE bool any(Vector mask) {
 template <class Signs, class Vector>
 SW_INLINE Vector select(Signs mask, Vector yes, Vector no) {
   return mask < 0 ? yes : no;
+}
+
+// These keep a NaN in `x`, and ignore one in `bound`.
+template <class Vector>
+SW_INLINE Vector at_least(Vector x, Vector bound) {
+  return x < bound ? bound : x;
+}
+template <class Vector>
+SW_INLINE Vector at_most(Vector x, Vector bound) {
+  return bound < x ? bound : x;
 }
 
 template <class T>

@@ -9,7 +9,7 @@
 namespace stridewise {
 namespace {
 
-enum class Method { direct, rows, depthwise, winograd, fft };
+enum class Method { direct, rows, depthwise, ring, winograd, fft };
 
 struct Choice {
   Method method = Method::direct;
@@ -38,9 +38,11 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
   if (least >= 0 && suits_depthwise(job, width))
     wins(Method::depthwise, choice.lanes == Lanes::groups && !crowds_cache_sets(job, width) ? 0.9 * least : HUGE_VAL,
          forced == "depthwise");
+  if (least >= 0 && !weight_grad && suits_depthwise_ring(job, width))
+    wins(Method::ring, choice.lanes == Lanes::groups ? 0.9 * least : HUGE_VAL, forced == "depthwise-ring");
   if (least >= 0 && !weight_grad && suits_direct_rows(job))
     wins(Method::rows, direct_rows_cycles(job, width), forced == "direct-rows");
-  if (options.exact || forced.starts_with("direct-") || forced == "depthwise") return choice;
+  if (options.exact || forced.starts_with("direct-") || forced.starts_with("depthwise")) return choice;
   // The fast algorithms round more, so they must win clearly. "winograd-6" allows at most 6 points on an axis.
   const bool wants_winograd = forced.starts_with("winograd-");
   if ((choice.winograd = design_winograd(job, width, weight_grad, prepacked, wants_winograd ? forced.back() - '0' : 8)))
@@ -84,6 +86,7 @@ std::unique_ptr<ConvMethod<T>> plan_chosen(const ConvJob& job, const Choice& cho
   switch (choice.method) {
     case Method::rows: return plan_direct_rows<T>(job, threads);
     case Method::depthwise: return plan_depthwise<T>(job, threads);
+    case Method::ring: return plan_depthwise_ring<T>(job, threads);
     case Method::winograd: return plan_winograd<T>(job, *choice.winograd, threads);
     case Method::fft: return plan_fft<T>(job, *choice.fft, threads);
     default: return plan_direct<T>(job, choice.lanes, threads);
@@ -163,8 +166,7 @@ class Conv final : public ConvKernel {
       method.pack(input(1), packed.data<T>());
     }
     void* const* const operands = buffers + 2 + form_.biased + form_.prepacked;
-    const Finish finish{form_.epilogue.get(), operands, target,
-                        form_.epilogue ? form_.epilogue->gate(operands) : std::nullopt};
+    const Finish finish{form_.epilogue.get(), operands, target};
     return method.run({input(0), input(1), prepacked ? input(2 + form_.biased) : packed.data<T>(),
                        form_.biased ? input(2) : nullptr, target, finish});
   }

@@ -18,21 +18,14 @@ class Depthwise final : public ConvMethod<T> {
         channels_(job.groups),
         taps_(job.taps),
         threads_(threads_for(direct_cycles(job, Lanes::groups, V), threads)) {
+    for (Index row = 0; row < taps_; row += walk_.row_taps())
+      for (const Index tap : walk_.row_order) order_.push_back(row + tap);
     this->name = "depthwise";
-    this->packing = this->name + describe_order(walk_.row_order);
+    this->packing = this->name + describe_order(order_);
     this->packed_size = round_up(channels_, V) * taps_;
   }
 
-  void pack(const T* w, T* packed) const override {
-    Scratch scratch;
-    T* const taps = scratch.take<T>(taps_ * V);
-    for (Index vector = 0; vector * V < channels_; ++vector, packed += taps_ * V) {
-      rows_to_lanes(EvenRows(w + first_channel(vector, channels_, V) * taps_, taps_, V).rows, 0, 1, taps_, 0, taps, V);
-      for (Index row = 0; row < taps_; row += walk_.row_taps())
-        for (std::size_t t = 0; t < walk_.row_order.size(); ++t)
-          store(packed + (row + t) * V, load(taps + (row + walk_.row_order[t]) * V));
-    }
-  }
+  void pack(const T* w, T* packed) const override { pack_depthwise(w, channels_, order_, packed); }
 
   bool run(const ConvBuffers<T>& buffers) const override {
     const Index shares = std::min<Index>(walk_.lines, threads_ > 1 ? 8 * threads_ : 1);
@@ -59,6 +52,7 @@ class Depthwise final : public ConvMethod<T> {
   RowWalk<T> walk_;
   Index channels_, taps_;
   int threads_;
+  std::vector<Index> order_;
 };
 
 template <class T>
@@ -115,6 +109,18 @@ class DepthwiseWeightGrad final : public WeightGradMethod<T> {
 
 }  // namespace
 
+template <class T>
+void pack_depthwise(const T* w, Index channels, const std::vector<Index>& order, T* packed) {
+  constexpr Index V = kLanes<T>;
+  const Index count = std::ssize(order);
+  Scratch scratch;
+  T* const taps = scratch.take<T>(count * V);
+  for (Index vector = 0; vector * V < channels; ++vector, packed += count * V) {
+    rows_to_lanes(EvenRows(w + first_channel(vector, channels, V) * count, count, V).rows, 0, 1, count, 0, taps, V);
+    for (Index t = 0; t < count; ++t) store(packed + t * V, load(taps + order[t] * V));
+  }
+}
+
 bool suits_depthwise(const ConvJob& job, Index width) {
   return width == kLanes<float> ? RowWalk<float>::applies(job) : RowWalk<double>::applies(job);
 }
@@ -134,6 +140,8 @@ std::unique_ptr<WeightGradMethod<T>> plan_depthwise_weight_grad(const ConvJob& j
   return std::make_unique<DepthwiseWeightGrad<T>>(job, threads);
 }
 
+template void pack_depthwise(const float*, Index, const std::vector<Index>&, float*);
+template void pack_depthwise(const double*, Index, const std::vector<Index>&, double*);
 template std::unique_ptr<ConvMethod<float>> plan_depthwise(const ConvJob&, int);
 template std::unique_ptr<ConvMethod<double>> plan_depthwise(const ConvJob&, int);
 template std::unique_ptr<WeightGradMethod<float>> plan_depthwise_weight_grad(const ConvJob&, int);

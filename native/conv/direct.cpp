@@ -7,6 +7,9 @@
 namespace stridewise {
 namespace {
 
+// A tile of fewer products is done before its target could be fetched.
+constexpr Index kShallowDepth = 48;
+
 // How to find a channel of a cell: in a tile or, where staging would change nothing, in the array itself.
 struct Addressing {
   bool in_place;
@@ -198,7 +201,7 @@ class Direct final : public ConvMethod<T> {
                    .c_column = to_.slot,
                    .overlap = first + count == outputs ? target_.slots.overlap : 0,
                    .bias = bias ? biases + u * count * V : nullptr,
-                   .c_is_far = to_.in_place,
+                   .c_is_far = to_.in_place && (addend || taps_.depth > kShallowDepth),
                    .fetcher = &fetcher,
                    .gate = gated ? &gate : nullptr,
                    .addend = addend ? addend + target_.slots.at(slot).channel : nullptr},

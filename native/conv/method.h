@@ -184,6 +184,15 @@ bool crowds_cache_sets(const ConvJob&, Index width);
 template <class T>
 std::unique_ptr<ConvMethod<T>> plan_depthwise(const ConvJob&, int threads);
 
+bool suits_depthwise_ring(const ConvJob&, Index width);
+
+template <class T>
+std::unique_ptr<ConvMethod<T>> plan_depthwise_ring(const ConvJob&, int threads);
+
+// As [vector of channels][tap], with the taps in `order`. The last vector may overlap the one before it.
+template <class T>
+void pack_depthwise(const T* w, Index channels, const std::vector<Index>& order, T* packed);
+
 template <class T>
 std::unique_ptr<WeightGradMethod<T>> plan_depthwise_weight_grad(const ConvJob&, int threads);
 

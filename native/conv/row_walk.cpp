@@ -1,5 +1,7 @@
 #include "conv/row_walk.h"
 
+#include "tiles/slide.h"
+
 namespace stridewise {
 
 // Blocks of outputs along a row, for a range of channels whose last vector may overlap the one before it.
@@ -51,28 +53,23 @@ void run_blocks(const RowBlock<T>& block) {
         T* const run = opaque(weights + b.runs[k]);
         Vec<T> taps[Taps];
         SW_EACH(t, Taps) taps[t] = Gradient ? Vec<T>{} : in_register(load(run + t * V));
-        SW_EACH(cell, kCells) {
-          if (cell % Stride >= Taps) continue;
-          const Vec<T> input = in_register(load(b.cells[k * kCells + cell] + from));
-          SW_EACH(t, Taps) {
-            const int start = cell - t;
-            if (start < 0 || start % Stride || start / Stride >= Width) continue;
-            if (Gradient)
-              taps[t] += input * out[start / Stride];
-            else
-              out[start / Stride] += input * taps[t];
-          }
-        }
+        slide_taps<Taps, Stride, Width>([&](int cell) SW_LAMBDA { return load(b.cells[k * kCells + cell] + from); },
+                                        [&](Vec<T> input, int i, int t) SW_LAMBDA {
+                                          Gradient ? taps[t] += input * out[i] : out[i] += input * taps[t];
+                                        });
         if constexpr (Gradient) {
           SW_EACH(t, Taps) store(run + t * V, load(run + t * V) + taps[t]);
         }
       }
       if constexpr (!Gradient) {
+        // GCC has given `out` a place in memory, which it would keep up to date through the gate.
+        Vec<T> sums[Width];
+        SW_EACH(i, Width) sums[i] = out[i];
         if (b.gate)
           b.gate->apply([&](auto&& change) SW_LAMBDA {
-            SW_EACH(i, Width) change(out[i]);
+            SW_EACH(i, Width) change(sums[i]);
           });
-        SW_EACH(i, Width) store(b.outputs[i] + to, out[i]);
+        SW_EACH(i, Width) store(b.outputs[i] + to, sums[i]);
       }
     }
   }

@@ -4,6 +4,8 @@
 // to start on the next.
 #pragma once
 
+#include <array>
+
 #include "simd.h"
 
 namespace stridewise {
@@ -40,5 +42,15 @@ struct Bundle {
     return {x.a / y.a, x.b / y.b, x.c / y.c, x.d / y.d};
   }
 };
+
+// The coefficients rise in power, from the one numbered `First`. `x` is a vector or a bundle.
+template <std::size_t First = 0, class X, std::size_t N>
+SW_INLINE X polynomial(const X& x, const std::array<double, N>& coefficients) {
+  using T = std::conditional_t<std::is_same_v<X, Vec<float>> || std::is_same_v<X, Bundle<float>>, float, double>;
+  if constexpr (First + 2 == N)
+    return x * T(coefficients[First + 1]) + T(coefficients[First]);
+  else
+    return polynomial<First + 1>(x, coefficients) * x + T(coefficients[First]);
+}
 
 }  // namespace stridewise

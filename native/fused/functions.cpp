@@ -66,15 +66,6 @@ struct Functions {
           -1.1524620554984031e-15};
   }();
 
-  // The coefficients rise in power, from the one numbered `First`.
-  template <std::size_t First = 0, class X, std::size_t N>
-  static SW_INLINE X polynomial(const X& x, const std::array<double, N>& coefficients) {
-    if constexpr (First + 2 == N)
-      return x * T(coefficients[First + 1]) + T(coefficients[First]);
-    else
-      return polynomial<First + 1>(x, coefficients) * x + T(coefficients[First]);
-  }
-
   static SW_INLINE V with_sign(V size, V x) { return V(Bits(magnitude<T>(size)) | (Bits(x) & Bits(splat(T(-0.0))))); }
   static SW_INLINE B with_sign(const B& size, const B& x) {
     return size.map([](V own, V other) SW_LAMBDA { return with_sign(own, other); }, x);

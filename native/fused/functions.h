@@ -16,14 +16,4 @@ SW_INLINE Vec<T> magnitude(Vec<T> x) {
   return Vec<T>(Mask<T>(x) & ~Mask<T>(splat(T(-0.0))));
 }
 
-// These keep a NaN in `x`, and ignore one in `bound`.
-template <class Vector>
-SW_INLINE Vector at_least(Vector x, Vector bound) {
-  return x < bound ? bound : x;
-}
-template <class Vector>
-SW_INLINE Vector at_most(Vector x, Vector bound) {
-  return bound < x ? bound : x;
-}
-
 }  // namespace stridewise

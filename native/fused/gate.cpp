@@ -1,6 +1,7 @@
 // Finding out whether a program is a gate, by running it on gates in place of numbers.
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <variant>
 
 #include "fused/fused.h"
@@ -13,6 +14,20 @@ using Known = std::variant<std::monostate, double, Gate>;
 
 // Merging a larger number with others could lose digits that the program keeps.
 bool is_modest(double number) { return std::abs(number) <= 1024; }
+
+bool is_unbounded(const Gate& gate) { return gate.low == -HUGE_VAL && gate.high == HUGE_VAL; }
+bool is_linear(const Gate& gate) {
+  return gate.curve == Curve::none && !gate.multiplies && gate.shift == 0 && is_unbounded(gate);
+}
+
+// On the way to a gate, a curve may also be shifted: erf(u) is 2 normal(u sqrt(2)) - 1.
+Known curved(Opcode function, const Known& value) {
+  const Gate* const gate = std::get_if<Gate>(&value);
+  if (!gate || !is_linear(*gate) || gate->addend) return {};
+  if (function == Opcode::sigmoid) return Gate{.curve = Curve::logistic, .rate = gate->scale};
+  if (function != Opcode::erf) return {};
+  return Gate{.scale = 2, .shift = -1, .curve = Curve::normal, .rate = gate->scale * std::numbers::sqrt2};
+}
 
 Known scaled(Gate gate, double factor) {
   if (!is_modest(factor) || std::abs(factor) < 1e-4) return {};
@@ -32,8 +47,7 @@ Known shifted(Gate gate, double term) {
 
 Known product(const Gate& a, const Gate& b) {
   for (auto [linear, other] : {std::pair(a, b), std::pair(b, a)}) {
-    if (linear.multiplies || other.multiplies || linear.shift || linear.low > -HUGE_VAL || linear.high < HUGE_VAL)
-      continue;
+    if (!is_linear(linear) || other.multiplies) continue;
     other.multiplies = true;
     return scaled(other, linear.scale);
   }
@@ -90,10 +104,15 @@ std::optional<Gate> as_gate(const Program& program, void* const* operands) {
     else if (opcode == Opcode::add_product)
       held = combine(Opcode::add, held, combine(Opcode::multiply, values[a], values[b]));
     else
-      held = sources_of(opcode) == 1 ? combine(opcode, held, values[a]) : Known{};
+      held = sources_of(opcode) == 1 ? combine(opcode, held, values[a])
+             : sources_of(opcode)    ? Known{}
+                                     : curved(opcode, held);
   }
   const Gate* const gate = std::get_if<Gate>(&values[result]);
-  return gate ? std::optional(*gate) : std::nullopt;
+  if (!gate) return std::nullopt;
+  const bool has_kernel =
+      program.element == Element::float32 && gate->multiplies && gate->shift == 0 && is_unbounded(*gate);
+  return gate->curve == Curve::none || has_kernel ? std::optional(*gate) : std::nullopt;
 }
 
 }  // namespace stridewise

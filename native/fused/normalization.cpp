@@ -89,7 +89,7 @@ class Normalize final : public Kernel {
       from_moments(lines, {0, groups}, affine, pivots, sums.first, sums.second);
     }
     const auto write = backward ? write_tile<true, T> : write_tile<false, T>;
-    const Finish finish{epilogue_.get(), buffers + own_inputs_, arrays[own_inputs_], {}};
+    const Finish finish{epilogue_.get(), buffers + own_inputs_, arrays[own_inputs_]};
     tiles_.for_each(by_tile ? 1 : 0.4, [&](const Tile& tile) {
       if (by_tile) {
         choose_pivots(x, tile.outer, tile.kept, pivots);

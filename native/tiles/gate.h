@@ -15,29 +15,27 @@ class GateVectors {
         high_(splat(T(gate.high))),
         offset_(splat(T(gate.offset))),
         multiplies_(gate.multiplies),
-        only_clamps_(!gate.multiplies && gate.scale == 1 && gate.shift == 0) {}
+        scales_(gate.scale != 1 || gate.shift != 0),
+        has_low_(gate.low > -HUGE_VAL),
+        has_high_(gate.high < HUGE_VAL) {}
 
   // `each` calls its argument on every sum. The gate's addend is the caller's to add first.
   template <class Each>
   SW_INLINE void apply(Each&& each) const {
     using V = Vec<T>;
-    const auto clamp = [&](V x) SW_LAMBDA {
-      x = x < low_ ? low_ : x;  // In this order, NaN stays.
-      return high_ < x ? high_ : x;
-    };
     // Left to itself, GCC computes what the branches have in common for all sums first, and spills it.
-    const auto in_turn = [&](auto&& change) SW_LAMBDA { each([&](V& v) SW_LAMBDA { pin(v), v = change(v), pin(v); }); };
-    if (only_clamps_)
-      in_turn(clamp);
-    else if (multiplies_)
-      in_turn([&](V v) SW_LAMBDA { return clamp(v * scale_ + shift_) * v + offset_; });
-    else
-      in_turn([&](V v) SW_LAMBDA { return clamp(v * scale_ + shift_); });
+    const auto in_turn = [&](auto&& change) SW_LAMBDA { each([&](V& v) SW_LAMBDA { v = pinned(change(pinned(v))); }); };
+    const V low = low_, high = high_, scale = scale_;
+    if (multiplies_)
+      return in_turn([&](V v) SW_LAMBDA { return at_most(at_least(v * scale + shift_, low), high) * v + offset_; });
+    if (scales_) in_turn([&, shift = shift_](V v) SW_LAMBDA { return v * scale + shift; });
+    if (has_low_) in_turn([&](V v) SW_LAMBDA { return at_least(v, low); });
+    if (has_high_) in_turn([&](V v) SW_LAMBDA { return at_most(v, high); });
   }
 
  private:
   Vec<T> scale_, shift_, low_, high_, offset_;
-  bool multiplies_, only_clamps_;
+  bool multiplies_, scales_, has_low_, has_high_;
 };
 
 }  // namespace stridewise

@@ -12,6 +12,9 @@ namespace {
 // multipliers, so the loop's own instructions are spread over several k.
 constexpr int kUnroll = 4;
 
+// A single row waits for the memory that holds b, which delivers more to many streams than to two.
+constexpr Index kLoneRowColumns = 8;
+
 // sum += a * b, rounded alike in every tile. Left to itself, GCC lets the result take the register of a
 // factor, and then pays to move it back. With `FromMemory` it may leave the loading of `a` to the instruction.
 template <class T, bool FromMemory>
@@ -56,7 +59,7 @@ struct Panel {
 template <class T, bool VectorA, int Rows, int Columns>
 void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
   constexpr Index V = kLanes<T>;
-  constexpr bool kUnrolled = Columns > 1 && 3 * Rows >= 2 * tile_rows(Columns);
+  constexpr bool kUnrolled = Columns > 1 && Rows > 1 && 3 * Rows >= 2 * tile_rows(Columns);
   const Index b_column = p.b_column, step = panel.next_step;
   const Index *const end = panel.a_depth + panel.depth, *const unrolled_end =
                                                             panel.a_depth +
@@ -128,6 +131,10 @@ class TileColumn {
   static constexpr int kWidest = std::max(kTileColumns, 3);
 
   SW_INLINE TileColumn(Index rows, Index columns) : columns(columns) {
+    if (columns == kLoneRowColumns) {
+      static constexpr Function lone[] = {nullptr, run_tiles<T, false, 1, kLoneRowColumns>};
+      functions_ = lone, height_ = tall_ = 1;
+    }
     with_constant<kWidest>(columns, [&](auto width) SW_LAMBDA {
       constexpr int most = tile_rows(width);
       static constexpr auto functions = []<int... R>(std::integer_sequence<int, R...>) {
@@ -163,8 +170,10 @@ const Index kDeepest = std::max<Index>(caches().l1 * 3 / 4 / (kTileColumns * kVe
 template <class T, bool VectorA>
 void run_product(const Product<T>& p) {
   if (p.rows == 0) return;
-  static constexpr T zeros[4 * kLanes<T>] = {};
-  const auto width = [](Index left) SW_LAMBDA {
+  static constexpr T zeros[kLoneRowColumns * kLanes<T>] = {};
+  const auto width = [is_lone = !VectorA && p.rows == 1](Index left) SW_LAMBDA {
+    // A last column that overlaps the one before it needs that one in its tile.
+    if (is_lone && left >= kLoneRowColumns && left != kLoneRowColumns + 1) return kLoneRowColumns;
     return left <= TileColumn<T, VectorA>::kWidest ? left : left == kTileColumns + 1 ? kTileColumns - 1 : kTileColumns;
   };
   const Index block = p.depth <= kDeepest ? kDeepest : round_up(even_piece(p.depth, kDeepest), kUnroll);

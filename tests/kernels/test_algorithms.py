@@ -8,7 +8,7 @@ from stridewise.core.settings import override
 
 import reference
 
-DIRECT = ["direct-channels", "direct-groups", "direct-boxes", "direct-rows", "depthwise"]
+DIRECT = ["direct-channels", "direct-groups", "direct-boxes", "direct-rows", "depthwise", "depthwise-ring"]
 WINOGRAD = ["winograd-4", "winograd-6", "winograd-8"]
 POOLING = ["walked", "tiled-groups", "tiled-boxes", "rows"]
 CASES = 60
@@ -74,6 +74,23 @@ def test_direct_convolutions_are_exact_on_integers():
             with override(algorithm=algorithm, threads=int(rng.integers(1, 6))):
                 for position, (got, want) in enumerate(zip(three_passes(sw, *problem), expected, strict=True)):
                     assert np.array_equal(got, want), f"{algorithm}, pass {position}: {describe(problem)}"
+
+
+def test_the_depthwise_ring_is_exact_at_every_width():
+    rng = np.random.default_rng(9)
+    for width in range(1, 72):
+        kernel, channels = (int(rng.integers(1, 10)), int(rng.choice([5, 7]))), int(rng.integers(16, 90))
+        padding = rng.integers(0, 9, (2, 2))
+        size = np.maximum((rng.choice([1, 5, 14, 40]), width), kernel - padding.sum(axis=1)).tolist()
+        stride = rng.choice([1, 1, 2], 2).tolist()
+        out = reference.output_size(size, kernel, stride=stride, padding=padding.tolist())
+        window = {"stride": stride, "padding": padding.tolist(), "groups": channels, "channels_last": True}
+        shapes = (1, *size, channels), (channels, 1, *kernel), (1, *out, channels), channels
+        x, w, dy, bias = (rng.integers(-4, 5, shape).astype("fd"[width % 3 == 0]) for shape in shapes)
+        with override(algorithm="depthwise-ring", threads=int(rng.integers(1, 6))):
+            for name, image, extra in (("conv", x, {}), ("conv_transpose", dy, {"output_size": size})):
+                got, want = (getattr(module, name)(image, w, bias, **window, **extra) for module in (sw, reference))
+                assert np.array_equal(got, want), f"{name}: x {x.shape}, w {w.shape}, {window}"
 
 
 def test_winograd_stays_within_its_error_budget():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import special
 
 import stridewise as sw
 from stridewise.core.settings import override
@@ -24,6 +25,18 @@ EPILOGUES = {
     "two gates": lambda y, r, a, b: sw.relu(y) * np.clip(y, -1, 1),
     "cube": lambda y, r, a, b: y * y * y,
     "times zero": lambda y, r, a, b: sw.relu(y) * (a - a),
+    "silu": lambda y, r, a, b: sw.silu(y),
+    "scaled silu": lambda y, r, a, b: y * sw.sigmoid(y * a) * a + b,
+    "gelu": lambda y, r, a, b: sw.gelu(y),
+    "spelled gelu": lambda y, r, a, b: y * (sw.erf(y / 2**0.5) + 1) * 0.5,
+    "mirrored gelu": lambda y, r, a, b: y * (sw.erf(y * a) + 1) * b,
+    "sigmoid": lambda y, r, a, b: sw.sigmoid(y),
+    "shifted silu": lambda y, r, a, b: y * sw.sigmoid(y + 1),
+    "erf product": lambda y, r, a, b: y * sw.erf(y),
+    "clipped silu": lambda y, r, a, b: y * np.minimum(sw.sigmoid(y), 0.6),
+    "two curves": lambda y, r, a, b: sw.sigmoid(y) * (sw.erf(y) + 1),
+    "curve of a curve": lambda y, r, a, b: y * sw.sigmoid(sw.sigmoid(y)),
+    "residual silu": lambda y, r, a, b: sw.silu(y + r),
     "from a number": lambda y, r, a, b: b - sw.relu(y),
 }
 
@@ -39,11 +52,12 @@ LAYERS = {
     "grouped": (sw.conv, (16, 2, 3, 3), {"groups": 8}),
     "depthwise": (sw.conv, (20, 1, 3, 3), {"groups": 20, "padding": 1}),
     "wide depthwise": (sw.conv, (16, 1, 7, 7), {"groups": 16}),
+    "ragged wide depthwise": (sw.conv, (35, 1, 3, 5), {"groups": 35, "padding": 2, "stride": (1, 2)}),
     "transposed": (sw.conv_transpose, (16, 16, 1, 2), {"stride": 2}),
 }
 
 # These would not be chosen for so small an image.
-FORCED = {"along the row": "direct-rows", "fft": "fft"}
+FORCED = {"along the row": "direct-rows", "fft": "fft", "ragged wide depthwise": "depthwise-ring"}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -67,3 +81,17 @@ def test_an_epilogue_gives_what_separate_calls_give(layer, channels_last, dtype)
         expected = epilogue(plain, residual, *numbers)
         tolerance = (2e-5 if dtype == "float32" else 1e-12) * max(np.nanmax(abs(expected)), np.nanmax(abs(plain)))
         np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize(("activation", "curve"), [(sw.silu, special.expit), (sw.gelu, special.ndtr)])
+def test_a_curve_is_right_to_a_part_in_a_million_of_its_input(activation, curve):
+    sizes = np.concatenate([np.linspace(0, 20, 20001), np.geomspace(1e-30, 3e38, 1000), [np.inf, np.nan]])
+    x = np.concatenate([sizes, -sizes]).astype(np.float32).reshape(1, 1, -1)
+    g = sw.Graph()
+    got = activation(sw.conv(g.placeholder("x", x.shape), np.ones((1, 1, 1), np.float32))).eval({"x": x})
+    with np.errstate(invalid="ignore"):
+        expected = x * curve(x.astype(np.float64))
+    finite = np.isfinite(x)
+    np.testing.assert_array_equal(got[~finite], expected[~finite])
+    assert np.all(abs(got[finite] - expected[finite]) <= 1e-6 * abs(x[finite].astype(np.float64)))
+    assert np.all(abs(got[finite & (x < -100)]) < 1e-30)
