@@ -65,7 +65,12 @@ class Softmax final : public Kernel {
       const T *const x = work.x + g * n, peak = work.peaks[g] = largest(x, n);
       map_run(work.powers + g * n, n, [&](auto at) SW_LAMBDA { return at(x) - peak; });
     }
-    apply_function(Opcode::exp, work.powers, work.padded);
+    // The memory would rest meanwhile, so it fetches this tile's result and the next one's input.
+    constexpr Index kPiece = 512 / sizeof(T);
+    for (Index i = 0; i < work.padded; i += kPiece) {
+      SW_EACH(line, 8) prefetch(work.y + i, 64 * line), prefetch(work.x + i, work.groups * n * sizeof(T) + 64 * line);
+      apply_function(Opcode::exp, work.powers + i, std::min(kPiece, work.padded - i));
+    }
     for (Index g = 0; g < work.groups; ++g) {
       const T *const x = work.x + g * n, *const powers = work.powers + g * n, peak = work.peaks[g],
                      by = factor(sum_run(powers, n));

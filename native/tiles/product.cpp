@@ -68,9 +68,10 @@ void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
   for (const Index past = row + tiles * Rows; row < past; row += Rows) {
     const Index* const c_rows = p.c_rows + row;
     const auto fetch_rows = [&](const T* c) SW_LAMBDA {
+      // Where rows do not start on a cache line, the panel before this one has fetched their first.
       SW_EACH(r, Rows)
         SW_EACH(line, (Columns * kVectorBytes + 63) / 64)
-          prefetch(c + c_rows[r], line * 64 / kVectorBytes * p.c_column * Index(sizeof(T)));
+          prefetch(c + c_rows[r], line * 64 / kVectorBytes * p.c_column * Index(sizeof(T)) + 63);
     };
     if (p.c_is_far) {
       fetch_rows(panel.c);

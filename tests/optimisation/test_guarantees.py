@@ -69,6 +69,19 @@ def test_a_network_has_no_transposes_inside(case):
     assert case.check(dw).count("transpose") <= 1  # y is also summed as the user laid it out.
 
 
+def test_only_a_steady_vector_for_the_columns_becomes_the_bias_of_a_matrix_product(case):
+    bias, tokens = case.graph.variable("bias", normal(5)), case.x.reshape(-1, 6, 8)
+    product = tokens @ normal(8, 5)
+    for _ in range(2):
+        assert case.check(bias + product)[-1] == "matmul"
+        bias.value = 1 - 2 * bias.value
+    assert case.check(sw.relu(product + bias[None]))[-1] == "matmul+relu"
+    assert case.check(product + normal(6, 1))[-1] == "matmul+add"
+    assert case.check(product + tokens[0, 0, :5])[-1] == "matmul+add"
+    assert case.check(product + bias, product)[-2:] == ["matmul", "add"]
+    assert case.check(product + bias.reshape(1, 1, 1, 5))[-2:] == ["matmul", "add"]
+
+
 def test_a_reshape_does_not_part_a_product_from_its_epilogue(case):
     image = np.moveaxis(sw.max_pool(case.conv(case.x), 1), 1, -1)
     mixed = (image.reshape(-1, 8) @ normal(8, 8)).reshape(image.shape)

@@ -8,7 +8,7 @@ import stridewise as sw
 from stridewise.core.op import as_tuple
 from stridewise.core.values import spec_of
 from stridewise.graph.lowering import specialise, transcribe
-from stridewise.graph.passes import copies, folding, fusion, hoisting, layout, norms, reshapes, simplification
+from stridewise.graph.passes import copies, folding, fusion, hoisting, layout, norms, products, reshapes, simplification
 from stridewise.graph.profiling import profile
 
 PASSES = [
@@ -24,6 +24,7 @@ PASSES = [
     copies.merge_picks,
     copies.merge_views,
     reshapes.postpone_reshapes,
+    products.absorb_biases,
     fusion.fuse_elementwise,
 ]
 

@@ -131,12 +131,20 @@ class PlacedConv(Product):
 class DenseMatMul(Product):
     """A product of matrices whose batch axes need no broadcasting.
 
-    When it is `packed` it runs as a convolution of one tap, and only then may it have an epilogue.
+    When it is `packed` it runs as a convolution of one tap, and only then may it have an epilogue, or a third input: a
+    bias for each column.
     """
 
     name = "matmul"
 
     op: MatMul
+
+    def plain_inputs(self, inputs: tuple[Spec, ...]) -> tuple[Spec, ...]:
+        return inputs[:2]
+
+    def plain_result(self, *inputs: Array) -> Array:
+        product = self.op(*inputs[:2])
+        return product + inputs[2] if inputs[2:] else product
 
     def is_settled(self, inputs: tuple[Spec, ...]) -> bool:
         return self.packed and inputs[0].shape[-1] == inputs[1].shape[-1 if self.op.transpose_b else -2]

@@ -8,6 +8,7 @@ from stridewise.graph.passes.fusion import fuse_elementwise
 from stridewise.graph.passes.hoisting import mark_steady, separate
 from stridewise.graph.passes.layout import choose_layouts
 from stridewise.graph.passes.norms import find_layer_norms
+from stridewise.graph.passes.products import absorb_biases
 from stridewise.graph.passes.reshapes import postpone_reshapes
 from stridewise.graph.passes.simplification import drop_broadcasts, share_pools, simplify
 from stridewise.graph.program import Program
@@ -30,7 +31,7 @@ def for_any_size(program: Program, training: bool, on_cpu: bool) -> tuple[Progra
     if not on_cpu:
         return separate(program)
     program, derivation = separate(choose_layouts(program))
-    for rewrite in (merge_picks, merge_views, postpone_reshapes, fuse_elementwise):
+    for rewrite in (merge_picks, merge_views, postpone_reshapes, absorb_biases, fuse_elementwise):
         program = rewrite(program)
     return program, derivation
 
