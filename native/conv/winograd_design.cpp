@@ -118,7 +118,9 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
   // Weights transformed for one call may also outgrow the share of L3 that can be counted on.
   const double spilled = prepacked || design.packs_in_passing ? 0 : std::max(0.0, bytes - 16.0 * caches().l2) / 4;
   const double stored = bytes / (design.packs_in_passing ? 40 : 20) + spilled;
-  return job.groups * (tiles * (in + out + moved) + std::max(tiles * products, fetched) + stored + weights) + 20000;
+  // In a network, the short products of a kernel in parts were measured not to hide that fetching.
+  const double multiplied = prepacked && parts > 1 ? tiles * products + fetched : std::max(tiles * products, fetched);
+  return job.groups * (tiles * (in + out + moved) + multiplied + stored + weights) + 20000;
 }
 
 }  // namespace
@@ -152,7 +154,8 @@ std::optional<WinogradDesign> design_winograd(const ConvJob& job, Index width, b
     if (growth == 1 || growth > allowed || design.parts() == 0) return;
     const double weights = double(design.count(&TileShape::points)) * job.inputs * job.outputs * kVectorBytes / width;
     const double kept = weights * design.parts();
-    if (prepacked && kept > kAlwaysKeptBytes && design.count(&TileShape::points) * design.parts() > 3 * job.taps) return;
+    if (prepacked && kept > kAlwaysKeptBytes && design.count(&TileShape::points) * design.parts() > 3 * job.taps)
+      return;
     design.packs_in_passing =
         !prepacked && !weight_grad && design.parts() == 1 && tiles <= kMostTilesInPassing && weights > 2 * caches().l2;
     design.cycles = estimate(job, design, tiles, live, width, weight_grad, prepacked);
