@@ -3,6 +3,7 @@
 
 #include "conv/taps.h"
 #include "runtime/threads.h"
+#include "tiles/rows.h"
 
 namespace stridewise {
 namespace {
@@ -38,6 +39,11 @@ bool fills_whole_vectors(const Layout& layout, const Slots& slots) {
          (slots.lanes == Lanes::channels ? slots.channels : slots.groups) % slots.width == 0;
 }
 
+// Too few planes to fill a vector are padded, but not transposed.
+bool keeps_planes(const ConvJob& job, Lanes lanes, Index width) {
+  return lanes == Lanes::channels && job.source.planar && job.inputs < width && job.groups == 1;
+}
+
 template <class T>
 class Direct final : public ConvMethod<T> {
   static constexpr Index V = kLanes<T>;
@@ -64,6 +70,11 @@ class Direct final : public ConvMethod<T> {
     source_.frame = tiling_.source, target_.frame = tiling_.target;
     const Index stacked = lanes == Lanes::boxes ? 1 : stack_;
     from_ = Addressing::of(source_, stacked, read_in_place), to_ = Addressing::of(target_, stacked, write_in_place);
+    if (!read_in_place && keeps_planes(job, lanes, V)) {
+      planes_.emplace(job_.source, tiling_.source, 1);
+      from_ = {false, {}, stacked * job.inputs * planes_->size, planes_->size, job.inputs * planes_->size};
+      for (int a = 0; a < sweep_.rank(); ++a) from_.cell[a] = planes_->offset(a, 1);
+    }
     for (int a = 0; a < sweep_.rank(); ++a) {
       source_steps_[a] = sweep_.axes[a].box_stride() * from_.cell[a];
       target_steps_[a] = std::ssize(sweep_.axes[a].phases) * to_.cell[a];
@@ -172,7 +183,9 @@ class Direct final : public ConvMethod<T> {
     T* const tile_in = scratch.take<T>(from_.in_place ? 0 : units.size() * inputs * from_.slot);
     T* const tile_out = scratch.take<T>(to_.in_place ? 0 : units.size() * chunk * to_.slot + V);
     T* const biases = scratch.take<T>(units.size() * (chunk + 1) * V);
-    if (!from_.in_place)
+    if (planes_)
+      load_planes(source, stack, tile_in, scratch);
+    else if (!from_.in_place)
       source_.load(source, stack.source_places(), {units.begin * inputs, units.end * inputs}, tile_in, from_.slot, 0);
     const Steps steps = list_steps(stack, scratch);
     Fetcher fetcher(scratch);
@@ -212,6 +225,16 @@ class Direct final : public ConvMethod<T> {
     }
   }
 
+  void load_planes(const T* source, const Stack& stack, T* tile, Scratch& scratch) const {
+    const Index rows = volume(sweep_.rank() - 1, tiling_.source.cells), width = tiling_.source.cells[sweep_.rank() - 1];
+    for (const Place& place : stack.source_places()) {
+      const auto inside = planes_->clip(place, scratch);
+      if (inside.rows < rows || inside.steps[0].size() < width) std::fill_n(tile, from_.box, T(0));
+      for (Index i = 0; i < job_.inputs; ++i, tile += from_.lane)
+        planes_->read(source + i * job_.source.channel_stride, inside, tile);
+    }
+  }
+
   void list_source_lines(const T* source, const Share& share, Fetcher& fetcher, Scratch& scratch) const {
     const Index inputs = source_.slots.per_unit();
     Stack stack(share.boxes.size(), scratch);
@@ -247,6 +270,7 @@ class Direct final : public ConvMethod<T> {
   Index stack_, units_, task_columns_;  // What one task takes.
   Index chunk_columns_;                 // What it computes before it stores.
   Addressing from_, to_;
+  std::optional<RowTile<T>> planes_;
   Coord source_steps_{}, target_steps_{};
   TapTable<T> taps_;
 };
@@ -266,8 +290,9 @@ double direct_cycles(const ConvJob& job, Lanes lanes, Index width) {
   const double gathered =
       job.source.planar && row.dilation > 1 && row.dilation * (row.kernel - 1) > job.widest_row_reach(lanes, width) ? 6
                                                                                                                     : 1;
+  const double staged = keeps_planes(job, lanes, width) ? 2.0 * job.inputs / width : staging_cycles(job.source, from);
   double cycles = windows * weights / 2 / product_efficiency(lanes == Lanes::channels ? to.per_unit() : 2) +
-                  sources * from.count() * staging_cycles(job.source, from) * gathered +
+                  sources * from.count() * staged * gathered +
                   targets * to.count() * (staging_cycles(job.target, to) * gathered + 1);
   const double unit_bytes = weights / to.units() * kVectorBytes;
   // Every task then fetches the weights from beyond L2.

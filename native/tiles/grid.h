@@ -55,10 +55,22 @@ SW_INLINE void for_each_point(int rank, const Coord& extent, Body&& body) {
 // Writes the offset of every point of a box, in row-major order, and returns how many there are.
 inline Index list_offsets(int rank, const Coord& extent, const Coord& strides, Index base, Index* offsets) {
   if (volume(rank, extent) <= 0) return 0;
-  Index count = 1;
+  constexpr Index V = kLanes<Index>;
   offsets[0] = base;
-  for (int a = rank - 1; a >= 0; count *= extent[a--])
-    for (Index i = count; i < count * extent[a]; ++i) offsets[i] = offsets[i - count] + strides[a];
+  if (rank == 0) return 1;
+  Index count = extent[rank - 1], i = 0;
+  const Index step = strides[rank - 1];
+  Vec<Index> next;
+  SW_EACH(l, V) next[l] = base + l * step;
+  for (; i + V <= count; i += V, next += V * step) store(offsets + i, next);
+  for (; i < count; ++i) offsets[i] = base + i * step;
+  for (int a = rank - 2; a >= 0; count *= extent[a--])
+    for (Index copy = 1, copies = extent[a]; copy < copies; ++copy) {
+      const Index shift = copy * strides[a];
+      Index* const target = offsets + copy * count;
+      for (i = 0; i + V <= count; i += V) store(target + i, load(offsets + i) + shift);
+      for (; i < count; ++i) target[i] = offsets[i] + shift;
+    }
   return count;
 }
 
