@@ -135,6 +135,8 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def maximum(*sizes: Size) -> Size:
+    if len(set(sizes)) == 1:
+        return sizes[0]
     candidates: list[Size] = []
     for size in (operand for given in sizes for operand in _max_operands(given)):
         # Two sizes a constant apart can be ordered without knowing either.

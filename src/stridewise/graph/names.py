@@ -71,7 +71,7 @@ class Names:
         return name
 
     def _set(self, node: GraphNode, name: str, is_named: bool) -> None:
-        if hasattr(node, "_name"):
+        if node._name:
             del self.nodes[node._name]
         node._name, node.is_named = name, is_named
         self.nodes[name] = node

@@ -30,7 +30,7 @@ class GraphNode(Node):
 
     def __init__(self, graph: BaseGraph, call: Call, index: int, spec: Spec, kind: Kind, cell: Cell | None) -> None:
         super().__init__(graph, call, index, spec)
-        self._kind, self.cell = kind, cell
+        self._name, self._kind, self.cell = "", kind, cell
 
     @property
     def graph(self) -> BaseGraph:

@@ -14,7 +14,7 @@ from stridewise.core.dims import known
 from stridewise.core.dtypes import FLOAT32, FLOAT64, DType, float_result, is_float
 from stridewise.core.formula import FUSIBLE, Formula, Term
 from stridewise.core.node import Node, Value, implements
-from stridewise.core.op import register
+from stridewise.core.op import as_tuple, inferred_specs, register
 from stridewise.core.spec import Spec
 from stridewise.ops.casts import cast, narrowed, widened
 from stridewise.ops.creation import as_operand, converted
@@ -63,7 +63,7 @@ class Elementwise(GeneralOp):
         return Spec(broadcast_shapes(name, *(x.shape for x in operands)), BOOL if domain == "compare" else dtype)
 
     def device_kernel(self, backend: Backend, *operands: Spec) -> Kernel | None:
-        result, dtype, count = self.infer(*operands), operands[-1].dtype, len(operands)
+        (result,), dtype, count = as_tuple(inferred_specs(self, *operands)), operands[-1].dtype, len(operands)
         if self.function not in FUSIBLE or dtype not in (FLOAT32, FLOAT64):
             return None
         if math.prod(known(result.shape)) < _MANY_ELEMENTS and (self.function, dtype) != ("erf", FLOAT32):

@@ -133,8 +133,8 @@ def replaced(entries: tuple[Any, ...], axis: int, *new: Any) -> tuple[Any, ...]:
 @functools.lru_cache(1024)  # A network meets the same few shapes in layer after layer.
 def broadcast_shapes(op: str, *shapes: Shape) -> Shape:
     """NumPy's rule. An unknown size may turn out to be 1, so it gives way to a known one."""
-    if len(set(shapes)) == 1:
-        return shapes[0]
+    if len(distinct := set(shapes) - {()}) < 2:
+        return distinct.pop() if distinct else ()
     result: list[Size] = []
     for axis in range(-max(map(len, shapes)), 0):
         sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
@@ -176,7 +176,7 @@ def common_dtype(*values: Value) -> DType:
 
 
 def check_same_dtype(op: str, *inputs: Spec) -> DType:
-    if any(spec.dtype != inputs[0].dtype for spec in inputs):
+    if len({spec.dtype for spec in inputs}) > 1:
         raise TypeError(f"{op}: needs inputs of one dtype, but got {', '.join(str(spec.dtype) for spec in inputs)}")
     return inputs[0].dtype
 

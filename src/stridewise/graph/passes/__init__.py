@@ -1,7 +1,10 @@
 """The passes: each takes a program and gives a new one that computes the same."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeAlias
 
+from stridewise.core.op import Op
 from stridewise.graph.passes.copies import merge_picks, merge_views
 from stridewise.graph.passes.folding import expand_batch_norm, fold_padding, fold_scales, merge_scales
 from stridewise.graph.passes.fusion import fuse_elementwise
@@ -13,27 +16,54 @@ from stridewise.graph.passes.reshapes import postpone_reshapes
 from stridewise.graph.passes.simplification import drop_broadcasts, share_pools, simplify
 from stridewise.graph.program import Program
 from stridewise.graph.sizes import holds_unknown_size
+from stridewise.ops.casts import Cast
+from stridewise.ops.conv import Conv, ConvTranspose
+from stridewise.ops.elementwise import Elementwise
+from stridewise.ops.general import ViewOp
+from stridewise.ops.matmul import MatMul
+from stridewise.ops.max_pool import MaxPool
+from stridewise.ops.normalization import BatchNormFixed
 from stridewise.ops.pad import Pad
-from stridewise.ops.reduce import SumTo
-from stridewise.ops.reshape import BroadcastTo
+from stridewise.ops.reduce import Reduce, SumTo
+from stridewise.ops.reshape import BroadcastTo, Reshape, Transpose
+from stridewise.ops.slicing import Concatenate, Slice
 
-_FOR_ANY_DEVICE = (
-    *(share_pools, simplify, drop_broadcasts, find_layer_norms),
-    *(fold_padding, fold_scales, expand_batch_norm, merge_scales),
-)
+# Each pass, with the ops of which it needs one to find any work.
+Passes: TypeAlias = dict[Callable[[Program], Program], tuple[type[Op], ...]]
+
+_FOR_ANY_DEVICE: Passes = {
+    share_pools: (MaxPool,),
+    simplify: (Op,),
+    drop_broadcasts: (BroadcastTo,),
+    find_layer_norms: (Reduce,),
+    fold_padding: (Pad,),
+    fold_scales: (Conv, ConvTranspose),
+    expand_batch_norm: (BatchNormFixed,),
+    merge_scales: (Elementwise,),
+}
+_FOR_THE_CPU: Passes = {
+    merge_picks: (Concatenate, Slice, Transpose),
+    merge_views: (ViewOp,),
+    postpone_reshapes: (Reshape,),
+    absorb_biases: (MatMul,),
+    fuse_elementwise: (Elementwise, Cast),
+}
 
 
 def for_any_size(program: Program, training: bool, on_cpu: bool) -> tuple[Program, Program]:
     """The passes that rely on no unknown size, and so run once for all inputs. The results are as `separate` gives."""
-    program = mark_steady(program, training)
-    for rewrite in _FOR_ANY_DEVICE:
-        program = rewrite(program)
+    program = _rewritten(mark_steady(program, training), _FOR_ANY_DEVICE)
     if not on_cpu:
         return separate(program)
     program, derivation = separate(choose_layouts(program))
-    for rewrite in (merge_picks, merge_views, postpone_reshapes, absorb_biases, fuse_elementwise):
-        program = rewrite(program)
-    return program, derivation
+    return _rewritten(program, _FOR_THE_CPU), derivation
+
+
+def _rewritten(program: Program, passes: Passes) -> Program:
+    for rewrite, needed in passes.items():
+        if any(issubclass(kind, needed) for kind in {type(step.op) for step in program.steps}):
+            program = rewrite(program)
+    return program
 
 
 def gains_from_sizes(program: Program) -> bool:
