@@ -45,6 +45,10 @@ class Pick final : public Kernel {
     };
     if (bytes == 4)  // A single channel of channels-last images.
       each_row([](char* target, const char* source) SW_LAMBDA { std::memcpy(target, source, 4); });
+    else if (bytes >= kVectorBytes && bytes <= 1024)  // The call of memcpy would take as long as the copy.
+      each_row([&](char* target, const char* source) SW_LAMBDA {
+        for_each_vector<char>(bytes, [&](Index i) SW_LAMBDA { store(target + i, in_register(load(source + i))); });
+      });
     else
       each_row([&](char* target, const char* source) SW_LAMBDA { std::memcpy(target, source, bytes); });
   }

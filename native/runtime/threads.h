@@ -15,7 +15,8 @@ void parallel_for(Index tasks, int threads, const Task& task) {
 
 // How many of `threads` a job of about this many cycles keeps busy for longer than it takes to reach them.
 inline int threads_for(double cycles, int threads) {
-  const double worthwhile = cycles / 12000;
+  // The second repays itself sooner, since it has half of the input in its cache from the job before.
+  const double worthwhile = (cycles + 16000) / 12000;
   return worthwhile < 2 ? 1 : worthwhile < threads ? int(worthwhile) : threads;
 }
 

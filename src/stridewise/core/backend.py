@@ -225,7 +225,8 @@ BACKENDS: dict[str, Callable[[], Backend]] = {}
 
 def array_package(array: Any) -> str:
     # Arithmetic on arrays with no axes gives scalars, and bfloat16's are defined outside NumPy.
-    return "numpy" if isinstance(array, np.generic) else type(array).__module__.partition(".")[0]
+    is_numpy = type(array) is np.ndarray or isinstance(array, np.generic)
+    return "numpy" if is_numpy else type(array).__module__.partition(".")[0]
 
 
 def device_of(array: Array) -> str:
