@@ -45,7 +45,9 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
   if (options.exact || forced.starts_with("direct-") || forced.starts_with("depthwise")) return choice;
   // The fast algorithms round more, so they must win clearly. "winograd-6" allows at most 6 points on an axis.
   const bool wants_winograd = forced.starts_with("winograd-");
-  if ((choice.winograd = design_winograd(job, width, weight_grad, prepacked, wants_winograd ? forced.back() - '0' : 8)))
+  const bool may_save = job.taps > 1 && (job.inputs * job.outputs > 1 || wants_winograd);  // Designing takes a while.
+  if (may_save &&
+      (choice.winograd = design_winograd(job, width, weight_grad, prepacked, wants_winograd ? forced.back() - '0' : 8)))
     wins(Method::winograd, 1.09 * choice.winograd->cycles, wants_winograd);
   if ((job.taps >= kFewestFftTaps || forced == "fft") && (choice.fft = design_fft(job, width)))
     wins(Method::fft, 1.2 * choice.fft->cycles, forced == "fft");
