@@ -18,8 +18,10 @@ class Depthwise final : public ConvMethod<T> {
         channels_(job.groups),
         taps_(job.taps),
         threads_(threads_for(direct_cycles(job, Lanes::groups, V), threads)) {
-    for (Index row = 0; row < taps_; row += walk_.row_taps())
+    for (Index row = 0; row < taps_; row += walk_.row_taps()) {
       for (const Index tap : walk_.row_order) order_.push_back(row + tap);
+      order_.resize(row + walk_.row_taps());  // An adjoint that is shorter than its stride leaves some taps unused.
+    }
     this->name = "depthwise";
     this->packing = this->name + describe_order(order_);
     this->packed_size = round_up(channels_, V) * taps_;

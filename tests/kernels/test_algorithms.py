@@ -76,6 +76,17 @@ def test_direct_convolutions_are_exact_on_integers():
                     assert np.array_equal(got, want), f"{algorithm}, pass {position}: {describe(problem)}"
 
 
+@pytest.mark.parametrize("algorithm", [*DIRECT, *WINOGRAD])
+def test_an_adjoint_shorter_than_its_stride_uses_only_some_taps(algorithm):
+    rng = np.random.default_rng(10)
+    for size, stride in (((4, 1), (1, 2)), ((1, 4), (2, 1)), ((2, 2), (3, 3))):
+        window = {"stride": stride, "padding": 1, "groups": 33, "channels_last": True, "output_size": size}
+        shapes = (1, *reference.output_size(size, (3, 3), stride=stride, padding=1), 33), (33, 1, 3, 3)
+        dy, w = (rng.integers(-4, 5, shape).astype(np.float32) for shape in shapes)
+        with override(algorithm=algorithm):
+            assert np.array_equal(sw.conv_transpose(dy, w, **window), reference.conv_transpose(dy, w, **window))
+
+
 def test_the_depthwise_ring_is_exact_at_every_width():
     rng = np.random.default_rng(9)
     for width in range(1, 72):
