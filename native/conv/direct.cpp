@@ -1,38 +1,15 @@
 // Convolution by direct summation, forward or transposed, with any arrangement of lanes.
 #include <numeric>
 
+#include "conv/addressing.h"
 #include "conv/taps.h"
 #include "runtime/threads.h"
-#include "tiles/rows.h"
 
 namespace stridewise {
 namespace {
 
 // A tile of fewer products is done before its target could be fetched.
 constexpr Index kShallowDepth = 48;
-
-// How to find a channel of a cell: in a tile or, where staging would change nothing, in the array itself.
-struct Addressing {
-  bool in_place;
-  Coord cell;
-  Index slot, lane, box;
-
-  template <class T>
-  static Addressing of(const Stage<T>& stage, Index stacked, bool in_place) {
-    constexpr Index V = kLanes<T>;
-    const Frame& frame = stage.frame;
-    if (!in_place)
-      return {false, dense_strides(frame.rank, frame.cells, V), odd_lines<T>(stacked * frame.volume() * V), 1,
-              frame.volume() * V};
-    Addressing view{true, {}, V * stage.layout.channel_stride, stage.layout.channel_stride, 0};
-    for (int a = 0; a < frame.rank; ++a) view.cell[a] = frame.step[a] * stage.layout.stride[a];
-    return view;
-  }
-
-  Index start(const Layout& layout, const Place& place, Index stacked) const {
-    return in_place ? layout.offset(place.image, place.origin) : stacked * box;
-  }
-};
 
 bool fills_whole_vectors(const Layout& layout, const Slots& slots) {
   return !layout.planar && slots.lane_step() == 1 &&
@@ -72,21 +49,19 @@ class Direct final : public ConvMethod<T> {
     from_ = Addressing::of(source_, stacked, read_in_place), to_ = Addressing::of(target_, stacked, write_in_place);
     if (!read_in_place && keeps_planes(job, lanes, V)) {
       planes_.emplace(job_.source, tiling_.source, 1);
-      from_ = {false, {}, stacked * job.inputs * planes_->size, planes_->size, job.inputs * planes_->size};
-      for (int a = 0; a < sweep_.rank(); ++a) from_.cell[a] = planes_->offset(a, 1);
+      from_ = Addressing::of(*planes_, sweep_.rank(), stacked, job.inputs);
     }
     for (int a = 0; a < sweep_.rank(); ++a) {
       source_steps_[a] = sweep_.axes[a].box_stride() * from_.cell[a];
       target_steps_[a] = std::ssize(sweep_.axes[a].phases) * to_.cell[a];
     }
-    taps_ = {
-        job,
-        sweep_,
-        target_.slots,
-        sliding_ ? sweep_.rank() - 1 : -1,
-        {[&](Index i) { return lanes == Lanes::channels ? i / V * from_.slot + i % V * from_.lane : i * from_.slot; },
-         [&](int axis, Index cell) { return cell * from_.cell[axis]; },
-         [&](int axis, Index phase) { return phase * to_.cell[axis]; }}};
+    taps_ = {job,
+             sweep_,
+             target_.slots,
+             sliding_ ? sweep_.rank() - 1 : -1,
+             {[&](Index i) { return from_.channel(i, lanes == Lanes::channels ? V : 1); },
+              [&](int axis, Index cell) { return cell * from_.cell[axis]; },
+              [&](int axis, Index phase) { return phase * to_.cell[axis]; }}};
     this->name = std::string("direct-") + name_of(lanes);
     this->packing = this->name + (target_.slots.overlap ? " overlapped" : "") + taps_.packing;
     this->packs_in_passing = lanes == Lanes::channels && units_ == 1 && tiling_.boxes <= 2 * stack_;

@@ -1,4 +1,5 @@
 // The weight gradient by direct summation: the forward product, with steps and weights changing roles.
+#include "conv/addressing.h"
 #include "conv/method.h"
 #include "runtime/threads.h"
 #include "tiles/product.h"
@@ -18,16 +19,16 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
         tiling_(sweep_, job.batch),
         x_{job.source, {}, job.source_slots(lanes, V)},
         dy_{job.target, {}, job.target_slots(lanes, V)},
-        slot_channels_(lanes == Lanes::channels ? V : 1),
-        // The steps then run along memory. With channels last they would stride over whole cells.
-        reads_in_place_(lanes == Lanes::channels && !sweep_.reads_padding() &&
-                        (job.source.planar || job.source.channels < V)) {
+        slot_channels_(lanes == Lanes::channels ? V : 1) {
     const double cycles = direct_cycles(job, lanes, V);
     threads_ = threads_for(cycles, threads);
     split_work(cycles);
     x_.frame = tiling_.source, dy_.frame = tiling_.target;
     const Index stacked = lanes == Lanes::boxes ? 1 : stack_;
-    x_slot_ = odd_lines<T>(stacked * x_.frame.volume() * V), dy_slot_ = odd_lines<T>(stacked * tiling_.box_steps() * V);
+    // The steps then run along memory. With channels last they would stride over whole cells.
+    const bool in_place =
+        lanes == Lanes::channels && !sweep_.reads_padding() && (job.source.planar || job.source.channels < V);
+    from_ = Addressing::of(x_, stacked, in_place), dy_slot_ = odd_lines<T>(stacked * tiling_.box_steps() * V);
     list_rows();
     this->name = std::string("direct-") + name_of(lanes);
     // Boxes in neighbouring lanes end at different steps, and the surplus steps multiply x by zero.
@@ -71,8 +72,7 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
   // A row of the product is one weight: an input at a tap.
   void list_rows() {
     const int rank = sweep_.rank();
-    Coord cell = dense_strides(rank, x_.frame.cells, V);
-    for (int a = 0; reads_in_place_ && a < rank; ++a) cell[a] = x_.frame.step[a] * job_.source.stride[a];
+    const Coord& cell = from_.cell;
     Coord tap_strides{};
     for (int a = 0; a < rank; ++a) {
       const SweepAxis& axis = sweep_.axes[a];
@@ -81,8 +81,7 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
     const Index channels = std::min(inputs_ * slot_channels_, job_.inputs);
     a_rows_.resize(channels * job_.taps), c_rows_.resize(a_rows_.size());
     for (Index i = 0; i < channels; ++i)
-      list_offsets(rank, sweep_.of(&SweepAxis::kernel), tap_strides,
-                   reads_in_place_ ? i * job_.source.channel_stride : i / slot_channels_ * x_slot_ + i % slot_channels_,
+      list_offsets(rank, sweep_.of(&SweepAxis::kernel), tap_strides, from_.channel(i, slot_channels_),
                    &a_rows_[i * job_.taps]);
     for (Index row = 0; row < std::ssize(c_rows_); ++row) c_rows_[row] = row * V;
   }
@@ -95,7 +94,7 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
     const Span channels{inputs.begin * slot_channels_, std::min(inputs.end * slot_channels_, job_.inputs)};
     const Index rows = channels.size() * job_.taps, sum_slot = odd_lines<T>(rows * V);
     Scratch scratch;
-    T* const x_tile = scratch.take<T>(reads_in_place_ ? 0 : x_slots.size() * x_slot_);
+    T* const x_tile = scratch.take<T>(from_.in_place ? 0 : x_slots.size() * from_.slot);
     T* const dy_tile = scratch.take<T>(dy_slots.size() * dy_slot_);
     T* const sums = scratch.take<T>(dy_slots.size() * sum_slot);
     Index* const steps = scratch.take<Index>(dy_slot_ / V);
@@ -103,7 +102,7 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
     Fetcher fetcher(scratch);
     for (Index s = stacks.begin; s < stacks.end; ++s) {
       stack.locate(tiling_, piece(s, stack_, tiling_.boxes));
-      if (!reads_in_place_) x_.load(x, stack.source_places(), x_slots, x_tile, x_slot_, 0);
+      if (!from_.in_place) x_.load(x, stack.source_places(), x_slots, x_tile, from_.slot, 0);
       const Index depth = load_steps(dy, stack, dy_slots, dy_tile, steps);
       stack.locate(tiling_,
                    s + 1 < stacks.end && lanes_ == Lanes::channels ? piece(s + 1, stack_, tiling_.boxes) : Span{0, 0});
@@ -115,9 +114,9 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
         const Product<T> p{.rows = rows,
                            .depth = depth,
                            .columns = columns.size(),
-                           .a = reads_in_place_ ? x + x_.slots.at(x_slots.begin + u * inputs.size()).channel *
-                                                          job_.source.channel_stride
-                                                : x_tile + u * inputs.size() * x_slot_,
+                           .a = from_.in_place ? x + x_.slots.at(x_slots.begin + u * inputs.size()).channel *
+                                                         job_.source.channel_stride
+                                               : x_tile + u * inputs.size() * from_.slot,
                            .a_rows = a_rows_.data(),
                            .a_depth = steps,
                            .b = dy_tile + u * columns.size() * dy_slot_,
@@ -154,8 +153,7 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
     for (Index b = 0; b < stack.size; ++b) {
       clipped.frame.cells = stack.steps[b];
       clipped.load(dy, stack.target_places().subspan(b, 1), slots, tile + depth * V, dy_slot_, 0);
-      const Place& place = stack.sources[b];
-      const Index start = reads_in_place_ ? job_.source.offset(place.image, place.origin) : b * x_.frame.volume() * V;
+      const Index start = from_.start(job_.source, stack.sources[b], b);
       depth += list_offsets(rank, stack.steps[b], step_strides_, start, steps + depth);
     }
     return depth;
@@ -167,10 +165,10 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
   Tiling tiling_;
   Stage<T> x_, dy_;
   Index slot_channels_;
-  bool reads_in_place_;
   int threads_;
   Index stack_, units_, inputs_, columns_;  // What one task takes at a time, the last two in slots.
-  Index x_slot_, dy_slot_;
+  Addressing from_;
+  Index dy_slot_;
   Coord step_strides_{};
   std::vector<Index> a_rows_, c_rows_;
 };

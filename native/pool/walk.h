@@ -41,6 +41,7 @@ class WindowWalk {
   using Buffers = PoolBuffers<T>;
 
  public:
+  // `job` must outlive it.
   WindowWalk(const PoolJob& job, bool by_vectors, int threads)
       : job_(job), last_(job.rank() - 1), vectors_(by_vectors) {
     const Layout& target = job.target();
@@ -124,7 +125,7 @@ class WindowWalk {
     }
   }
 
-  PoolJob job_;
+  const PoolJob& job_;
   int last_, threads_;
   bool vectors_;
   Index rows_;

@@ -13,7 +13,7 @@ class Walked final : public PoolMethod<T> {
   using Buffers = PoolBuffers<T>;
 
  public:
-  Walked(const PoolJob& job, int threads) : job_(job), walk_(job, false, threads) {}
+  Walked(const PoolJob& job, int threads) : job_(job), walk_(job_, false, threads) {}
 
   bool run(const Buffers& buffers) const override {
     walk_.run(buffers, [&](auto&& walk_with, Span channels) {

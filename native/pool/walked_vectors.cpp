@@ -17,7 +17,7 @@ class WalkedVectors final : public PoolMethod<T> {
   using Buffers = PoolBuffers<T>;
 
  public:
-  WalkedVectors(const PoolJob& job, int threads) : job_(job), walk_(job, true, threads) {}
+  WalkedVectors(const PoolJob& job, int threads) : job_(job), walk_(job_, true, threads) {}
 
   bool run(const Buffers& buffers) const override {
     const bool streams = job_.backward && job_.x.elements * Index(sizeof(T)) >= kStreamedBytes &&

@@ -1,3 +1,5 @@
+#include "tiles/slide.h"
+
 #include "tiles/product.h"
 
 namespace stridewise {
@@ -37,15 +39,12 @@ __attribute__((noinline)) void slide_blocks(const Product<T>& p, const Slide& s,
         const T *inputs = a + a_depth[k], *const run = b + b_runs[k];
         Vec<T> weights[Taps];
         SW_EACH(t, Taps) weights[t] = in_register(load(run + t * V));
-        SW_EACH(cell, (Width - 1) * Stride + Taps) {
+        const auto read = [&](int cell) SW_LAMBDA {
           if (cell && cell % 4 == 0) inputs = opaque(inputs + multiples[4]);
-          if (cell % Stride >= Taps) continue;
-          const Vec<T> input = in_register(load(inputs + multiples[cell % 4]));
-          SW_EACH(t, Taps) {
-            const int start = cell - t;
-            if (start >= 0 && start % Stride == 0 && start / Stride < Width) sum[start / Stride] += input * weights[t];
-          }
-        }
+          return load(inputs + multiples[cell % 4]);
+        };
+        slide_taps<Taps, Stride, Width>(read,
+                                        [&](Vec<T> input, int i, int t) SW_LAMBDA { sum[i] += input * weights[t]; });
       }
       SW_EACH(i, Width) store(c + i * c_step, sum[i]);
     }

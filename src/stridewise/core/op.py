@@ -51,9 +51,6 @@ class Op:
 
     name: ClassVar[str]
 
-    # Whether a result may share memory with the first input.
-    is_view: ClassVar[bool] = False
-
     _identity: ClassVar[Callable[[Op], Any]]  # Gives the name and the attributes.
     _hash: ClassVar[int] = 0
 

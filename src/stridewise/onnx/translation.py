@@ -61,8 +61,8 @@ class Translator:
         translation = translation_for(step.operator, self.opset)
         assert translation is not None  # The loader has refused such a model.
         inputs = translation.with_roles(step.inputs)
-        is_live = any([name in self.live for name, role in inputs if role in ("data", "weight", "flat")])
-        is_evaluable = all([name in self.known for name, role in inputs if name and role != "shape"])
+        is_live = any(name in self.live for name, role in inputs if role in ("data", "weight", "flat"))
+        is_evaluable = all(name in self.known for name, role in inputs if name and role != "shape")
         if is_evaluable and not (is_live and self.roles.settings.isdisjoint(step.outputs)):
             try:
                 self.known.update(self._named(step, self._evaluate(step, translation, inputs)))

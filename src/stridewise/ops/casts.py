@@ -36,8 +36,6 @@ class Cast(MovementOp):
 class StopGradient(MovementOp):
     """x -> x"""
 
-    is_view = True
-
     def infer(self, x: Spec) -> Spec:
         return x
 

@@ -60,8 +60,6 @@ class MovementOp(GeneralOp):
 class ViewOp(MovementOp):
     """An op whose result is a strided view of its one input."""
 
-    is_view = True
-
     def view(self, whole: View) -> View:
         raise NotImplementedError
 

@@ -17,8 +17,6 @@ from stridewise.ops.pooling import PoolOp
 class PaddedIndices(PoolOp):
     """(indices, y) -> the indices, with -1 where a window starts in padding that ties with its maximum."""
 
-    is_view = True
-
     window: Window | Bins
     size: Shape
     channels_last: bool = False

@@ -113,8 +113,6 @@ class ArgReduce(GeneralOp):
 class SumTo(GeneralOp):
     """x -> x summed over the axes on which `shape`, of the same rank, turns out to be 1"""
 
-    is_view = True
-
     shape: Shape
 
     def infer(self, x: Spec) -> Spec:

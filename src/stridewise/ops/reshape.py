@@ -35,8 +35,6 @@ from stridewise.ops.general import (
 class Reshape(MovementOp):
     """x -> its elements in row-major order, in `shape`"""
 
-    is_view = True
-
     shape: Shape
 
     def infer(self, x: Spec) -> Spec:

@@ -22,7 +22,7 @@ from stridewise.ops.normalization import BatchNormFixed
 from stridewise.ops.pad import Pad
 from stridewise.ops.reshape import BroadcastTo, Reshape
 
-_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE = map(Elementwise, ("add", "subtract", "multiply", "divide"))
+ADD, SUBTRACT, MULTIPLY, DIVIDE = map(Elementwise, ("add", "subtract", "multiply", "divide"))
 
 
 def expand_batch_norm(program: Program) -> Program:
@@ -36,14 +36,14 @@ def expand_batch_norm(program: Program) -> Program:
         scale, bias, center, variance = vectors
         spec = program.specs[x]
         shape = program.specs[scale].shape + (1,) * (0 if op.channels_last else spec.ndim - 2)
-        deviation = result.add(Elementwise("sqrt"), result.add(_ADD, variance, _constant(result, op.eps, spec)))
-        gain = result.add(_DIVIDE, scale, deviation)
+        deviation = result.add(Elementwise("sqrt"), result.add(ADD, variance, _constant(result, op.eps, spec)))
+        gain = result.add(DIVIDE, scale, deviation)
         center, gain, bias = (reshaped(result, slot, shape) for slot in (center, gain, bias))
         centred, scaled = (result.new_slot(spec, outputs[0]) for _ in range(2))
         result.steps += [
-            Step(_SUBTRACT, (x, center), (centred,)),
-            Step(_MULTIPLY, (centred, gain), (scaled,)),
-            Step(_ADD, (scaled, bias), outputs),
+            Step(SUBTRACT, (x, center), (centred,)),
+            Step(MULTIPLY, (centred, gain), (scaled,)),
+            Step(ADD, (scaled, bias), outputs),
         ]
     return result
 
@@ -88,13 +88,13 @@ def merge_scales(program: Program) -> Program:
     for step in program.steps:
         if (
             step.outputs[0] not in steady
-            and step.op in (_MULTIPLY, _DIVIDE)
+            and step.op in (MULTIPLY, DIVIDE)
             and (parts := _affine_parts(program, step, steady))
         ):
             x, factor = parts
-            if step.op == _MULTIPLY and x in scaled and reads[x] == 1:
+            if step.op == MULTIPLY and x in scaled and reads[x] == 1:
                 earlier, source, first = scaled[x]
-                step = Step(_MULTIPLY, (source, result.add(earlier.op, factor, first)), step.outputs)
+                step = Step(MULTIPLY, (source, result.add(earlier.op, factor, first)), step.outputs)
             elif _is_modest(program.constants.get(factor)):
                 scaled[step.outputs[0]] = step, x, factor
         result.steps.append(step)
@@ -127,10 +127,10 @@ def _over_padding(op: Conv, pad: object) -> Conv | None:
 
 def _affine_parts(program: Program, step: Step, steady: set[int]) -> tuple[int, int] | None:
     """(x, a) of a step that gives x + a, x - a, x * a or x / a in the shape of x, where only a is steady."""
-    if not isinstance(step.op, Elementwise) or step.op not in (_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE):
+    if not isinstance(step.op, Elementwise) or step.op not in (ADD, SUBTRACT, MULTIPLY, DIVIDE):
         return None
     x, other = step.inputs
-    if x in steady and step.op in (_ADD, _MULTIPLY):
+    if x in steady and step.op in (ADD, MULTIPLY):
         x, other = other, x
     fits = x not in steady and other in steady and program.specs[x] == program.specs[step.outputs[0]]
     return (x, other) if fits and has_one_native_float(program, step) else None
@@ -149,7 +149,7 @@ def _absorbed(program: Program, conv: Step, step: Step, steady: set[int], unshap
     norm = FoldedNorm(step.op.eps, program.specs[w].ndim)
     gain, shift = (program.new_slot(spec, step.inputs[1]) for spec in norm.infer(program.specs[step.inputs[1]]))
     program.steps.append(Step(norm, (*step.inputs[1:], *bias), (gain, shift)))
-    return Step(op, (x, _scaled(program, op, w, _MULTIPLY, gain), shift), step.outputs)
+    return Step(op, (x, _scaled(program, op, w, MULTIPLY, gain), shift), step.outputs)
 
 
 def _scaled(program: Program, op: Conv | ConvTranspose, w: int, scaling: Op, factors: int) -> int:
@@ -174,10 +174,10 @@ def _folded(program: Program, conv: Step, step: Step, operand: int, unshaped: di
     vector = reshaped(program, unshaped.get(operand, operand), (sizes[axis],))
     if bias:
         bias = [program.add(step.op, bias[0], vector)]
-    elif step.op in (_ADD, _SUBTRACT):
-        shift = vector if step.op == _ADD else program.add(Elementwise("negative"), vector)
+    elif step.op in (ADD, SUBTRACT):
+        shift = vector if step.op == ADD else program.add(Elementwise("negative"), vector)
         bias = [shift if sizes[axis] == spec.shape[axis] else program.add(BroadcastTo((spec.shape[axis],)), shift)]
-    if step.op in (_MULTIPLY, _DIVIDE):
+    if step.op in (MULTIPLY, DIVIDE):
         w = program.add(step.op, w, vector) if sizes[axis] == 1 else _scaled(program, op, w, step.op, vector)
     return Step(op, (x, w, *bias), step.outputs)
 

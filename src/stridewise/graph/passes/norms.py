@@ -3,14 +3,13 @@
 import math
 
 from stridewise.core.op import Op
-from stridewise.graph.passes.folding import has_one_native_float
+from stridewise.graph.passes.folding import ADD, DIVIDE, MULTIPLY, SUBTRACT, has_one_native_float
 from stridewise.graph.passes.simplification import prune, scalar
 from stridewise.graph.program import Program, Step
 from stridewise.ops.elementwise import Elementwise
 from stridewise.ops.normalization import LayerNorm
 from stridewise.ops.reduce import Reduce
 
-_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE = map(Elementwise, ("add", "subtract", "multiply", "divide"))
 _SQUARE, _SQRT = Elementwise("square"), Elementwise("sqrt")
 
 
@@ -23,23 +22,23 @@ def find_layer_norms(program: Program) -> Program:
 
     def layer_norm(step: Step) -> Step | None:
         centred, deviation = step.inputs
-        match read_by(centred, _SUBTRACT), read_by(deviation, _SQRT):
+        match read_by(centred, SUBTRACT), read_by(deviation, _SQRT):
             case (x, center), (padded,) if center in writers and reads[deviation] == 1:
                 mean = writers[center].op
             case _:
                 return None
         if not (isinstance(mean, Reduce) and mean == Reduce("mean", mean.axes, True) and read_by(center, mean) == (x,)):
             return None
-        terms = read_by(padded, _ADD)
+        terms = read_by(padded, ADD)
         for variance, number in (terms, terms[::-1]) if terms else ():
             eps, squares = scalar(program, number), read_by(variance, mean)
-            factors = squares and (read_by(squares[0], _SQUARE) * 2 or read_by(squares[0], _MULTIPLY))
+            factors = squares and (read_by(squares[0], _SQUARE) * 2 or read_by(squares[0], MULTIPLY))
             is_same = program.specs[x] == program.specs[step.outputs[0]]
             if factors == (centred, centred) and eps is not None and 0 < eps < math.inf and is_same:
                 return Step(LayerNorm(mean.axes, eps), (x,), step.outputs)
         return None
 
     def rewritten(step: Step) -> Step:
-        return (step.op == _DIVIDE and has_one_native_float(program, step) and layer_norm(step)) or step
+        return (step.op == DIVIDE and has_one_native_float(program, step) and layer_norm(step)) or step
 
     return prune(program.with_steps(map(rewritten, program.steps)))

@@ -5,24 +5,21 @@ from dataclasses import replace
 from stridewise.core.dims import Dim, Shape
 from stridewise.core.formula import Formula
 from stridewise.core.spec import Spec
-from stridewise.graph.passes.folding import has_one_native_float
+from stridewise.graph.passes.folding import ADD, has_one_native_float
 from stridewise.graph.program import Program, Step
 from stridewise.ops.conv import ConvWeightGrad
-from stridewise.ops.elementwise import Elementwise
 from stridewise.ops.fused import Fused
 from stridewise.ops.matmul import MatMul
 from stridewise.ops.normalization import BatchNorm, LayerNorm
 from stridewise.ops.products import DenseMatMul, FinishedNorm, PlacedConv, Product
 
-_ADD = Elementwise("add")
-
 
 def absorb_biases(program: Program) -> Program:
-    """A steady vector that is added to the product with a steady matrix starts its sums, as a convolution's bias does."""
+    """A steady vector that is added to a product with a steady matrix becomes its bias, and starts its sums."""
     reads, specs = program.reads(), program.specs
     steps: dict[int, Step] = {}  # By their first result, in order.
     for step in program.steps:
-        for y, bias in (step.inputs, step.inputs[::-1]) if step.op == _ADD else ():
+        for y, bias in (step.inputs, step.inputs[::-1]) if step.op == ADD else ():
             if not (y in steps and isinstance(steps[y].op, MatMul) and reads[y] == 1 and bias in program.steady):
                 continue
             shape, product = specs[bias].shape, _as_product(program, steps[y], [])
