@@ -143,3 +143,12 @@ def test_what_cannot_be_checked_early_is_refused_when_the_sizes_are_known(functi
     _, feeds = placeholders([np.ones(3), np.ones(2)])
     with pytest.raises(ValueError, match=message):
         function(*feeds).eval(feeds)
+
+
+@pytest.mark.parametrize(("name", "pools"), [("w//2", 0), ("(w//2)//2", 0), ("w//2", 1)])
+def test_a_size_named_like_another_graphs_formula_is_its_own(name, pools):
+    for symbol, count in (("w", 2), (name, pools), ("w", 2)):
+        y = sw.Graph().placeholder("x", (1, 2, symbol))
+        for _ in range(count):
+            y = sw.softmax(sw.max_pool(y, 2))
+        assert sw.softmax(y).reshape(1, -1).eval({"x": np.ones((1, 2, 12))}).shape == (1, 24 >> count)

@@ -67,7 +67,7 @@ void apply_curve(const Gate& gate, float* values, const Runs& runs) {
                       exponent = polynomial(u.map([](Floats x) SW_LAMBDA { return magnitude<float>(x); }), kTail);
     const auto [rest, power] = exp2_of(exponent.map([=](Floats t) SW_LAMBDA { return at_least(t, low); }));
     const auto side = [](Floats tail, Floats x) SW_LAMBDA { return select(Mask<float>(x), tail, 1 - tail); };
-    return (rest * power).map(side, u) * (v * gain) + offset;
+    return (rest * power).map(side, u) * v * gain + offset;
   });
 }
 

@@ -46,7 +46,7 @@ struct Panel {
   const T* b;
   T* c;
   Index overlap;
-  const T* start;  // One vector for each column.
+  const T *start, *last;  // One vector for each column. `last`, if there is one, is added to the finished sums.
   bool accumulate;
   const GateVectors<T>* gate;
   const T* addend;
@@ -109,6 +109,12 @@ void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
         SW_EACH(j, Columns) sum[r][j] += load(values + c_rows[r] + columns[j]);
     };
     if (panel.accumulate) add_rows(c);
+    if (panel.last) {
+      SW_EACH(j, Columns) {
+        const Vec<T> last = load(panel.last + j * V);
+        SW_EACH(r, Rows) sum[r][j] += last;
+      }
+    }
     if (panel.gate) {
       if (panel.addend) add_rows(panel.addend);
       panel.gate->apply([&](auto&& change) SW_LAMBDA {
@@ -179,6 +185,9 @@ void run_product(const Product<T>& p) {
   };
   const Index block = p.depth <= kDeepest ? kDeepest : round_up(even_piece(p.depth, kDeepest), kUnroll);
   TileColumn<T, VectorA> tiles(p.rows, width(p.columns));
+  // Starting from the bias saves an addition, but rounds every product at the bias's size.
+  const T* const bias = p.accumulate ? nullptr : p.bias;
+  const bool is_short = p.depth <= 64;
   Index k = 0;
   do {
     const bool accumulates = p.accumulate || k > 0, finishes = k + block >= p.depth;
@@ -190,7 +199,8 @@ void run_product(const Product<T>& p) {
                      .b = b,
                      .c = p.c + j * p.c_column,
                      .overlap = j + tiles.columns == p.columns ? p.overlap : 0,
-                     .start = p.bias && !accumulates ? p.bias + j * kLanes<T> : zeros,
+                     .start = bias && is_short ? bias + j * kLanes<T> : zeros,
+                     .last = bias && !is_short && finishes ? bias + j * kLanes<T> : nullptr,
                      .accumulate = accumulates,
                      .gate = finishes ? p.gate : nullptr,
                      .addend = finishes && p.addend ? p.addend + j * p.c_column : nullptr,

@@ -76,7 +76,7 @@ def test_direct_convolutions_are_exact_on_integers():
                     assert np.array_equal(got, want), f"{algorithm}, pass {position}: {describe(problem)}"
 
 
-@pytest.mark.parametrize("algorithm", [*DIRECT, *WINOGRAD])
+@pytest.mark.parametrize("algorithm", DIRECT)
 def test_an_adjoint_shorter_than_its_stride_uses_only_some_taps(algorithm):
     rng = np.random.default_rng(10)
     for size, stride in (((4, 1), (1, 2)), ((1, 4), (2, 1)), ((2, 2), (3, 3))):

@@ -88,10 +88,20 @@ def test_a_curve_is_right_to_a_part_in_a_million_of_its_input(activation, curve)
     sizes = np.concatenate([np.linspace(0, 20, 20001), np.geomspace(1e-30, 3e38, 1000), [np.inf, np.nan]])
     x = np.concatenate([sizes, -sizes]).astype(np.float32).reshape(1, 1, -1)
     g = sw.Graph()
-    got = activation(sw.conv(g.placeholder("x", x.shape), np.ones((1, 1, 1), np.float32))).eval({"x": x})
+    y = activation(sw.conv(g.placeholder("x", x.shape), np.ones((1, 1, 1), np.float32)))
+    got = y.eval({"x": x})
     with np.errstate(invalid="ignore"):
         expected = x * curve(x.astype(np.float64))
     finite = np.isfinite(x)
     np.testing.assert_array_equal(got[~finite], expected[~finite])
     assert np.all(abs(got[finite] - expected[finite]) <= 1e-6 * abs(x[finite].astype(np.float64)))
-    assert np.all(abs(got[finite & (x < -100)]) < 1e-30)
+    assert np.all(abs((4 * y).eval({"x": x})[finite & (x < -100)]) < 1e-30)
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("depth", [200, 900])
+def test_a_long_sum_is_not_rounded_at_the_size_of_its_bias(depth, rows):
+    x, w = np.ones((rows, depth), np.float32), np.full((depth, 80), 0.01, np.float32)
+    bias = np.full(80, 1e6, np.float32)
+    for got in (sw.jit(lambda x: x @ w + bias)(x), sw.conv(x[None], w.T[..., None], bias, channels_last=True)):
+        np.testing.assert_allclose(got, 1e6 + depth / 100, rtol=2e-7)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, NoReturn, TypeAlias
 
@@ -18,13 +18,19 @@ from typing import Any, Literal, NoReturn, TypeAlias
 MAX_TERMS = 2**14
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Factor:
-    """An unknown that polynomial algebra cannot see into. Its text identifies it."""
+    """An unknown that polynomial algebra cannot see into. A symbol may have the text of a formula, and is not one."""
 
     text: str
-    kind: Literal["symbol", "floordiv", "max"] = field(compare=False)
-    operands: tuple[Size, ...] = field(default=(), compare=False)
+    kind: Literal["symbol", "floordiv", "max"]
+    operands: tuple[Size, ...] = ()
+
+    def __lt__(self, other: Factor) -> bool:
+        return (self.text, self.kind) < (other.text, other.kind)
+
+    def __hash__(self) -> int:
+        return hash(self.text)
 
     def substitute(self, sizes: Mapping[str, Size]) -> Size:
         if self.kind == "symbol":

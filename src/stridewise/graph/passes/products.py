@@ -15,7 +15,7 @@ from stridewise.ops.products import DenseMatMul, FinishedNorm, PlacedConv, Produ
 
 
 def absorb_biases(program: Program) -> Program:
-    """A steady vector that is added to a product with a steady matrix becomes its bias, and starts its sums."""
+    """A steady vector that is added to a product with a steady matrix becomes its bias, which the tile adds."""
     reads, specs = program.reads(), program.specs
     steps: dict[int, Step] = {}  # By their first result, in order.
     for step in program.steps:
