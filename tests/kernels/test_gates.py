@@ -105,3 +105,15 @@ def test_a_long_sum_is_not_rounded_at_the_size_of_its_bias(depth, rows):
     bias = np.full(80, 1e6, np.float32)
     for got in (sw.jit(lambda x: x @ w + bias)(x), sw.conv(x[None], w.T[..., None], bias, channels_last=True)):
         np.testing.assert_allclose(got, 1e6 + depth / 100, rtol=2e-7)
+
+
+@pytest.mark.parametrize("activation", [sw.silu, sw.gelu, sw.hard_swish])
+@pytest.mark.parametrize("shape", [(75, 24, 1, 1), (75, 1, 5, 5), (75, 1, 3, 3)])
+def test_threads_change_no_bit_of_an_activation(activation, shape):
+    rng, groups = np.random.default_rng(0), 75 if shape[1] == 1 else 1
+    x, w = rng.standard_normal((1, 29, 23, groups * shape[1]), np.float32), rng.standard_normal(shape, np.float32)
+    layer, results = sw.jit(lambda x: activation(sw.conv(x, w, groups=groups, channels_last=True))), set()
+    for threads in (1, 2, 7, 64):
+        with sw.config(threads=threads):
+            results.add(layer(x).tobytes())
+    assert len(results) == 1

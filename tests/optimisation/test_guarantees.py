@@ -54,6 +54,16 @@ def packs(monkeypatch):
     return packed
 
 
+@pytest.mark.parametrize(("channels", "size", "stride"), [(512, 7, 1), (512, 14, 2), (256, 28, 2)])
+def test_heavy_weights_are_kept_at_about_three_times_their_size_at_most(monkeypatch, channels, size, stride):
+    kept, pack = [], Packer.pack
+    monkeypatch.setattr(Packer, "pack", lambda packer, w: kept.append(pack(packer, w)) or kept[-1])
+    w, x = normal(channels, channels, 3, 3), normal(8, channels, size, size)
+    sw.jit(lambda x: sw.conv(x, w, stride=stride, padding=1))(x)
+    (packed,) = kept
+    assert packed.nbytes <= 1.05 * max(3 * w.nbytes, 10 << 20)  # Rows are padded to odd cache lines.
+
+
 def test_padding_batch_norm_residual_and_activation_become_one_convolution(case):
     vectors = [case.graph.variable(f"v{n}", 1 + abs(normal(8)) * n) for n in range(4)]
     y = sw.batch_norm(case.conv(np.pad(case.x, ((0, 0), (0, 0), (1, 1), (1, 1))), padding=0), *vectors)
