@@ -5,9 +5,6 @@
 namespace stridewise {
 namespace {
 
-// The channel in the first lane of a vector.
-Index first_channel(Index vector, Index channels, Index width) { return std::min(vector * width, channels - width); }
-
 template <class T>
 class Depthwise final : public ConvMethod<T> {
   static constexpr Index V = kLanes<T>;

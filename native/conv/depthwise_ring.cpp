@@ -131,12 +131,12 @@ class DepthwiseRing final : public ConvMethod<T> {
     line.vectors = vectors.size(), line.bias = buffers.bias, line.gate = gate;
     line.weight_stride = job_.taps * V, line.cell = cell;
     for (Index j = 0; j < kRingVectors; ++j)
-      line.channels[j] = std::min(std::min(vectors.begin + j, vectors.end - 1) * V, cell - V);
+      line.channels[j] = first_channel(std::min(vectors.begin + j, vectors.end - 1), cell, V);
     for (T* row = ring; row < ring + down_.kernel * size; row += size)
       for (const Span padding : {Span{0, inside.begin}, Span{inside.end, cells}})
         for (Index i = padding.begin * kCell; i < padding.end * kCell; i += V) store(row + i, Vec<T>{});
 
-    const T* held[kMostRingRows];  // The latest rows that were copied, the newest last.
+    T* held[kMostRingRows];  // The latest rows that were copied, the newest last.
     for (Index k = 0; k < down_.kernel; ++k) held[k] = ring + k * size;
     const bool is_far = job_.source.elements * Index(sizeof(T)) > caches().l2;
     const Index ahead = is_far ? down_.stride * job_.source.stride[0] : 0;
@@ -145,7 +145,7 @@ class DepthwiseRing final : public ConvMethod<T> {
       const Index top = y * down_.stride + down_.low;
       const Span taps = Span::inside(top, 1, down_.kernel, down_.source);
       for (copied = std::max(copied, top + taps.begin); taps.size() && copied < top + taps.end; ++copied) {
-        T* const row = const_cast<T*>(held[0]);
+        T* const row = held[0];
         for (Index k = 1; k < down_.kernel; ++k) held[k - 1] = opaque(held[k]);
         held[down_.kernel - 1] = row;
         copy_cells(buffers.source + job_.source.offset(image, {copied, origin + inside.begin}), inside.size(), line,
@@ -176,10 +176,10 @@ class DepthwiseRing final : public ConvMethod<T> {
     }
   }
 
-  // Blocks of 8 and 7 cover most widths exactly. Otherwise the last block overlaps the one before it.
+  // Where whole blocks leave something over, the last overlaps the one before it.
   void run_line(const RingLine<T>& line, Index width) const {
     const auto [eight, seven, four] = functions_;
-    const Index spare = -width & 7, sevens = 7 * spare <= width ? spare : 0, eights = (width - 7 * sevens) / 8;
+    const Index sevens = blocks_of_seven(width), eights = (width - 7 * sevens) / 8;
     if (sevens) seven(line, 0, sevens);
     if (eights) eight(line, 7 * sevens, eights);
     const Index rest = width - 7 * sevens - 8 * eights;
@@ -189,7 +189,7 @@ class DepthwiseRing final : public ConvMethod<T> {
 
   ConvJob job_;
   Sweep sweep_;
-  SweepAxis down_, along_;
+  const SweepAxis &down_, &along_;
   int threads_;
   Index vectors_, blocks_, strips_, bands_;
   std::vector<Index> order_;  // The taps, as a window meets them.
@@ -199,7 +199,7 @@ class DepthwiseRing final : public ConvMethod<T> {
 }  // namespace
 
 bool suits_depthwise_ring(const ConvJob& job, Index width) {
-  if (job.inputs != 1 || job.outputs != 1 || job.groups < width || job.source.planar || job.target.planar) return false;
+  if (!job.is_depthwise_in_vectors(width)) return false;
   const auto is_plain = [&](const Axis& axis) { return axis.dilation == 1 && axis.stride <= (job.transposed ? 1 : 2); };
   if (job.axes.size() != 2 || !is_plain(job.axes[0]) || !is_plain(job.axes[1])) return false;
   const Index taps = job.axes[1].kernel;

@@ -30,6 +30,11 @@ struct ConvJob {
     return std::max(kWidestRowReach, source.planar && lanes != Lanes::boxes ? fitting : 0);
   }
 
+  // Whether each channel has a filter of its own, and both arrays hold a vector or more of them side by side.
+  bool is_depthwise_in_vectors(Index width) const {
+    return inputs == 1 && outputs == 1 && groups >= width && !source.planar && !target.planar;
+  }
+
   Index weights() const { return groups * inputs * outputs * taps; }
   Slots source_slots(Lanes lanes, Index width) const { return {lanes, width, groups, inputs}; }
   Slots target_slots(Lanes lanes, Index width) const { return {lanes, width, groups, outputs}; }
@@ -189,7 +194,12 @@ bool suits_depthwise_ring(const ConvJob&, Index width);
 template <class T>
 std::unique_ptr<ConvMethod<T>> plan_depthwise_ring(const ConvJob&, int threads);
 
-// As [vector of channels][tap], with the taps in `order`. The last vector may overlap the one before it.
+// The channel in the first lane of a depthwise kernel's vector. The last may overlap the one before it.
+inline Index first_channel(Index vector, Index channels, Index width) {
+  return std::min(vector * width, channels - width);
+}
+
+// As [vector of channels][tap], with the taps in `order`.
 template <class T>
 void pack_depthwise(const T* w, Index channels, const std::vector<Index>& order, T* packed);
 

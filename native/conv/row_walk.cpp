@@ -92,8 +92,7 @@ struct RowWalk<T>::Tables {
 
 template <class T>
 bool RowWalk<T>::applies(const ConvJob& job) {
-  if (job.inputs != 1 || job.outputs != 1 || job.groups < kLanes<T> || job.source.planar || job.target.planar)
-    return false;
+  if (!job.is_depthwise_in_vectors(kLanes<T>)) return false;
   const Sweep sweep = undilated(job);
   const SweepAxis& row = sweep.axes.back();
   return row.box_stride() <= 2 && row.has_adjacent_taps() && row.kernel <= kMaxRowTaps && job.taps <= 32;

@@ -51,17 +51,14 @@ __attribute__((noinline)) void slide_blocks(const Product<T>& p, const Slide& s,
   }
 }
 
-// Blocks of 8 and 7 cover most widths exactly, and either is wide enough to hide the additions' latency.
 template <class T, int Taps, int Stride>
 void slide_lines(const Product<T>& p, const Slide& s) {
-  Index sevens = -s.width & 7;
-  if (7 * sevens > s.width) sevens = 0;
   Index done = 0;
   const auto run = [&](auto width, Index blocks) {
     if (blocks) slide_blocks<T, Taps, Stride, width>(p, s, done, blocks);
     done += blocks * width;
   };
-  run(std::integral_constant<int, 7>{}, sevens);
+  run(std::integral_constant<int, 7>{}, blocks_of_seven(s.width));
   run(std::integral_constant<int, 8>{}, (s.width - done) / 8);
   run(std::integral_constant<int, 4>{}, (s.width - done) / 4);
   if (!p.accumulate && done >= 4 && s.width - done > 1) return slide_blocks<T, Taps, Stride, 4>(p, s, s.width - 4, 1);

@@ -17,4 +17,11 @@ SW_INLINE void slide_taps(Read&& read, Meet&& meet) {
   }
 }
 
+// Blocks of 8 and 7 outputs cover most widths exactly, and either is wide enough to hide the additions' latency.
+// This is how many of 7 do, or 0.
+constexpr Index blocks_of_seven(Index width) {
+  const Index sevens = -width & 7;
+  return 7 * sevens <= width ? sevens : 0;
+}
+
 }  // namespace stridewise

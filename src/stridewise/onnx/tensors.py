@@ -9,9 +9,6 @@ import onnx
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType, is_supported
 
-_EXTERNAL = onnx.TensorProto.EXTERNAL
-_STORED_FLOAT32 = np.dtype("<f4")
-
 
 @functools.cache
 def dtype_of(code: int) -> DType:
@@ -26,15 +23,11 @@ def dtype_of(code: int) -> DType:
 
 def array_of(tensor: onnx.TensorProto, folder: str | None) -> Array:
     try:
-        dtype = dtype_of(tensor.data_type)
+        dtype_of(tensor.data_type)
     except ValueError as error:
         raise ValueError(f"the tensor {tensor.name!r}: {error}") from None
-    if tensor.data_location != _EXTERNAL:
+    if not onnx.external_data_helper.uses_external_data(tensor):
         try:
-            # A small network holds hundreds of these, and `to_array` would be a tenth of its time to a first result.
-            if dtype == _STORED_FLOAT32 and min(shape := tensor.dims[:], default=1) > 0:
-                data = tensor.raw_data
-                return (np.frombuffer(data, dtype) if data else np.array(tensor.float_data, dtype)).reshape(shape)
             return onnx.numpy_helper.to_array(tensor)
         except ValueError as error:
             raise ValueError(f"the tensor {tensor.name!r} is damaged: {error}") from None
