@@ -108,11 +108,11 @@ class Replay:
         return self._native_stage(entry) if isinstance(entry, Batch) else self._python_stage(entry)
 
     def _native_stage(self, batch: Batch) -> Stage:
-        positions, slots, pins, locations, made, dropped = batch
+        positions, slots, pins, tenants, locations, made, dropped = batch
         specs, declared = self.sized.specs, self.schedule.program.specs
         allocators = [(slot, allocator(known(specs[slot].shape), specs[slot].dtype)) for slot in made]
         plans = [self.sized.workers[position] for position in positions]
-        run = native.Replay(plans, locations, self._offsets, len(slots), pins).run
+        run = native.Replay(plans, locations, [self._offsets[n] for n in tenants], len(slots), pins).run
 
         def stage(values: Values, pinned: Any) -> None:
             for slot, allocate in allocators:

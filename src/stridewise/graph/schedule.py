@@ -25,7 +25,8 @@ class Batch(NamedTuple):
     positions: Sequence[int]
     slots: list[int]  # Of the arrays that each call is given, the arena first.
     pins: list[int]  # The numbers of the pinned arrays that follow those.
-    locations: list[tuple[int, int]]  # For each buffer of each kernel: its array, and its value in the arena or -1.
+    tenants: list[int]  # The values in the arena that its kernels use.
+    locations: list[tuple[int, int]]  # For each buffer of each kernel: its array, and which tenant it is or -1.
     made: list[int]  # The results that leave the run.
     dropped: list[int]
 
@@ -79,10 +80,13 @@ class Schedule:
         slots = [ARENA, *dict.fromkeys(s for s in buffers if s not in self.in_arena and s not in self.pinned)]
         pins = {slot: self.pinned[slot] for slot in buffers if slot in self.pinned}
         arrays = {slot: number for number, slot in enumerate([*slots, *pins])}
-        locations = [(arrays.get(slot, 0), self.in_arena.get(slot, -1)) for slot in buffers]
+        tenants = {slot: number for number, slot in enumerate(dict.fromkeys(s for s in buffers if s in self.in_arena))}
+        locations = [(arrays.get(slot, 0), tenants.get(slot, -1)) for slot in buffers]
         made = [slot for step in steps for slot in step.outputs if slot not in self.in_arena]
         dropped = [slot for position in positions for slot in self.dropped[position]]
-        return Batch(positions, slots, list(pins.values()), locations, made, dropped)
+        return Batch(
+            positions, slots, list(pins.values()), [self.in_arena[slot] for slot in tenants], locations, made, dropped
+        )
 
     def _donors(self, step: Step, dead: list[int]) -> list[int]:
         """The operands in the arena that a formula reads last, and that have its result's type."""
