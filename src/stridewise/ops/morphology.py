@@ -31,7 +31,8 @@ class GreyDilation(PoolOp):
     """(x, structure) -> y, the maximum of x + structure over each window. The structure is not flipped.
 
     With `indices` the results are (y, cells, taps): the flat positions of each first maximum in its
-    channel of x and of the structure, or -1 where the window is all padding.
+    channel of x and of the structure, or -1 where the window is all padding. A cell of the structure
+    that holds -inf is outside the footprint: as with padding, nothing under it is read.
     """
 
     window: Window
@@ -55,13 +56,19 @@ class GreyDilation(PoolOp):
         dtype, last = float_result(x.dtype, structure.dtype), self.channels_last
         wide, axes = accumulator(dtype), self.window.resolve(self.space(x.shape))
         combine, choose = (xp.subtract, xp.minimum) if self.erodes else (xp.add, xp.maximum)
-        y = xp.full(self.pooled_shape(x.shape), math.inf if self.erodes else -math.inf, wide)
+        neutral = math.inf if self.erodes else -math.inf
+        y = xp.full(self.pooled_shape(x.shape), neutral, wide)
         image, best = channels_first(xp, x.astype(wide, copy=False), last), channels_first(xp, y, last)
         heights = structure.astype(wide, copy=False)[..., *[None] * len(axes)]
-        taps = list(real_taps(axes))
+        taps, inside = list(real_taps(axes)), heights != -math.inf
+        is_masked = xp is not np or not inside.all()  # Looking would wait for a GPU.
+        if is_masked and xp is np:
+            taps = [tap for tap in taps if inside[:, *tap.position].any()]
+            is_masked = not all(inside[:, *tap.position].all() for tap in taps)
 
         def candidates(tap: Tap) -> Array:
-            return combine(image[..., *tap.cells], heights[:, *tap.position])
+            values = combine(image[..., *tap.cells], heights[:, *tap.position])
+            return xp.where(inside[:, *tap.position], values, neutral) if is_masked else values
 
         with np.errstate(all="ignore"):
             for tap in taps:
@@ -73,6 +80,8 @@ class GreyDilation(PoolOp):
             for tap in reversed(taps):  # So that the first of equal taps is written last.
                 values = candidates(tap)
                 wins = (values == best[..., *tap.outputs]) | xp.isnan(values)
+                if is_masked:
+                    wins &= inside[:, *tap.position]
                 number = np.ravel_multi_index(tap.position, self.window.kernel)
                 xp.copyto(channels_first(xp, winners, last)[..., *tap.outputs], int(number), where=wins)
             return y.astype(dtype, copy=False), _cells(xp, winners, axes, last), winners
