@@ -12,7 +12,7 @@ import stridewise as sw
 from stridewise.core.window import Window
 from stridewise.ops.max_indices import PaddedIndices
 from stridewise.ops.max_pool import MaxPool
-from stridewise.testing import validate
+from stridewise.testing import check_gradients, validate
 
 import reference
 from harness import assert_close
@@ -204,6 +204,53 @@ class TestMaximum:
         assert_array_equal(y, sign * signal(1, nan, nan))
         assert dx.tolist() == [[[1, 0, 110, 0]]]
         assert ds.tolist() == ([[10, 101]] if sign == 1 else [[-101, -10]])
+
+    @pytest.mark.parametrize(("op", "sign"), [(sw.grey_dilation, 1), (sw.grey_erosion, -1)])
+    @pytest.mark.parametrize("channels_last", [False, True])
+    @pytest.mark.parametrize("footprints", [[[0, 1, 1]], [[1, 0, 1], [0, 0, 1], [0, 0, 0], [1, 1, 1]]])
+    def test_minus_infinity_is_outside_a_structures_footprint(self, op, sign, channels_last, footprints):
+        rng, inside = np.random.default_rng(0), np.array(footprints, bool)
+        x = rng.choice([inf, -inf, -inf, nan, 1, 2], (2, len(inside), 40))
+        heights, dy = np.where(inside, rng.integers(3, size=inside.shape), -inf), normal(2, len(inside), 38)
+        y, dx, ds = np.full(dy.shape, -inf), np.zeros(x.shape), np.zeros(inside.shape)
+        for n, c, o in np.ndindex(y.shape):
+            if len(taps := np.flatnonzero(inside[c])):
+                tap = taps[np.argmax(x[n, c, o + taps] + heights[c, taps])]
+                y[n, c, o] = x[n, c, o + tap] + heights[c, tap]
+                dx[n, c, o + tap] += dy[n, c, o]
+                ds[c, tap] += sign * dy[n, c, o]
+
+        def filtered(x, heights):
+            y = op(x.mT if channels_last else x, heights[:, ::-sign], channels_last=channels_last)
+            return y.mT if channels_last else y
+
+        result, pullback = sw.vjp(filtered, sign * x, heights)
+        assert_array_equal([result, filtered(sign * x, heights)], [sign * y] * 2)
+        for got, expected in zip(pullback(dy.astype(float)), (dx, ds), strict=True):
+            assert_allclose(got, expected, atol=1e-12)
+
+
+class TestOutputPadding:
+    def test_it_may_reach_the_dilation(self):
+        y = sw.conv_transpose(signal(2, 3), signal(1, 10), dilation=2, output_padding=1)
+        assert y.tolist() == [[[2, 3, 20, 30, 0]]]
+        with pytest.raises(ValueError, match=r"below the stride \(1,\) or the dilation \(2,\)"):
+            sw.conv_transpose(signal(2, 3), signal(1, 10), dilation=2, output_padding=2)
+
+    @pytest.mark.parametrize("padding", [0, 1, 3])
+    @pytest.mark.parametrize(("stride", "dilation", "extra"), [(1, 2, 1), (1, 4, 3), (2, 3, 2), (2, 5, 3), (3, 2, 2)])
+    def test_it_cuts_less_from_the_end(self, stride, dilation, extra, padding):
+        x, w = normal(2, 4, 5, 3, dtype=float), normal(4, 3, 3, 2, dtype=float)
+        window = {"stride": (stride, 2), "dilation": (dilation, 1), "groups": 2}
+        whole = np.pad(reference.conv_transpose(x, w, **window), ((0, 0), (0, 0), (0, extra), (0, 1)))
+        expected = whole[:, :, padding : whole.shape[2] - padding]
+
+        def transposed(x, w):
+            return sw.conv_transpose(x, w, padding=(padding, 0), output_padding=(extra, 1), **window)
+
+        assert_close(transposed(x, w), expected)
+        assert_close(transposed(sw.Graph().placeholder("x", (None, 4, None, None), float), w).eval({"x": x}), expected)
+        check_gradients(transposed, x, w, order=2)
 
 
 class TestLongSums:

@@ -102,3 +102,14 @@ def test_windows_that_hold_only_padding(pool, ceil_mode, tmp_path):
     y = pool(graph.placeholder("x", x.shape), 1, padding=2, ceil_mode=ceil_mode)
     save(graph, tmp_path / "pool.onnx")
     assert_close(session(tmp_path / "pool.onnx").run(None, {"x": x})[0], y.eval({"x": x}))
+
+
+@pytest.mark.parametrize("length", [4, None])
+@pytest.mark.parametrize(("stride", "padding"), [(1, 0), (1, 1), (2, 0), (2, 4)])
+def test_output_padding_beyond_the_stride(stride, padding, length, tmp_path):
+    graph, feeds = sw.Graph(), {"x": normal(1, 2, 4)}
+    x, window = graph.placeholder("x", (1, 2, length)), {"stride": stride, "padding": padding, "dilation": 4}
+    y = sw.conv_transpose(x, normal(2, 3, 2), normal(3), output_padding=3, **window).named("y")
+    save(graph, tmp_path / "up.onnx")
+    assert_close(session(tmp_path / "up.onnx").run(None, feeds)[0], y.eval(feeds))
+    assert_close(load(tmp_path / "up.onnx").run(feeds)["y"], y.eval(feeds))

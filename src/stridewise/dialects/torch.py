@@ -20,7 +20,7 @@ from stridewise.dialects._shared import at_rank, check_near, of_rank, optional, 
 from stridewise.ops.avg_pool import AvgPool
 from stridewise.ops.casts import narrowed, widened
 from stridewise.ops.columns import Col2im, Im2col
-from stridewise.ops.conv import Conv, ConvTranspose
+from stridewise.ops.conv import Conv, ConvTranspose, check_output_padding
 from stridewise.ops.lp_pool import LpPool
 from stridewise.ops.max_pool import MaxPool
 from stridewise.ops.response_norm import LocalResponseNorm
@@ -301,11 +301,7 @@ def _parse_transpose(
     forward = _parse_conv(name, kernel, stride, padding, dilation, groups)
     window = forward.window
     extra = arguments.per_axis(name, "output_padding", windows.lone_entry(output_padding), window.rank, least=0)
-    if any(cells >= max(steps) for cells, *steps in zip(extra, window.stride, window.dilation, strict=True)):
-        raise ValueError(
-            f"{name}: output_padding {extra} must be below the stride {window.stride} or the dilation "
-            f"{window.dilation} on every axis"
-        )
+    check_output_padding(name, window, extra)
     size = transposed_size(name, window, space, extra)
     return ConvTranspose(window.fitted(size, space), size, forward.groups)
 

@@ -265,8 +265,7 @@ def _parse_transpose(
     if any(extra) and (by_stride or size is not None):
         fixed_by = f"padding={padding!r}" if size is None else "output_size"
         raise ValueError(f"{name}: {fixed_by} fixes the result's size, so output_padding must be 0, not {extra}")
-    if any(cells >= step for cells, step in zip(extra, window.stride, strict=True)):
-        raise ValueError(f"{name}: output_padding {extra} must be below the stride {window.stride} on every axis")
+    check_output_padding(name, window, extra)
     if size is not None:
         size = arguments.sizes(name, "output_size", size, window.rank)
     elif by_stride:
@@ -277,7 +276,17 @@ def _parse_transpose(
         raise ValueError(
             f"{name}: x of shape {x} with padding {padding!r} gives spatial shape {size}; use less padding"
         )
+    if any(cells >= step for cells, step in zip(extra, window.stride, strict=True)):
+        window = window.fitted(size, space)  # The extra cells would hold more windows than x has.
     return ConvTranspose(window, size, forward.groups, forward.channels_last)
+
+
+def check_output_padding(op: str, window: Window, extra: tuple[int, ...]) -> None:
+    if any(cells >= max(steps) for cells, *steps in zip(extra, window.stride, window.dilation, strict=True)):
+        raise ValueError(
+            f"{op}: output_padding {extra} must be below the stride {window.stride} or the dilation "
+            f"{window.dilation} on every axis"
+        )
 
 
 def _pad_first(op: Conv, x: Value, mode: Any) -> tuple[Conv, Value]:
