@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from stridewise.cli import pictures
 from stridewise.cli.layout import lay_out
 from stridewise.cli.pictures import CHARACTER_WIDTH, FAINT, LINE_HEIGHT, MARGIN, Box, Picture, Text
-from stridewise.cli.terminal import shortened
+from stridewise.core.messages import shortened
 from stridewise.core.node import Call
 from stridewise.core.window import Window
 from stridewise.graph.nodes import GraphNode

@@ -10,10 +10,10 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from stridewise.core.dims import Shape
+from stridewise.core.messages import shortened
 from stridewise.graph.summary import printable
 
 GAP = "  "
-CUT = "..."
 NARROWEST_COLUMN = 12
 WIDEST_PADDING = 60  # One very long cell must not widen every row of a table that is not being fitted.
 
@@ -43,14 +43,6 @@ def json_shape(shape: Shape) -> list[int | str]:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def shortened(text: str, width: int) -> str:
-    """`text` without its middle if it is too long. Names of nodes tend to differ at either end."""
-    if len(text) <= width:
-        return text
-    head = (width - len(CUT)) // 2
-    return text[:head] + CUT + text[len(text) - (width - len(CUT) - head) :]
 
 
 def wrapped(text: str, label: str = "") -> str:

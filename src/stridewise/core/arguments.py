@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numpy as np
 
 from stridewise.core.dims import Dim, Shape, known
+from stridewise.core.messages import quoted
 
 # Far above real use, and low enough that a product of two such numbers fits 64 bits.
 MAX_ARGUMENT = 2**31 - 1
@@ -26,7 +27,7 @@ Parser = TypeVar("Parser", bound=Callable[..., Any])
 
 def integer(op: str, name: str, value: Any, least: int = 1, most: int = MAX_ARGUMENT) -> int:
     if type(value) is not int and (isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value)):
-        raise TypeError(f"{op}: {name} takes whole numbers, but got {value!r}")
+        raise TypeError(f"{op}: {name} takes whole numbers, but got {quoted(value)}")
     number = operator.index(value)
     if number < least:
         raise ValueError(f"{op}: {name} must be at least {least}, but is {number}")
@@ -39,20 +40,20 @@ def real(op: str, name: str, value: Any) -> float:
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{op}: {name} must be a real number, but got {value!r}")
+        raise TypeError(f"{op}: {name} must be a real number, but got {quoted(value)}")
     return float(value)
 
 
 def flag(op: str, name: str, value: Any) -> bool:
     if not isinstance(value, int | np.bool_ | np.integer):
-        raise TypeError(f"{op}: {name} must be True or False, but got {value!r}")
+        raise TypeError(f"{op}: {name} must be True or False, but got {quoted(value)}")
     return bool(value)
 
 
 def choice(op: str, name: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         error = ValueError if isinstance(value, str) else TypeError
-        raise error(f"{op}: {name} must be one of {', '.join(map(repr, choices))}, but got {value!r}")
+        raise error(f"{op}: {name} must be one of {', '.join(map(repr, choices))}, but got {quoted(value)}")
     return value
 
 
@@ -68,7 +69,7 @@ def entries(op: str, name: str, value: Any, rank: int) -> tuple[Any, ...]:
         return (value,) * rank
     if len(value) != rank:
         raise ValueError(
-            f"{op}: {name} has {len(value)} entries, {value!r}, but there are {rank} spatial axes; "
+            f"{op}: {name} has {len(value)} entries, {quoted(value)}, but there are {rank} spatial axes; "
             "give one int, or one entry per spatial axis"
         )
     return tuple(value)

@@ -4,6 +4,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from stridewise.core.messages import shortened
+
 DType: TypeAlias = np.dtype[Any]
 
 FLOAT32: DType = np.dtype(np.float32)
@@ -33,7 +35,7 @@ def parse_dtype(op: str, dtype: Any) -> DType:
         dtype = ml_dtypes.bfloat16
     parsed = np.dtype(dtype)
     if not is_supported(parsed):
-        raise TypeError(f"{op}: dtype must be a float, integer or bool type, but is {parsed}")
+        raise TypeError(f"{op}: dtype must be a float, integer or bool type, but is {shortened(str(parsed))}")
     return native_order(parsed)
 
 

@@ -1,12 +1,12 @@
 """From whatever a user passes to an array or a node."""
 
-import reprlib
 from typing import Any
 
 import numpy as np
 
 from stridewise.core.backend import BACKENDS, array_package
 from stridewise.core.dtypes import is_supported, native_order
+from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, unwrapped
 from stridewise.core.spec import Spec
 
@@ -18,7 +18,7 @@ def as_value(op: str, name: str, value: Any) -> Value:
     if (type(value) is np.ndarray and value.dtype in _COMMON_DTYPES) or isinstance(value, Node):
         return value
     if value is None or isinstance(value, dict | set | str):
-        raise TypeError(f"{op}: {name} must be an array, but is {reprlib.repr(value)}")
+        raise TypeError(f"{op}: {name} must be an array, but is {quoted(value)}")
     package = array_package(value)
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError(f"{op}: {name} is a masked array, whose mask would be ignored; pass {name}.filled(value)")

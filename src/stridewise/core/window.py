@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from stridewise.core import arguments
 from stridewise.core.dims import Shape, Size, ceil_div, known, maximum, minimum
+from stridewise.core.messages import quoted
 
 Pairs: TypeAlias = tuple[tuple[Size, Size], ...]
 PaddingArgument: TypeAlias = int | str | Sequence[int | Sequence[int]]
@@ -177,14 +178,16 @@ class Bins:
 def _parse_pairs(op: str, padding: Any, rank: int) -> Pairs:
     if rank == 1 and arguments.is_sequence(padding) and len(padding) == 2:
         raise ValueError(
-            f"{op}: padding has 2 entries, {padding!r}, but there is 1 spatial axis; "
+            f"{op}: padding has 2 entries, {quoted(padding)}, but there is 1 spatial axis; "
             "a (before, after) pair for it is written ((before, after),)"
         )
     pairs = []
     for entry in arguments.entries(op, "padding", padding, rank):
         pair = tuple(entry) if arguments.is_sequence(entry) else (entry, entry)
         if len(pair) != 2:
-            raise ValueError(f"{op}: each entry of padding is an int or a (before, after) pair, but got {entry!r}")
+            raise ValueError(
+                f"{op}: each entry of padding is an int or a (before, after) pair, but got {quoted(entry)}"
+            )
         before, after = (arguments.integer(op, "padding", cells, least=0) for cells in pair)
         pairs.append((before, after))
     return tuple(pairs)

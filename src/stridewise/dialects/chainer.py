@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis, SizeArgument
 from stridewise.core.dims import Shape, product, shapes_differ
+from stridewise.core.messages import quoted
 from stridewise.core.node import Value
 from stridewise.core.values import as_value
 from stridewise.core.window import Window
@@ -213,7 +214,7 @@ def _parse_max_pooling(name: str, rank: int, ksize: Any, stride: Any, pad: Any, 
 @arguments.parsed_once
 def _parse_average_pooling(name: str, rank: int, ksize: Any, stride: Any, pad: Any, pad_value: Any) -> AvgPool:
     if pad_value is not None and pad_value != 0:
-        raise ValueError(f"{name}: pad_value must be 0 or None, but is {pad_value!r}")
+        raise ValueError(f"{name}: pad_value must be 0 or None, but is {quoted(pad_value)}")
     return AvgPool(windows.chainer(name, rank, ksize, stride, pad), divisor="real" if pad_value is None else "kernel")
 
 

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis
 from stridewise.core.dims import Shape, Size, differ, product
+from stridewise.core.messages import quoted
 from stridewise.core.node import Value
 from stridewise.core.spec import join_shape, split_shape
 from stridewise.core.values import as_value
@@ -246,7 +247,7 @@ def _morphology(
 ) -> tuple[Value, Value, Window]:
     x, w = of_rank(op, "input", input, 4), of_rank(op, "filters", filters, 3)
     if data_format != "NHWC":
-        raise ValueError(f"{op}: data_format must be 'NHWC', but is {data_format!r}")
+        raise ValueError(f"{op}: data_format must be 'NHWC', but is {quoted(data_format)}")
     _check_length(op, "strides", strides, 4)
     _check_length(op, "dilations", dilations, 4)
     check_shape(op, "filters", w.shape, (*w.shape[:2], x.shape[3]))
@@ -322,4 +323,4 @@ def _groups(op: str, name: str, channels: Size, filters: Shape) -> int:
 
 def _check_length(op: str, name: str, value: Any, length: int) -> None:
     if not arguments.is_sequence(value) or len(value) != length:
-        raise ValueError(f"{op}: {name} must be a list of {length} entries, but is {value!r}")
+        raise ValueError(f"{op}: {name} must be a list of {length} entries, but is {quoted(value)}")

@@ -11,6 +11,7 @@ from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis, SizeArgument
 from stridewise.core.backend import Divisor
 from stridewise.core.dims import Shape, differ, product
+from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value
 from stridewise.core.op import Op
 from stridewise.core.values import as_value
@@ -204,7 +205,7 @@ def max_unpool2d(
         size = arguments.sizes(name, "output_size", output_size[-2:], 2)
         check_near(name, "output_size", size, window, x.shape[-2:])
     else:
-        raise ValueError(f"{name}: output_size must have 2 or 4 entries, but is {output_size!r}")
+        raise ValueError(f"{name}: output_size must have 2 or 4 entries, but is {quoted(output_size)}")
     # The core checks the upper end, but skips -1.
     if not isinstance(positions, Node) and positions.size and positions.min() < 0:
         raise ValueError(f"{name}: indices must not be negative, but one is {positions.min()}")
@@ -297,7 +298,7 @@ def _parse_transpose(
     name: str, space: Shape, kernel: Shape, stride: Any, padding: Any, dilation: Any, groups: Any, output_padding: Any
 ) -> ConvTranspose:
     if isinstance(padding, str):
-        raise ValueError(f"{name}: padding must be given in cells, but is {padding!r}")
+        raise ValueError(f"{name}: padding must be given in cells, but is {quoted(padding)}")
     forward = _parse_conv(name, kernel, stride, padding, dilation, groups)
     window = forward.window
     extra = arguments.per_axis(name, "output_padding", windows.lone_entry(output_padding), window.rank, least=0)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from stridewise.core import arguments
+from stridewise.core.messages import quoted
 from stridewise.core.window import Pairs, Window
 
 ND4J_VALID, ND4J_SAME, ND4J_CAUSAL = 0, 1, 2
@@ -60,7 +61,7 @@ def tensorflow(
         word = arguments.choice(op, "padding", padding, ("VALID", "SAME"))
         return Window.parse(op, rank, kernel, strides, word.lower(), dilations)
     if not explicit:
-        raise ValueError(f"{op}: with {rank} spatial axes, padding must be 'VALID' or 'SAME', but is {padding!r}")
+        raise ValueError(f"{op}: with {rank} spatial axes, padding must be 'VALID' or 'SAME', but is {quoted(padding)}")
     return Window.parse(op, rank, kernel, strides, _tensorflow_pairs(op, padding, rank, channels_last), dilations)
 
 
@@ -99,7 +100,7 @@ def lone_entry(value: Any) -> Any:
 
 def _symmetric(op: str, padding: Any, rank: int) -> tuple[int, ...]:
     if isinstance(padding, str):
-        raise ValueError(f"{op}: padding is given in cells here, not as a word, but is {padding!r}")
+        raise ValueError(f"{op}: padding is given in cells here, not as a word, but is {quoted(padding)}")
     return arguments.per_axis(op, "padding", padding, rank, least=0)
 
 
@@ -112,10 +113,14 @@ def _tensorflow_list(op: str, name: str, value: Any, rank: int, channels_last: b
     value = 1 if value is None else lone_entry(value)
     if arguments.is_sequence(value) and len(value) != rank:
         if len(value) != rank + 2:
-            raise ValueError(f"{op}: {name} must be an int or have 1, {rank} or {rank + 2} entries, but is {value!r}")
+            raise ValueError(
+                f"{op}: {name} must be an int or have 1, {rank} or {rank + 2} entries, but is {quoted(value)}"
+            )
         outer, spatial = _split_full(value, channels_last)
         if outer != (1, 1):
-            raise ValueError(f"{op}: {name} must be 1 for the batch and the channels of data_format, but is {value!r}")
+            raise ValueError(
+                f"{op}: {name} must be 1 for the batch and the channels of data_format, but is {quoted(value)}"
+            )
         value = spatial
     return arguments.per_axis(op, name, value, rank)
 
@@ -127,9 +132,11 @@ def _tensorflow_pairs(op: str, padding: Any, rank: int, channels_last: bool) -> 
         and all(arguments.is_sequence(pair) and len(pair) == 2 for pair in padding)
     ):
         raise ValueError(
-            f"{op}: padding must be 'VALID', 'SAME' or {rank + 2} [before, after] pairs, but is {padding!r}"
+            f"{op}: padding must be 'VALID', 'SAME' or {rank + 2} [before, after] pairs, but is {quoted(padding)}"
         )
     outer, spatial = _split_full(padding, channels_last)
     if any(cells != 0 for pair in outer for cells in pair):
-        raise ValueError(f"{op}: padding must be 0 for the batch and the channels of data_format, but is {padding!r}")
+        raise ValueError(
+            f"{op}: padding must be 0 for the batch and the channels of data_format, but is {quoted(padding)}"
+        )
     return spatial

@@ -11,6 +11,7 @@ import numpy as np
 
 from stridewise.core.dims import Dim, Factor, Size, maximum, product, symbol
 from stridewise.core.dtypes import parse_dtype
+from stridewise.core.messages import quoted
 from stridewise.core.op import OPS, Op
 from stridewise.graph.limits import check_record
 
@@ -22,7 +23,7 @@ def encode_op(op: Op) -> dict[str, Any]:
 def decode_op(entry: dict[str, Any]) -> Op:
     if entry["name"] not in OPS:
         raise ValueError(
-            f"it uses the op {entry['name']!r}, which is unknown; import the module that defines it, "
+            f"it uses the op {quoted(entry['name'])}, which is unknown; import the module that defines it, "
             "or upgrade stridewise if a newer version wrote the file"
         )
     if not (cls := OPS[entry["name"]]).is_saved:
@@ -124,9 +125,11 @@ def _decode_fields(cls: type, encoded: dict[str, Any], records: dict[str, type])
     fields = {name: decode(value, records) for name, value in encoded.items()}
     for name, value in fields.items():
         if name not in _field_types(cls):
-            raise ValueError(f"{cls.__name__} has no {name!r}; upgrade stridewise if a newer version wrote the file")
+            raise ValueError(
+                f"{cls.__name__} has no {quoted(name)}; upgrade stridewise if a newer version wrote the file"
+            )
         if not _conforms(value, _field_types(cls)[name]):
-            raise ValueError(f"{cls.__name__} cannot have {name}={value!r}")
+            raise ValueError(f"{cls.__name__} cannot have {name}={quoted(value)}")
     record = cls(**fields)
     check_record(record)
     return record

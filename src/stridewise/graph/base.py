@@ -10,6 +10,7 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Size, symbol
 from stridewise.core.dtypes import is_float, native_order, parse_dtype
+from stridewise.core.messages import quoted
 from stridewise.core.node import Call, Node, Recorder, Value
 from stridewise.core.op import Op, as_tuple, inferred_specs
 from stridewise.core.spec import Spec
@@ -45,9 +46,9 @@ class BaseGraph(Recorder):
 
     def placeholder(self, name: str, shape: Sequence[Size | str | None], dtype: Any = "float32") -> GraphNode:
         """An input. A size of None or -1 is unknown; a string is an unknown that placeholders share by name."""
-        op = f"placeholder {checked_name(name)!r}"
+        op = f"placeholder {quoted(checked_name(name))}"
         if not arguments.is_sequence(shape):
-            raise TypeError(f"{op}: shape must be a sequence, such as (None, 3), but got {shape!r}")
+            raise TypeError(f"{op}: shape must be a sequence, such as (None, 3), but got {quoted(shape)}")
         sizes = tuple(self._size(op, size, f"{self.names.prefix}{name}[{axis}]") for axis, size in enumerate(shape))
         return self.add_leaf("placeholder", name, Spec(sizes, parse_dtype(op, dtype)))
 
@@ -81,10 +82,11 @@ class BaseGraph(Recorder):
 
     def __getitem__(self, name: str) -> GraphNode:
         if not isinstance(name, str):
-            raise TypeError(f"a graph is indexed by a node's name, but got {name!r}")
+            raise TypeError(f"a graph is indexed by a node's name, but got {quoted(name)}")
         if name not in self.names.nodes:
             raise UnknownName(
-                f"the graph has no node named {name!r}; {suggestion(name, self.names.nodes)}summary() lists them all"
+                f"the graph has no node named {quoted(name)}; {suggestion(name, self.names.nodes)}summary() lists "
+                "them all"
             )
         return self.names.nodes[name]
 
@@ -202,8 +204,8 @@ class BaseGraph(Recorder):
         arrays = {}
         for key, value in feeds.items():
             if (node := self._placeholder(key, op)) in arrays:
-                raise ValueError(f"{op}: {node.name!r} is fed twice, by name and by node; keep one")
-            arrays[node] = as_array(op, f"the feed for {node.name!r}", value)
+                raise ValueError(f"{op}: {quoted(node.name)} is fed twice, by name and by node; keep one")
+            arrays[node] = as_array(op, f"the feed for {quoted(node.name)}", value)
         return arrays
 
     def default_outputs(self) -> list[GraphNode]:
@@ -245,7 +247,7 @@ class BaseGraph(Recorder):
         return symbol(stem)
 
     def _store(self, kind: Kind, name: str | None, value: Any, dtype: Any) -> GraphNode:
-        op = f"{kind} {name!r}"
+        op = f"{kind} {quoted(name)}"
         array = as_array(op, "the value", value)
         dtype = native_order(array.dtype) if dtype is None else parse_dtype(op, dtype)
         if kind == "variable" and not is_float(dtype):
@@ -259,8 +261,8 @@ class BaseGraph(Recorder):
             raise TypeError(f"{op}: expected a node of this graph or its name, but got a {type(node).__name__}")
         if node.recorder is not self:
             raise ValueError(
-                f"{op}: node {node.name!r} belongs to another graph; build every node from one Graph, "
-                f"or find this graph's own with graph[{node.name!r}]"
+                f"{op}: node {quoted(node.name)} belongs to another graph; build every node from one Graph, "
+                f"or find this graph's own with graph[{quoted(node.name)}]"
             )
         return node
 
@@ -268,7 +270,7 @@ class BaseGraph(Recorder):
         if isinstance(key, str) and key not in self.names.nodes:
             known = self.placeholders
             raise UnknownName(
-                f"{op}: there is no placeholder named {key!r}; {suggestion(key, known)}"
+                f"{op}: there is no placeholder named {quoted(key)}; {suggestion(key, known)}"
                 f"the placeholders are {listing(known)}"
             )
         node = self[key] if isinstance(key, str) else self._check_own(key, op)

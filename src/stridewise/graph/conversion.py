@@ -7,6 +7,7 @@ import numpy as np
 
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType, is_float
+from stridewise.core.messages import quoted
 from stridewise.core.node import Node
 from stridewise.core.values import as_value
 
@@ -37,7 +38,7 @@ def cast(what: str, array: Array, dtype: DType) -> Array:
 
 
 def cast_feeds(feeds: Mapping["GraphNode", Array]) -> dict["GraphNode", Array]:
-    return {node: cast(f"the feed for {node.name!r}", array, node.dtype) for node, array in feeds.items()}
+    return {node: cast(f"the feed for {quoted(node.name)}", array, node.dtype) for node, array in feeds.items()}
 
 
 def private_copy(what: str, array: Array, dtype: DType) -> Array:

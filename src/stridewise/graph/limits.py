@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stridewise.core.arguments import MAX_ARGUMENT, MAX_RANK
+from stridewise.core.messages import quoted
 from stridewise.core.window import Bins, Window
 from stridewise.ops.avg_pool import AvgPool, AvgPoolGrad
 from stridewise.ops.conv import ConvOp
@@ -23,7 +24,9 @@ def check_record(record: Any) -> None:
     """Refuse an op or a window whose fields have the right types, but values that no function would give it."""
     for name, is_valid, expected in _conditions(record):
         if not is_valid:
-            raise ValueError(f"{type(record).__name__} has {name}={getattr(record, name)!r}, but it must {expected}")
+            raise ValueError(
+                f"{type(record).__name__} has {name}={quoted(getattr(record, name))}, but it must {expected}"
+            )
 
 
 def _conditions(record: Any) -> Iterator[tuple[str, bool, str]]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from stridewise.core.dims import Shape, shapes_differ
+from stridewise.core.messages import quoted
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.graph.mode import ByMode, ancestors, live_inputs
@@ -73,13 +74,13 @@ def specialise(program: Program, shapes: Mapping[GraphNode, Shape]) -> Program:
             inferred = as_tuple(step.op.infer(*given))
         except ValueError as error:
             name = program.nodes[step.outputs[0]].name
-            raise ValueError(f"node {name!r} cannot be computed from feeds of these shapes: {error}") from None
+            raise ValueError(f"node {quoted(name)} cannot be computed from feeds of these shapes: {error}") from None
         for slot, spec in zip(step.outputs, inferred, strict=True):
             specs[slot] = spec
             # Later nodes have the declared sizes in their attributes, and would silently go wrong.
             if (expected := substitution(declared[slot].shape)) != spec.shape and shapes_differ(expected, spec.shape):
                 raise ValueError(
-                    f"node {program.nodes[slot].name!r} was built with shape {declared[slot].shape}, which is "
+                    f"node {quoted(program.nodes[slot].name)} was built with shape {declared[slot].shape}, which is "
                     f"{expected} for these feeds, but comes out as {spec.shape}; where unknown sizes meet, feed "
                     "equal ones or declare one as 1"
                 )
@@ -93,16 +94,16 @@ def _with_sizes(op: Op, node: GraphNode, substitution: Substitution) -> Op:
         placeholders = node.graph.placeholders.values()
         setters = [other for other in placeholders if substitution.unbound & set(map(symbol_name, other.shape))]
         raise ValueError(
-            f"node {node.name!r} depends on the size {listing(sorted(substitution.unbound))}, which no feed gives; "
-            f"add a feed for one of these placeholders: {listing([other.name for other in setters])}"
+            f"node {quoted(node.name)} depends on the size {listing(sorted(substitution.unbound))}, which no feed "
+            f"gives; add a feed for one of these placeholders: {listing([other.name for other in setters])}"
         )
     return sized
 
 
 def _require_feeds(missing: Sequence[GraphNode], outputs: Sequence[GraphNode]) -> None:
     if missing:
-        wanted = ", ".join(f"{node.name!r} ({node.dtype} {node.shape})" for node in missing)
+        wanted = ", ".join(f"{quoted(node.name)} ({node.dtype} {node.shape})" for node in missing)
         raise ValueError(
             f"no feed for placeholder {wanted}, which {listing([node.name for node in outputs])} cannot do without; "
-            f"add it to the feeds, as in {{{missing[0].name!r}: array}}"
+            f"add it to the feeds, as in {{{quoted(missing[0].name)}: array}}"
         )

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
+from stridewise.core.messages import MAX_QUOTED, quoted
 from stridewise.graph.nodes import GraphNode
 
 MAX_LISTED = 8
@@ -49,7 +50,7 @@ class Names:
         if holder is not node:
             if holder.is_named:
                 raise ValueError(
-                    f"the name {name!r} already belongs to {holder!r}; "
+                    f"the name {quoted(name)} already belongs to {holder!r}; "
                     "choose another, or build inside `with graph.scope(...)`"
                 )
             self._set(holder, self._unused(name), is_named=False)
@@ -87,11 +88,13 @@ def checked_name(name: str) -> str:
 
 def listing(names: Collection[str]) -> str:
     """A few names for an error message."""
-    shown = ", ".join(map(repr, itertools.islice(names, MAX_LISTED))) or "none"
+    shown = ", ".join(map(quoted, itertools.islice(names, MAX_LISTED))) or "none"
     return shown if len(names) <= MAX_LISTED else f"{shown} and {len(names) - MAX_LISTED} more"
 
 
 def suggestion(name: str, names: Collection[str]) -> str:
+    if len(name) > MAX_QUOTED:  # It was not typed, and comparing takes quadratic time.
+        return ""
     searched = list(itertools.islice(names, MAX_SEARCHED))
     close = [other for other in searched if other.endswith(f"/{name}")] or difflib.get_close_matches(name, searched, 1)
-    return f"did you mean {close[0]!r}? " if close else ""
+    return f"did you mean {quoted(close[0])}? " if close else ""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, TypeAlias
 
 from stridewise.core.backend import Array, device_of
 from stridewise.core.dtypes import is_float
+from stridewise.core.messages import quoted
 from stridewise.core.node import Call, Node
 from stridewise.core.spec import Spec
 from stridewise.graph.cell import Cell
@@ -63,13 +64,13 @@ class GraphNode(Node):
     @value.setter
     def value(self, value: Any) -> None:
         self._stored()
-        array = as_array(f"{self._kind} {self._name!r}", "the value", value)
+        array = as_array(f"{self._kind} {quoted(self._name)}", "the value", value)
         if array.shape != self.shape:
             raise ValueError(
-                f"{self._kind} {self._name!r} has shape {self.shape}, but the value has shape {array.shape}; "
+                f"{self._kind} {quoted(self._name)} has shape {self.shape}, but the value has shape {array.shape}; "
                 "reshape the value, or make a new node"
             )
-        self.take_over(private_copy(f"the value of {self._name!r}", array, self.dtype))
+        self.take_over(private_copy(f"the value of {quoted(self._name)}", array, self.dtype))
 
     def take_over(self, array: Array) -> None:
         """Store, without a copy, an array of the right shape and dtype that nobody else holds."""
@@ -86,7 +87,7 @@ class GraphNode(Node):
     def unfreeze(self) -> GraphNode:
         """Turn a float constant into a variable, and return it."""
         if not is_float(self.dtype):
-            raise TypeError(f"unfreeze: {self._name!r} has dtype {self.dtype}, but only floats can be trained")
+            raise TypeError(f"unfreeze: {quoted(self._name)} has dtype {self.dtype}, but only floats can be trained")
         return self._become("variable", "unfreeze")
 
     def _become(self, kind: Kind, action: str) -> GraphNode:
@@ -104,12 +105,12 @@ class GraphNode(Node):
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
-            f"node {self._name!r} has no value while a graph is being built, so `if`, `while`, `and` and `or` cannot "
-            "test it; choose with np.where(condition, a, b), test node.eval(feeds), or write `node is not None`"
+            f"node {quoted(self._name)} has no value while a graph is being built, so `if`, `while`, `and` and `or` "
+            "cannot test it; choose with np.where(condition, a, b), test node.eval(feeds), or write `node is not None`"
         )
 
     def __repr__(self) -> str:
-        return f"<{self.call.op.label if self.call.op else self._kind} {self._name!r}: {self.dtype} {self.shape}>"
+        return f"<{self.call.op.label if self.call.op else self._kind} {quoted(self._name)}: {self.dtype} {self.shape}>"
 
 
 class Update(NamedTuple):

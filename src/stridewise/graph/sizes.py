@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stridewise.core.dims import Dim, Shape, Size, substitute
+from stridewise.core.messages import quoted
 from stridewise.graph.nodes import GraphNode
 
 
@@ -41,7 +42,7 @@ def bind_sizes(shapes: Mapping[GraphNode, Shape]) -> dict[str, Size]:
         for axis, (declared, size) in enumerate(zip(node.shape, shape, strict=True)):
             expected = substitute(declared, sizes)
             if isinstance(expected, int) and expected != size:
-                setters = sorted({repr(source[name].name) for name in symbols_in(declared) if name in source})
+                setters = sorted({quoted(source[name].name) for name in symbols_in(declared) if name in source})
                 fix = (
                     f", to agree with the feed for {' and '.join(setters)}"
                     if setters
@@ -97,4 +98,6 @@ def _fits(declared: Shape, shape: Shape) -> bool:
 
 
 def _misshapen(node: GraphNode, shape: Shape, reason: str) -> ValueError:
-    return ValueError(f"the feed for {node.name!r} has shape {shape}, but the placeholder is {node.shape}: {reason}")
+    return ValueError(
+        f"the feed for {quoted(node.name)} has shape {shape}, but the placeholder is {node.shape}: {reason}"
+    )

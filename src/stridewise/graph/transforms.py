@@ -10,6 +10,7 @@ from stridewise.core import arguments
 from stridewise.core.backend import common_device, devices_of
 from stridewise.core.dims import shapes_differ
 from stridewise.core.dtypes import is_float, native_order
+from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, unwrapped
 from stridewise.core.values import as_value
 from stridewise.graph.backprop import backpropagate
@@ -103,7 +104,7 @@ def _vjp(op: str, f: Callable[..., Any], trees: tuple[Any, ...], positions: Sequ
         returned, aux = returned
     results, result_structure = flatten(returned)
     if not results:
-        raise TypeError(f"{op}: the function returned {returned!r}, which holds no array")
+        raise TypeError(f"{op}: the function returned {quoted(returned)}, which holds no array")
     results = [as_value(op, "the function's result", result) for result in results]
 
     def pullback(dy: Any) -> tuple[Any, ...]:

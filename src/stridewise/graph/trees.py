@@ -6,6 +6,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from stridewise.core.messages import quoted
+
 
 class Structure(NamedTuple):
     """A tree without its leaves. It can key a cache."""
@@ -44,7 +46,9 @@ class Structure(NamedTuple):
             return [None] * len(self.paths(name))
         if issubclass(self.kind, Mapping):
             if not isinstance(tree, Mapping) or tree.keys() != set(self.keys):
-                raise ValueError(f"{op}: {name} must be a dict with keys {list(self.keys)}, but is {_describe(tree)}")
+                raise ValueError(
+                    f"{op}: {name} must be a dict with keys {quoted(list(self.keys))}, but is {_describe(tree)}"
+                )
         elif not isinstance(tree, tuple | list) or len(tree) != len(self.keys):
             expected = "None" if self.kind is type(None) else f"a {self.kind.__name__} of {len(self.keys)}"
             raise ValueError(f"{op}: {name} must be {expected}, but is {_describe(tree)}")
@@ -79,5 +83,5 @@ def _flatten(tree: Any, leaves: list[Any]) -> Structure:
 
 def _describe(tree: Any) -> str:
     if isinstance(tree, Mapping):
-        return f"a dict with keys {list(tree)}"
+        return f"a dict with keys {quoted(list(tree))}"
     return f"a {type(tree).__name__}" + (f" of {len(tree)}" if isinstance(tree, tuple | list) else "")

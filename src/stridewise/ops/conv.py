@@ -12,6 +12,7 @@ from stridewise.core.arguments import PerAxis, SizeArgument
 from stridewise.core.backend import Array, Backend, ConvProblem, Kernel
 from stridewise.core.dims import Shape, Size, differ, known, shapes_differ
 from stridewise.core.dtypes import float_result
+from stridewise.core.messages import quoted
 from stridewise.core.node import Value
 from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec, join_shape, spatial_axes, split_shape
@@ -263,7 +264,7 @@ def _parse_transpose(
     extra = arguments.per_axis(name, "output_padding", extra, window.rank, least=0)
     by_stride = isinstance(padding, str) and padding in ("same", "same_lower", "causal")
     if any(extra) and (by_stride or size is not None):
-        fixed_by = f"padding={padding!r}" if size is None else "output_size"
+        fixed_by = f"padding={quoted(padding)}" if size is None else "output_size"
         raise ValueError(f"{name}: {fixed_by} fixes the result's size, so output_padding must be 0, not {extra}")
     check_output_padding(name, window, extra)
     if size is not None:
@@ -274,7 +275,7 @@ def _parse_transpose(
         size = tuple(n + cells for n, cells in zip(window.smallest_input(space), extra, strict=True))
     if any(isinstance(n, int) and n < 1 for n in size):
         raise ValueError(
-            f"{name}: x of shape {x} with padding {padding!r} gives spatial shape {size}; use less padding"
+            f"{name}: x of shape {x} with padding {quoted(padding)} gives spatial shape {size}; use less padding"
         )
     if any(cells >= step for cells, step in zip(extra, window.stride, strict=True)):
         window = window.fitted(size, space)  # The extra cells would hold more windows than x has.

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array
+from stridewise.core.messages import quoted
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -78,5 +79,5 @@ def _as_seed(seed: Any) -> Value:
     if isinstance(seed, Integral):
         return np.asarray(arguments.integer("dropout", "seed", seed, -(2**63), 2**64 - 1) % 2**64, np.uint64)
     if not hasattr(seed, "dtype"):
-        raise TypeError(f"dropout: seed must hold integers, but is {seed!r}; draw one with rng.integers(2**63)")
+        raise TypeError(f"dropout: seed must hold integers, but is {quoted(seed)}; draw one with rng.integers(2**63)")
     return as_value("dropout", "seed", seed)

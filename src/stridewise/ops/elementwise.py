@@ -13,6 +13,7 @@ from stridewise.core.backend import Array, Backend, Kernel
 from stridewise.core.dims import known
 from stridewise.core.dtypes import FLOAT32, FLOAT64, DType, float_result, is_float
 from stridewise.core.formula import FUSIBLE, Formula, Term
+from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import as_tuple, inferred_specs, register
 from stridewise.core.spec import Spec
@@ -54,7 +55,7 @@ class Elementwise(GeneralOp):
     def infer(self, *operands: Spec) -> Spec:
         name = self.function
         if name not in FUNCTIONS or len(operands) != len(FUNCTIONS[name].rules):
-            raise ValueError(f"elementwise: there is no function {name!r} of {len(operands)} operands")
+            raise ValueError(f"elementwise: there is no function {quoted(name)} of {len(operands)} operands")
         if name == "where" and operands[0].dtype != BOOL:
             raise TypeError(f"where: the condition must be bool, but is {operands[0].dtype}")
         dtype, domain = check_same_dtype(name, *operands[name == "where" :]), FUNCTIONS[name].domain

@@ -12,6 +12,7 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel
 from stridewise.core.dims import Dim, Shape, Size, known, maximum
 from stridewise.core.dtypes import FLOAT32, DType, is_float, native_order
+from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value
 from stridewise.core.op import Op, inferred_specs
 from stridewise.core.spec import Spec
@@ -101,7 +102,7 @@ def parse_size(op: str, name: str, size: Any) -> Size:
     try:
         return operator.index(size)
     except TypeError:
-        raise TypeError(f"{op}: {name} takes whole numbers, but got {size!r}") from None
+        raise TypeError(f"{op}: {name} takes whole numbers, but got {quoted(size)}") from None
 
 
 def parse_shape(op: str, name: str, shape: Any) -> Shape:

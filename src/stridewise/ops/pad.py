@@ -11,6 +11,7 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array, Backend, Kernel
 from stridewise.core.dims import Size, known
 from stridewise.core.dtypes import FLOAT32, FLOAT64, is_float
+from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -103,7 +104,7 @@ def _borders(x: Value, axis: int, before: Size, after: Size) -> Value:
 def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values: Any = None) -> Value:
     arguments.choice("pad", "mode", mode, MODES)
     if constant_values is not None and mode != "constant":
-        raise ValueError(f"pad: constant_values belongs to mode 'constant', not {mode!r}")
+        raise ValueError(f"pad: constant_values belongs to mode 'constant', not {quoted(mode)}")
     if isinstance(pad_width, dict):
         by_axis = {range(array.ndim)[axis]: _pairs("pad_width", entry, 1)[0] for axis, entry in pad_width.items()}
         pad_width = [by_axis.get(axis, (0, 0)) for axis in range(array.ndim)]
@@ -139,5 +140,5 @@ def _pairs(name: str, value: Any, ndim: int) -> list[Any]:
     except ValueError:
         raise ValueError(
             f"pad: {name} must be one value, one (before, after) pair or a pair for each of the {ndim} axes, "
-            f"but is {value!r}"
+            f"but is {quoted(value)}"
         ) from None

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from stridewise.core import arguments
 from stridewise.core.dims import maximum
 from stridewise.core.dtypes import FLOAT64, float_result, parse_dtype
+from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.values import as_value
 from stridewise.ops.casts import cast, narrowed, stop_gradient, widened
@@ -90,9 +91,11 @@ def _norm(x: Value, ord: Any = None, axis: Axes = None, keepdims: bool = False) 
     if len(axes) == 1:
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
     if len(axes) != 2:
-        raise ValueError(f"norm: ord={ord!r} needs one axis or two, but got {len(axes)}; use np.linalg.vector_norm")
+        raise ValueError(
+            f"norm: ord={quoted(ord)} needs one axis or two, but got {len(axes)}; use np.linalg.vector_norm"
+        )
     if ord not in (1, -1, math.inf, -math.inf):
-        raise TypeError(f"numpy.linalg.norm of matrices with ord={ord!r} is not supported on nodes")
+        raise TypeError(f"numpy.linalg.norm of matrices with ord={quoted(ord)} is not supported on nodes")
     sums = sum_(abs(widened(x)), axes[math.isinf(ord)], keepdims=True)
     return narrowed((max_ if ord > 0 else min_)(sums, axes, keepdims=keepdims), x)
 

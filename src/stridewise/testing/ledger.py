@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from stridewise.core.messages import quoted
 from stridewise.core.op import OPS, Op
 from stridewise.ops.elementwise import Elementwise
 from stridewise.ops.scalar_functions import FUNCTIONS
@@ -42,7 +43,7 @@ def coverage(
     """
     ops = {name for name, kind in OPS.items() if f"{kind.__module__}.".startswith(f"{package}." if package else "")}
     if not ops:
-        raise ValueError(f"coverage: no op is defined in {package!r}; import its modules first")
+        raise ValueError(f"coverage: no op is defined in {quoted(package)}; import its modules first")
     excused = {"forward": dict(no_forward or {}), "gradient": dict(no_gradient or {})}
     if Elementwise.name in ops:
         # Each elementwise function has a rule of its own, so each needs its own checks.

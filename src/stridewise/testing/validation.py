@@ -10,6 +10,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_float
+from stridewise.core.messages import quoted
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.values import spec_of
 from stridewise.graph.backprop import calls_between
@@ -135,12 +136,12 @@ def _run_op_by_op(nodes: Sequence[GraphNode], fed: Values, training: bool) -> Va
     arrays = {slot: _scratch_copy(array) for slot, array in given.items()}
     names = {slot: node.name for node, slot in reversed(slots.items())}
     for op, inputs, outputs in program.steps:
-        where = f"node {names[outputs[0]]!r}: {op.name}"
+        where = f"node {quoted(names[outputs[0]])}: {op.name}"
         before = [arrays[slot].tobytes() for slot in inputs]
         results = as_tuple(op(*(arrays[slot] for slot in inputs)))
         for slot, contents in zip(inputs, before, strict=True):
             if arrays[slot].tobytes() != contents:
-                raise AssertionError(f"{where} changed its input {names[slot]!r}")
+                raise AssertionError(f"{where} changed its input {quoted(names[slot])}")
         if (computed := list(map(spec_of, results))) != (declared := [program.specs[slot] for slot in outputs]):
             raise AssertionError(f"{where} gave {computed}, but its shape rule gives {declared}")
         arrays.update(zip(outputs, results, strict=True))
@@ -169,14 +170,14 @@ def _run(graph: Graph, nodes: Sequence[GraphNode], fed: Values) -> Values:
             state.value = value
     for node, array in fed.items():
         if feeds[node.name].tobytes() != array.tobytes():
-            raise AssertionError(f"a planned run changed the feed for {node.name!r}")
+            raise AssertionError(f"a planned run changed the feed for {quoted(node.name)}")
     return {node: results[node.name] for node in nodes}
 
 
 def _expect(expectations: Mapping[GraphNode, Expectation], values: Values, when: str) -> None:
     for node, expectation in expectations.items():
         if (problem := complaint(expectation, np.array(values[node]))) is not None:
-            raise AssertionError(f"node {node.name!r} is wrong{when}: {problem}")
+            raise AssertionError(f"node {quoted(node.name)} is wrong{when}: {problem}")
 
 
 def _contents(graph: Graph) -> dict[str, Any]:

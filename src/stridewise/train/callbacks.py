@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from stridewise.core import arguments
+from stridewise.core.messages import quoted
 from stridewise.graph.files import FilePath
 from stridewise.graph.names import listing
 from stridewise.graph.storage import check_graph_path
@@ -98,7 +99,9 @@ def as_callbacks(given: Any) -> list[Callback]:
     listed = list(given) if isinstance(given, Iterable) else [] if given is None else [given]
     for callback in listed:
         if isinstance(callback, type) or not (isinstance(callback, Callback) or callable(callback)):
-            raise TypeError(f"fit: a callback is a function or an instance of sw.callbacks.Callback, not {callback!r}")
+            raise TypeError(
+                f"fit: a callback is a function or an instance of sw.callbacks.Callback, not {quoted(callback)}"
+            )
     return [callback if isinstance(callback, Callback) else _AfterEachEpoch(callback) for callback in listed]
 
 
@@ -106,7 +109,7 @@ def _epochs_since_best(op: str, history: History, monitor: str | None, maximize:
     key = monitor or ("val_loss" if "val_loss" in history else "loss")
     if key not in history:
         raise ValueError(
-            f"{op}: the history has no {key!r}, only {listing(history)}; pass validation= or metrics= to fit"
+            f"{op}: the history has no {quoted(key)}, only {listing(history)}; pass validation= or metrics= to fit"
         )
     best, waited = math.inf, 0
     for value in history[key]:

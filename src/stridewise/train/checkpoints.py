@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stridewise.core.backend import Array
+from stridewise.core.messages import quoted
 from stridewise.core.values import spec_of
 from stridewise.graph.base import BaseGraph
 from stridewise.graph.conversion import as_array
@@ -50,7 +51,7 @@ def write_checkpoint(
     path: FilePath, graph: BaseGraph, optimizer: Optimizer, position: Position, history: History, kept: dict[str, Array]
 ) -> None:
     memories = optimizer.state.memories
-    arrays = {f"kept/{name}": as_array("checkpoint", f"kept[{name!r}]", array) for name, array in kept.items()}
+    arrays = {f"kept/{name}": as_array("checkpoint", f"kept[{quoted(name)}]", array) for name, array in kept.items()}
     for param, memory in memories.items():
         arrays |= {f"optimizer/{param}/{slot}": array for slot, array in memory.slots.items()}
     facts = {
@@ -116,5 +117,5 @@ def check_resumable(snapshot: Snapshot, graph: BaseGraph, optimizer: Optimizer, 
 
 def _count(value: Any) -> int:
     if type(value) is not int or value < 0:
-        raise ValueError(f"{value!r} is not a count")
+        raise ValueError(f"{quoted(value)} is not a count")
     return value

@@ -7,6 +7,7 @@ from typing import Any
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array
+from stridewise.core.messages import quoted
 from stridewise.graph.base import BaseGraph, NodeOrName, Nodes
 from stridewise.graph.files import FilePath
 from stridewise.graph.nodes import GraphNode
@@ -54,7 +55,7 @@ class Graph(BaseGraph):
         ranks = ranks_of(comm)
         with ranks.working():
             if not isinstance(optimizer, Optimizer):
-                raise TypeError(f"fit: optimizer must be one such as sw.optim.Adam(1e-3), but got {optimizer!r}")
+                raise TypeError(f"fit: optimizer must be one such as sw.optim.Adam(1e-3), but got {quoted(optimizer)}")
             epochs = arguments.integer("fit", "epochs", epochs, least=0)
             size = None if batch_size is None else arguments.integer("fit", "batch_size", batch_size)
             batches = batches_of(self, "data", data, epochs, size, drop_last)
@@ -81,7 +82,9 @@ class Graph(BaseGraph):
         keys = list(metrics) if isinstance(metrics, Mapping) else [node.name for node in nodes]
         for key in keys:
             if not isinstance(key, str) or key == "loss" or key.startswith(VALIDATION_PREFIX):
-                raise ValueError(f"fit: the history cannot track a metric as {key!r}; pass metrics={{'name': node}}")
+                raise ValueError(
+                    f"fit: the history cannot track a metric as {quoted(key)}; pass metrics={{'name': node}}"
+                )
         return {"loss": losses[0], **dict(zip(keys, nodes, strict=True))}
 
     def save(self, path: FilePath) -> None:

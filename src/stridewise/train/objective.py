@@ -9,6 +9,7 @@ import numpy as np
 
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_float
+from stridewise.core.messages import quoted
 from stridewise.core.op import as_tuple
 from stridewise.graph.backprop import backpropagate
 from stridewise.graph.base import BaseGraph
@@ -95,8 +96,8 @@ class Objective:
             return None  # This batch moves nothing, or stops training.
         if not is_noisy and min(abs(growth - 1), abs(growth - 2)) > 0.01:
             raise ValueError(
-                f"fit: the loss {self.figures[0].name!r} is neither a mean nor a sum over the batch, so ranks cannot "
-                "share it; make it a mean, to which penalties on the variables may be added"
+                f"fit: the loss {quoted(self.figures[0].name)} is neither a mean nor a sum over the batch, so ranks "
+                "cannot share it; make it a mean, to which penalties on the variables may be added"
             )
         return growth > math.sqrt(2)
 
@@ -142,8 +143,8 @@ class Objective:
         gradients = {node: copy.lift(dx) for node, dx in zip(variables, found, strict=True) if dx is not None}
         if not gradients:
             raise ValueError(
-                f"fit: the loss {self.figures[0].name!r} has no gradient for any variable, so there is nothing to "
-                "train; make weights with graph.variable or sw.layers, or unfreeze some"
+                f"fit: the loss {quoted(self.figures[0].name)} has no gradient for any variable, so there is nothing "
+                "to train; make weights with graph.variable or sw.layers, or unfreeze some"
             )
         self._built_for, self._copy, self._twins = graph.runner, copy, twins
         self._trained, self._states = list(gradients), [update.state for update in updates]

@@ -13,6 +13,7 @@ import numpy as np
 from stridewise.backends.cpu.native import default_threads
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import accumulator
+from stridewise.core.messages import quoted
 from stridewise.core.settings import config, current_settings
 from stridewise.graph.conversion import to_host
 
@@ -101,5 +102,5 @@ class MpiRanks(Ranks):
 
 def ranks_of(comm: Any) -> Ranks:
     if comm is not None and not hasattr(comm, "Allreduce"):
-        raise TypeError(f"fit: comm must be an mpi4py communicator, such as MPI.COMM_WORLD, but got {comm!r}")
+        raise TypeError(f"fit: comm must be an mpi4py communicator, such as MPI.COMM_WORLD, but got {quoted(comm)}")
     return Ranks() if comm is None or comm.Get_size() == 1 else MpiRanks(comm)

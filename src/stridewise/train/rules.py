@@ -7,6 +7,7 @@ import numpy as np
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array
+from stridewise.core.messages import quoted
 from stridewise.train.checks import bounded
 from stridewise.train.one_pass import traceable
 from stridewise.train.optimizer import Optimizer, Options, Slots
@@ -59,7 +60,7 @@ class _Moments(Optimizer):
     def __init__(self, lr: float | Schedule, betas: Betas, eps: float, **options: Unpack[Options]) -> None:
         super().__init__(lr, **options)
         if not arguments.is_sequence(betas) or len(betas) != 2:
-            raise TypeError(f"{self.name}: betas must be a pair, such as (0.9, 0.999), but got {betas!r}")
+            raise TypeError(f"{self.name}: betas must be a pair, such as (0.9, 0.999), but got {quoted(betas)}")
         self.betas = tuple(bounded(self.name, "each of betas", beta, below=1) for beta in betas)
         self.eps = bounded(self.name, "eps", eps)
 

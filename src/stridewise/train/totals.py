@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from stridewise.core.dims import Size
 from stridewise.core.dtypes import is_float
+from stridewise.core.messages import quoted
 from stridewise.core.node import Call
 from stridewise.graph.base import BaseGraph
 from stridewise.graph.mode import ancestors, live_inputs
@@ -47,9 +48,9 @@ def batch_totals(graph: BaseGraph, figures: Sequence[GraphNode], training: bool)
     for call in ancestors(figures[:1], training):
         if call.op == Elementwise("divide") and call.inputs[1] in local and call.inputs[0] not in per_example:
             raise ValueError(
-                f"fit: the loss {figures[0].name!r} divides by {call.inputs[1].name!r}, which each rank would gather "
-                "from its own part of a batch; between ranks, such a divisor must be a sum, a mean or a count that "
-                "depends on no variable"
+                f"fit: the loss {quoted(figures[0].name)} divides by {quoted(call.inputs[1].name)}, which each rank "
+                "would gather from its own part of a batch; between ranks, such a divisor must be a sum, a mean or "
+                "a count that depends on no variable"
             )
     return {node: is_sum for node, is_sum in totals.items() if is_float(node.dtype)}
 

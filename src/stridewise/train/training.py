@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.core.backend import HOST, Array, device_of
+from stridewise.core.messages import quoted
 from stridewise.graph.base import BaseGraph
 from stridewise.graph.conversion import to_host
 from stridewise.graph.files import FilePath
@@ -135,7 +136,7 @@ class Training:
             raise self._diverged(f"the loss became {_spelled(figures[0])}")
         for node, is_spoilt in zip(changes, report[len(outcome) :], strict=True):
             if is_spoilt:
-                raise self._diverged(f"the loss is finite, but {node.name!r} would have become NaN or infinite")
+                raise self._diverged(f"the loss is finite, but {quoted(node.name)} would have become NaN or infinite")
 
         def commit() -> None:
             for node, value in changes.items():

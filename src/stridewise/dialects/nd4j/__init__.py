@@ -12,6 +12,7 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known
 from stridewise.core.dtypes import FLOAT32, native_order
+from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value
 from stridewise.core.values import as_value
 from stridewise.dialects.nd4j import _arithmetic, _convolution, _pooling, _reductions, _shapes, _spatial  # noqa: F401
@@ -39,7 +40,7 @@ def execute(
     if name not in NAMED_OPS:
         close = difflib.get_close_matches(str(name), NAMED_OPS)
         hint = f"did you mean {' or '.join(map(repr, close))}?" if close else "op_names() lists them"
-        raise ValueError(f"nd4j: there is no op named {name!r}; {hint}")
+        raise ValueError(f"nd4j: there is no op named {quoted(name)}; {hint}")
     values = [as_value(name, f"input {i}", value) for i, value in enumerate(_arrays(name, "inputs", inputs))]
     if (
         name in PLANNERS
@@ -112,7 +113,7 @@ def _arrays(name: str, what: str, arrays: Any) -> tuple[Any, ...]:
 
 def _numbers(name: str, what: str, numbers: Any) -> tuple[Any, ...]:
     if numbers is not None and not arguments.is_sequence(numbers):
-        raise TypeError(f"{name}: {what} must be a list, but is {numbers!r}")
+        raise TypeError(f"{name}: {what} must be a list, but is {quoted(numbers)}")
     return () if numbers is None else tuple(numbers)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.core import arguments
+from stridewise.core.messages import quoted
 from stridewise.testing.auditing.calls import Target, find_target
 from stridewise.testing.auditing.cases import Case
 from stridewise.testing.auditing.causes import causes
@@ -43,13 +44,13 @@ def audit(
     `seconds`. An exception is a fault unless its type is in `declines`, which marks calls as not supported.
     """
     if not callable(function) or not (vjp is None or callable(vjp)):
-        raise TypeError(f"audit: function and vjp must be callable, but are {function!r} and {vjp!r}")
+        raise TypeError(f"audit: function and vjp must be callable, but are {quoted(function)} and {quoted(vjp)}")
     if not isinstance(declines, tuple) or not all(
         isinstance(kind, type) and issubclass(kind, BaseException) for kind in declines
     ):
-        raise TypeError(f"audit: declines must be a tuple of exception types, but is {declines!r}")
+        raise TypeError(f"audit: declines must be a tuple of exception types, but is {quoted(declines)}")
     if not arguments.is_sequence(dtypes) or not dtypes:
-        raise TypeError(f"audit: dtypes must be a list such as ['float32'], but is {dtypes!r}")
+        raise TypeError(f"audit: dtypes must be a list such as ['float32'], but is {quoted(dtypes)}")
     if not arguments.real("audit", "seconds", seconds) > 0:
         raise ValueError(f"audit: seconds must be above 0, but is {seconds}")
     names = [arguments.choice("audit", "each of dtypes", np.dtype(dtype).name, list(TOLERANCES)) for dtype in dtypes]
