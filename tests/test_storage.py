@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -106,6 +107,7 @@ def test_arrays_of_every_type_and_shape(path, dtype):
     g.save(path)
     for name, node in sw.load(path).constants.items():
         assert_array_equal(node.value, g[name].value, strict=True)
+        assert_array_equal(safetensors.numpy.load_file(path)[name], node.value, strict=True)
 
 
 def test_bfloat16_loads_in_a_process_that_has_not_imported_it(path):
@@ -272,6 +274,93 @@ def test_a_damaged_header_never_raises_anything_but_value_error(path):
         except ValueError:
             refused += 1
     assert refused > 100
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """A small checkpoint, and a function that resumes from it."""
+    path, g = tmp_path / "run.ckpt", sw.Graph()
+    (g.placeholder("x", (None, 2)) * g.variable("w", np.float32([1, 2]))).sum().named("loss")
+
+    def fit(**options):
+        return g.fit("loss", {"x": np.ones((2, 2))}, optimizer=sw.optim.Adam(), progress=False, **options)
+
+    fit(callbacks=[sw.callbacks.Checkpoint(path)])
+    return path, lambda: fit(resume=path)
+
+
+def test_a_flipped_bit_in_any_byte_is_refused(checkpoint):
+    path, resume = checkpoint
+    whole, rng = path.read_bytes(), np.random.default_rng(0)
+    with open(path, "r+b", buffering=0) as file:
+        for position, byte in enumerate(whole):
+            file.seek(position)
+            file.write(bytes([byte ^ 1 << int(rng.integers(7))]))
+            with pytest.raises(ValueError, match=re.escape(str(path))):
+                sw.load(path)
+            file.seek(position)
+            file.write(bytes([byte]))
+    assert len(resume()["loss"]) == 1
+
+
+def test_a_zeroed_tail_is_refused(checkpoint):
+    path, resume = checkpoint
+    path.write_bytes(path.read_bytes()[:-6] + bytes(6))
+    with pytest.raises(ValueError, match=r"is damaged: the tensor .checkpoint/optimizer/"):
+        resume()
+
+
+def test_the_checksums_are_as_documented(path):
+    with safetensors.safe_open(path, "np") as file:
+        metadata, weight = file.metadata(), file.get_tensor("conv/weight")
+    assert json.loads(metadata["tensor_checksums"])["conv/weight"] == zlib.crc32(b"F32[4,2,3]" + weight.tobytes())
+    listed = json.loads(metadata.pop("metadata_checksums"))
+    assert listed == {key: zlib.crc32(text.encode()) for key, text in metadata.items()}
+
+
+def test_an_edited_file_opens_once_its_checksums_are_removed(path):
+    rewrite(path, lambda structure, tensors, metadata: tensors["conv/weight"].fill(3))
+    with pytest.raises(ValueError, match="is damaged"):
+        sw.load(path)
+    rewrite(path, lambda s, t, metadata: [metadata.pop(f"{part}_checksums") for part in ("tensor", "metadata")])
+    assert (sw.load(path)["conv/weight"].value == 3).all()
+
+
+def test_a_callbacks_arrays_are_kept_in_any_layout(checkpoint):
+    path, _ = checkpoint
+    table = np.arange(6.0).reshape(2, 3)
+    kept = {"swapped": table.astype(">f4"), "strided": table.T[::-1], "wide": np.broadcast_to(np.int8(7), 3), "one": 1}
+
+    def save(training):
+        training.kept |= kept
+        training.save(path)
+
+    sw.load(path).fit("loss", {"x": table.T}, optimizer=sw.optim.SGD(), callbacks=[save], progress=False)
+    for name, array in kept.items():
+        assert_array_equal(safetensors.numpy.load_file(path)[f"checkpoint/kept/{name}"], array)
+
+
+IN_LITTLE_MEMORY = """
+import resource, sys, numpy as np, stridewise as sw
+def spare(megabytes):
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + (megabytes << 20), resource.getrlimit(resource.RLIMIT_AS)[1]))
+g = sw.Graph()
+g.variable("w", np.ones(64 << 17))
+spare(8)
+g.save(sys.argv[1])
+try:
+    sw.load(sys.argv[1])
+    sys.exit("64 MB were loaded into 8")
+except MemoryError:
+    spare(64 + 8)
+    assert sw.load(sys.argv[1])["w"].value.sum() == 64 << 17
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+def test_saving_and_loading_need_little_beyond_the_arrays(path):
+    subprocess.run([sys.executable, "-c", IN_LITTLE_MEMORY, path], check=True)
 
 
 SAVE_UNDER_A_SIZE_LIMIT = """

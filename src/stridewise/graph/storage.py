@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim
 from stridewise.core.dtypes import is_float, parse_dtype
+from stridewise.core.messages import MAX_QUOTED, quoted, shortened
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.graph.attributes import decode, decode_op, encode, encode_op
 from stridewise.graph.base import BaseGraph
 from stridewise.graph.cell import Cell
-from stridewise.graph.files import FilePath, read_tensors, writable_path, write_tensors
+from stridewise.graph.files import FilePath, writable_path
 from stridewise.graph.limits import is_possible_shape
 from stridewise.graph.nodes import GraphNode
+from stridewise.graph.tensor_files import compact_json, read_tensors, verify_checksums, write_tensors
 
 FORMAT = "stridewise"
 FORMAT_VERSION = 1
@@ -42,10 +44,11 @@ def check_graph_path(path: FilePath) -> None:
 def save_graph(graph: BaseGraph, path: FilePath, attachment: Attachment | None = None) -> None:
     check_graph_path(path)
     tensors: dict[str, Array] = {}
-    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "graph": _json(describe(graph, tensors))}
+    structure = compact_json(describe(graph, tensors))
+    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "graph": structure}
     if attachment is not None:
         keys = {name: _add_tensor(tensors, f"checkpoint/{name}", array) for name, array in attachment.arrays.items()}
-        metadata["checkpoint"] = _json({"facts": attachment.facts, "tensors": keys})
+        metadata["checkpoint"] = compact_json({"facts": attachment.facts, "tensors": keys})
     write_tensors(path, tensors, metadata)
 
 
@@ -67,8 +70,11 @@ def load_graph(graph: BaseGraph, path: FilePath) -> Attachment | None:
         )
     with checking(path):
         rebuild(graph, json.loads(metadata["graph"]), tensors)
-        if "checkpoint" not in metadata:
-            return None
+    # Last, since the other errors say more of what is wrong.
+    verify_checksums(path, tensors, metadata)
+    if "checkpoint" not in metadata:
+        return None
+    with checking(path):
         checkpoint = json.loads(metadata["checkpoint"])
         return Attachment(checkpoint["facts"], {name: tensors[key] for name, key in checkpoint["tensors"].items()})
 
@@ -79,8 +85,8 @@ def checking(path: FilePath) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
-        reason = f"it lacks {error}" if type(error) is KeyError else error
-        raise ValueError(f"{os.fspath(path)} is inconsistent: {reason}") from error
+        reason = f"it lacks {error}" if type(error) is KeyError else str(error)
+        raise ValueError(f"{os.fspath(path)} is inconsistent: {shortened(reason, 3 * MAX_QUOTED)}") from error
 
 
 def describe(graph: BaseGraph, tensors: dict[str, Array]) -> dict[str, Any]:
@@ -92,7 +98,7 @@ def describe(graph: BaseGraph, tensors: dict[str, Array]) -> dict[str, Any]:
         if call.op is None:
             entries.append(_describe_leaf(call.results[0], tensors))
         else:
-            op = op_numbers.setdefault(_json(encode_op(call.op)), len(op_numbers))
+            op = op_numbers.setdefault(compact_json(encode_op(call.op)), len(op_numbers))
             inputs = [numbers[node] for node in call.inputs]
             entries.append({"op": op, "inputs": inputs, "names": [node.name for node in call.results]})
     return {
@@ -120,7 +126,7 @@ def rebuild(graph: BaseGraph, structure: dict[str, Any], tensors: dict[str, Arra
                 if not is_possible_shape(result.shape):
                     raise ValueError(f"{op.name} would give the shape {result.shape}")
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-            raise ValueError(f"node {entry['names'][0]!r}: {error}") from error
+            raise ValueError(f"node {quoted(entry['names'][0])}: {error}") from error
         if len(results) != len(entry["names"]):
             raise ValueError(f"{op.name} has {len(results)} results, but its names are {entry['names']}")
         nodes += map(GraphNode.named, results, entry["names"])
@@ -142,24 +148,26 @@ def _describe_leaf(node: GraphNode, tensors: dict[str, Array]) -> dict[str, Any]
 
 def _rebuild_leaf(graph: BaseGraph, entry: dict[str, Any], tensors: dict[str, Array]) -> GraphNode:
     kind, name = entry["kind"], entry["name"]
-    spec = Spec(decode(list(entry["shape"]), {}), parse_dtype(f"node {name!r}", str(entry["dtype"])))
+    spec = Spec(decode(list(entry["shape"]), {}), parse_dtype(f"node {quoted(name)}", str(entry["dtype"])))
     if not all(type(size) in (int, Dim) for size in spec.shape) or not is_possible_shape(spec.shape):
-        raise ValueError(f"node {name!r} has the shape {spec.shape}")
+        raise ValueError(f"node {quoted(name)} has the shape {spec.shape}")
     if kind == "placeholder":
         return graph.add_leaf(kind, name, spec)
     if kind not in ("variable", "constant", "state") or (kind == "variable" and not is_float(spec.dtype)):
-        raise ValueError(f"node {name!r} cannot be a {kind} of dtype {spec.dtype}")
+        raise ValueError(f"node {quoted(name)} cannot be a {kind} of dtype {spec.dtype}")
     if (array := tensors.get(entry.get("tensor", name))) is None:
-        raise ValueError(f"the tensor of {kind} {name!r} is missing")
+        raise ValueError(f"the tensor of {kind} {quoted(name)} is missing")
     if Spec(array.shape, array.dtype) != spec:
-        raise ValueError(f"{kind} {name!r} is {spec.dtype} {spec.shape}, but its tensor is {array.dtype} {array.shape}")
+        raise ValueError(
+            f"{kind} {quoted(name)} is {spec.dtype} {spec.shape}, but its tensor is {array.dtype} {array.shape}"
+        )
     return graph.add_leaf(kind, name, Spec(array.shape, spec.dtype), Cell(array))
 
 
 def _pick(items: list[Any], numbers: list[int], what: str) -> list[Any]:
     for number in numbers:
         if type(number) is not int or not 0 <= number < len(items):
-            raise ValueError(f"there is no {what} with the number {number!r}")
+            raise ValueError(f"there is no {what} with the number {quoted(number)}")
     return [items[number] for number in numbers]
 
 
@@ -170,7 +178,3 @@ def _add_tensor(tensors: dict[str, Array], name: str, array: Array) -> str:
         key += "_"
     tensors[key] = array
     return key
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"), allow_nan=False)
