@@ -19,9 +19,10 @@ from stridewise.core.values import as_value
 from stridewise.ops.activations import Softmax
 from stridewise.ops.casts import cast, widened
 from stridewise.ops.creation import as_operand, converted, positions
-from stridewise.ops.elementwise import elementwise, where
+from stridewise.ops.elementwise import clip, elementwise, where
 from stridewise.ops.gather import first_outside
 from stridewise.ops.general import GeneralOp, OutOfRangeError, can_broadcast, check_axes, common_dtype, lifted, replaced
+from stridewise.ops.log_space import LogProbabilities, SigmoidCrossEntropy, weighted
 from stridewise.ops.reduce import count_nonzero, sum_
 from stridewise.ops.reshape import broadcast_to, expand_dims, reshape
 
@@ -60,7 +61,7 @@ class CrossEntropy(GeneralOp):
                 f"softmax_cross_entropy: labels holds {bad}, but logits of shape {logits.shape} have {classes} "
                 f"classes, 0 to {classes - 1}; to leave a sample out, give it a valid label and a weight of 0"
             )
-        logs = Softmax(self.axis, log=True)(logits)
+        logs = LogProbabilities(self.axis)(logits)
         chosen = xp.take_along_axis(logs, xp.expand_dims(labels.astype(INT64), self.axis), self.axis)
         losses = 0 - chosen.squeeze(self.axis)
         return losses if xp is np else xp.where((labels >= 0) & (labels < classes), losses, math.nan)
@@ -70,7 +71,9 @@ class CrossEntropy(GeneralOp):
         size = logits.shape[self.axis]
         classes = reshape(positions(size, dy), (size,) + (1,) * (logits.ndim - 1 - self.axis))
         chosen = expand_dims(labels, self.axis) == classes
-        return [expand_dims(dy, self.axis) * (Softmax(self.axis)(widened(logits)) - chosen), None]
+        wide = widened(logits)
+        limit = float(np.finfo(wide.dtype).max)  # The softmax of a row whose largest is infinite would be NaN.
+        return [expand_dims(dy, self.axis) * (Softmax(self.axis)(clip(wide, -limit, limit)) - chosen), None]
 
     def flops(self, logits: Spec, labels: Spec) -> int:
         return 5 * math.prod(known(logits.shape))
@@ -95,9 +98,7 @@ def softmax_cross_entropy(
     axis = scores.ndim - 1 if arguments.flag(name, "channels_last", channels_last) else min(1, scores.ndim - 1)
     if is_float(truth.dtype) and truth.ndim == scores.ndim:
         scores, truth, dtype = _paired(name, "logits", scores, truth)
-        logs = Softmax(axis, log=True)(scores)
-        # A class that is ruled out by both sides adds 0, not 0 * -inf.
-        losses = -sum_(truth * where((truth == 0) & np.isinf(logs), 0, logs), axis)
+        losses = -sum_(weighted(LogProbabilities(axis)(scores), truth), axis)
         return _reduced(name, losses, weights, reduction, dtype)
     return _reduced(name, CrossEntropy(axis)(widened(scores), truth), weights, reduction, float_result(scores.dtype))
 
@@ -112,7 +113,7 @@ def sigmoid_cross_entropy(
     """Binary cross-entropy of each logit, for `labels` from 0 to 1 in the same shape. By default, its mean."""
     name = "sigmoid_cross_entropy"
     scores, truth, dtype = _paired(name, "logits", logits, labels)
-    losses = elementwise("logaddexp", 0, scores) - elementwise("multiply", scores, truth)
+    losses = SigmoidCrossEntropy()(scores, truth)
     return _reduced(name, losses, weights, reduction, dtype)
 
 
@@ -156,7 +157,8 @@ def _reduced(op: str, losses: Value, weights: Any, reduction: str, dtype: DType)
         if not can_broadcast(weights.shape, losses.shape):
             raise ValueError(f"{op}: weights of shape {weights.shape} do not broadcast to the losses' {losses.shape}")
         weights = broadcast_to(lifted(weights, losses), losses.shape)
-        losses = elementwise("multiply", losses, weights)
+        # A cross-entropy is infinite for a label that the logits rule out, which a weight of 0 must still leave out.
+        losses = elementwise("multiply", losses, weights) if op == "squared_error" else weighted(losses, weights)
     if reduction == "none":
         return cast(losses, dtype)
     total = sum_(losses)

@@ -56,7 +56,9 @@ def _power_base(dy: Value, y: Value, base: Value, exponent: Value) -> Value:
 
 def _softmax_of_two(own: Value, other: Value) -> Value:
     # From the difference alone, since exp(own - y) loses its digits where both are large.
-    return np.exp(-np.logaddexp(0, other - own))
+    # Equal infinities have no difference: two of +inf share the gradient, and two of -inf get none.
+    gap = _where((own == other) & np.isinf(own), np.maximum(-own, 0), other - own)
+    return np.exp(-np.logaddexp(0, gap))
 
 
 def _over_hypot(numerator: Value, hypot: Value) -> Value:

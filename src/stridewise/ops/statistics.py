@@ -16,6 +16,7 @@ from stridewise.ops.casts import cast, narrowed, stop_gradient, widened
 from stridewise.ops.creation import converted
 from stridewise.ops.elementwise import elementwise, where
 from stridewise.ops.general import Axes, common_dtype, parse_axes
+from stridewise.ops.log_space import ShiftedExp
 from stridewise.ops.reduce import count, count_nonzero, max_, mean, min_, sum_
 from stridewise.ops.reshape import moveaxis, squeeze, with_ndim
 
@@ -110,10 +111,10 @@ def logsumexp(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Val
     """log(sum(exp(x))) over `axis`, without overflow."""
     value = as_value("logsumexp", "x", x)
     axes, wide = parse_axes("logsumexp", axis, value.ndim), widened(value)
-    largest = max_(stop_gradient(wide), axes, keepdims=True) if count(value, axes) != 0 else 0.0
-    shift = where(np.isfinite(largest), largest, np.zeros((), wide.dtype))
-    total = sum_(elementwise("exp", elementwise("subtract", wide, shift)), axes, keepdims=True)
-    result = cast(elementwise("log", total) + shift, float_result(value.dtype))
+    shift = (max_ if count(value, axes) != 0 else sum_)(stop_gradient(wide), axes, keepdims=True)
+    logs = elementwise("log", sum_(ShiftedExp()(wide, shift), axes, keepdims=True))
+    # Terms of +inf share the gradient, but terms of -inf get none, even if there are no others.
+    result = cast(where(shift == -math.inf, shift, logs + shift), float_result(value.dtype))
     return result if arguments.flag("logsumexp", "keepdims", keepdims) else squeeze(result, axes)
 
 

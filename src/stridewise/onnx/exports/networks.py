@@ -13,6 +13,8 @@ from stridewise.onnx.exports.writer import Inexpressible, Writer, writes
 from stridewise.onnx.operators.resize import COORDINATES, ROUNDINGS, scaled
 from stridewise.ops.activations import Softmax
 from stridewise.ops.casts import widened
+from stridewise.ops.elementwise import elementwise
+from stridewise.ops.log_space import Composite, LogProbabilities, ShiftedExp, SigmoidCrossEntropy
 from stridewise.ops.losses import CrossEntropy
 from stridewise.ops.normalization import BatchNorm, BatchNormFixed, LayerNorm
 from stridewise.ops.resample import Resample
@@ -29,11 +31,21 @@ def _softmax(w: Writer, op: Softmax, result: Spec, x: Value) -> Value:
     return w.emit("LogSoftmax" if op.log else "Softmax", w.cast(x, result.dtype), axis=op.axis)
 
 
+@writes(LogProbabilities)
+def _log_probabilities(w: Writer, op: LogProbabilities, result: Spec, logits: Value) -> Value:
+    return op.continued(Softmax(op.axis, log=True)(logits), logits)
+
+
+@writes(ShiftedExp, SigmoidCrossEntropy)
+def _composite(w: Writer, op: Composite, result: Spec, a: Value, b: Value) -> Value:
+    return op.expression(elementwise, a, b)
+
+
 @writes(CrossEntropy)
 def _cross_entropy(w: Writer, op: CrossEntropy, result: Spec, logits: Value, labels: Value) -> Value:
     places = expand_dims(labels.astype(np.int64), op.axis)
     spec = Spec(places.shape, result.dtype)
-    return -w.emit("GatherElements", Softmax(op.axis, log=True)(logits), places, gives=spec, axis=op.axis).squeeze(
+    return -w.emit("GatherElements", LogProbabilities(op.axis)(logits), places, gives=spec, axis=op.axis).squeeze(
         op.axis
     )
 
