@@ -140,6 +140,29 @@ def test_nan_stops_training_before_anything_is_spoiled(fault):
     assert values(g) == before[0] and optimizer.state.steps == 2
 
 
+@pytest.mark.parametrize("size", [2, 1 << 16])
+@pytest.mark.parametrize(
+    ("rule", "options", "survives"),
+    [
+        (sw.optim.SGD, {"weight_decay": 0.1}, False),
+        (sw.optim.Adam, {"l2": 0.1}, False),
+        (sw.optim.AdamW, {"weight_decay": 20}, False),  # It would turn -inf into inf.
+        (sw.optim.AdamW, {}, True),
+        (sw.optim.SGD, {}, True),
+    ],
+)
+def test_a_masks_infinity_never_becomes_nan(rule, options, survives, size):
+    g, data = sw.Graph(), {"x": np.ones((1, size))}
+    mask = g.variable("mask", np.resize(np.float32([0, -np.inf]), size))
+    sw.logsumexp(g.placeholder("x", (None, size)) * g.variable("w", np.float32(1)) + mask).named("loss")
+    if not survives:
+        with pytest.raises(FloatingPointError, match=r"'mask' would have become NaN.*freeze\(\) it"):
+            fit(g, data, optimizer=rule(0.1, **options))
+        mask.freeze()
+    fit(g, data, optimizer=rule(0.1, **options))
+    assert np.isfinite(mask.value[::2]).all() and (mask.value[1::2] == -np.inf).all() and g["w"].value != 1
+
+
 def test_ctrl_c_in_the_middle_of_a_step_leaves_that_step_whole(monkeypatch):
     fit(expected := network(), cut(8)[:1])
     take_over, calls = GraphNode.take_over, []

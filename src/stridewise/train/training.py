@@ -21,6 +21,9 @@ from stridewise.train.objective import Objective
 from stridewise.train.optimizer import Optimizer
 from stridewise.train.ranks import Ranks
 
+_TAME = "Lower the learning rate, set clip_norm on the optimiser, or look for NaN in the data"
+_FREEZE = "It holds an infinity, which weight decay turns into NaN; if it is a mask, freeze() it"
+
 
 class Callback:
     """Override what you need. Each method is given the `Training` in progress, on every rank."""
@@ -133,10 +136,13 @@ class Training:
         report = np.concatenate([outcome, np.stack([*map(_is_spoilt, changes, changes.values())])]).tolist()
         figures = report[: len(outcome)]
         if not math.isfinite(figures[0]):
-            raise self._diverged(f"the loss became {_spelled(figures[0])}")
+            raise self._diverged(f"the loss became {_spelled(figures[0])}", _TAME)
         for node, is_spoilt in zip(changes, report[len(outcome) :], strict=True):
             if is_spoilt:
-                raise self._diverged(f"the loss is finite, but {quoted(node.name)} would have become NaN or infinite")
+                fix = _FREEZE if node.kind == "variable" and np.isinf(node.value).any() else _TAME
+                raise self._diverged(
+                    f"the loss is finite, but {quoted(node.name)} would have become NaN or infinite", fix
+                )
 
         def commit() -> None:
             for node, value in changes.items():
@@ -205,19 +211,20 @@ class Training:
         latest = {name: values[-1] for name, values in self.history.items() if values}
         return ", ".join(f"{name}={value:.4g}" for name, value in (latest | running).items())
 
-    def _diverged(self, what: str) -> FloatingPointError:
+    def _diverged(self, what: str, fix: str) -> FloatingPointError:
         return FloatingPointError(
             f"fit: {what} in epoch {self.epoch + 1}, batch {self.position.batch + 1}; the variables are as they were "
-            "before that batch. Lower the learning rate, set clip_norm on the optimiser, or look for NaN in the data"
+            f"before that batch. {fix}"
         )
 
 
 def _is_spoilt(node: GraphNode, value: Array) -> Array:
-    """Whether `value` would make an element of `node` NaN or infinite. Some, such as a mask's, are to begin with."""
+    """Whether `value` would change an element of `node` to NaN or an infinity. A mask's may stay infinite."""
     finite = np.isfinite(value)
     if device_of(value) == HOST and finite.all():
         return np.False_
-    return (np.isfinite(np.asarray(node.value, like=value)) > finite).any()
+    old = np.asarray(node.value, like=value)
+    return ((value != old) > (finite | np.isnan(old))).any()
 
 
 def _uninterrupted(action: Callable[[], Any]) -> None:
