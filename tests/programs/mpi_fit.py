@@ -7,12 +7,29 @@ import numpy as np
 
 import stridewise as sw
 from stridewise.core.settings import current_settings
+from stridewise.train import ranks
 
 job, folder, comm, rank = sys.argv[1], Path(sys.argv[2]), None, 0
 if sys.argv[3:]:
     from mpi4py import MPI
 
-    comm, rank = MPI.COMM_WORLD, MPI.COMM_WORLD.rank
+    class Narrow(MPI.Intracomm):
+        """Refuses a long message, as Open MPI does from 2 GiB."""
+
+        def bcast(self, value):
+            assert len(MPI.pickle.dumps(value)) <= ranks.MAX_MESSAGE_BYTES
+            return super().bcast(value)
+
+        def Bcast(self, buffer):
+            assert buffer.nbytes <= ranks.MAX_MESSAGE_BYTES
+            super().Bcast(buffer)
+
+        def Allreduce(self, source, buffer):
+            assert buffer.nbytes <= ranks.MAX_MESSAGE_BYTES
+            super().Allreduce(source, buffer)
+
+    ranks.MAX_MESSAGE_BYTES = 200
+    comm, rank = Narrow(MPI.COMM_WORLD), MPI.COMM_WORLD.rank
 
 rng = np.random.default_rng(0)
 DATA = {"x": rng.standard_normal((23, 2, 6)), "y": rng.integers(3, size=23)}

@@ -1,6 +1,7 @@
 """The processes that share a `fit`: one alone, or those of an MPI communicator."""
 
 import os
+import pickle
 import sys
 import time
 import traceback
@@ -18,6 +19,9 @@ from stridewise.core.settings import config, current_settings
 from stridewise.graph.conversion import to_host
 
 Result = TypeVar("Result")
+
+# Before MPI 4, which Open MPI lacks, a message's count is a C int. Reducing also takes scratch of a message's size.
+MAX_MESSAGE_BYTES = 1 << 28
 
 
 class Ranks:
@@ -67,7 +71,18 @@ class MpiRanks(Ranks):
             raise
 
     def from_first(self, make: Callable[[], Result]) -> Result:
-        return self.comm.bcast(make() if self.rank == 0 else None)
+        parts: list[Any] = []
+        if self.rank == 0:
+            # Arrays stay out of the pickle, and are sent from their own memory.
+            result = make()
+            pickled = pickle.dumps(result, 5, buffer_callback=lambda buffer: parts.append(buffer.raw()))
+            parts = [np.frombuffer(part, np.uint8) for part in (pickled, *parts)]
+        sizes = self.comm.bcast([part.size for part in parts])
+        parts = parts or [np.empty(size, np.uint8) for size in sizes]
+        for part in parts:
+            for message in _messages(part):
+                self.comm.Bcast(message)
+        return result if self.rank == 0 else pickle.loads(parts[0], buffers=parts[1:])
 
     def gathered(self, value: Result) -> list[Result]:
         return self.comm.allgather(value)
@@ -76,12 +91,16 @@ class MpiRanks(Ranks):
         from mpi4py import MPI
 
         sums = list(arrays)
-        # One message for each float type, since latency outweighs size.
+        # One buffer for each float type, since latency outweighs size.
         for dtype in sorted({accumulator(array.dtype) for array in arrays}, key=str):
             numbers = [number for number, array in enumerate(arrays) if accumulator(array.dtype) == dtype]
             buffer = np.concatenate([to_host(arrays[number]).astype(dtype, copy=False).ravel() for number in numbers])
-            buffer = buffer * weight if weight else np.zeros_like(buffer)
-            self.comm.Allreduce(MPI.IN_PLACE, buffer)
+            if weight:
+                buffer *= weight
+            else:
+                buffer.fill(0)  # Even where it is NaN.
+            for message in _messages(buffer):
+                self.comm.Allreduce(MPI.IN_PLACE, message)
             pieces = np.split(buffer, np.cumsum([arrays[number].size for number in numbers[:-1]], dtype=int))
             for number, piece in zip(numbers, pieces, strict=True):
                 sums[number] = np.asarray(piece.reshape(arrays[number].shape), like=arrays[number])
@@ -98,6 +117,11 @@ class MpiRanks(Ranks):
         # Whoever sets a count has already set it for one rank.
         per_rank = default_threads() // (1 if "OMP_NUM_THREADS" in os.environ else sharers)
         return current_settings().threads or max(per_rank, 1)
+
+
+def _messages(flat: Array) -> list[Array]:
+    length = MAX_MESSAGE_BYTES // flat.itemsize
+    return [flat[start : start + length] for start in range(0, flat.size, length)]
 
 
 def ranks_of(comm: Any) -> Ranks:
