@@ -3,40 +3,60 @@
 A `Dim` is a polynomial over symbols, floor divisions and maxima, kept in one canonical form so
 that sizes which are equal by plain algebra compare equal. Arithmetic that cancels every unknown
 gives an ordinary int, so shape rules are written once for both.
+
+A deep network's sizes are built from each other, so that written out they would double with every layer. They share
+their factors instead, and nothing here looks below one level except through `factors_in`, which visits each once.
 """
 
 from __future__ import annotations
 
 import functools
+import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, NoReturn, TypeAlias
 
-# Each axis of a product can double the terms. Real shapes stay below a hundred.
-MAX_TERMS = 2**14
+from stridewise.core.caching import lazy
+
+# A polynomial with more terms, or a higher degree, becomes one factor. Algebra then no longer sees into it.
+_MAX_TERMS = 64
+
+# A maximum of more sizes is not merged into another.
+_MAX_MERGED = 16
+
+# A longer formula is printed as its kind and digest.
+_MAX_TEXT = 200
+
+Kind: TypeAlias = Literal["symbol", "floordiv", "max"]
 
 
-@dataclass(frozen=True)
 class Factor:
     """An unknown that polynomial algebra cannot see into. A symbol may have the text of a formula, and is not one."""
 
-    text: str
-    kind: Literal["symbol", "floordiv", "max"]
-    operands: tuple[Size, ...] = ()
+    __slots__ = ("digest", "is_abridged", "is_natural", "kind", "operands", "text")
+
+    def __init__(self, kind: Kind, operands: tuple[Size, ...] = (), name: str = "") -> None:
+        self.kind, self.operands = kind, operands
+        parts = [[(count, *[f.digest for f in monomial]) for monomial, count in _terms(size)] for size in operands]
+        self.digest: str = hashlib.blake2b(ascii((kind, name, parts)).encode(), digest_size=16).hexdigest()
+        self.is_natural: bool = (any if kind == "max" else all)(map(never_negative, operands))
+        formula = f"max({', '.join(map(repr, operands))})" if kind == "max" else "//".join(map(_bracketed, operands))
+        self.is_abridged = len(formula) > _MAX_TEXT
+        self.text: str = f"<{kind} {self.digest[:16]}>" if self.is_abridged else name or formula
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Factor and self.digest == other.digest
 
     def __lt__(self, other: Factor) -> bool:
-        return (self.text, self.kind) < (other.text, other.kind)
+        return (self.text, self.digest) < (other.text, other.digest)
 
     def __hash__(self) -> int:
-        return hash(self.text)
+        return hash(self.digest)
 
-    def substitute(self, sizes: Mapping[str, Size]) -> Size:
-        if self.kind == "symbol":
-            return sizes[self.text] if self.text in sizes else _lift(self)
-        operands = [substitute(operand, sizes) for operand in self.operands]
-        return operands[0] // operands[1] if self.kind == "floordiv" else maximum(*operands)
+    def __repr__(self) -> str:
+        return self.text
 
 
 Monomial: TypeAlias = tuple[Factor, ...]
@@ -51,12 +71,18 @@ class Dim:
     def __hash__(self) -> int:
         return self._hash
 
-    @functools.cached_property
+    @lazy
     def _hash(self) -> int:
         return hash(self.terms)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dim, (self.terms,)  # Without the hash, which differs from process to process.
+        # A flat list, since pickle would recurse through the factors.
+        numbers = {factor: number for number, factor in enumerate(factors_in(self))}
+
+        def flat(size: Size) -> FlatTerms:
+            return [([numbers[factor] for factor in monomial], count) for monomial, count in _terms(size)]
+
+        return _unpickled, ([(f.kind, [*map(flat, f.operands)], f.text) for f in numbers], flat(self))
 
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, Dim | Integral):
@@ -68,8 +94,6 @@ class Dim:
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, Dim | Integral):
             return NotImplemented
-        if len(self.terms) * len(_terms(other)) > MAX_TERMS:
-            raise ValueError(f"a product of unknown sizes has over {MAX_TERMS} terms; give some axes a fixed size")
         return _collect((tuple(sorted(a + b)), m * n) for a, m in self.terms for b, n in _terms(other))
 
     __rmul__ = __mul__
@@ -116,21 +140,54 @@ class Dim:
 
 Size: TypeAlias = int | Dim
 Shape: TypeAlias = tuple[Size, ...]
+FlatTerms: TypeAlias = list[tuple[list[int], int]]
 
 
 def symbol(name: str) -> Dim:
     """The unknown size called `name`."""
-    return _lift(Factor(name, "symbol"))
+    return as_size(Factor("symbol", name=name))
 
 
-def substitute(size: Size, sizes: Mapping[str, Size]) -> Size:
-    """Replace the symbols named in `sizes`; with all of them known the result is an int."""
+def as_size(factor: Factor) -> Dim:
+    return Dim((((factor,), 1),))
+
+
+def factors_in(size: Size, done: Container[Factor] = ()) -> Iterator[Factor]:
+    """Each factor of `size` at any depth, after those of its operands. What is `done` is neither given nor entered."""
+    entered: set[Factor] = set()
+    stack = [(factor, False) for factor in _own_factors(size)]
+    while stack:
+        factor, is_ready = stack.pop()
+        if is_ready:
+            yield factor
+        elif factor not in done and factor not in entered:
+            entered.add(factor)
+            stack += [(factor, True), *((inner, False) for inner in _own_factors(*factor.operands))]
+
+
+def substitute(size: Size, sizes: Mapping[str, Size], found: dict[Factor, Size] | None = None) -> Size:
+    """Replace the symbols named in `sizes`; with all of them known the result is an int.
+
+    `found` gathers what each factor comes to, for later calls with the same `sizes`.
+    """
+    values = {} if found is None else found
+
+    def evaluate(size: Size) -> Size:
+        return total([count * product([values[factor] for factor in monomial]) for monomial, count in _terms(size)])
+
     if not isinstance(size, Dim):
         return size
-    total: Size = 0
-    for monomial, count in size.terms:
-        total += count * product(factor.substitute(sizes) for factor in monomial)
-    return total
+    for factor in factors_in(size, values):
+        if factor.kind == "symbol":
+            values[factor] = sizes.get(factor.text, as_size(factor))
+        else:
+            operands = [*map(evaluate, factor.operands)]
+            values[factor] = operands[0] // operands[1] if factor.kind == "floordiv" else maximum(*operands)
+    return evaluate(size)
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    return _collect([term for size in sizes for term in _terms(size)])
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -143,19 +200,14 @@ def product(sizes: Iterable[Size]) -> Size:
 def maximum(*sizes: Size) -> Size:
     if len(set(sizes)) == 1:
         return sizes[0]
-    candidates: list[Size] = []
+    # Sizes a constant apart can be ordered without knowing them.
+    largest: dict[tuple[tuple[Monomial, int], ...], Size] = {}
     for size in (operand for given in sizes for operand in _max_operands(given)):
-        # Two sizes a constant apart can be ordered without knowing either.
-        for position, rival in enumerate(candidates):
-            if isinstance(gap := size - rival, int):
-                candidates[position] = size if gap > 0 else rival
-                break
-        else:
-            candidates.append(size)
-    if len(candidates) == 1:
-        return candidates[0]
-    candidates.sort(key=repr)
-    return _lift(Factor(f"max({', '.join(map(repr, candidates))})", "max", tuple(candidates)))
+        constant, unknown = _split(size)
+        if unknown not in largest or constant > _split(largest[unknown])[0]:
+            largest[unknown] = size
+    candidates = tuple([largest[unknown] for unknown in sorted(largest)])
+    return candidates[0] if len(candidates) == 1 else as_size(Factor("max", tuple(sorted(candidates, key=repr))))
 
 
 def minimum(*sizes: Size) -> Size:
@@ -164,6 +216,13 @@ def minimum(*sizes: Size) -> Size:
 
 def ceil_div(size: Size, divisor: int) -> Size:
     return (size + (divisor - 1)) // divisor
+
+
+def never_negative(size: Size) -> bool:
+    """Whether the form of `size` shows it to be at least 0, given that every symbol is."""
+    if not isinstance(size, Dim):
+        return size >= 0
+    return all(count > 0 and all(factor.is_natural for factor in monomial) for monomial, count in size.terms)
 
 
 def differ(a: Size, b: Size) -> bool:
@@ -185,8 +244,26 @@ def _terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
     return size.terms if isinstance(size, Dim) else (((), int(size)),)
 
 
-def _lift(factor: Factor) -> Dim:
-    return Dim((((factor,), 1),))
+def _own_factors(*sizes: Size) -> list[Factor]:
+    return [factor for size in sizes for monomial, _ in _terms(size) for factor in monomial]
+
+
+def _split(size: Size) -> tuple[int, tuple[tuple[Monomial, int], ...]]:
+    """The constant term, and the others."""
+    terms = _terms(size)
+    return (0, terms) if terms[0][0] else (terms[0][1], terms[1:])
+
+
+def _unpickled(entries: list[tuple[Kind, list[FlatTerms], str]], terms: FlatTerms) -> Size:
+    factors: list[Factor] = []
+
+    def size(terms: FlatTerms) -> Size:
+        found = tuple([(tuple([factors[number] for number in numbers]), count) for numbers, count in terms])
+        return Dim(found) if found[-1][0] else found[0][1]
+
+    for kind, operands, text in entries:
+        factors.append(Factor(kind, tuple(map(size, operands)), text if kind == "symbol" else ""))
+    return size(terms)
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
@@ -194,7 +271,10 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
     for monomial, count in terms:
         counts[monomial] = counts.get(monomial, 0) + count
     kept = sorted(item for item in counts.items() if item[1])
-    return Dim(tuple(kept)) if any(monomial for monomial, _ in kept) else counts[()]
+    if not (degree := max([len(monomial) for monomial, _ in kept], default=0)):
+        return counts[()]
+    size = Dim(tuple(kept))
+    return size if max(len(kept), degree) <= _MAX_TERMS else as_size(Factor("max", (size,)))
 
 
 @functools.lru_cache(1024)
@@ -207,9 +287,12 @@ def _sole_factor(size: Size) -> Factor | None:
     return monomial[0] if not others and count == 1 and len(monomial) == 1 else None
 
 
-def _max_operands(size: Size) -> tuple[Size, ...]:
-    factor = _sole_factor(size)
-    return factor.operands if factor and factor.kind == "max" else (size,)
+def _max_operands(size: Size) -> Iterable[Size]:
+    """Sizes whose maximum is `size`. Since max(a, b) + 1 is max(a + 1, b + 1), a chain of crops stays one maximum."""
+    match _split(size):
+        case constant, (((Factor(kind="max", operands=operands),), 1),) if 1 < len(operands) <= _MAX_MERGED:
+            return [operand + constant for operand in operands]
+    return (size,)
 
 
 @functools.lru_cache(1024)  # A network divides the same few sizes in layer after layer.
@@ -232,7 +315,7 @@ def _floordiv(dividend: Size, divisor: Size) -> Size:
         return whole + (dividend // divisor if dividend else 0)
     common = math.gcd(*(count for size in (dividend, divisor) for _, count in _terms(size)))
     operands = tuple(_collect((m, count // common) for m, count in _terms(size)) for size in (dividend, divisor))
-    return whole + _lift(Factor("//".join(map(_bracketed, operands)), "floordiv", operands))
+    return whole + as_size(Factor("floordiv", operands))
 
 
 def _without(monomial: Monomial, unit: Monomial) -> Monomial | None:

@@ -5,22 +5,28 @@ import functools
 import math
 import types
 import typing
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from stridewise.core.dims import Dim, Factor, Size, maximum, product, symbol
+from stridewise.core.dims import Dim, Factor, Size, as_size, factors_in, maximum, product, symbol, total
 from stridewise.core.dtypes import parse_dtype
 from stridewise.core.messages import quoted
 from stridewise.core.op import OPS, Op
 from stridewise.graph.limits import check_record
 
+# The factors that sizes refer to by number. Written out in place, they could double with each layer of a network.
+Shared: TypeAlias = dict[Factor, int]
 
-def encode_op(op: Op) -> dict[str, Any]:
-    return {"name": op.name, "attributes": _encode_fields(op)}
+_MAX_EXPANSION = 2**14
 
 
-def decode_op(entry: dict[str, Any]) -> Op:
+def encode_op(op: Op, shared: Shared | None = None) -> dict[str, Any]:
+    return {"name": op.name, "attributes": _encode_fields(op, shared)}
+
+
+def decode_op(entry: dict[str, Any], shared: Sequence[Size] = ()) -> Op:
     if entry["name"] not in OPS:
         raise ValueError(
             f"it uses the op {quoted(entry['name'])}, which is unknown; import the module that defines it, "
@@ -28,10 +34,10 @@ def decode_op(entry: dict[str, Any]) -> Op:
         )
     if not (cls := OPS[entry["name"]]).is_saved:
         raise ValueError(f"it uses the op {cls.name!r}, which only the optimiser makes and no file may hold")
-    return _decode_fields(cls, entry["attributes"], _records_in(cls))
+    return _decode_fields(cls, entry["attributes"], _records_in(cls), shared)
 
 
-def encode(value: Any) -> Any:
+def encode(value: Any, shared: Shared | None) -> Any:
     """An attribute or a shape in JSON's types. Lists are tuples, and objects are all that JSON lacks."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -42,27 +48,27 @@ def encode(value: Any) -> Any:
     if isinstance(value, np.dtype):
         return {"dtype": value.name}
     if isinstance(value, Dim):
-        return {"size": [[count, *map(_encode_factor, monomial)] for monomial, count in value.terms]}
+        return {"size": [[count, *(_encode_factor(f, shared) for f in factors)] for factors, count in value.terms]}
     if _is_record(type(value)):
-        return {"record": type(value).__name__, "fields": _encode_fields(value)}
+        return {"record": type(value).__name__, "fields": _encode_fields(value, shared)}
     if isinstance(value, tuple):
-        return [encode(item) for item in value]
+        return [encode(item, shared) for item in value]
     raise TypeError(f"an op's attribute of type {type(value).__name__} cannot be saved")
 
 
-def decode(value: Any, records: dict[str, type]) -> Any:
+def decode(value: Any, records: dict[str, type], shared: Sequence[Size]) -> Any:
     """The inverse of `encode`. It constructs no class but those in `records`."""
     match value:
         case list():
-            return tuple(decode(item, records) for item in value)
+            return tuple(decode(item, records, shared) for item in value)
         case {"float": "inf" | "-inf" | "nan" as text}:
             return float(text)
         case {"dtype": str(name)}:
             return parse_dtype("load", name)
         case {"size": list(terms)}:
-            return sum(_size(count) * product(map(_decode_factor, factors)) for count, *factors in terms)
+            return total([_decode_term(count, factors, shared) for count, *factors in terms])
         case {"record": str(name), "fields": dict(fields)} if name in records:
-            return _decode_fields(records[name], fields, records)
+            return _decode_fields(records[name], fields, records, shared)
         case dict():
             raise ValueError(f"{value} is not an attribute")
         case int() if not -(2**63) <= value < 2**64:
@@ -70,23 +76,48 @@ def decode(value: Any, records: dict[str, type]) -> Any:
     return value
 
 
-def _encode_factor(factor: Factor) -> Any:
-    return factor.text if factor.kind == "symbol" else {factor.kind: encode(factor.operands)}
+def encode_shared(shared: Shared) -> list[Any]:
+    return [{factor.kind: encode(factor.operands, shared)} for factor in shared]
 
 
-def _decode_factor(factor: Any) -> Size:
+def decode_shared(entries: list[Any]) -> list[Size]:
+    shared: list[Size] = []
+    for entry in entries:
+        shared.append(_decode_factor(entry, shared))
+    return shared
+
+
+def _encode_factor(factor: Factor, shared: Shared | None) -> Any:
+    if shared is None or not factor.is_abridged:
+        return factor.text if factor.kind == "symbol" else {factor.kind: encode(factor.operands, shared)}
+    for inner in factors_in(as_size(factor), shared):
+        if inner.is_abridged:
+            shared[inner] = len(shared)
+    return shared[factor]
+
+
+def _decode_term(count: Any, factors: list[Any], shared: Sequence[Size]) -> Size:
+    sizes = [_size(count, shared), *(_decode_factor(factor, shared) for factor in factors)]
+    if math.prod(len(size.terms) for size in sizes if isinstance(size, Dim)) > _MAX_EXPANSION:
+        raise ValueError(f"one term of a size multiplies out to over {_MAX_EXPANSION} terms")
+    return product(sizes)
+
+
+def _decode_factor(factor: Any, shared: Sequence[Size]) -> Size:
     match factor:
+        case int() if type(factor) is int and 0 <= factor < len(shared):
+            return shared[factor]
         case str():
             return symbol(factor)
         case {"floordiv": [dividend, divisor]}:
-            return _size(dividend) // _size(divisor)
+            return _size(dividend, shared) // _size(divisor, shared)
         case {"max": [_, *_] as operands}:
-            return maximum(*map(_size, operands))
+            return maximum(*(_size(operand, shared) for operand in operands))
     raise ValueError(f"{factor} is not part of a size")
 
 
-def _size(encoded: Any) -> Size:
-    size = decode(encoded, {})
+def _size(encoded: Any, shared: Sequence[Size]) -> Size:
+    size = decode(encoded, {}, shared)
     if not isinstance(size, int | Dim):
         raise ValueError(f"{encoded} is not a size")
     return size
@@ -116,13 +147,13 @@ def _records_in(cls: type) -> dict[str, type]:
     return found
 
 
-def _encode_fields(record: Any) -> dict[str, Any]:
+def _encode_fields(record: Any, shared: Shared | None) -> dict[str, Any]:
     cls: type = type(record)
-    return {name: encode(getattr(record, name)) for name in _field_types(cls)}
+    return {name: encode(getattr(record, name), shared) for name in _field_types(cls)}
 
 
-def _decode_fields(cls: type, encoded: dict[str, Any], records: dict[str, type]) -> Any:
-    fields = {name: decode(value, records) for name, value in encoded.items()}
+def _decode_fields(cls: type, encoded: dict[str, Any], records: dict[str, type], shared: Sequence[Size]) -> Any:
+    fields = {name: decode(value, records, shared) for name, value in encoded.items()}
     for name, value in fields.items():
         if name not in _field_types(cls):
             raise ValueError(

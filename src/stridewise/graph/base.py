@@ -41,6 +41,7 @@ class BaseGraph(Recorder):
         self.updates: list[Update] = []
         self.training = False  # The mode of a run that does not name one.
         self._outputs: list[GraphNode] = []
+        self._updated: set[GraphNode] = set()
         self._symbols: set[str] = set()
         self.forget_plans()
 
@@ -71,9 +72,10 @@ class BaseGraph(Recorder):
             raise TypeError(f"update: {update.state!r} is not state; make it with graph.state(name, value)")
         if update.value.spec != update.state.spec:
             raise ValueError(f"update: {update.value!r} must have the shape and dtype of {update.state!r}")
-        if any(other.state is update.state for other in self.updates):
+        if update.state in self._updated:
             raise ValueError(f"update: {update.state!r} has an update already; combine the two into one value")
         self.updates.append(update)
+        self._updated.add(update.state)
         self.forget_plans()
 
     def scope(self, name: str) -> AbstractContextManager[None]:
@@ -185,7 +187,7 @@ class BaseGraph(Recorder):
         call.results = (node,)
         self.calls.append(call)
         if kind == "placeholder":
-            self._symbols.update(name for size in spec.shape for name in symbols_in(size))
+            self._symbols.update(symbols_in(*spec.shape))
         return node
 
     def find(self, nodes: Nodes, op: str) -> list[GraphNode]:
@@ -226,6 +228,7 @@ class BaseGraph(Recorder):
             for call in self.calls[calls:]:
                 for node in call.results:
                     self.names.remove(node)
+            self._updated.difference_update(update.state for update in self.updates[updates:])
             del self.calls[calls:], self.updates[updates:]
             raise
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from stridewise.core.backend import Array, Backend, Kernel, backend_on
+from stridewise.core.caching import lazy
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.graph.ownership import owned
@@ -25,7 +26,7 @@ class Executable:
 
         self.kernels = [prepare(op, *[program.specs[slot] for slot in inputs]) for op, inputs, _ in program.steps]
 
-    @functools.cached_property
+    @lazy
     def _dead(self) -> list[list[int]]:
         return dead_after(self.program.steps, self.program.outputs)
 

@@ -10,7 +10,7 @@ from stridewise.graph.mode import ByMode, ancestors, live_inputs
 from stridewise.graph.names import listing
 from stridewise.graph.nodes import GraphNode
 from stridewise.graph.program import Program, Step
-from stridewise.graph.sizes import Substitution, bind_sizes, holds_unknown_size, symbol_name
+from stridewise.graph.sizes import Substitution, bind_sizes, holds_unknown_size, symbol_name, symbols_in
 
 
 def lower(
@@ -91,10 +91,10 @@ def _with_sizes(op: Op, node: GraphNode, substitution: Substitution) -> Op:
     substitution.unbound.clear()
     sized: Op = substitution(op)
     if substitution.unbound:
-        placeholders = node.graph.placeholders.values()
-        setters = [other for other in placeholders if substitution.unbound & set(map(symbol_name, other.shape))]
+        unbound, placeholders = symbols_in(*substitution.unbound), node.graph.placeholders.values()
+        setters = [other for other in placeholders if unbound & set(map(symbol_name, other.shape))]
         raise ValueError(
-            f"node {quoted(node.name)} depends on the size {listing(sorted(substitution.unbound))}, which no feed "
+            f"node {quoted(node.name)} depends on the size {listing(sorted(unbound))}, which no feed "
             f"gives; add a feed for one of these placeholders: {listing([other.name for other in setters])}"
         )
     return sized

@@ -25,6 +25,8 @@ class Names:
         self.nodes: dict[str, GraphNode] = {}
         self.prefix = ""
         self._next_suffix: dict[str, int] = {}
+        self._first_free: dict[str, int] = {}  # For a layer's stem, the number below which all are taken,
+        self._blockers: dict[str, tuple[str, int]] = {}  # and the names that take them.
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
@@ -37,13 +39,22 @@ class Names:
     def give(self, node: GraphNode, name: str) -> None:
         self.give_in_full(node, self.prefix + checked_name(name))
 
-    def is_free(self, name: str) -> bool:
-        """Whether a node in the current scope can have `name`."""
-        holder = self.nodes.get(self.prefix + name)
-        return holder is None or not holder.is_named
+    def free_name(self, stem: str, marks: Sequence[str]) -> str:
+        """The first of `stem`, `stem_1` and so on that is free in the current scope, with each of `marks` after it."""
+        key = self.prefix + stem
+        while True:
+            number = self._first_free.get(key, 0)
+            name = f"{stem}_{number}" if number else stem
+            holders = (self.nodes.get(self.prefix + name + mark) for mark in marks)
+            if not (taken := [holder.name for holder in holders if holder is not None and holder.is_named]):
+                return name
+            self._blockers[taken[0]], self._first_free[key] = (key, number), number + 1
 
     def remove(self, node: GraphNode) -> None:
         del self.nodes[node.name]
+        if node.name in self._blockers:
+            key, number = self._blockers.pop(node.name)
+            self._first_free[key] = min(self._first_free[key], number)
 
     def give_in_full(self, node: GraphNode, name: str) -> None:
         holder = self.nodes.get(name, node)
@@ -73,7 +84,7 @@ class Names:
 
     def _set(self, node: GraphNode, name: str, is_named: bool) -> None:
         if node._name:
-            del self.nodes[node._name]
+            self.remove(node)
         node._name, node.is_named = name, is_named
         self.nodes[name] = node
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.core.dims import Dim, Factor, Size
+from stridewise.core.dims import Dim, Factor, Size, factors_in
 from stridewise.core.later import Later
 from stridewise.graph.sizes import holds_unknown_size
 
@@ -31,6 +31,7 @@ class Recipe:
         self._needs: list[int] = []
         self._calls: list[_Call] = []
         self._places: dict[tuple[Any, ...], int] = {}
+        self._factors: dict[Factor, int] = {}  # Added from the inside out, so that depth costs no recursion.
         self._added: dict[int, tuple[int, Any]] = {}  # By id, with the object, so that its id stays its own.
         self._latest = self._values
 
@@ -66,15 +67,19 @@ class Recipe:
 
     def _add_atom(self, value: Any) -> int:
         match value:
-            case Dim(terms=(((factor,), 1),)):
-                return self.add(factor)
-            case Dim():
-                return self._call(sum, [tuple(Later(math.prod, (count, *factors)) for factors, count in value.terms)])
+            case Dim(terms=terms):
+                for factor in factors_in(value, self._factors):
+                    self._factors[factor] = self.add(factor)
+                if len(terms) == 1 and len(terms[0][0]) == terms[0][1] == 1:
+                    return self._factors[terms[0][0][0]]
+                return self._call(sum, [tuple(Later(math.prod, (count, *factors)) for factors, count in terms)])
             case Factor(kind="symbol"):
                 place = self.symbols[value.text] = self._append(None, 1 << len(self.symbols))
                 return place
+            case Factor(kind="floordiv"):
+                return self._call(operator.floordiv, value.operands)
             case Factor():
-                return self._call(operator.floordiv if value.kind == "floordiv" else max, value.operands)
+                return self._call(max, [value.operands])
         if holds_unknown_size(value):
             return self._call(type(value), [getattr(value, field.name) for field in dataclasses.fields(value)])
         return self._append(value, 0)

@@ -1,6 +1,5 @@
 """Running a program on the CPU with its buffers in an arena, and its native kernels back to back."""
 
-import functools
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +11,7 @@ from stridewise.backends.cpu.buffers import allocator, contiguous, copy_into, em
 from stridewise.backends.cpu.native import native
 from stridewise.backends.cpu.placed import Packer
 from stridewise.core.backend import Array, Kernel
+from stridewise.core.caching import lazy
 from stridewise.core.dims import known
 from stridewise.core.op import as_tuple
 from stridewise.core.spec import Spec
@@ -69,7 +69,7 @@ class Replay:
         self._run(feeds, [note, *(entry for stage in self._single_stages for entry in (stage, note))])
         return [end - start for start, end in itertools.pairwise(moments)]
 
-    @functools.cached_property
+    @lazy
     def _single_stages(self) -> list[Stage]:
         kinds = enumerate(self.schedule.in_python)
         return [self._stage(n if is_python else self.schedule.batch([n])) for n, is_python in kinds]

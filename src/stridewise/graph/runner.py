@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from stridewise.core.backend import HOST, Array, Backend, backend_on, common_device, device_of
+from stridewise.core.caching import lazy
 from stridewise.core.dims import Shape
 from stridewise.core.settings import Settings, current_settings
 from stridewise.graph.arena import Arenas
@@ -45,7 +46,7 @@ class Outline:
         program = specialise(self.program, shapes)
         return self._template(for_one_size(program) if gains_from_sizes(self.program) else program).replay({})
 
-    @functools.cached_property
+    @lazy
     def _shared(self) -> Template | None:
         return None if gains_from_sizes(self.program) else self._template(self.program)
 

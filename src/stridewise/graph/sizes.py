@@ -2,10 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from stridewise.core.dims import Dim, Shape, Size, substitute
+from stridewise.core.dims import Dim, Factor, Shape, Size, factors_in, substitute
 from stridewise.core.messages import quoted
 from stridewise.graph.nodes import GraphNode
 
@@ -18,13 +18,8 @@ def symbol_name(size: Size) -> str | None:
     return None
 
 
-def symbols_in(size: Size) -> Iterator[str]:
-    for monomial, _ in size.terms if isinstance(size, Dim) else ():
-        for factor in monomial:
-            if factor.kind == "symbol":
-                yield factor.text
-            for operand in factor.operands:
-                yield from symbols_in(operand)
+def symbols_in(*sizes: Size) -> set[str]:
+    return {factor.text for size in sizes for factor in factors_in(size) if factor.kind == "symbol"}
 
 
 def bind_sizes(shapes: Mapping[GraphNode, Shape]) -> dict[str, Size]:
@@ -38,9 +33,10 @@ def bind_sizes(shapes: Mapping[GraphNode, Shape]) -> dict[str, Size]:
         for declared, size in zip(node.shape, shape, strict=True):
             if (name := symbol_name(declared)) and name not in sizes:
                 sizes[name], source[name] = size, node
+    substitution = Substitution(sizes)
     for node, shape in shapes.items():
         for axis, (declared, size) in enumerate(zip(node.shape, shape, strict=True)):
-            expected = substitute(declared, sizes)
+            expected = substitution(declared)
             if isinstance(expected, int) and expected != size:
                 setters = sorted({quoted(source[name].name) for name in symbols_in(declared) if name in source})
                 fix = (
@@ -53,19 +49,21 @@ def bind_sizes(shapes: Mapping[GraphNode, Shape]) -> dict[str, Size]:
 
 
 class Substitution:
-    """Replaces the sizes inside ops, shapes and whatever they nest, noting the symbols that have no value."""
+    """Replaces the sizes inside ops, shapes and whatever they nest, noting the sizes that stay unknown."""
 
     def __init__(self, sizes: Mapping[str, Size]) -> None:
         self.sizes = sizes
-        self.unbound: set[str] = set()
+        self.unbound: set[Dim] = set()
+        self._factors: dict[Factor, Size] = {}
         self._known: dict[Dim, Size] = {}
 
     def __call__(self, value: Any) -> Any:
         """`value` itself where it holds no unknown size."""
         if isinstance(value, Dim):
             if (size := self._known.get(value)) is None:
-                size = self._known[value] = substitute(value, self.sizes)
-            self.unbound.update(symbols_in(size))
+                size = self._known[value] = substitute(value, self.sizes, self._factors)
+            if isinstance(size, Dim):
+                self.unbound.add(size)
             return size
         if isinstance(value, tuple):
             items = [item if type(item) is int else self(item) for item in value]

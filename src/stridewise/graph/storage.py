@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from stridewise.core.backend import Array
-from stridewise.core.dims import Dim
+from stridewise.core.dims import Dim, Size
 from stridewise.core.dtypes import is_float, parse_dtype
 from stridewise.core.messages import MAX_QUOTED, quoted, shortened
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
-from stridewise.graph.attributes import decode, decode_op, encode, encode_op
+from stridewise.graph.attributes import Shared, decode, decode_op, decode_shared, encode, encode_op, encode_shared
 from stridewise.graph.base import BaseGraph
 from stridewise.graph.cell import Cell
 from stridewise.graph.files import FilePath, writable_path
@@ -93,15 +93,17 @@ def describe(graph: BaseGraph, tensors: dict[str, Array]) -> dict[str, Any]:
     """The structure of `graph` in JSON's types. Its arrays are added to `tensors`."""
     numbers = {node: number for number, node in enumerate(graph.nodes.values())}
     op_numbers: dict[str, int] = {}  # By text, since equal ops can differ: 0.0 == -0.0.
+    shared: Shared = {}
     entries = []
     for call in graph.calls:
         if call.op is None:
-            entries.append(_describe_leaf(call.results[0], tensors))
+            entries.append(_describe_leaf(call.results[0], tensors, shared))
         else:
-            op = op_numbers.setdefault(compact_json(encode_op(call.op)), len(op_numbers))
+            op = op_numbers.setdefault(compact_json(encode_op(call.op, shared)), len(op_numbers))
             inputs = [numbers[node] for node in call.inputs]
             entries.append({"op": op, "inputs": inputs, "names": [node.name for node in call.results]})
     return {
+        **({"factors": encode_shared(shared)} if shared else {}),
         "ops": [json.loads(text) for text in op_numbers],
         "nodes": entries,
         "named": [number for node, number in numbers.items() if node.is_named],
@@ -113,11 +115,12 @@ def describe(graph: BaseGraph, tensors: dict[str, Array]) -> dict[str, Any]:
 
 def rebuild(graph: BaseGraph, structure: dict[str, Any], tensors: dict[str, Array]) -> None:
     """Fill the empty `graph` from what `describe` gave. Recording each op again checks it."""
-    ops: list[Op] = [decode_op(entry) for entry in structure["ops"]]
+    shared = decode_shared(structure.get("factors", []))
+    ops: list[Op] = [decode_op(entry, shared) for entry in structure["ops"]]
     nodes: list[GraphNode] = []
     for entry in structure["nodes"]:
         if "op" not in entry:
-            nodes.append(_rebuild_leaf(graph, entry, tensors))
+            nodes.append(_rebuild_leaf(graph, entry, tensors, shared))
             continue
         try:
             (op,) = _pick(ops, [entry["op"]], "op")
@@ -139,16 +142,16 @@ def rebuild(graph: BaseGraph, structure: dict[str, Any], tensors: dict[str, Arra
     graph.training = structure["training"] is True
 
 
-def _describe_leaf(node: GraphNode, tensors: dict[str, Array]) -> dict[str, Any]:
-    entry = {"kind": node.kind, "name": node.name, "dtype": node.dtype.name, "shape": encode(node.shape)}
+def _describe_leaf(node: GraphNode, tensors: dict[str, Array], shared: Shared) -> dict[str, Any]:
+    entry = {"kind": node.kind, "name": node.name, "dtype": node.dtype.name, "shape": encode(node.shape, shared)}
     if node.cell is not None and (key := _add_tensor(tensors, node.name, node.cell.array)) != node.name:
         entry["tensor"] = key
     return entry
 
 
-def _rebuild_leaf(graph: BaseGraph, entry: dict[str, Any], tensors: dict[str, Array]) -> GraphNode:
+def _rebuild_leaf(graph: BaseGraph, entry: dict[str, Any], tensors: dict[str, Array], shared: list[Size]) -> GraphNode:
     kind, name = entry["kind"], entry["name"]
-    spec = Spec(decode(list(entry["shape"]), {}), parse_dtype(f"node {quoted(name)}", str(entry["dtype"])))
+    spec = Spec(decode(list(entry["shape"]), {}, shared), parse_dtype(f"node {quoted(name)}", str(entry["dtype"])))
     if not all(type(size) in (int, Dim) for size in spec.shape) or not is_possible_shape(spec.shape):
         raise ValueError(f"node {quoted(name)} has the shape {spec.shape}")
     if kind == "placeholder":

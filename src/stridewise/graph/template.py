@@ -56,7 +56,9 @@ class Template:
         recipe.add(tuple(calls.checks))
         self._workers, self._packers = recipe.add(tuple(calls.workers)), recipe.add(tuple(calls.packers))
         read = {slot for step in calls.steps.values() for slot in step.inputs}.union(program.outputs)
-        self._constants = {slot: recipe.add(call) for slot, call in calls.constants.items() if slot in read}
+        # All are added in order, so that each finds its sources there and a long chain costs no recursion.
+        places = {slot: recipe.add(call) for slot, call in calls.constants.items()}
+        self._constants = {slot: place for slot, place in places.items() if slot in read}
         schedule = functools.partial(Schedule, program, calls.steps, calls.roots, calls.packed, weights.slots)
         self._schedule = functools.lru_cache(_MAX_SCHEDULES)(schedule)
 

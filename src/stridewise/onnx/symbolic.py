@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from stridewise.core.backend import Array
-from stridewise.core.dims import Shape, Size, maximum, minimum
+from stridewise.core.dims import Shape, Size, maximum, minimum, never_negative
 from stridewise.core.dtypes import INT64, DType, is_float
 from stridewise.core.node import Value
 from stridewise.graph.base import BaseGraph
 from stridewise.ops.casts import cast
-from stridewise.ops.creation import SizeValue, never_negative
+from stridewise.ops.creation import SizeValue
 from stridewise.ops.general import BOOL
 from stridewise.ops.reshape import reshape
 from stridewise.ops.slicing import stack

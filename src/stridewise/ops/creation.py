@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.core.backend import Array
-from stridewise.core.dims import Dim, Size, ceil_div, maximum
+from stridewise.core.dims import Dim, Size, ceil_div, maximum, never_negative
 from stridewise.core.dtypes import FLOAT64, INT64, DType, parse_dtype
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
@@ -97,17 +97,6 @@ def range_size(start: Size, stop: Size, step: int) -> Size:
     """`len(range(start, stop, step))`"""
     size = ceil_div(stop - start if step > 0 else start - stop, abs(step))
     return size if never_negative(size) else maximum(size, 0)
-
-
-def never_negative(size: Size) -> bool:
-    """Whether the form of `size` shows it to be at least 0, given that every symbol is."""
-    if not isinstance(size, Dim):
-        return size >= 0
-    return all(count > 0 for _, count in size.terms) and all(
-        (any if factor.kind == "max" else all)(map(never_negative, factor.operands))
-        for monomial, _ in size.terms
-        for factor in monomial
-    )
 
 
 @implements(np.full)

@@ -9,7 +9,7 @@ import numpy as np
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array, Backend, Kernel
-from stridewise.core.dims import Dim, Shape, Size, differ, known, maximum, minimum, shapes_differ
+from stridewise.core.dims import Dim, Shape, Size, differ, known, maximum, minimum, never_negative, shapes_differ
 from stridewise.core.dtypes import parse_dtype
 from stridewise.core.node import Value, implements
 from stridewise.core.op import register
@@ -17,7 +17,7 @@ from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
 from stridewise.core.view import View
 from stridewise.ops.casts import cast
-from stridewise.ops.creation import never_negative, range_size
+from stridewise.ops.creation import range_size
 from stridewise.ops.general import (
     Axes,
     MovementOp,

@@ -4,7 +4,6 @@ A layer called `name` keeps its nodes in the scope `name/`, and its result is na
 numbers follow from `seed` and that name, so building the same model again gives the same values.
 """
 
-import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterator
@@ -206,8 +205,7 @@ def _layer(op: str, x: GraphNode, name: str | None, seed: int = 0) -> Iterator[_
         )
     names = x.graph.names
     if name is None:
-        candidates = (f"{op}_{number}" if number else op for number in itertools.count())
-        name = next(candidate for candidate in candidates if all(names.is_free(candidate + mark) for mark in _MARKS))
+        name = names.free_name(op, _MARKS)
     layer = _Layer(op, x, checked_name(name), seed)
     with x.graph.all_or_nothing(), names.scope(name):
         yield layer

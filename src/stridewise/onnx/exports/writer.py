@@ -15,12 +15,11 @@ import numpy as np
 import onnx
 
 from stridewise.core.backend import Array
-from stridewise.core.dims import Dim, Factor, Size
+from stridewise.core.dims import Dim, Factor, Size, as_size, never_negative
 from stridewise.core.dtypes import INT64, DType
 from stridewise.core.node import Call, Node, Recorder, Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
-from stridewise.ops.creation import never_negative
 
 # The first with dilated average pooling, wrapped padding and every convention of Resize.
 OPSET = 19
@@ -122,9 +121,24 @@ class Writer(Recorder):
         return parts[0] if len(parts) == 1 else self.emit("Concat", *parts, gives=Spec((len(parts),), INT64), axis=0)
 
     def _size(self, size: Size) -> Tensor:
-        if size not in self._sizes:
-            self._sizes[size] = self._computed(size) if isinstance(size, Dim) else self.sizes([size])
+        pending = [size]  # A stack, since sizes can be nested deeper than Python's.
+        while pending:
+            if (last := pending.pop()) in self._sizes:
+                continue
+            if missing := [part for part in self._parts(last) if part not in self._sizes]:
+                pending += [last, *missing]
+            else:
+                self._sizes[last] = self._computed(last) if isinstance(last, Dim) else self.sizes([last])
         return self._sizes[size]
+
+    def _parts(self, size: Size) -> Sequence[Size]:
+        """The sizes that `_computed` makes this one from."""
+        if not isinstance(size, Dim) or size in self._axes:
+            return ()
+        match size.terms:
+            case (((factor,), 1),):
+                return factor.operands
+        return [as_size(factor) for factors, _ in size.terms for factor in factors]
 
     def _computed(self, size: Dim) -> Tensor:
         if size in self._axes:
@@ -137,7 +151,7 @@ class Writer(Recorder):
 
     def _term(self, factors: Sequence[Factor], count: int) -> Tensor:
         scale: list[Size] = [] if factors and count == 1 else [count]
-        return functools.reduce(mul, map(self._size, [*scale, *(Dim((((f,), 1),)) for f in factors)]))
+        return functools.reduce(mul, map(self._size, [*scale, *map(as_size, factors)]))
 
     def _factor(self, factor: Factor) -> Tensor:
         if factor.kind == "symbol":
