@@ -22,6 +22,7 @@ class Kernel {
 
   std::string algorithm;
   std::vector<Index> input_bytes, output_bytes;
+  bool flushes_subnormals = false;  // The `FloatMode` in which it is to be run.
 };
 
 using KernelPtr = std::shared_ptr<Kernel>;
@@ -43,6 +44,13 @@ struct Options {
   bool exact = false;
   std::string algorithm;  // Forces one wherever it applies.
 };
+
+// Marks a kernel that computes its values. One that only moves or picks them keeps their bits.
+template <class Pointer>
+Pointer arithmetic(Pointer kernel, const Options& options) {
+  kernel->flushes_subnormals = !options.exact;
+  return kernel;
+}
 
 // `rows` runs of `count` flat positions. The first starts at `first`, and each of the others `pitch` further on.
 struct Runs {

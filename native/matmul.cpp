@@ -2,6 +2,7 @@
 #include "runtime/memory.h"
 #include "runtime/threads.h"
 #include "tiles/grid.h"
+#include "tiles/long_sum.h"
 #include "tiles/product.h"
 #include "tiles/transpose.h"
 
@@ -76,7 +77,9 @@ class Matmul final : public Kernel {
                  .c_rows = multiples(rows.size(), ragged ? vectors * V : m_.columns),
                  .c_column = V,
                  .c_is_far = !ragged};
-    for (Index k = 0; k < m_.depth; k += depth, p.accumulate = true) {
+    LongSum<T> sum(ceil_div(m_.depth, depth));
+    for (Index k = 0, block = 0; k < m_.depth; k += depth, ++block) {
+      p.accumulate = sum.accumulates(block, [&](auto&& visit) { p.for_each_sum(visit); });
       p.depth = std::min(depth, m_.depth - k);
       if (!m_.a_transposed) p.a = a + rows.begin * m_.depth + k;
       for (Index i = 0; m_.a_transposed && i < p.depth; ++i)
@@ -112,8 +115,9 @@ class Matmul final : public Kernel {
 }  // namespace
 
 KernelPtr plan_matmul(const MatmulProblem& problem, const Options& options) {
-  return with_float(problem.element,
-                    [&]<class T>(T) -> KernelPtr { return std::make_shared<Matmul<T>>(problem, options.threads); });
+  return with_float(problem.element, [&]<class T>(T) -> KernelPtr {
+    return arithmetic(std::make_shared<Matmul<T>>(problem, options.threads), options);
+  });
 }
 
 }  // namespace stridewise

@@ -219,3 +219,69 @@ def test_importing_every_native_build_is_harmless():
     for module in pkgutil.iter_modules(builds.__path__, f"{builds.__name__}."):
         importlib.import_module(module.name)
     assert sw.conv([[[1, 2, 3]]], [[[1, 10]]]).tolist() == [[[21, 32]]]
+
+
+@pytest.mark.parametrize("call", ["sw.conv(x, w)", "network(x)", "sw.max_pool(x[..., ::2], 1)"])
+def test_the_process_exits_cleanly_while_daemon_threads_are_in_kernels(call):
+    code = f"""
+        import threading, time
+        x, w = np.ones((1, 16, 96, 96), np.float32), np.ones((16, 16, 3, 3), np.float32)
+        network, running = sw.jit(lambda x: sw.conv(sw.conv(x, w), w)), threading.Semaphore(0)
+        def serve():
+            while True:
+                {call}
+                running.release()
+        class SlowToGo:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.1)  # The threads come back from their kernels while the interpreter shuts down.
+        for _ in range(3):
+            threading.Thread(target=serve, daemon=True).start()
+            running.acquire()
+        np.slow_to_go = SlowToGo()
+        print("done")
+    """
+    assert run_python(code) == "done"
+
+
+@on_linux
+def test_a_forked_child_counts_its_own_cores():
+    code = """
+        x, w = np.ones((4, 32, 48, 48)), np.ones((32, 32, 3, 3))
+        network = sw.jit(lambda x: sw.conv(x, w))
+        sw.conv(x, w), network(x)
+        if os.fork() == 0:
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+            sw.conv(x, w), network(x), sw.conv(x[1:], w)
+            sw.show_config()
+            print("running:", status("Threads"), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert {"threads: 1", "running: 1"} <= set(run_python(code).splitlines())
+
+
+@on_linux
+def test_a_signal_is_answered_between_the_layers_of_a_network():
+    code = """
+        import signal
+        w = np.full((64, 64, 1), 1 / 64, np.float32)
+        @sw.jit
+        def network(first, last):
+            for _ in range(300):
+                first = sw.conv(first, w)
+            return first + last
+        first, last = np.ones((1, 64, 20_000), np.float32), np.zeros((1, 64, 20_000), np.float32)
+        with sw.config(threads=1):
+            assert np.all(network(first, last) == 1)
+            # Only a handler that runs before the last layer can change the result.
+            signal.signal(signal.SIGVTALRM, lambda *_: last.fill(1))
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+            print(network(first, last).min())
+            signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+            try:
+                network(first, last)
+            except KeyboardInterrupt:
+                print(network(first, last).min())
+    """
+    assert run_python(code).split() == ["2.0", "2.0"]

@@ -141,6 +141,9 @@ class Conv final : public ConvKernel {
  public:
   Conv(const ConvJob& job, const ConvForm& form, const Choice& choice, int threads)
       : form_(form),
+        target_(job.target),
+        batch_(job.batch),
+        groups_(job.groups),
         method_(plan_chosen<T>(job, choice, threads)),
         direct_([job, lanes = choice.lanes, threads] { return plan_direct<T>(job, lanes, threads); }) {
     constexpr Index bytes = sizeof(T);
@@ -152,16 +155,35 @@ class Conv final : public ConvKernel {
       input_bytes.insert(input_bytes.end(), form.epilogue->operand_bytes.begin(), form.epilogue->operand_bytes.end());
   }
 
-  KernelPtr packer() const override { return std::make_shared<Packer<T>>(method_, input_bytes[1]); }
+  KernelPtr packer() const override {
+    const KernelPtr packer = std::make_shared<Packer<T>>(method_, input_bytes[1]);
+    packer->flushes_subnormals = flushes_subnormals;
+    return packer;
+  }
 
   void run(void* const* buffers) const override {
-    if (!attempt(*method_, buffers, form_.prepacked)) attempt(*direct_, buffers, false);
+    T* const target = static_cast<T*>(buffers[input_bytes.size()]);
+    Spoiled spoiled(method_->may_spread_nan ? batch_ : 0, groups_);
+    compute(*method_, buffers, form_.prepacked, target, spoiled);
+    const Index count = spoiled.count();
+    if (count == 0) return;
+    if (count == batch_ * groups_) return compute(*direct_, buffers, false, target, spoiled);
+    const Block direct(output_bytes[0]);
+    compute(*direct_, buffers, false, direct.data<T>(), spoiled);
+    for (Index image = 0; image < batch_; ++image)
+      for (Index group = 0; group < groups_; ++group)
+        if (spoiled.has(image, group)) copy_group(direct.data<T>(), target, image, group);
   }
 
  private:
-  bool attempt(const ConvMethod<T>& method, void* const* buffers, bool prepacked) const {
+  void copy_group(const T* from, T* to, Index image, Index group) const {
+    const Index pitch = target_.planar || groups_ == 1 ? target_.image_stride : target_.channels, run = pitch / groups_;
+    for (Index at = image * target_.image_stride; at < (image + 1) * target_.image_stride; at += pitch)
+      std::copy_n(from + at + group * run, run, to + at + group * run);
+  }
+
+  void compute(const ConvMethod<T>& method, void* const* buffers, bool prepacked, T* target, Spoiled& spoiled) const {
     const auto input = [&](Index i) { return static_cast<const T*>(buffers[i]); };
-    T* const target = static_cast<T*>(buffers[input_bytes.size()]);
     Block packed;
     if (!prepacked && !method.packs_in_passing) {
       packed = Block(method.packed_size * Index(sizeof(T)));
@@ -169,11 +191,13 @@ class Conv final : public ConvKernel {
     }
     void* const* const operands = buffers + 2 + form_.biased + form_.prepacked;
     const Finish finish{form_.epilogue.get(), operands, target};
-    return method.run({input(0), input(1), prepacked ? input(2 + form_.biased) : packed.data<T>(),
-                       form_.biased ? input(2) : nullptr, target, finish});
+    method.run({input(0), input(1), prepacked ? input(2 + form_.biased) : packed.data<T>(),
+                form_.biased ? input(2) : nullptr, target, finish, spoiled});
   }
 
   ConvForm form_;
+  Layout target_;
+  Index batch_, groups_;
   std::shared_ptr<const ConvMethod<T>> method_;
   Lazy<ConvMethod<T>> direct_;
 };
@@ -194,13 +218,19 @@ class WeightGrad final : public Kernel {
   }
 
   void run(void* const* buffers) const override {
-    if (!attempt(*method_, buffers)) attempt(*direct_, buffers);
+    T* const dw = static_cast<T*>(buffers[2]);
+    if (attempt(*method_, buffers, dw)) return;
+    // What is finite was reached by no inf or NaN, and keeps its bits.
+    const Block block(output_bytes[0]);
+    T* const direct = block.data<T>();
+    attempt(*direct_, buffers, direct);
+    for (Index i = 0; i < size_; ++i)
+      if (!std::isfinite(dw[i])) dw[i] = direct[i];
   }
 
  private:
-  bool attempt(const WeightGradMethod<T>& method, void* const* buffers) const {
+  bool attempt(const WeightGradMethod<T>& method, void* const* buffers, T* dw) const {
     constexpr Index V = kLanes<T>, kPiece = 1024;
-    T* const dw = static_cast<T*>(buffers[2]);
     const Block block(method.chunks > 1 ? method.chunks * size_ * Index(sizeof(T)) : 0);
     T* const partials = method.chunks > 1 ? block.data<T>() : dw;
     method.run(static_cast<const T*>(buffers[0]), static_cast<const T*>(buffers[1]), partials);
@@ -248,14 +278,15 @@ std::shared_ptr<ConvKernel> plan_conv(const ConvProblem& problem, const ConvForm
   return with_float(problem.element, [&]<class T>(T) -> std::shared_ptr<ConvKernel> {
     const Choice choice =
         form.prepacked ? choose_for_packing(job, kLanes<T>, options) : choose(job, kLanes<T>, options, false, false);
-    return std::make_shared<Conv<T>>(job, form, choice, options.threads);
+    return arithmetic(std::make_shared<Conv<T>>(job, form, choice, options.threads), options);
   });
 }
 
 KernelPtr plan_conv_weight_grad(const ConvProblem& problem, const Options& options) {
   const ConvJob job(problem, false);
   return with_float(problem.element, [&]<class T>(T) -> KernelPtr {
-    return std::make_shared<WeightGrad<T>>(job, choose(job, kLanes<T>, options, true, false), options.threads);
+    const Choice choice = choose(job, kLanes<T>, options, true, false);
+    return arithmetic(std::make_shared<WeightGrad<T>>(job, choice, options.threads), options);
   });
 }
 

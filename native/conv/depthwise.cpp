@@ -26,7 +26,7 @@ class Depthwise final : public ConvMethod<T> {
 
   void pack(const T* w, T* packed) const override { pack_depthwise(w, channels_, order_, packed); }
 
-  bool run(const ConvBuffers<T>& buffers) const override {
+  void run(const ConvBuffers<T>& buffers) const override {
     const Index shares = std::min<Index>(walk_.lines, threads_ > 1 ? 8 * threads_ : 1);
     const Finish& finish = buffers.finish;
     const bool gated = finish.gate && !finish.gate->addend;
@@ -44,7 +44,6 @@ class Depthwise final : public ConvMethod<T> {
                   finish(first * channels_ + channels.begin, channels.size(), cells, channels_);
                 });
     });
-    return true;
   }
 
  private:
@@ -59,6 +58,7 @@ class DepthwiseWeightGrad final : public WeightGradMethod<T> {
   static constexpr Index V = kLanes<T>;
 
   // Sums move on to the totals after about this many outputs, so that they do not drift.
+  // A short line counts for more, since it adds to them as often as a block of outputs does.
   static constexpr Index kShortSum = 1024;
 
  public:
@@ -79,23 +79,23 @@ class DepthwiseWeightGrad final : public WeightGradMethod<T> {
       const Span channels = walk_.channels(task % walk_.blocks);
       const Index size = round_up(channels.size(), V) * taps_;
       Scratch scratch;
-      T *const sums = scratch.take<T>(2 * size), *const totals = sums + size;
-      std::fill_n(sums, 2 * size, T(0));
+      T* const sums = scratch.take<T>(size);
+      double* const totals = scratch.take<double>(size);
+      std::fill_n(sums, size, T(0)), std::fill_n(totals, size, 0.0);
       Index pending = 0;
       const auto flush = [&] {
-        for (Index i = 0; i < size; i += V)
-          store(totals + i, load(totals + i) + load(sums + i)), store(sums + i, Vec<T>{});
+        for (Index i = 0; i < size; i += V) add_to_totals(totals + i, sums + i), store(sums + i, Vec<T>{});
         pending = 0;
       };
       walk_.run({x, const_cast<T*>(dy), sums, nullptr, nullptr},
                 {walk_.lines * chunk / chunks, walk_.lines * (chunk + 1) / chunks}, channels, scratch,
                 [&](Index, Index cells) {
-                  if ((pending += cells) >= kShortSum) flush();
+                  if ((pending += std::max<Index>(cells, 4)) >= kShortSum) flush();
                 });
-      flush();
+      for (Index i = 0; i < size; i += V) add_to_totals(totals + i, sums + i), take_totals(sums + i, totals + i);
       T* const dw = partials + (chunk * channels_ + channels.begin) * taps_;
       for (Index vector = 0; vector * V < channels.size(); ++vector)
-        lanes_to_rows(totals + vector * taps_ * V, V, taps_,
+        lanes_to_rows(sums + vector * taps_ * V, V, taps_,
                       EvenRows(dw + first_channel(vector, channels.size(), V) * taps_, taps_, V).rows, V, 0, 1);
     });
   }

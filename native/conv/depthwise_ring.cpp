@@ -92,7 +92,7 @@ class DepthwiseRing final : public ConvMethod<T> {
 
   void pack(const T* w, T* packed) const override { pack_depthwise(w, job_.groups, order_, packed); }
 
-  bool run(const ConvBuffers<T>& buffers) const override {
+  void run(const ConvBuffers<T>& buffers) const override {
     const Index strips = job_.batch * bands_ * strips_ * blocks_, tasks = std::min<Index>(strips, 16 * threads_);
     const GateVectors<T> gate(buffers.finish.gate.value_or(Gate{}));
     parallel_for(tasks, threads_, [&](Index task) {
@@ -101,7 +101,6 @@ class DepthwiseRing final : public ConvMethod<T> {
       for (Index strip = strips * task / tasks; strip < strips * (task + 1) / tasks; ++strip)
         run_strip(buffers, buffers.finish.gate ? &gate : nullptr, strip, ring);
     });
-    return true;
   }
 
  private:

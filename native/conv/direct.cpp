@@ -70,9 +70,8 @@ class Direct final : public ConvMethod<T> {
 
   void pack(const T* w, T* packed) const override { taps_.pack_all(job_, w, packed, threads_); }
 
-  bool run(const ConvBuffers<T>& buffers) const override {
+  void run(const ConvBuffers<T>& buffers) const override {
     parallel_for(tasks(), threads_, [&](Index task) { run_task(buffers, task); });
-    return true;
   }
 
  private:
@@ -145,7 +144,7 @@ class Direct final : public ConvMethod<T> {
   }
 
   void run_task(const ConvBuffers<T>& buffers, Index task) const {
-    const auto& [source, w, packed, bias, target, finish] = buffers;
+    const auto& [source, w, packed, bias, target, finish, spoiled] = buffers;
     const auto [boxes, units, columns] = share_of(task);
     Scratch scratch;
     Stack stack(boxes.size(), scratch);

@@ -48,14 +48,13 @@ class DirectRows final : public ConvMethod<T> {
 
   void pack(const T* w, T* packed) const override { taps_.pack_all(job_, w, packed, threads_); }
 
-  bool run(const ConvBuffers<T>& buffers) const override {
+  void run(const ConvBuffers<T>& buffers) const override {
     const Index blocks = ceil_div(job_.groups, groups_), per_image = tiling_.boxes / job_.batch;
     parallel_for(tiling_.boxes * blocks, threads_, [&](Index task) {
       // Consecutive tasks follow the order of memory.
       const Index box = task / per_image / blocks * per_image + task % per_image;
       run_task(buffers, box, piece(task / per_image % blocks, groups_, job_.groups));
     });
-    return true;
   }
 
  private:
@@ -80,7 +79,7 @@ class DirectRows final : public ConvMethod<T> {
   }
 
   void run_task(const ConvBuffers<T>& buffers, Index box, Span groups) const {
-    const auto& [source, w, packed, bias, target, finish] = buffers;
+    const auto& [source, w, packed, bias, target, finish, spoiled] = buffers;
     Place source_place, target_place;
     Coord taken;
     tiling_.locate(box, source_place, target_place, taken);

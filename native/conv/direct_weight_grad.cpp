@@ -100,7 +100,9 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
     Index* const steps = scratch.take<Index>(dy_slot_ / V);
     Stack stack(stack_, scratch);
     Fetcher fetcher(scratch);
+    LongSum<T> total(stacks.size());
     for (Index s = stacks.begin; s < stacks.end; ++s) {
+      const bool accumulates = total.accumulates(s - stacks.begin, sums, dy_slots.size() * sum_slot);
       stack.locate(tiling_, piece(s, stack_, tiling_.boxes));
       if (!from_.in_place) x_.load(x, stack.source_places(), x_slots, x_tile, from_.slot, 0);
       const Index depth = load_steps(dy, stack, dy_slots, dy_tile, steps);
@@ -125,7 +127,7 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
                            .c = sums + u * columns.size() * sum_slot,
                            .c_rows = c_rows_.data(),
                            .c_column = sum_slot,
-                           .accumulate = s > stacks.begin,
+                           .accumulate = accumulates,
                            .fetcher = &fetcher};
         lanes_ == Lanes::channels ? multiply(p) : multiply_lanes(p);
       }

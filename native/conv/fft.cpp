@@ -1,7 +1,5 @@
 #include "conv/fft.h"
 
-#include <atomic>
-
 #include "conv/fourier.h"
 #include "runtime/threads.h"
 
@@ -22,7 +20,9 @@ struct FftTiles {
         target{job.target, tiling.target, job.target_slots(Lanes::boxes, V)},
         fourier(design.sweep.rank(), design.sizes),
         cells(tiling.source.volume()),
-        pairs(ceil_div(tiling.boxes, 2 * V)),
+        image_boxes(tiling.boxes / job.batch),
+        lanes(job.batch * ceil_div(image_boxes, 2)),
+        pairs(ceil_div(lanes, V)),
         steps(tiling.box_steps()),
         taps(job.taps) {
     const int rank = design.sweep.rank();
@@ -50,12 +50,24 @@ struct FftTiles {
     std::fill_n(tile.real, cells * V, T(0)), std::fill_n(tile.imaginary, cells * V, T(0));
   }
 
+  // The boxes of the real part, or with `half` at 1, of the imaginary part.
+  void locate(Index pair, Index half, Stack& stack) const {
+    const Index image_lanes = ceil_div(image_boxes, 2);
+    stack.size = piece(pair, V, lanes).size();
+    for (Index l = 0; l < stack.size; ++l) {
+      const Index image = (pair * V + l) / image_lanes, box = (pair * V + l) % image_lanes + half * image_lanes;
+      Place &from = stack.sources[l], &to = stack.targets[l];
+      tiling.locate(image * image_boxes + box % image_boxes, from, to, stack.steps[l]);
+      // The partner of an odd box lies outside the image, where zeros are read and nothing is written.
+      if (box == image_boxes) from.origin[0] = source.layout.size[0], to.origin[0] = target.layout.size[0];
+    }
+  }
+
   // Calls `body` with each part of a tile, once `stack` holds its boxes.
   template <class Body>
   void for_each_half(ComplexTile<T> tile, Index pair, Stack& stack, Body&& body) const {
     for (const Index half : {0, 1}) {
-      const Index first = std::min((2 * pair + half) * V, tiling.boxes);
-      stack.locate(tiling, {first, std::min(first + V, tiling.boxes)});
+      locate(pair, half, stack);
       body(half ? tile.imaginary : tile.real);
     }
   }
@@ -69,7 +81,7 @@ struct FftTiles {
   Tiling tiling;
   Stage<T> source, target;
   Fourier<T> fourier;
-  Index cells, pairs;
+  Index cells, image_boxes, lanes, pairs;
   std::vector<Index> steps, taps;  // Their offsets in a tile.
 };
 
@@ -83,6 +95,7 @@ class Fft final : public ConvMethod<T> {
     this->name = "fft";
     this->packing = this->name + describe_order({design.sizes.begin(), design.sizes.begin() + design.sweep.rank()});
     this->packed_size = job.groups * 2 * tiles_.cells;
+    this->may_spread_nan = true;
   }
 
   // [group][real or imaginary][cell]
@@ -103,19 +116,17 @@ class Fft final : public ConvMethod<T> {
     });
   }
 
-  bool run(const ConvBuffers<T>& buffers) const override {
-    std::atomic<bool> finite = true;
-    parallel_for(job_.groups * tiles_.pairs, threads_, [&](Index task) {
-      if (finite.load(std::memory_order_relaxed) && !run_task(buffers, task / tiles_.pairs, task % tiles_.pairs))
-        finite = false;
-    });
-    return finite;
+  void run(const ConvBuffers<T>& buffers) const override {
+    parallel_for(job_.groups * tiles_.pairs, threads_,
+                 [&](Index task) { run_task(buffers, task / tiles_.pairs, task % tiles_.pairs); });
   }
 
  private:
-  bool run_task(const ConvBuffers<T>& buffers, Index group, Index pair) const {
+  void run_task(const ConvBuffers<T>& buffers, Index group, Index pair) const {
     Scratch scratch;
     Stack stack(V, scratch);
+    tiles_.locate(pair, 0, stack);
+    if (buffers.spoiled.has_all(stack, group)) return;
     const ComplexTile<T> tile = tiles_.take(scratch);
     tiles_.transform_source(buffers.source, group, pair, stack, tile);
     const T *const real = buffers.packed + group * 2 * tiles_.cells, *const imaginary = real + tiles_.cells;
@@ -126,18 +137,19 @@ class Fft final : public ConvMethod<T> {
     }
     tiles_.fourier.inverse(tile);
     const Vec<T> bias = splat(buffers.bias ? buffers.bias[group] : T(0));
-    FiniteCheck<T> check;
     tiles_.for_each_half(tile, pair, stack, [&](T* part) {
+      FiniteCheck<T> check;
       T* kept = part;
       for (const Index step : tiles_.steps) {
         const Vec<T> value = load(part + step);
         check(value), store(kept, value + bias), kept += V;
       }
-      if (!check.passed()) return;
+      const Mask<T> seen = check.seen;
+      for (Index l = 0; l < stack.size; ++l)
+        if (seen[l]) buffers.spoiled.mark(stack.targets[l].image, group);
       tiles_.target.store(buffers.target, stack.target_places(), {group, group + 1}, part, 0);
       if (buffers.finish) tiles_.target.for_each_run(stack.target_places(), {group, group + 1}, buffers.finish);
     });
-    return check.passed();
   }
 
   ConvJob job_;
@@ -172,8 +184,12 @@ class FftWeightGrad final : public WeightGradMethod<T> {
     Scratch scratch;
     Stack stack(V, scratch);
     const ComplexTile<T> input = tiles_.take(scratch), gradient = tiles_.take(scratch), sum = tiles_.take(scratch);
-    tiles_.clear(sum);
+    const auto each_sum = [&](auto&& visit) {
+      for (Index i = 0; i < tiles_.cells * V; i += V) visit(sum.real + i), visit(sum.imaginary + i);
+    };
+    LongSum<T> total(pairs.size());
     for (Index pair = pairs.begin; pair < pairs.end; ++pair) {
+      if (!total.accumulates(pair - pairs.begin, each_sum)) tiles_.clear(sum);
       tiles_.clear(gradient);
       tiles_.for_each_half(gradient, pair, stack, [&](T* part) {
         const T* staged = input.real;
@@ -212,7 +228,7 @@ std::optional<FftDesign> design_fft(const ConvJob& job, Index width) {
   std::fill_n(doublings.begin(), rank, 5);
   for_each_point(rank, doublings, [&](const Coord& doubled) {
     Coord sizes{};
-    double boxes = job.batch, cells = 1, steps = 1, stages = 0;
+    double boxes = 1, cells = 1, steps = 1, stages = 0;
     for (int a = 0; a < rank; ++a) {
       const SweepAxis& axis = best.sweep.axes[a];
       sizes[a] = Index(std::bit_ceil(std::uint64_t(axis.kernel))) << doubled[a];
@@ -222,8 +238,8 @@ std::optional<FftDesign> design_fft(const ConvJob& job, Index width) {
     const double crowding = 1 + 0.15 * std::log2(1 + 8 * cells * kVectorBytes / caches().l2);
     const double transform = 4 * cells * stages * crowding, rows = (cells + steps) / double(sizes[rank - 1]);
     const double pair = 2 * transform + 2 * (cells + steps) * (staging + 1) + 200 * rows + 3000;
-    const double cycles =
-        job.groups * std::ceil(boxes / 2 / width) * pair + ceil_div(job.groups, width) * 2 * transform;
+    const double pairs = std::ceil(job.batch * std::ceil(boxes / 2) / width);
+    const double cycles = job.groups * pairs * pair + ceil_div(job.groups, width) * 2 * transform;
     if (cells <= kMaxFftCells && cycles < best.cycles) best.sizes = sizes, best.cycles = cycles;
   });
   return best.cycles < HUGE_VAL ? std::optional(best) : std::nullopt;

@@ -1,7 +1,7 @@
 // Convolution by FFT, for large filters on single channels at a stride of 1.
 //
-// The image is cut into overlapping boxes. Since the filter is real, one vector of boxes is the real part
-// of a tile and the next the imaginary part, and the two never mix.
+// The image is cut into overlapping boxes. Since the filter is real, one box is the real part of a lane and
+// another the imaginary part. Each leaves its rounding errors in the other, so both are of the same image.
 #pragma once
 
 #include <optional>

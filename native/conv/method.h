@@ -1,9 +1,11 @@
 // What the convolution algorithms have in common.
 #pragma once
 
+#include <atomic>
 #include <bit>
 
 #include "runtime/threads.h"
+#include "tiles/long_sum.h"
 #include "tiles/stage.h"
 #include "tiles/transpose.h"
 
@@ -79,6 +81,26 @@ struct ConvJob {
   }
 };
 
+// The groups of each image in which an inf or a NaN may have spread beyond its windows.
+// They are computed again directly, and the others keep their bits.
+class Spoiled {
+ public:
+  Spoiled(Index batch, Index groups) : groups_(groups), flags_(batch * groups) {}
+
+  void mark(Index image, Index group) { flags_[image * groups_ + group].store(true, std::memory_order_relaxed); }
+  bool has(Index image, Index group) const { return flags_[image * groups_ + group].load(std::memory_order_relaxed); }
+  Index count() const { return std::count(flags_.begin(), flags_.end(), true); }
+
+  // Whether a task on these boxes would be wasted.
+  bool has_all(const Stack& stack, Index group) const {
+    return std::ranges::all_of(stack.target_places(), [&](const Place& place) { return has(place.image, group); });
+  }
+
+ private:
+  Index groups_;
+  std::vector<std::atomic<bool>> flags_;
+};
+
 template <class T>
 struct ConvBuffers {
   const T *source, *w;
@@ -86,6 +108,7 @@ struct ConvBuffers {
   const T* bias;    // One value for each channel, or null.
   T* target;
   Finish finish;
+  Spoiled& spoiled;  // Only for a method that `may_spread_nan`.
 };
 
 template <class T>
@@ -93,15 +116,13 @@ class ConvMethod {
  public:
   virtual ~ConvMethod() = default;
   virtual void pack(const T* w, T* packed) const = 0;
-
-  // False means that an inf or a NaN may have spread beyond its windows, so that the target must be
-  // computed again directly.
-  virtual bool run(const ConvBuffers<T>&) const = 0;
+  virtual void run(const ConvBuffers<T>&) const = 0;
 
   std::string name;
   std::string packing;  // Equal for equal packed layouts of the same weights.
   Index packed_size = 0;
   bool packs_in_passing = false;  // Weights that only one task reads are best packed by it, into its cache.
+  bool may_spread_nan = false;
 };
 
 template <class T>

@@ -100,8 +100,8 @@ void TapTable<T>::pack_all(const ConvJob& job, const T* w, T* packed, int thread
 
 template <class T>
 bool TapTable<T>::writes_once() const {
-  return std::all_of(phases_.begin(), phases_.end(), [&](const Phase& phase) {
-    return phase.parts.size() == 1 && (slide_stride_ || phase.parts[0].count <= kUnbrokenDepth);
+  return std::all_of(phases_.begin(), phases_.end(), [](const Phase& phase) {
+    return phase.parts.size() == 1 && phase.parts[0].count * phase.parts[0].slide_taps <= kUnbrokenDepth;
   });
 }
 

@@ -2,7 +2,6 @@
 // point and transforms them back, so that nothing the size of the image is ever held.
 #include "conv/winograd.h"
 
-#include <atomic>
 #include <numeric>
 
 #include "runtime/threads.h"
@@ -41,6 +40,7 @@ class Winograd final : public ConvMethod<T> {
     this->packing = this->name + (job.transposed ? " transposed" : "") + describe_order(tap_positions_);
     this->packed_size = ceil_div(job.inputs, block_) * target_.slots.count() * slot_size();
     this->packs_in_passing = design.packs_in_passing;
+    this->may_spread_nan = true;
   }
 
   // [block of inputs][slot]
@@ -53,17 +53,13 @@ class Winograd final : public ConvMethod<T> {
     });
   }
 
-  bool run(const ConvBuffers<T>& buffers) const override {
+  void run(const ConvBuffers<T>& buffers) const override {
     const Index stacks = ceil_div(tiling_.boxes, stack_), slots = target_.slots.per_unit();
     const Index blocks = ceil_div(slots, task_slots_);
-    std::atomic<bool> finite = true;
     parallel_for(stacks * blocks * job_.groups, threads_, [&](Index task) {
-      if (finite.load(std::memory_order_relaxed) &&
-          !run_task(buffers, piece(task % stacks, stack_, tiling_.boxes), task / stacks / blocks,
-                    piece(task / stacks % blocks, task_slots_, slots)))
-        finite = false;
+      run_task(buffers, piece(task % stacks, stack_, tiling_.boxes), task / stacks / blocks,
+               piece(task / stacks % blocks, task_slots_, slots));
     });
-    return finite;
   }
 
  private:
@@ -170,8 +166,16 @@ class Winograd final : public ConvMethod<T> {
     return true;
   }
 
+  Index image_of(const Stack& stack, Index tile) const {
+    for (Index box = 0;; ++box) {
+      Index tiles = 1;
+      for (int a = 0; a < target_.frame.rank; ++a) tiles *= ceil_div(stack.steps[box][a], tile_outputs_[a]);
+      if ((tile -= tiles) < 0) return stack.targets[box].image;
+    }
+  }
+
   void multiply_points(const typename WinogradInput<T>::Work& work, const T* weights, Index slots, Span inputs, T* sums,
-                       Fetcher& fetcher) const {
+                       bool accumulate, Fetcher& fetcher) const {
     for (Index point = 0; point < points_; ++point) {
       // Phases go together where they have the same parts to multiply.
       const Span* const live = &live_parts_[point * slot_columns_];
@@ -193,7 +197,7 @@ class Winograd final : public ConvMethod<T> {
                      .c = sums + point * sum_point_ + column * V,
                      .c_rows = c_rows_.data(),
                      .c_column = apart * V,
-                     .accumulate = inputs.begin > 0,
+                     .accumulate = accumulate,
                      .b_next = column + 1 < apart    ? weights_of(point, column + 1)
                                : point + 1 < points_ ? weights_of(point + 1, 0)
                                                      : nullptr,
@@ -202,11 +206,12 @@ class Winograd final : public ConvMethod<T> {
     }
   }
 
-  bool run_task(const ConvBuffers<T>& buffers, Span boxes, Index group, Span within) const {
-    const auto& [source, w, packed, bias, target, finish] = buffers;
+  void run_task(const ConvBuffers<T>& buffers, Span boxes, Index group, Span within) const {
+    const auto& [source, w, packed, bias, target, finish, spoiled] = buffers;
     Scratch scratch;
     Stack stack(boxes.size(), scratch);
     stack.locate(tiling_, boxes);
+    if (spoiled.has_all(stack, group)) return;
     auto work = input_.allocate(scratch);
     T* const sums = scratch.take<T>(points_ * sum_point_);
     T* const tile_out = scratch.take<T>(chunk_slots_ * target_slot_ + V);
@@ -231,13 +236,15 @@ class Winograd final : public ConvMethod<T> {
     fetcher.spread_over(points_ * count_tiles(work.tiles, parts_ * job_.inputs, within.size() * slot_columns_));
     for (Index first = within.begin; first < within.end; first += chunk_slots_) {
       const Span slots{base + first, base + std::min(first + chunk_slots_, within.end)};
+      LongSum<T> total(ceil_div(job_.inputs, block_));
       for (Index block = 0; block * block_ < job_.inputs; ++block) {
         const Span inputs = piece(block, block_, job_.inputs);
         for (Index slot = slots.begin; !packed && slot < slots.end; ++slot)
           pack_slot(w, slot, inputs, own_weights + (slot - slots.begin) * slot_size(), packing);
         const T* const weights =
             packed ? packed + (block * target_.slots.count() + slots.begin) * slot_size() : own_weights;
-        multiply_points(work, weights, slots.size(), inputs, sums, fetcher);
+        const bool accumulates = total.accumulates(block, sums, points_ * sum_point_);
+        multiply_points(work, weights, slots.size(), inputs, sums, accumulates, fetcher);
       }
       if (bias) gather_bias(bias, target_.slots, slots, biases);
       for (Index lane = job_.outputs; bias && lane < shared_ * job_.outputs; ++lane)
@@ -249,7 +256,7 @@ class Winograd final : public ConvMethod<T> {
           if (!(in_place ? outputs_in_place_ : outputs_)
                    .run(sums + c_rows_[tile] + column * V, out + phase_cells_[phases.begin], slots.size(), between,
                         biases))
-            return false;
+            spoiled.mark(image_of(stack, tile), group);
           for (Index phase = phases.begin + 1; phase < phases.end; ++phase)
             for (const Index cell : tile_cells_)
               store(out + cell + phase_cells_[phase],
@@ -258,7 +265,6 @@ class Winograd final : public ConvMethod<T> {
       if (!in_place) target_.store(target, stack.target_places(), slots, tile_out, target_slot_);
       if (finish) target_.for_each_run(stack.target_places(), slots, finish);
     }
-    return true;
   }
 
   ConvJob job_;

@@ -94,7 +94,9 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
     T* const gradients = scratch.take<T>(points_ * dy_point_);
     T* const sums = scratch.take<T>(points_ * sum_point_);
     Index* const cells = scratch.take<Index>(input_.most_tiles);
+    LongSum<T> total(stacks.size());
     for (Index s = stacks.begin; s < stacks.end; ++s) {
+      const bool accumulates = total.accumulates(s - stacks.begin, sums, points_ * sum_point_);
       stack.locate(tiling_, piece(s, stack_, tiling_.boxes));
       input_.run(x, stack, {group * x_slots_ + inputs.begin, group * x_slots_ + inputs.end}, work);
       input_.list_tiles(stack, tile_steps_, cells, [&](Index box) { return box * dy_.frame.volume() * V; });
@@ -120,7 +122,7 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
                      .c = sums + point * sum_point_,
                      .c_rows = c_rows_.data() + live.begin * channels.size(),
                      .c_column = sum_column_,
-                     .accumulate = s > stacks.begin,
+                     .accumulate = accumulates,
                      .c_is_far = true,
                      .b_next = gradients + (point + 1) * dy_point_});
       }

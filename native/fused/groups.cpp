@@ -173,8 +173,9 @@ template double sum_run(const float*, Index);
 template double sum_run(const double*, Index);
 
 KernelPtr plan_sum(const Grouping& grouping, bool mean, const Options& options) {
-  return with_float(grouping.element,
-                    [&]<class T>(T) -> KernelPtr { return std::make_shared<Sum<T>>(grouping, mean, options.threads); });
+  return with_float(grouping.element, [&]<class T>(T) -> KernelPtr {
+    return arithmetic(std::make_shared<Sum<T>>(grouping, mean, options.threads), options);
+  });
 }
 
 }  // namespace stridewise

@@ -168,7 +168,7 @@ class Normalize final : public Kernel {
 KernelPtr plan_normalization(const Grouping& grouping, Normalization kind, double eps,
                              std::shared_ptr<const Epilogue> epilogue, const Options& options) {
   return with_float(grouping.element, [&]<class T>(T) -> KernelPtr {
-    return std::make_shared<Normalize<T>>(grouping, kind, eps, epilogue, options.threads);
+    return arithmetic(std::make_shared<Normalize<T>>(grouping, kind, eps, epilogue, options.threads), options);
   });
 }
 

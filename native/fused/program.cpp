@@ -134,6 +134,12 @@ double cycles_of(const Program& program) {
   return cycles;
 }
 
+// Whether it only compares or picks values, which is no slower on subnormal ones.
+bool only_picks(Opcode opcode) {
+  return opcode == Opcode::absolute || opcode == Opcode::sign || opcode == Opcode::load || opcode == Opcode::store ||
+         opcode == Opcode::select || (Opcode::maximum <= opcode && opcode <= Opcode::greater_equal);
+}
+
 template <class T>
 class ProgramKernel final : public Kernel {
  public:
@@ -189,9 +195,11 @@ class ProgramEpilogue final : public Epilogue {
 }  // namespace
 
 KernelPtr plan_program(const Program& program, const Options& options) {
-  return with_float(program.element, [&]<class T>(T) -> KernelPtr {
+  const KernelPtr kernel = with_float(program.element, [&]<class T>(T) -> KernelPtr {
     return std::make_shared<ProgramKernel<T>>(program, options.threads);
   });
+  return std::ranges::all_of(program.instructions, only_picks, &Instruction::opcode) ? kernel
+                                                                                     : arithmetic(kernel, options);
 }
 
 std::shared_ptr<Epilogue> plan_epilogue(const Program& program, bool exact) {

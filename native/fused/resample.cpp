@@ -164,8 +164,12 @@ class Resample final : public Kernel {
 
 KernelPtr plan_resample(Element element, const std::vector<Index>& shape, const std::vector<Blend>& blends,
                         const Options& options) {
-  return with_float(
+  const KernelPtr kernel = with_float(
       element, [&]<class T>(T) -> KernelPtr { return std::make_shared<Resample<T>>(shape, blends, options.threads); });
+  const auto only_picks = [](const Blend& blend) {
+    return std::ranges::all_of(blend.weights, [](double weight) { return weight == 0 || weight == 1; });
+  };
+  return std::ranges::all_of(blends, only_picks) ? kernel : arithmetic(kernel, options);
 }
 
 }  // namespace stridewise

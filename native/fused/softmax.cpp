@@ -109,7 +109,7 @@ class Softmax final : public Kernel {
 
 KernelPtr plan_softmax(const Grouping& grouping, bool log, const Options& options) {
   return with_float(grouping.element, [&]<class T>(T) -> KernelPtr {
-    return std::make_shared<Softmax<T>>(grouping, log, options.threads);
+    return arithmetic(std::make_shared<Softmax<T>>(grouping, log, options.threads), options);
   });
 }
 

@@ -173,13 +173,13 @@ KernelPtr plan_max_pool(const PoolProblem& problem, bool indexed, const Options&
 KernelPtr plan_avg_pool(const PoolProblem& problem, const Divisor& divisor, bool backward, const Options& options) {
   PoolJob job(problem, Pooling::average, backward);
   job.divisor = divisor;
-  return plan(job, problem.element, options);
+  return arithmetic(plan(job, problem.element, options), options);
 }
 
 KernelPtr plan_lp_pool(const PoolProblem& problem, double p, bool backward, const Options& options) {
   PoolJob job(problem, Pooling::norm, backward);
   job.p = p;
-  return plan(job, problem.element, options);
+  return arithmetic(plan(job, problem.element, options), options);
 }
 
 KernelPtr plan_unpool(const PoolProblem& problem, Element index, bool accumulate, bool from_window,

@@ -68,22 +68,28 @@ SW_INLINE void for_each_result(const PoolPass& pass, Reduce&& reduce) {
 
 }  // namespace
 
-PoolPasses::PoolPasses(const Sweep& sweep, const Tiling& tiling, bool overlap) {
+bool is_faster_by_axes(const Sweep& sweep, const Tiling& tiling) {
+  double together = 1, apart = 0, cells = tiling.source.volume();
+  for (int a = sweep.rank() - 1; a >= 0; --a) {
+    const double taps = double(sweep.axes[a].kernel) / std::ssize(sweep.axes[a].phases);
+    cells = cells / tiling.source.cells[a] * tiling.target.cells[a];
+    together *= taps, apart += cells * (taps + 1.5);
+  }
+  return cells * (together + 1.5) > apart || together > 2 * kRadix;
+}
+
+PoolPasses::PoolPasses(const Sweep& sweep, const Tiling& tiling, bool overlap, bool by_axes) {
   const int rank = sweep.rank();
   std::vector<AxisPass> whole;
-  double together = 1, apart = 0, cells = tiling.source.volume();
-  for (int a = 0; a < rank; ++a) whole.push_back({tiling.steps[a], sweep.axes[a].box_stride(), {}});
-  for (int a = rank - 1; a >= 0; --a) {
+  for (int a = 0; a < rank; ++a) {
+    whole.push_back({tiling.steps[a], sweep.axes[a].box_stride(), {}});
     for (const auto& phase : sweep.axes[a].phases) {
       auto& cells_read = whole[a].phases.emplace_back();
       for (const Tap& tap : phase) cells_read.push_back(sweep.axes[a].box_offset(tap));
     }
-    const double taps = double(sweep.axes[a].kernel) / std::ssize(whole[a].phases);
-    cells = cells / tiling.source.cells[a] * whole[a].cells();
-    together *= taps, apart += cells * (taps + 1.5);
   }
   Coord extent = tiling.source.cells;
-  if (cells * (together + 1.5) <= apart && together <= 2 * kRadix) {
+  if (!by_axes) {
     add_stage(stages, extent, whole);
     return;
   }

@@ -18,8 +18,12 @@ struct PoolPasses {
   Index between = 0;  // The cells that a stage before the last may write.
 
   // With `overlap`, a cell may be counted twice, as in a maximum, so that a long window takes few passes.
-  PoolPasses(const Sweep&, const Tiling&, bool overlap);
+  // With `by_axes`, there is a stage for each axis, and otherwise one for all.
+  PoolPasses(const Sweep&, const Tiling&, bool overlap, bool by_axes);
 };
+
+// Whether a stage for each axis is less work in such boxes.
+bool is_faster_by_axes(const Sweep&, const Tiling&);
 
 template <class T>
 void sum_pass(const PoolPass&, const T* from, T* to);

@@ -41,6 +41,7 @@ struct RangeCheck {
 template <class T>
 class Tiled final : public PoolMethod<T> {
   static constexpr Index V = kLanes<T>;
+  static constexpr int kNormThreads = 4;
   using Int = IntLike<T>;
 
  public:
@@ -48,11 +49,13 @@ class Tiled final : public PoolMethod<T> {
       : job_(job),
         sweep_((job.backward ? Sweep::adjoint(job.axes) : Sweep::forward(job.axes)).without_wide_dilation()),
         slots_{lanes, V, job.channels, 1},
-        threads_(threads_for(5.0 * (job.x.elements + job.y.elements) / V, threads)),
+        threads_(useful(threads)),
         stack_(lanes == Lanes::boxes ? V : 1),
         staged_(job.x.planar ? 1 : even_piece(slots_.units(), lanes == Lanes::boxes ? 16 : 256 / kVectorBytes)),
-        tiling_(cut()),
-        passes_(sweep_, tiling_, is_max()),
+        // The cells in a box decide whether a norm is computed again, and the passes decide the order of a sum.
+        // So neither may depend on the threads.
+        tiling_(cut(job.kind == Pooling::norm ? useful(kNormThreads) : threads_)),
+        passes_(sweep_, tiling_, is_max(), is_faster_by_axes(sweep_, is_max() ? tiling_ : cut(1))),
         source_{job.source(), tiling_.source, slots_},
         target_{job.target(), tiling_.target, slots_},
         source_slot_(odd_lines<T>(tiling_.source.volume() * V)),
@@ -78,13 +81,15 @@ class Tiled final : public PoolMethod<T> {
  private:
   bool is_max() const { return job_.kind == Pooling::max || job_.kind == Pooling::indexed_max; }
 
-  Tiling cut() const {
+  int useful(int threads) const { return threads_for(5.0 * (job_.x.elements + job_.y.elements) / V, threads); }
+
+  Tiling cut(int threads) const {
     Tiling tiling(sweep_, job_.batch);
     const Index cache = (job_.x.planar ? 2 * caches().l1 : caches().l2 / 4) / kVectorBytes / staged_;
     const Index budget = std::max(cache, 8 * Index(job_.window_cells()));
     tiling.shrink(job_.x.planar ? 96 : 4, [&](const Tiling& t) {
       const bool lanes_full = t.boxes % stack_ == 0 || t.boxes >= 8 * stack_;
-      const bool spread = balanced(ceil_div(t.boxes, stack_) * ceil_div(slots_.units(), staged_), threads_);
+      const bool spread = balanced(ceil_div(t.boxes, stack_) * ceil_div(slots_.units(), staged_), threads);
       return t.source.volume() + t.target.volume() <= budget && ((lanes_full && spread) || t.box_steps() <= 8);
     });
     return tiling;

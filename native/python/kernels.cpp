@@ -9,7 +9,9 @@
 
 #include "kernel.h"
 #include "python/bindings.h"
+#include "python/unlocked.h"
 #include "python/views.h"
+#include "runtime/float_mode.h"
 #include "runtime/memory.h"
 
 namespace nb = nanobind;
@@ -41,7 +43,8 @@ std::vector<Axis> checked_axes(const AxisTuples& tuples, std::initializer_list<I
   return axes;
 }
 
-// False, with nothing written, if a buffer is not contiguous and aligned.
+// If a buffer is not contiguous and aligned, nothing is written: `run` raises, and `try_run` gives false.
+template <bool Insist>
 bool run(const Kernel& kernel, const nb::args& arrays) {
   const std::size_t inputs = kernel.input_bytes.size(), count = inputs + kernel.output_bytes.size();
   require(arrays.size() == count, "the kernel takes another number of arrays");
@@ -52,11 +55,12 @@ bool run(const Kernel& kernel, const nb::args& arrays) {
     const Py_buffer& view = views.add(arrays[i], i >= inputs);
     require(view.len == (i < inputs ? kernel.input_bytes[i] : kernel.output_bytes[i - inputs]),
             "an array does not have the planned size");
-    if (!is_ready(view)) return false;
+    if (!is_ready<Insist>(view)) return false;
     buffers[i] = view.buf, bytes += view.len;
   }
-  std::optional<nb::gil_scoped_release> unlocked;
+  std::optional<Unlocked> unlocked;
   if (bytes > kBriefCall) unlocked.emplace();
+  const FloatMode mode(kernel.flushes_subnormals);
   kernel.run(buffers.data());
   return true;
 }
@@ -70,7 +74,7 @@ void convert_arrays(nb::handle source, Element from, nb::handle target, Element 
   require(from == to || (in.itemsize + out.itemsize == 6 && (from == Element::float32 || to == Element::float32)),
           "no such conversion");
   if (in.len == 0) return;
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   convert({static_cast<char*>(in.buf), from, {in.strides, in.strides + in.ndim}},
           {static_cast<char*>(out.buf), to, {out.strides, out.strides + out.ndim}}, shape, threads);
 }
@@ -93,7 +97,8 @@ void bind_runtime(nb::module_& module) {
       .def_ro("algorithm", &Kernel::algorithm)
       .def_ro("input_bytes", &Kernel::input_bytes)
       .def_ro("output_bytes", &Kernel::output_bytes)
-      .def("run", run);
+      .def("run", run<true>)
+      .def("try_run", run<false>);
   static PyType_Slot block_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_block)}, {0, nullptr}};
   nb::class_<Block>(module, "Block", nb::type_slots(block_slots)).def(nb::init<Index>());
   module.def("convert", convert_arrays);

@@ -8,7 +8,9 @@
 
 #include "kernel.h"
 #include "python/bindings.h"
+#include "python/unlocked.h"
 #include "python/views.h"
+#include "runtime/float_mode.h"
 
 namespace nb = nanobind;
 
@@ -23,7 +25,7 @@ struct Pinned {
   explicit Pinned(const nb::list& arrays) : views(arrays.size()) {
     for (const nb::handle array : arrays) {
       const Py_buffer& view = views.add(array, false);
-      require(is_ready(view), "an array is not contiguous and aligned");
+      is_ready<true>(view);
       spans.emplace_back(static_cast<char*>(view.buf), view.len);
     }
   }
@@ -58,7 +60,8 @@ class Replay {
     require(next == locations_.size(), "the kernels take another number of buffers");
   }
 
-  // False, with nothing written, if an array is not contiguous and aligned.
+  // If an array is not contiguous and aligned, nothing is written: `run` raises, and `try_run` gives false.
+  template <bool Insist>
   bool run(const nb::list& arrays, const Pinned& pinned) const {
     require(arrays.size() + pins_.size() == needs_.size(), "the replay takes another number of arrays");
     Views views(arrays.size());
@@ -70,7 +73,7 @@ class Replay {
     };
     for (const nb::handle array : arrays) {
       const Py_buffer& view = views.add(array, needs_[starts.size()].written);
-      if (!is_ready(view)) return false;
+      if (!is_ready<Insist>(view)) return false;
       add(view.buf, view.len);
     }
     for (const std::size_t pin : pins_) {
@@ -81,9 +84,11 @@ class Replay {
     std::vector<void*> buffers;
     buffers.reserve(locations_.size());
     for (const auto& [array, offset] : locations_) buffers.push_back(starts[array] + offset);
-    const nb::gil_scoped_release unlocked;
+    Unlocked unlocked;
     void* const* own = buffers.data();
     for (const KernelPtr& kernel : kernels_) {
+      unlocked.poll_signals();
+      const FloatMode mode(kernel->flushes_subnormals);
       kernel->run(own);
       own += kernel->input_bytes.size() + kernel->output_bytes.size();
     }
@@ -146,7 +151,8 @@ void bind_replay(nb::module_& module) {
   nb::class_<Replay>(module, "Replay")
       .def(nb::init<std::vector<KernelPtr>, std::vector<Location>, const std::vector<Index>&, std::size_t,
                     std::vector<std::size_t>>())
-      .def("run", &Replay::run);
+      .def("run", &Replay::run<true>)
+      .def("try_run", &Replay::run<false>);
   module.def("place", place);
 }
 

@@ -5,11 +5,18 @@
 #include <cstdint>
 #include <vector>
 
+#include "python/bindings.h"
+
 namespace stridewise {
 
-// Whether a kernel can use the buffer where it lies.
-inline bool is_ready(const Py_buffer& view) {
-  return PyBuffer_IsContiguous(&view, 'C') && reinterpret_cast<std::uintptr_t>(view.buf) % view.itemsize == 0;
+// Whether a kernel can use the buffer where it lies. As for NumPy, an empty one is aligned anywhere.
+// With `Insist`, one that is not ready is an error.
+template <bool Insist>
+bool is_ready(const Py_buffer& view) {
+  const bool is_aligned = view.len == 0 || reinterpret_cast<std::uintptr_t>(view.buf) % view.itemsize == 0;
+  const bool ready = is_aligned && PyBuffer_IsContiguous(&view, 'C');
+  require(ready || !Insist, "an array is not contiguous and aligned");
+  return ready;
 }
 
 // Holds Python buffers for the length of a call.

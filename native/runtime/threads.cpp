@@ -10,6 +10,8 @@
 #include <system_error>
 #include <thread>
 
+#include "runtime/float_mode.h"
+
 namespace stridewise {
 namespace {
 
@@ -59,12 +61,23 @@ void leave_core([[maybe_unused]] int core, [[maybe_unused]] int threads) {
 #endif
 }
 
+int allowed_cores() {
+#ifdef __linux__
+  if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+#endif
+  return kMaxThreads;
+}
+
 class Pool {
  public:
+  explicit Pool(bool is_forked) : is_forked_(is_forked) {}
+
   bool try_run(Index tasks, int threads, void (*task)(const void*, Index), const void* context) {
     if (busy_.exchange(true, std::memory_order_acquire)) return false;
+    // A child inherits plans that were made for its parent's cores.
+    if (is_forked_ && threads > workers_ + 1) threads = std::min(threads, allowed_cores());
     hire(threads - 1);
-    task_ = task, context_ = context, threads_ = threads;
+    task_ = task, context_ = context, threads_ = threads, flushes_ = FloatMode::flushes();
     for (int t = 0; t < threads; ++t) {
       shares_[t].next.store(tasks * t / threads, std::memory_order_relaxed);
       shares_[t].end = tasks * (t + 1) / threads;
@@ -122,6 +135,7 @@ class Pool {
   // A thread's own share is contiguous, so that neighbouring tasks share its cache. Then it helps the others.
   // Returns how many it has run.
   Index work(int id) {
+    const FloatMode mode(flushes_);
     Index done = 0;
     try {
       for (int t = 0, threads = threads_; t < threads; ++t) {
@@ -142,17 +156,19 @@ class Pool {
   std::atomic<int> caller_core_ = -1, threads_ = 0;
   void (*task_)(const void*, Index) = nullptr;
   const void* context_ = nullptr;
+  bool flushes_ = false;
   alignas(64) std::atomic<int> inside_ = 0;
   std::atomic<bool> caller_sleeps_ = false;
   alignas(64) std::atomic<bool> busy_ = false, failed_ = false;
   int workers_ = 0;
+  const bool is_forked_;
   std::exception_ptr error_;
 };
 
 // Never destroyed, since its workers outlive main. A forked child has none of them, and starts afresh.
 Pool* pool = [] {
-  pthread_atfork(nullptr, nullptr, [] { new (pool) Pool; });
-  return new Pool;
+  pthread_atfork(nullptr, nullptr, [] { new (pool) Pool(true); });
+  return new Pool(false);
 }();
 
 }  // namespace

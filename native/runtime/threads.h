@@ -5,7 +5,7 @@
 
 namespace stridewise {
 
-// Runs every task once. A call made while the pool is busy runs on the calling thread alone.
+// Runs every task once, in the caller's `FloatMode`. A call made while the pool is busy runs on its own thread alone.
 void run_tasks(Index tasks, int threads, void (*task)(const void* context, Index), const void* context);
 
 template <class Task>

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "runtime/memory.h"
+#include "tiles/long_sum.h"
 
 namespace stridewise {
 namespace {
@@ -188,9 +189,12 @@ void run_product(const Product<T>& p) {
   // Starting from the bias saves an addition, but rounds every product at the bias's size.
   const T* const bias = p.accumulate ? nullptr : p.bias;
   const bool is_short = p.depth <= 64;
-  Index k = 0;
+  LongSum<T> sum(p.depth <= block ? 1 : ceil_div(p.depth, block));
+  Index k = 0, done = 0;
   do {
-    const bool accumulates = p.accumulate || k > 0, finishes = k + block >= p.depth;
+    const bool accumulates = sum.accumulates(done++, [&](auto&& visit) { p.for_each_sum(visit); }) ||
+                             (p.accumulate && k == 0),
+               finishes = k + block >= p.depth;
     for (Index j = 0; j < p.columns; j += tiles.columns) {
       if (width(p.columns - j) != tiles.columns) tiles = {p.rows, width(p.columns - j)};
       const T* const b = p.b + k * p.b_depth + j * p.b_column;

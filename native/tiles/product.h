@@ -37,9 +37,16 @@ struct Product {
   Fetcher* fetcher = nullptr;  // Called once for each tile.
   const GateVectors<T>* gate = nullptr;
   const T* addend = nullptr;  // The gate's, laid out as c is.
+
+  // Calls `visit(T*)` for each vector of c.
+  template <class Visit>
+  void for_each_sum(Visit&& visit) const {
+    for (Index r = 0; r < rows; ++r)
+      for (Index j = 0; j < columns; ++j) visit(c + c_rows[r] + j * c_column - (j && j + 1 == columns ? overlap : 0));
+  }
 };
 
-// A deeper product may be summed in blocks, each of which adds to c.
+// A product of more terms may be summed in blocks, each of which adds to c.
 constexpr Index kUnbrokenDepth = 256;
 
 // About how many tiles such a product takes.

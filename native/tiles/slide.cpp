@@ -1,5 +1,6 @@
 #include "tiles/slide.h"
 
+#include "tiles/long_sum.h"
 #include "tiles/product.h"
 
 namespace stridewise {
@@ -9,7 +10,7 @@ namespace {
 template <class T, int Taps, int Stride, int Width>
 __attribute__((noinline)) void slide_blocks(const Product<T>& p, const Slide& s, Index first, Index blocks) {
   constexpr Index V = kLanes<T>;
-  const Vec<T> bias = p.bias ? load(p.bias) : Vec<T>{};
+  const Vec<T> bias = p.bias && !p.accumulate ? load(p.bias) : Vec<T>{};
   const Index depth = p.depth, a_step = s.a_step, c_step = s.c_step;
   const Index *const a_depth = p.a_depth, *const b_runs = s.b_runs;
   const T* const b = p.b;
@@ -30,11 +31,7 @@ __attribute__((noinline)) void slide_blocks(const Product<T>& p, const Slide& s,
         fetched += Width * kVectorBytes;
       }
       Vec<T> sum[Width];
-      if (accumulate) {
-        SW_EACH(i, Width) sum[i] = load(c + i * c_step);
-      } else {
-        SW_EACH(i, Width) sum[i] = bias;
-      }
+      SW_EACH(i, Width) sum[i] = bias;
       for (Index k = 0; k < depth; ++k) {
         const T *inputs = a + a_depth[k], *const run = b + b_runs[k];
         Vec<T> weights[Taps];
@@ -45,6 +42,10 @@ __attribute__((noinline)) void slide_blocks(const Product<T>& p, const Slide& s,
         };
         slide_taps<Taps, Stride, Width>(read,
                                         [&](Vec<T> input, int i, int t) SW_LAMBDA { sum[i] += input * weights[t]; });
+      }
+      // Added last, a large sum does not round each product at its own size.
+      if (accumulate) {
+        SW_EACH(i, Width) sum[i] += load(c + i * c_step);
       }
       SW_EACH(i, Width) store(c + i * c_step, sum[i]);
     }
@@ -65,12 +66,31 @@ void slide_lines(const Product<T>& p, const Slide& s) {
   run(std::integral_constant<int, 1>{}, s.width - done);
 }
 
+template <class T>
+void slide_unbroken(const Product<T>& p, const Slide& s) {
+  with_constant<kMaxSlideTaps>(
+      s.taps, [&](auto taps) { s.stride == 1 ? slide_lines<T, taps, 1>(p, s) : slide_lines<T, taps, 2>(p, s); });
+}
+
 }  // namespace
 
 template <class T>
 void slide(const Product<T>& p, const Slide& s) {
-  with_constant<kMaxSlideTaps>(
-      s.taps, [&](auto taps) { s.stride == 1 ? slide_lines<T, taps, 1>(p, s) : slide_lines<T, taps, 2>(p, s); });
+  if (p.depth * s.taps <= kUnbrokenDepth) return slide_unbroken(p, s);
+  const auto each_sum = [&](auto&& visit) {
+    for (Index line = 0; line < p.rows; ++line)
+      for (Index i = 0; i < s.width; ++i) visit(p.c + p.c_rows[line] + i * s.c_step);
+  };
+  const Index depth = even_piece(p.depth, kUnbrokenDepth / s.taps);
+  LongSum<T> sum(ceil_div(p.depth, depth));
+  Product<T> part = p;
+  Slide rest = s;
+  for (Index k = 0, block = 0; k < p.depth; k += depth, ++block) {
+    part.depth = std::min(depth, p.depth - k);
+    part.accumulate = sum.accumulates(block, each_sum) || (p.accumulate && k == 0);
+    slide_unbroken(part, rest);
+    part.a_depth += part.depth, part.bias = nullptr, rest.b_runs += part.depth, rest.upcoming = {};
+  }
 }
 
 template void slide(const Product<float>&, const Slide&);

@@ -79,7 +79,8 @@ def test_functions_are_within_four_places(name, dtype):
     sizes = np.exp2(rng.uniform(info.minexp - info.nmant, info.maxexp - 0.01, 20000))
     x = np.concatenate([sizes, -sizes, *(rng.uniform(-top, top, 40000) for top in (1, 7, 110, 750))])
     x = np.concatenate([x.astype(dtype), special_values(dtype)])
-    (actual,) = run(Formula((Term(name, (0,)),), (1,)), dtype, x)
+    with sw.config(exact=True):  # For the subnormals.
+        (actual,) = run(Formula((Term(name, (0,)),), (1,)), dtype, x)
     with np.errstate(all="ignore"):
         expected = ROUNDED[name](x.astype(np.float64)).astype(dtype)
     finite = np.isfinite(expected)
@@ -110,7 +111,8 @@ def test_special_values_come_out_as_in_numpy(name, dtype):
             cases += [(Formula((constant(value), Term(name, order)), (2,)), x) for order in ((0, 1), (1, 0))]
             cases.append((cases[0][0], x, np.array(value, dtype)))
     for formula, *operands in cases:
-        (actual,), (expected,) = run(formula, dtype, *operands), expand(formula, dtype, *operands)
+        with sw.config(exact=True):  # For the subnormals.
+            (actual,), (expected,) = run(formula, dtype, *operands), expand(formula, dtype, *operands)
         np.testing.assert_array_equal(actual, expected, strict=True)
         if name not in ("maximum", "minimum", "relu"):  # NumPy's own choice between 0 and -0 varies.
             np.testing.assert_array_equal(np.signbit(actual[actual == 0]), np.signbit(expected[expected == 0]))

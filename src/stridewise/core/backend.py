@@ -65,6 +65,7 @@ class ConvProblem(NamedTuple):
     axes: tuple[Axis, ...]
     channels_last: bool
     dtype: DType  # Of the result; inputs are converted.
+    of_integers: bool = False  # Whether both factors are integers or bools. The sums must then be exact.
 
     @property
     def x_shape(self) -> tuple[int, ...]:

@@ -37,7 +37,7 @@ def config(
     """Change settings inside a `with` block, for the calling thread. What is left out stays as it is.
 
     `threads` caps the threads of a call and never changes its result. `exact=True` sums
-    convolutions directly, without Winograd. `optimize=False` runs graphs as they were written.
+    convolutions directly and keeps subnormal numbers. `optimize=False` runs graphs as they were written.
     """
     flags = {"exact": exact, "optimize": optimize}
     changes: dict[str, Any] = {

@@ -112,14 +112,14 @@ class Replay:
         specs, declared = self.sized.specs, self.schedule.program.specs
         allocators = [(slot, allocator(known(specs[slot].shape), specs[slot].dtype)) for slot in made]
         plans = [self.sized.workers[position] for position in positions]
-        run = native.Replay(plans, locations, [self._offsets[n] for n in tenants], len(slots), pins).run
+        replay = native.Replay(plans, locations, [self._offsets[n] for n in tenants], len(slots), pins)
 
         def stage(values: Values, pinned: Any) -> None:
             for slot, allocate in allocators:
                 values[slot] = allocate()
-            if not run([values[slot] for slot in slots], pinned):
+            if not replay.try_run([values[slot] for slot in slots], pinned):
                 values.update({slot: contiguous(values[slot], declared[slot].dtype) for slot in slots[1:]})
-                run([values[slot] for slot in slots], pinned)
+                replay.run([values[slot] for slot in slots], pinned)
             for slot in dropped:
                 del values[slot]
 

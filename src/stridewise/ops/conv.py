@@ -11,7 +11,7 @@ from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis, SizeArgument
 from stridewise.core.backend import Array, Backend, ConvProblem, Kernel
 from stridewise.core.dims import Shape, Size, differ, known, shapes_differ
-from stridewise.core.dtypes import float_result
+from stridewise.core.dtypes import float_result, is_float
 from stridewise.core.messages import quoted
 from stridewise.core.node import Value
 from stridewise.core.op import Op, register
@@ -47,7 +47,7 @@ class Conv(Op):
         return Spec(shape, float_result(*(spec.dtype for spec in (x, w, *bias))))
 
     def prepare(self, backend: Backend, x: Spec, w: Spec, *bias: Spec) -> Kernel:
-        return backend.conv(conv_problem(self, x.shape, w.shape, self.infer(x, w, *bias)), bool(bias))
+        return backend.conv(conv_problem(self, x.shape, w.shape, self.infer(x, w, *bias), x, w), bool(bias))
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value, w: Value, *bias: Value) -> list[Value | None]:
         return [
@@ -88,7 +88,7 @@ class ConvTranspose(Op):
 
     def prepare(self, backend: Backend, y: Spec, w: Spec, *bias: Spec) -> Kernel:
         x = self.infer(y, w, *bias)
-        return backend.conv_input_grad(conv_problem(self, x.shape, w.shape, x), bool(bias))
+        return backend.conv_input_grad(conv_problem(self, x.shape, w.shape, x, y, w), bool(bias))
 
     def grad(self, wanted: Sequence[bool], dx: Value, x: Value, y: Value, w: Value, *bias: Value) -> list[Value | None]:
         return [
@@ -126,7 +126,7 @@ class ConvWeightGrad(Op):
 
     def prepare(self, backend: Backend, x: Spec, dy: Spec) -> Kernel:
         dw = self.infer(x, dy)
-        return backend.conv_weight_grad(conv_problem(self, x.shape, dw.shape, dw))
+        return backend.conv_weight_grad(conv_problem(self, x.shape, dw.shape, dw, x, dy))
 
     def grad(self, wanted: Sequence[bool], ddw: Value, dw: Value, x: Value, dy: Value) -> list[Value | None]:
         return [
@@ -238,7 +238,8 @@ def separable_conv(
         )
     # The first stage computes in the type of the whole, so that integer or narrow inputs lose nothing.
     dtype = float_result(*(value.dtype for value in (image, filters, mixer, *biases)))
-    middle = replace(spread, groups=channels)(image, filters if filters.dtype == dtype else filters.astype(dtype))
+    is_narrow = float_result(image.dtype, filters.dtype) != dtype
+    middle = replace(spread, groups=channels)(image, filters.astype(dtype) if is_narrow else filters)
     return Conv(Window.parse(name, len(ones), 1), 1, spread.channels_last)(middle, mixer, *biases, out=out)
 
 
@@ -322,11 +323,12 @@ def _layout_hint(op: ConvOp, x: Spec, channels: Size) -> str:
     return f". Did you mean channels_last={not op.channels_last}?" if fits else ""
 
 
-def conv_problem(op: ConvOp, x: Shape, w: Shape, result: Spec) -> ConvProblem:
+def conv_problem(op: ConvOp, x: Shape, w: Shape, result: Spec, *factors: Spec) -> ConvProblem:
     batch, _, space = split_shape(x, op.channels_last)
     filters, depth = known(w[:2])
-    axes = op.window.resolve(space)
-    return ConvProblem(int(batch), op.groups, depth, filters // op.groups, axes, op.channels_last, result.dtype)
+    sizes = int(batch), op.groups, depth, filters // op.groups
+    of_integers = not any(is_float(factor.dtype) for factor in factors)
+    return ConvProblem(*sizes, op.window.resolve(space), op.channels_last, result.dtype, of_integers)
 
 
 def _input_grad(op: ConvOp, x: Value) -> ConvTranspose:

@@ -95,7 +95,7 @@ class NativeKernel(Kernel):
             if array.dtype is not dtype:
                 break
         else:
-            if self.plan.run(*inputs, *outputs):
+            if self.plan.try_run(*inputs, *outputs):
                 return
         self.plan.run(*map(contiguous, inputs, self.input_dtypes), *outputs)
 

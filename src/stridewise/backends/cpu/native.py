@@ -66,6 +66,10 @@ def default_threads() -> int:
     return math.ceil(min(cores, wanted, cgroup_cores()))
 
 
+# A worker process is often given its own cores, or its own limits, just after the fork.
+os.register_at_fork(after_in_child=default_threads.cache_clear)
+
+
 def threads() -> int:
     return current_settings().threads or default_threads()
 

@@ -1,33 +1,50 @@
 """Kernels for convolutions and matrix products."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from stridewise.backends.cpu.buffers import NativeKernel, element
-from stridewise.backends.cpu.native import native, options
+from stridewise.backends.cpu.buffers import NativeKernel, contiguous, element
+from stridewise.backends.cpu.native import native, options, threads
 from stridewise.core.backend import Array, ConvProblem, FunctionKernel, Kernel
 from stridewise.core.dims import known
-from stridewise.core.dtypes import DType, accumulator
+from stridewise.core.dtypes import FLOAT64, DType, accumulator
 from stridewise.core.spec import Spec
+
+# Up to this size of a sum, the fast algorithms' error in float64, 1e-12 of it, stays well below a half.
+_LARGEST_ROUNDED_SUM = 2**38
 
 
 def conv(problem: ConvProblem, biased: bool, transposed: bool) -> Kernel:
     result = Spec(problem.x_shape if transposed else problem.y_shape, problem.dtype)
+    bias_shape = (-1,) if problem.channels_last else (-1, *(1,) * len(problem.axes))
     if _is_empty(problem):
-        bias_shape = (-1,) if problem.channels_last else (-1, *(1,) * len(problem.axes))
         return FunctionKernel(
             lambda _x, _w, *bias: _filled(result, bias[0].reshape(bias_shape) if bias and bias[0].size else 0)
         )
-    plan = native.plan_conv(native_problem(problem), options(), transposed, biased)
-    return _kernel(plan, 2 + biased, result)
+    if not problem.of_integers:
+        return _kernel(native.plan_conv(native_problem(problem), options(), transposed, biased), 2 + biased, result)
+    terms = (problem.y_channels if transposed else problem.x_channels) * math.prod(problem.w_shape[2:])
+    sums = _integer_sums(lambda *given: native.plan_conv(*given, transposed, False), problem, result, terms)
+
+    def add_bias(x: Array, w: Array, bias: Array) -> Array:
+        y = sums(x, w)
+        y += bias.reshape(bias_shape).astype(FLOAT64)
+        return contiguous(y, result.dtype)
+
+    return FunctionKernel(add_bias, sums.algorithm) if biased else sums
 
 
 def conv_weight_grad(problem: ConvProblem) -> Kernel:
     result = Spec(problem.w_shape, problem.dtype)
     if _is_empty(problem):
         return FunctionKernel(lambda _x, _dy: _filled(result, 0))
+    if problem.of_integers:
+        terms = problem.batch * math.prod(axis.out for axis in problem.axes)
+        return _integer_sums(native.plan_conv_weight_grad, problem, result, terms)
     return _kernel(native.plan_conv_weight_grad(native_problem(problem), options()), 2, result)
 
 
@@ -54,6 +71,30 @@ def native_problem(problem: ConvProblem) -> Any:
     sizes = problem.batch, problem.groups, problem.x_channels, problem.y_channels
     lasts = problem.channels_last, problem.channels_last
     return native.ConvProblem(element(accumulator(problem.dtype)), *sizes, problem.axes, *lasts)
+
+
+def _integer_sums(planner: Callable[[Any, Any], Any], problem: ConvProblem, result: Spec, terms: int) -> Kernel:
+    """Exact float64 sums of `terms` products each: a fast algorithm's rounded, or if they may be large, direct ones."""
+    described, result = native_problem(problem._replace(dtype=FLOAT64)), Spec(result.shape, FLOAT64)
+    chosen = _kernel(planner(described, options()), 2, result)
+    if not chosen.algorithm.startswith(("winograd", "fft")):
+        return chosen
+    directly = native.Options(threads(), True, "")
+    direct = functools.cache(lambda: _kernel(planner(described, directly), 2, result))
+
+    def run(a: Array, b: Array) -> Array:
+        if terms * _largest_size(a) * _largest_size(b) > _LARGEST_ROUNDED_SUM:
+            return direct()(a, b)
+        sums = chosen(a, b)
+        np.rint(sums, out=sums)
+        sums += 0.0  # Turns -0.0 into 0.0.
+        return sums
+
+    return FunctionKernel(run, chosen.algorithm)
+
+
+def _largest_size(integers: Array) -> int:
+    return max(int(integers.max()), -int(integers.min()))
 
 
 def _is_empty(problem: ConvProblem) -> bool:
