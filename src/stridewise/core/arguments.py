@@ -30,9 +30,9 @@ def integer(op: str, name: str, value: Any, least: int = 1, most: int = MAX_ARGU
         raise TypeError(f"{op}: {name} takes whole numbers, but got {quoted(value)}")
     number = operator.index(value)
     if number < least:
-        raise ValueError(f"{op}: {name} must be at least {least}, but is {number}")
+        raise ValueError(f"{op}: {name} must be at least {least}, but is {quoted(number)}")
     if number > most:
-        raise ValueError(f"{op}: {name} must be at most {most}, but is {number}")
+        raise ValueError(f"{op}: {name} must be at most {most}, but is {quoted(number)}")
     return number
 
 

@@ -33,7 +33,10 @@ def parse_dtype(op: str, dtype: Any) -> DType:
         import ml_dtypes
 
         dtype = ml_dtypes.bfloat16
-    parsed = np.dtype(dtype)
+    try:
+        parsed = np.dtype(dtype)
+    except (TypeError, ValueError) as error:  # NumPy quotes it in full.
+        raise type(error)(f"{op}: {shortened(str(error))}") from None
     if not is_supported(parsed):
         raise TypeError(f"{op}: dtype must be a float, integer or bool type, but is {shortened(str(parsed))}")
     return native_order(parsed)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from stridewise.core.dims import Shape, shapes_differ
-from stridewise.core.messages import quoted
+from stridewise.core.messages import quoted, shortened
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.graph.mode import ByMode, ancestors, live_inputs
@@ -104,6 +104,6 @@ def _require_feeds(missing: Sequence[GraphNode], outputs: Sequence[GraphNode]) -
     if missing:
         wanted = ", ".join(f"{quoted(node.name)} ({node.dtype} {node.shape})" for node in missing)
         raise ValueError(
-            f"no feed for placeholder {wanted}, which {listing([node.name for node in outputs])} cannot do without; "
-            f"add it to the feeds, as in {{{quoted(missing[0].name)}: array}}"
+            f"no feed for placeholder {shortened(wanted)}, which {listing([node.name for node in outputs])} cannot "
+            f"do without; add it to the feeds, as in {{{quoted(missing[0].name)}: array}}"
         )

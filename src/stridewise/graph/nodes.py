@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, TypeAlias
 
 from stridewise.core.backend import Array, device_of
 from stridewise.core.dtypes import is_float
-from stridewise.core.messages import quoted
+from stridewise.core.messages import quoted, shortened
 from stridewise.core.node import Call, Node
 from stridewise.core.spec import Spec
 from stridewise.graph.cell import Cell
@@ -110,7 +110,8 @@ class GraphNode(Node):
         )
 
     def __repr__(self) -> str:
-        return f"<{self.call.op.label if self.call.op else self._kind} {quoted(self._name)}: {self.dtype} {self.shape}>"
+        label = self.call.op.label if self.call.op else self._kind
+        return f"<{label} {quoted(self._name)}: {self.dtype} {shortened(str(self.shape))}>"
 
 
 class Update(NamedTuple):

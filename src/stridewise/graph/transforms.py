@@ -10,7 +10,7 @@ from stridewise.core import arguments
 from stridewise.core.backend import common_device, devices_of
 from stridewise.core.dims import shapes_differ
 from stridewise.core.dtypes import is_float, native_order
-from stridewise.core.messages import quoted
+from stridewise.core.messages import quoted, shortened
 from stridewise.core.node import Node, Value, unwrapped
 from stridewise.core.values import as_value
 from stridewise.graph.backprop import backpropagate
@@ -92,7 +92,7 @@ def _vjp(op: str, f: Callable[..., Any], trees: tuple[Any, ...], positions: Sequ
             pairs = zip(positions, structure.children, strict=True)
             path = [path for position, tree in pairs for path in tree.paths(f"argument {position}")][number]
             raise TypeError(
-                f"{op}: {path} has dtype {primal.dtype}, and only floats have gradients; "
+                f"{op}: {shortened(path)} has dtype {primal.dtype}, and only floats have gradients; "
                 "convert it with astype(float), or close over it instead of passing it"
             )
     with Tape() as tape:

@@ -84,7 +84,7 @@ def parse_axes(op: str, axes: Any, ndim: int) -> tuple[int, ...]:
         return tuple(range(ndim))
     parsed = tuple(parse_axis(op, axis, ndim) for axis in (axes if arguments.is_sequence(axes) else (axes,)))
     if len(set(parsed)) != len(parsed):
-        raise ValueError(f"{op}: axis {axes} names an axis twice")
+        raise ValueError(f"{op}: axis {quoted(axes)} names an axis twice")
     return parsed
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Shape, Size, differ, known, product
+from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -39,7 +40,9 @@ class Reshape(MovementOp):
 
     def infer(self, x: Spec) -> Spec:
         if any(map(is_negative, self.shape)) or differ(product(x.shape), product(self.shape)):
-            raise ValueError(f"reshape: the {product(x.shape)} elements of shape {x.shape} do not fit {self.shape}")
+            raise ValueError(
+                f"reshape: the {product(x.shape)} elements of shape {x.shape} do not fit {quoted(self.shape)}"
+            )
         return Spec(self.shape, x.dtype)
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
@@ -78,7 +81,7 @@ class BroadcastTo(ViewOp):
 
     def infer(self, x: Spec) -> Spec:
         if any(map(is_negative, self.shape)) or not can_broadcast(x.shape, self.shape):
-            raise ValueError(f"broadcast_to: shape {x.shape} cannot be broadcast to {self.shape}")
+            raise ValueError(f"broadcast_to: shape {x.shape} cannot be broadcast to {quoted(self.shape)}")
         return Spec(self.shape, x.dtype)
 
     def view(self, whole: View) -> View:
@@ -106,7 +109,7 @@ def _free_size(shape: Shape, wanted: Shape) -> Size:
     have, given = Counter(shape), Counter(replaced(wanted, wanted.index(-1)))
     total, divisor = product((have - given).elements()), product((given - have).elements())
     if any(map(is_negative, given)) or divisor == 0 or differ(total % divisor, 0):
-        raise ValueError(f"reshape: the {product(shape)} elements of shape {shape} do not fit {wanted}")
+        raise ValueError(f"reshape: the {product(shape)} elements of shape {shape} do not fit {quoted(wanted)}")
     return total // divisor
 
 
@@ -203,7 +206,7 @@ def _broadcast_arrays(*args: Any) -> tuple[Value, ...]:
 def tile(A: Value, reps: Any) -> Value:
     counts = parse_shape("tile", "reps", reps)
     if any(map(is_negative, counts)):
-        raise ValueError(f"tile: reps must not be negative, but are {counts}")
+        raise ValueError(f"tile: reps must not be negative, but are {quoted(counts)}")
     x = with_ndim(A, len(counts))
     pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, x.shape, strict=True))
     spaced = reshape(x, [entry for _, size in pairs for entry in (1, size)])
