@@ -7,9 +7,9 @@ namespace stridewise {
 namespace {
 
 constexpr int kMaxFftRank = 3;
-constexpr Index kMaxFftCells = 1 << 17;
+constexpr Index kMaxFftCells = 1 << 18;
 
-// How all passes cut the images into pairs of stacks, and where cells and taps lie in a tile.
+// How all passes cut the images into stacks of boxes, and where cells and taps lie in a tile.
 template <class T>
 struct FftTiles {
   static constexpr Index V = kLanes<T>;
@@ -19,10 +19,8 @@ struct FftTiles {
         source{job.source, tiling.source, job.source_slots(Lanes::boxes, V)},
         target{job.target, tiling.target, job.target_slots(Lanes::boxes, V)},
         fourier(design.sweep.rank(), design.sizes),
-        cells(tiling.source.volume()),
-        image_boxes(tiling.boxes / job.batch),
-        lanes(job.batch * ceil_div(image_boxes, 2)),
-        pairs(ceil_div(lanes, V)),
+        points(fourier.points()),
+        stacks(ceil_div(tiling.boxes, V)),
         steps(tiling.box_steps()),
         taps(job.taps) {
     const int rank = design.sweep.rank();
@@ -41,47 +39,19 @@ struct FftTiles {
     return tiling;
   }
 
-  // The odd gap keeps the two parts out of each other's cache sets.
-  ComplexTile<T> take(Scratch& scratch) const {
-    return {scratch.take<T>(cells * V + 17 * 64 / sizeof(T)), scratch.take<T>(cells * V + 17 * 64 / sizeof(T))};
-  }
+  T* take(Scratch& scratch) const { return scratch.take<T>(fourier.room()); }
+  void clear(T* tile) const { std::fill_n(tile, fourier.room(), T(0)); }
+  void locate(Index i, Stack& stack) const { stack.locate(tiling, piece(i, V, tiling.boxes)); }
 
-  void clear(ComplexTile<T> tile) const {
-    std::fill_n(tile.real, cells * V, T(0)), std::fill_n(tile.imaginary, cells * V, T(0));
-  }
-
-  // The boxes of the real part, or with `half` at 1, of the imaginary part.
-  void locate(Index pair, Index half, Stack& stack) const {
-    const Index image_lanes = ceil_div(image_boxes, 2);
-    stack.size = piece(pair, V, lanes).size();
-    for (Index l = 0; l < stack.size; ++l) {
-      const Index image = (pair * V + l) / image_lanes, box = (pair * V + l) % image_lanes + half * image_lanes;
-      Place &from = stack.sources[l], &to = stack.targets[l];
-      tiling.locate(image * image_boxes + box % image_boxes, from, to, stack.steps[l]);
-      // The partner of an odd box lies outside the image, where zeros are read and nothing is written.
-      if (box == image_boxes) from.origin[0] = source.layout.size[0], to.origin[0] = target.layout.size[0];
-    }
-  }
-
-  // Calls `body` with each part of a tile, once `stack` holds its boxes.
-  template <class Body>
-  void for_each_half(ComplexTile<T> tile, Index pair, Stack& stack, Body&& body) const {
-    for (const Index half : {0, 1}) {
-      locate(pair, half, stack);
-      body(half ? tile.imaginary : tile.real);
-    }
-  }
-
-  void transform_source(const T* array, Index group, Index pair, Stack& stack, ComplexTile<T> tile) const {
-    for_each_half(tile, pair, stack,
-                  [&](T* part) { source.load(array, stack.source_places(), {group, group + 1}, part, 0, 0); });
-    fourier.forward(tile);
+  ComplexTile<T> transform_source(const T* array, Index group, const Stack& stack, T* tile) const {
+    source.load(array, stack.source_places(), {group, group + 1}, tile, 0, 0);
+    return fourier.forward(tile);
   }
 
   Tiling tiling;
   Stage<T> source, target;
   Fourier<T> fourier;
-  Index cells, image_boxes, lanes, pairs;
+  Index points, stacks;
   std::vector<Index> steps, taps;  // Their offsets in a tile.
 };
 
@@ -94,62 +64,60 @@ class Fft final : public ConvMethod<T> {
       : job_(job), tiles_(job, design), threads_(threads_for(design.cycles, threads)) {
     this->name = "fft";
     this->packing = this->name + describe_order({design.sizes.begin(), design.sizes.begin() + design.sweep.rank()});
-    this->packed_size = job.groups * 2 * tiles_.cells;
+    this->packed_size = job.groups * 2 * tiles_.points;
     this->may_spread_nan = true;
   }
 
-  // [group][real or imaginary][cell]
+  // [group][real or imaginary][point]
   void pack(const T* w, T* packed) const override {
-    const Index cells = tiles_.cells;
+    const Index points = tiles_.points;
     parallel_for(ceil_div(job_.groups, V), threads_, [&](Index task) {
       const Span groups = piece(task, V, job_.groups);
       Scratch scratch;
-      const ComplexTile<T> tile = tiles_.take(scratch);
+      T* const tile = tiles_.take(scratch);
       tiles_.clear(tile);
       for (Index l = 0; l < groups.size(); ++l)
         for (Index t = 0; t < job_.taps; ++t)
-          tile.real[tiles_.taps[t] + l] = w[(groups.begin + l) * job_.taps + t] / T(cells);
-      tiles_.fourier.forward(tile);
-      const EvenRows spectra(packed + groups.begin * 2 * cells, 2 * cells, groups.size());
-      lanes_to_rows(tile.real, V, cells, spectra.rows, groups.size(), 0, 1);
-      lanes_to_rows(tile.imaginary, V, cells, spectra.rows, groups.size(), cells, 1);
+          tile[tiles_.taps[t] + l] = w[(groups.begin + l) * job_.taps + t] / T(points);
+      const ComplexTile<T> spectrum = tiles_.fourier.forward(tile);
+      const EvenRows spectra(packed + groups.begin * 2 * points, 2 * points, groups.size());
+      lanes_to_rows(spectrum.real, V, points, spectra.rows, groups.size(), 0, 1);
+      lanes_to_rows(spectrum.imaginary, V, points, spectra.rows, groups.size(), points, 1);
     });
   }
 
   void run(const ConvBuffers<T>& buffers) const override {
-    parallel_for(job_.groups * tiles_.pairs, threads_,
-                 [&](Index task) { run_task(buffers, task / tiles_.pairs, task % tiles_.pairs); });
+    parallel_for(job_.groups * tiles_.stacks, threads_,
+                 [&](Index task) { run_task(buffers, task / tiles_.stacks, task % tiles_.stacks); });
   }
 
  private:
-  void run_task(const ConvBuffers<T>& buffers, Index group, Index pair) const {
+  void run_task(const ConvBuffers<T>& buffers, Index group, Index number) const {
     Scratch scratch;
     Stack stack(V, scratch);
-    tiles_.locate(pair, 0, stack);
+    tiles_.locate(number, stack);
     if (buffers.spoiled.has_all(stack, group)) return;
-    const ComplexTile<T> tile = tiles_.take(scratch);
-    tiles_.transform_source(buffers.source, group, pair, stack, tile);
-    const T *const real = buffers.packed + group * 2 * tiles_.cells, *const imaginary = real + tiles_.cells;
-    for (Index i = 0; i < tiles_.cells; ++i) {
-      const Vec<T> re = load(tile.real + i * V), im = load(tile.imaginary + i * V);
-      store(tile.real + i * V, re * real[i] + im * imaginary[i]),
-          store(tile.imaginary + i * V, im * real[i] - re * imaginary[i]);
+    T* const tile = tiles_.take(scratch);
+    const ComplexTile<T> input = tiles_.transform_source(buffers.source, group, stack, tile);
+    const T *const real = buffers.packed + group * 2 * tiles_.points, *const imaginary = real + tiles_.points;
+    for (Index i = 0; i < tiles_.points; ++i) {
+      const Vec<T> re = load(input.real + i * V), im = load(input.imaginary + i * V);
+      store(input.real + i * V, re * real[i] + im * imaginary[i]),
+          store(input.imaginary + i * V, im * real[i] - re * imaginary[i]);
     }
     tiles_.fourier.inverse(tile);
     const Vec<T> bias = splat(buffers.bias ? buffers.bias[group] : T(0));
-    tiles_.for_each_half(tile, pair, stack, [&](T* part) {
-      FiniteCheck<T> check;
-      T* kept = part;
-      for (const Index step : tiles_.steps) {
-        const Vec<T> value = load(part + step);
-        check(value), store(kept, value + bias), kept += V;
-      }
-      const Mask<T> seen = check.seen;
-      for (Index l = 0; l < stack.size; ++l)
-        if (seen[l]) buffers.spoiled.mark(stack.targets[l].image, group);
-      tiles_.target.store(buffers.target, stack.target_places(), {group, group + 1}, part, 0);
-      if (buffers.finish) tiles_.target.for_each_run(stack.target_places(), {group, group + 1}, buffers.finish);
-    });
+    FiniteCheck<T> check;
+    T* kept = tile;
+    for (const Index step : tiles_.steps) {
+      const Vec<T> value = load(tile + step);
+      check(value), store(kept, value + bias), kept += V;
+    }
+    const Mask<T> seen = check.seen;
+    for (Index l = 0; l < stack.size; ++l)
+      if (seen[l]) buffers.spoiled.mark(stack.targets[l].image, group);
+    tiles_.target.store(buffers.target, stack.target_places(), {group, group + 1}, tile, 0);
+    if (buffers.finish) tiles_.target.for_each_run(stack.target_places(), {group, group + 1}, buffers.finish);
   }
 
   ConvJob job_;
@@ -166,7 +134,7 @@ class FftWeightGrad final : public WeightGradMethod<T> {
   FftWeightGrad(const ConvJob& job, const FftDesign& design, int threads)
       : job_(job), tiles_(job, design), threads_(threads_for(design.cycles, threads)) {
     this->name = "fft";
-    this->chunks = std::min(tiles_.pairs, count_chunks(double(tiles_.pairs), 2, job.groups));
+    this->chunks = std::min(tiles_.stacks, count_chunks(double(tiles_.stacks), 4, job.groups));
     this->may_spread_nan = true;
   }
 
@@ -175,38 +143,35 @@ class FftWeightGrad final : public WeightGradMethod<T> {
     parallel_for(chunks * job_.groups, threads_, [&](Index task) {
       const Index chunk = task / job_.groups;
       run_task(x, dy, partials + task * job_.taps, task % job_.groups,
-               {tiles_.pairs * chunk / chunks, tiles_.pairs * (chunk + 1) / chunks});
+               {tiles_.stacks * chunk / chunks, tiles_.stacks * (chunk + 1) / chunks});
     });
   }
 
  private:
-  void run_task(const T* x, const T* dy, T* dw, Index group, Span pairs) const {
+  void run_task(const T* x, const T* dy, T* dw, Index group, Span stacks) const {
     Scratch scratch;
     Stack stack(V, scratch);
-    const ComplexTile<T> input = tiles_.take(scratch), gradient = tiles_.take(scratch), sum = tiles_.take(scratch);
-    const auto each_sum = [&](auto&& visit) {
-      for (Index i = 0; i < tiles_.cells * V; i += V) visit(sum.real + i), visit(sum.imaginary + i);
-    };
-    LongSum<T> total(pairs.size());
-    for (Index pair = pairs.begin; pair < pairs.end; ++pair) {
-      if (!total.accumulates(pair - pairs.begin, each_sum)) tiles_.clear(sum);
-      tiles_.clear(gradient);
-      tiles_.for_each_half(gradient, pair, stack, [&](T* part) {
-        const T* staged = input.real;
-        tiles_.target.load(dy, stack.target_places(), {group, group + 1}, input.real, 0, 0);
-        for (const Index step : tiles_.steps) store(part + step, load(staged)), staged += V;
-      });
-      tiles_.fourier.forward(gradient);
-      tiles_.transform_source(x, group, pair, stack, input);
-      for (Index i = 0; i < tiles_.cells * V; i += V) {
+    T *const x_tile = tiles_.take(scratch), *const dy_tile = tiles_.take(scratch), *const sums = tiles_.take(scratch);
+    const ComplexTile<T> sum = tiles_.fourier.spectrum(sums);
+    LongSum<T> total(stacks.size());
+    for (Index s = stacks.begin; s < stacks.end; ++s) {
+      if (!total.accumulates(s - stacks.begin, sums, tiles_.fourier.room())) tiles_.clear(sums);
+      tiles_.locate(s, stack);
+      tiles_.clear(dy_tile);
+      tiles_.target.load(dy, stack.target_places(), {group, group + 1}, x_tile, 0, 0);
+      const T* staged = x_tile;
+      for (const Index step : tiles_.steps) store(dy_tile + step, load(staged)), staged += V;
+      const ComplexTile<T> gradient = tiles_.fourier.forward(dy_tile);
+      const ComplexTile<T> input = tiles_.transform_source(x, group, stack, x_tile);
+      for (Index i = 0; i < tiles_.points * V; i += V) {
         const Vec<T> re = load(input.real + i), im = load(input.imaginary + i);
         const Vec<T> real = load(gradient.real + i), imaginary = load(gradient.imaginary + i);
         store(sum.real + i, load(sum.real + i) + (re * real + im * imaginary));
         store(sum.imaginary + i, load(sum.imaginary + i) + (im * real - re * imaginary));
       }
     }
-    tiles_.fourier.inverse(sum);
-    for (Index t = 0; t < job_.taps; ++t) dw[t] = sum_lanes<T>(load(sum.real + tiles_.taps[t])) / T(tiles_.cells);
+    tiles_.fourier.inverse(sums);
+    for (Index t = 0; t < job_.taps; ++t) dw[t] = sum_lanes<T>(load(sums + tiles_.taps[t])) / T(tiles_.points);
   }
 
   ConvJob job_;
@@ -228,19 +193,18 @@ std::optional<FftDesign> design_fft(const ConvJob& job, Index width) {
   std::fill_n(doublings.begin(), rank, 5);
   for_each_point(rank, doublings, [&](const Coord& doubled) {
     Coord sizes{};
-    double boxes = 1, cells = 1, steps = 1, stages = 0;
+    double boxes = job.batch, cells = 1, steps = 1, stages = 0;
     for (int a = 0; a < rank; ++a) {
       const SweepAxis& axis = best.sweep.axes[a];
       sizes[a] = Index(std::bit_ceil(std::uint64_t(axis.kernel))) << doubled[a];
       boxes *= ceil_div(axis.steps, sizes[a] - axis.kernel + 1), cells *= sizes[a], steps *= sizes[a] - axis.kernel + 1;
-      stages += std::bit_width(std::uint64_t(sizes[a])) / 2;
+      if (a > 0 || sizes[a] > 2) stages += std::bit_width(std::uint64_t(sizes[a])) / 2;
     }
-    const double crowding = 1 + 0.15 * std::log2(1 + 8 * cells * kVectorBytes / caches().l2);
-    const double transform = 4 * cells * stages * crowding, rows = (cells + steps) / double(sizes[rank - 1]);
-    const double pair = 2 * transform + 2 * (cells + steps) * (staging + 1) + 200 * rows + 3000;
-    const double pairs = std::ceil(job.batch * std::ceil(boxes / 2) / width);
-    const double cycles = job.groups * pairs * pair + ceil_div(job.groups, width) * 2 * transform;
-    if (cells <= kMaxFftCells && cycles < best.cycles) best.sizes = sizes, best.cycles = cycles;
+    const double crowding = 1 + 0.15 * std::log2(1 + 4 * cells * kVectorBytes / caches().l2);
+    const double transform = 2 * cells * stages * crowding, rows = (cells + steps) / double(sizes[rank - 1]);
+    const double stack = 2 * transform + (cells + steps) * (staging + 1) + 100 * rows + 1500;
+    const double cycles = job.groups * std::ceil(boxes / width) * stack + ceil_div(job.groups, width) * 2 * transform;
+    if (sizes[0] > 1 && cells <= kMaxFftCells && cycles < best.cycles) best.sizes = sizes, best.cycles = cycles;
   });
   return best.cycles < HUGE_VAL ? std::optional(best) : std::nullopt;
 }

@@ -1,7 +1,6 @@
 // Convolution by FFT, for large filters on single channels at a stride of 1.
 //
-// The image is cut into overlapping boxes. Since the filter is real, one box is the real part of a lane and
-// another the imaginary part. Each leaves its rounding errors in the other, so both are of the same image.
+// The image is cut into overlapping boxes. Each has a lane to itself, so none leaves its rounding errors in another.
 #pragma once
 
 #include <optional>

@@ -8,7 +8,12 @@
 namespace stridewise {
 
 template <class T>
-Fourier<T>::Fourier(int rank, const Coord& sizes) {
+Fourier<T>::Fourier(int rank, Coord sizes) : points_(volume(rank, sizes) / 2) {
+  sizes[0] /= 2;
+  for (Index j = 0; j < sizes[0]; ++j) {
+    const double angle = std::numbers::pi / 2 * double(j) / double(sizes[0]);
+    turns_.emplace_back(T(std::cos(angle)), T(std::sin(angle)));
+  }
   const Coord inner = dense_strides(rank, sizes, 1);
   for (int a = 0; a < rank; ++a)
     for (Index size = sizes[a]; size > 1; size /= stages_.back().radix) {
@@ -77,11 +82,41 @@ void Fourier<T>::run(ComplexTile<T> tile, std::size_t first) const {
   if (Inverse) apply(stages_[first]);
 }
 
-template void Fourier<float>::run<false>(ComplexTile<float>, std::size_t) const;
-template void Fourier<float>::run<true>(ComplexTile<float>, std::size_t) const;
-template void Fourier<double>::run<false>(ComplexTile<double>, std::size_t) const;
-template void Fourier<double>::run<true>(ComplexTile<double>, std::size_t) const;
-template Fourier<float>::Fourier(int, const Coord&);
-template Fourier<double>::Fourier(int, const Coord&);
+template <class T>
+ComplexTile<T> Fourier<T>::forward(T* tile) const {
+  constexpr Index V = kLanes<T>;
+  const Index half = points_ * V, row = half / std::ssize(turns_);
+  T* const imaginary = spectrum(tile).imaginary;
+  // Backwards, since the second half moves on by the gap.
+  Index i = half - V;
+  for (auto turn = turns_.rbegin(); i >= 0; ++turn) {
+    const Vec<T> cosine = splat(turn->first), sine = splat(turn->second);
+    for (const Index past = i - row; i > past; i -= V) {
+      const Vec<T> re = load(tile + i), im = load(tile + half + i);
+      store(tile + i, re * cosine - im * sine), store(imaginary + i, re * sine + im * cosine);
+    }
+  }
+  run<false>(spectrum(tile), 0);
+  return spectrum(tile);
+}
+
+template <class T>
+void Fourier<T>::inverse(T* tile) const {
+  constexpr Index V = kLanes<T>;
+  const Index half = points_ * V, row = half / std::ssize(turns_);
+  const T* const imaginary = spectrum(tile).imaginary;
+  run<true>(spectrum(tile), 0);
+  Index i = 0;
+  for (auto turn = turns_.begin(); i < half; ++turn) {
+    const Vec<T> cosine = splat(turn->first), sine = splat(turn->second);
+    for (const Index past = i + row; i < past; i += V) {
+      const Vec<T> re = load(tile + i), im = load(imaginary + i);
+      store(tile + i, re * cosine + im * sine), store(tile + half + i, im * cosine - re * sine);
+    }
+  }
+}
+
+template class Fourier<float>;
+template class Fourier<double>;
 
 }  // namespace stridewise
