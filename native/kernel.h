@@ -22,6 +22,7 @@ class Kernel {
 
   std::string algorithm;
   std::vector<Index> input_bytes, output_bytes;
+  Index table_bytes = 0;  // Roughly what it holds itself, where that grows with the problem.
   bool flushes_subnormals = false;  // The `FloatMode` in which it is to be run.
 };
 
@@ -120,6 +121,7 @@ struct ConvForm {
   bool biased = false;
   bool prepacked = false;
   std::shared_ptr<const Epilogue> epilogue;
+  bool any_size = false;  // The prepacked weights also serve other sizes of image.
 };
 
 class ConvKernel : public Kernel {

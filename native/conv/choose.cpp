@@ -16,6 +16,7 @@ struct Choice {
   Lanes lanes = Lanes::channels;  // For direct summation, which is also what a fast algorithm falls back on.
   std::optional<WinogradDesign> winograd;
   std::optional<FftDesign> fft;
+  bool packs_each_run = false;  // Even if the weights could be packed ahead of time.
 };
 
 // Fewer taps are always summed faster than they are transformed.
@@ -54,10 +55,13 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
   return choice;
 }
 
-// The same layer on one square image of a standard size, of which there are only four.
-ConvJob with_standard_size(ConvJob job) {
-  const double windows = double(job.target.elements / job.target.channels);
-  const double standard = windows < 12 ? 4 : windows < 72 ? 64 : windows < 600 ? 256 : 2304;
+// Offsets for each tap of each input, or the FFT's roots of unity.
+Index table_bytes_of(const ConvJob& job) { return job.taps * (job.inputs + 4) * Index(sizeof(Index)); }
+
+Index windows_of(const ConvJob& job) { return job.target.elements / job.target.channels; }
+
+// The same layer on one square image of `standard` windows.
+ConvJob with_standard_size(ConvJob job, double standard) {
   const auto long_axes = std::count_if(job.axes.begin(), job.axes.end(), [](const Axis& axis) { return axis.out > 1; });
   if (long_axes == 0) return job;
   job.batch = 1;
@@ -68,19 +72,48 @@ ConvJob with_standard_size(ConvJob job) {
   return job;
 }
 
-// Packing many weights for another form of Winograd's algorithm takes several times as long as using
-// them. So where they are packed ahead of time, images of similar size share a choice.
-Choice choose_for_packing(const ConvJob& job, Index width, const Options& options) {
-  Choice choice = choose(job, width, options, false, true);
-  const bool is_heavy = job.inputs * job.outputs * job.taps * kVectorBytes / width > caches().l2 / 2;
-  if (!is_heavy || job.transposed || job.taps == 1 || choice.lanes != Lanes::channels) return choice;
-  const Choice standard = choose(with_standard_size(job), width, options, false, true);
-  choice.method = standard.method == Method::winograd ? Method::winograd : Method::direct;
+// Below and from these numbers of windows, packing for each run costs about as much as a form meant for other sizes.
+constexpr Index kFewWindows = 12, kManyWindows = 2304;
+
+// Weights that serve any size have one packed form if they are this large, and the smaller of two if it is that large.
+constexpr Index kOneFormBytes = 1 << 20, kLargeFormBytes = 10 << 20;
+
+// `choice` with the algorithm that suits an image of `standard` windows.
+Choice as_for_standard_size(Choice choice, const ConvJob& job, double standard, Index width, const Options& options) {
+  const Choice other = choose(with_standard_size(job, standard), width, options, false, true);
+  choice.method = other.method == Method::winograd ? Method::winograd : Method::direct;
   if (choice.method == Method::winograd) {
-    choice.winograd = standard.winograd;
+    choice.winograd = other.winograd;
     choice.winograd->sweep = winograd_sweep(job), choice.winograd->cycles = direct_cycles(job, choice.lanes, width) / 2;
   }
   return choice;
+}
+
+// The packed values for each pair of an input and an output.
+Index packed_taps(const Choice& choice, const ConvJob& job) {
+  if (choice.method != Method::winograd) return job.taps;
+  return choice.winograd->count(&TileShape::points) * choice.winograd->parts();
+}
+
+// Packing many weights for another form of Winograd's algorithm takes several times as long as using them, and
+// keeping it takes several times their memory. So where they are packed ahead of time, sizes share a choice.
+Choice choose_for_packing(const ConvJob& job, Index width, const Options& options, bool any_size) {
+  const Choice own = choose(job, width, options, false, true);
+  const Index tap_bytes = job.inputs * job.outputs * kVectorBytes / width, windows = windows_of(job);
+  const bool is_heavy = tap_bytes * job.taps > caches().l2 / 2;
+  const bool is_padded = std::ranges::any_of(job.axes, [](const Axis& axis) { return axis.before + axis.after > 0; });
+  if (!is_heavy || job.transposed || job.taps == 1 || own.lanes != Lanes::channels) return own;
+  const double nearest = windows < kFewWindows ? 4 : windows < 72 ? 64 : windows < 600 ? 256 : 2304;
+  const Choice similar = as_for_standard_size(own, job, nearest, width, options);
+  if (!any_size || tap_bytes * job.taps < kOneFormBytes) return similar;
+  Choice kept = as_for_standard_size(own, job, 256, width, options);
+  if (tap_bytes * packed_taps(kept, job) > kLargeFormBytes) kept = as_for_standard_size(own, job, 64, width, options);
+  const bool is_point = windows == job.batch && is_padded;  // No standard image is like it.
+  const bool suits = packed_taps(kept, job) == packed_taps(similar, job) && !is_point;
+  if (suits || (kFewWindows <= windows && windows < kManyWindows && !is_point)) return kept;
+  Choice passing = choose(job, width, options, false, false);
+  passing.packs_each_run = true;
+  return passing;
 }
 
 template <class T>
@@ -124,12 +157,13 @@ class Lazy {
 template <class T>
 class Packer final : public Kernel {
  public:
+  // Without a method there is nothing to pack.
   Packer(std::shared_ptr<const ConvMethod<T>> method, Index weight_bytes) : method_(std::move(method)) {
-    algorithm = method_->packing;
-    input_bytes = {weight_bytes}, output_bytes = {method_->packed_size * Index(sizeof(T))};
+    algorithm = method_ ? method_->packing : "none";
+    input_bytes = {weight_bytes}, output_bytes = {method_ ? method_->packed_size * Index(sizeof(T)) : 0};
   }
   void run(void* const* buffers) const override {
-    method_->pack(static_cast<const T*>(buffers[0]), static_cast<T*>(buffers[1]));
+    if (method_) method_->pack(static_cast<const T*>(buffers[0]), static_cast<T*>(buffers[1]));
   }
 
  private:
@@ -141,22 +175,23 @@ class Conv final : public ConvKernel {
  public:
   Conv(const ConvJob& job, const ConvForm& form, const Choice& choice, int threads)
       : form_(form),
+        reads_packed_(form.prepacked && !choice.packs_each_run),
         target_(job.target),
         batch_(job.batch),
         groups_(job.groups),
         method_(plan_chosen<T>(job, choice, threads)),
         direct_([job, lanes = choice.lanes, threads] { return plan_direct<T>(job, lanes, threads); }) {
     constexpr Index bytes = sizeof(T);
-    algorithm = method_->name;
+    algorithm = method_->name, table_bytes = table_bytes_of(job);
     input_bytes = {job.source.elements * bytes, job.weights() * bytes}, output_bytes = {job.target.elements * bytes};
     if (form.biased) input_bytes.push_back(job.target.channels * bytes);
-    if (form.prepacked) input_bytes.push_back(method_->packed_size * bytes);
+    if (form.prepacked) input_bytes.push_back(reads_packed_ ? method_->packed_size * bytes : 0);
     if (form.epilogue)
       input_bytes.insert(input_bytes.end(), form.epilogue->operand_bytes.begin(), form.epilogue->operand_bytes.end());
   }
 
   KernelPtr packer() const override {
-    const KernelPtr packer = std::make_shared<Packer<T>>(method_, input_bytes[1]);
+    const KernelPtr packer = std::make_shared<Packer<T>>(reads_packed_ ? method_ : nullptr, input_bytes[1]);
     packer->flushes_subnormals = flushes_subnormals;
     return packer;
   }
@@ -164,7 +199,7 @@ class Conv final : public ConvKernel {
   void run(void* const* buffers) const override {
     T* const target = static_cast<T*>(buffers[input_bytes.size()]);
     Spoiled spoiled(method_->may_spread_nan ? batch_ : 0, groups_);
-    compute(*method_, buffers, form_.prepacked, target, spoiled);
+    compute(*method_, buffers, reads_packed_, target, spoiled);
     const Index count = spoiled.count();
     if (count == 0) return;
     if (count == batch_ * groups_) return compute(*direct_, buffers, false, target, spoiled);
@@ -196,6 +231,7 @@ class Conv final : public ConvKernel {
   }
 
   ConvForm form_;
+  bool reads_packed_;
   Layout target_;
   Index batch_, groups_;
   std::shared_ptr<const ConvMethod<T>> method_;
@@ -213,7 +249,7 @@ class WeightGrad final : public Kernel {
           return plan_direct_weight_grad<T>(job, lanes, threads);
         }) {
     constexpr Index bytes = sizeof(T);
-    algorithm = method_->name;
+    algorithm = method_->name, table_bytes = table_bytes_of(job);
     input_bytes = {job.source.elements * bytes, job.target.elements * bytes}, output_bytes = {size_ * bytes};
   }
 
@@ -276,8 +312,8 @@ ConvJob::ConvJob(const ConvProblem& problem, bool transposed)
 std::shared_ptr<ConvKernel> plan_conv(const ConvProblem& problem, const ConvForm& form, const Options& options) {
   const ConvJob job(problem, form.transposed);
   return with_float(problem.element, [&]<class T>(T) -> std::shared_ptr<ConvKernel> {
-    const Choice choice =
-        form.prepacked ? choose_for_packing(job, kLanes<T>, options) : choose(job, kLanes<T>, options, false, false);
+    const Choice choice = form.prepacked ? choose_for_packing(job, kLanes<T>, options, form.any_size)
+                                         : choose(job, kLanes<T>, options, false, false);
     return arithmetic(std::make_shared<Conv<T>>(job, form, choice, options.threads), options);
   });
 }

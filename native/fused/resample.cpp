@@ -26,6 +26,7 @@ struct Step {
 
   Step(const Blend& blend, Index outer, Index cells, Index inner)
       : outer(outer), cells(cells), outputs(std::ssize(blend.cells) / blend.taps), inner(inner) {
+    taps.reserve(blend.weights.size() - std::ranges::count(blend.weights, 0.0)), starts.reserve(outputs + 1);
     for (Index i = 0; i < std::ssize(blend.cells); ++i) {
       if (blend.weights[i] != 0) taps.push_back({blend.cells[i], T(blend.weights[i])});
       if ((i + 1) % blend.taps == 0) starts.push_back(std::ssize(taps));
@@ -101,6 +102,7 @@ class Resample final : public Kernel {
       const Index outer = blend.axis == outermost ? 1 : product(shape, outermost + 1, blend.axis);
       const Step<T>& step = steps_.emplace_back(blend, outer, shape[blend.axis], product(shape, blend.axis + 1, rank));
       shape[blend.axis] = step.outputs;
+      table_bytes += std::span(step.taps).size_bytes() + std::span(step.starts).size_bytes();
       widest_row_ = std::max(widest_row_, target_row_ = product(shape, outermost + 1, rank));
       if (step.inner == 1) lanes_ = (step.cells + step.outputs) * kLanes<T>;
     }

@@ -97,10 +97,13 @@ void bind_runtime(nb::module_& module) {
       .def_ro("algorithm", &Kernel::algorithm)
       .def_ro("input_bytes", &Kernel::input_bytes)
       .def_ro("output_bytes", &Kernel::output_bytes)
+      .def_ro("table_bytes", &Kernel::table_bytes)
       .def("run", run<true>)
       .def("try_run", run<false>);
   static PyType_Slot block_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_block)}, {0, nullptr}};
-  nb::class_<Block>(module, "Block", nb::type_slots(block_slots)).def(nb::init<Index>());
+  nb::class_<Block>(module, "Block", nb::type_slots(block_slots))
+      .def(nb::init<Index, bool>(), "bytes"_a, "recycled"_a = true);
+  module.def("release_idle_blocks", release_idle_blocks);
   module.def("convert", convert_arrays);
   module.def("caches", [] { return nb::make_tuple(caches().l1, caches().l2); });
 }
@@ -124,10 +127,11 @@ void bind_products(nb::module_& module) {
   module.def(
       "plan_conv",
       [](const ConvProblem& problem, const Options& options, bool transposed, bool biased, bool prepacked,
-         std::shared_ptr<Epilogue> epilogue) {
-        return plan_conv(problem, {transposed, biased, prepacked, std::move(epilogue)}, options);
+         std::shared_ptr<Epilogue> epilogue, bool any_size) {
+        return plan_conv(problem, {transposed, biased, prepacked, std::move(epilogue), any_size}, options);
       },
-      "problem"_a, "options"_a, "transposed"_a, "biased"_a, "prepacked"_a = false, "epilogue"_a.none() = nb::none());
+      "problem"_a, "options"_a, "transposed"_a, "biased"_a, "prepacked"_a = false, "epilogue"_a.none() = nb::none(),
+      "any_size"_a = false);
   module.def("plan_conv_weight_grad", plan_conv_weight_grad);
   module.def("plan_matmul", [](Element element, Index batch, Index rows, Index depth, Index columns, bool a_transposed,
                                bool b_transposed, const Options& options) {

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <mutex>
 #include <new>
 
@@ -14,7 +15,7 @@ namespace {
 constexpr Index kLine = 64;
 constexpr Index kLarge = Index(1) << 17;
 constexpr Index kHugePage = Index(1) << 21;
-constexpr Index kMaxIdleBytes = Index(256) << 20;
+constexpr Index kFirstIdleBytes = Index(32) << 20, kMaxIdleBytes = Index(256) << 20;
 constexpr std::size_t kMaxIdleBlocks = 32;
 constexpr Index kMaxKeptScratch = Index(16) << 20;
 
@@ -25,15 +26,36 @@ constexpr bool kRecycle = false;
 constexpr bool kRecycle = true;
 #endif
 
+bool fits(Index bytes, Index capacity) { return bytes <= capacity && capacity <= bytes + bytes / 3; }
+
+// The limit grows only when a block that was released turns out to be wanted, so one large call leaves little behind.
 struct Idle {
   std::mutex mutex;
   std::vector<std::pair<void*, Index>> blocks;  // Oldest first.
-  Index bytes = 0;
+  Index bytes = 0, limit = kFirstIdleBytes;
+  std::array<Index, kMaxIdleBlocks> released{};  // The latest capacities that were over the limit.
+  std::size_t releases = 0;
 
-  void release_oldest() {
-    munmap(blocks.front().first, blocks.front().second);
-    bytes -= blocks.front().second;
-    blocks.erase(blocks.begin());
+  void release(std::size_t number) {
+    const auto [data, capacity] = blocks[number];
+    munmap(data, capacity);
+    bytes -= capacity;
+    blocks.erase(blocks.begin() + number);
+  }
+
+  void add(void* data, Index capacity) {
+    blocks.emplace_back(data, capacity), bytes += capacity;
+    if (blocks.size() > kMaxIdleBlocks) release(0);
+    while (bytes > limit) {
+      const std::size_t number = capacity > limit ? blocks.size() - 1 : 0;
+      released[releases++ % released.size()] = blocks[number].second;
+      release(number);
+    }
+  }
+
+  void note_miss(Index wanted) {
+    const auto found = std::ranges::find_if(released, [&](Index capacity) { return fits(wanted, capacity); });
+    if (found != released.end()) limit = std::min(kMaxIdleBytes, limit + std::exchange(*found, 0));
   }
 };
 
@@ -47,30 +69,43 @@ Idle& idle = []() -> Idle& {
 
 Index round_up(Index n, Index unit) { return (n + unit - 1) / unit * unit; }
 
+// Found at load: a static inside the function would take a lock, which a fork could leave held.
+const Caches found_caches = [] {
+  Caches sizes{32 << 10, 512 << 10};
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  if (const long l1 = sysconf(_SC_LEVEL1_DCACHE_SIZE); l1 > 0) sizes.l1 = std::clamp(l1, 16L << 10, 128L << 10);
+  if (const long l2 = sysconf(_SC_LEVEL2_CACHE_SIZE); l2 > 0) sizes.l2 = std::clamp(l2, 256L << 10, 2L << 20);
+#endif
+  return sizes;
+}();
+
 }  // namespace
 
-Block::Block(Index bytes) {
+Block::Block(Index bytes, bool recycled) : recycled_(recycled) {
   if (bytes < kLarge || !kRecycle) {
     data_ = ::operator new(bytes, std::align_val_t(kLine));
     capacity_ = bytes;
     return;
   }
-  {
+  if (recycled) {
     const std::lock_guard lock(idle.mutex);
     // The newest block that fits is the likeliest to be in the cache.
-    const auto fits = [&](const auto& block) { return bytes <= block.second && block.second <= bytes + bytes / 3; };
-    if (const auto found = std::find_if(idle.blocks.rbegin(), idle.blocks.rend(), fits); found != idle.blocks.rend()) {
+    const auto found = std::find_if(idle.blocks.rbegin(), idle.blocks.rend(),
+                                    [&](const auto& block) { return fits(bytes, block.second); });
+    if (found != idle.blocks.rend()) {
       data_ = found->first, capacity_ = found->second;
       idle.bytes -= capacity_;
       idle.blocks.erase(std::next(found).base());
       return;
     }
+    idle.note_miss(bytes);
   }
   const Index capacity = round_up(bytes, bytes >= 3 * kHugePage ? kHugePage : kLarge / 4);
   void* mapped = mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
-  if (capacity >= kHugePage) madvise(mapped, capacity, MADV_HUGEPAGE);
+  // A block that no larger one will follow has small pages at its end, so that what is rounded up costs nothing.
+  if (capacity >= kHugePage) madvise(mapped, recycled ? capacity : bytes, MADV_HUGEPAGE);
 #endif
   data_ = mapped, capacity_ = capacity;
 }
@@ -78,14 +113,18 @@ Block::Block(Index bytes) {
 Block::~Block() {
   if (capacity_ < kLarge || !kRecycle) {
     ::operator delete(data_, std::align_val_t(kLine));
-  } else if (capacity_ > kMaxIdleBytes) {
+  } else if (!recycled_ || capacity_ > kMaxIdleBytes) {
     munmap(data_, capacity_);
   } else {
     const std::lock_guard lock(idle.mutex);
-    idle.blocks.emplace_back(data_, capacity_);
-    idle.bytes += capacity_;
-    while (idle.bytes > kMaxIdleBytes || idle.blocks.size() > kMaxIdleBlocks) idle.release_oldest();
+    idle.add(data_, capacity_);
   }
+}
+
+void release_idle_blocks() {
+  const std::lock_guard lock(idle.mutex);
+  while (!idle.blocks.empty()) idle.release(0);
+  idle.limit = kFirstIdleBytes;
 }
 
 Scratch::Scratch()
@@ -111,16 +150,6 @@ void* Scratch::take_bytes(Index bytes) {
   return overflow_.emplace_back(bytes).data();
 }
 
-const Caches& caches() {
-  static const Caches found = [] {
-    Caches sizes{32 << 10, 512 << 10};
-#ifdef _SC_LEVEL2_CACHE_SIZE
-    if (const long l1 = sysconf(_SC_LEVEL1_DCACHE_SIZE); l1 > 0) sizes.l1 = std::clamp(l1, 16L << 10, 128L << 10);
-    if (const long l2 = sysconf(_SC_LEVEL2_CACHE_SIZE); l2 > 0) sizes.l2 = std::clamp(l2, 256L << 10, 2L << 20);
-#endif
-    return sizes;
-  }();
-  return found;
-}
+const Caches& caches() { return found_caches; }
 
 }  // namespace stridewise

@@ -12,10 +12,10 @@ namespace stridewise {
 class Block {
  public:
   Block() = default;
-  explicit Block(Index bytes);
+  explicit Block(Index bytes, bool recycled = true);  // What lives long is not `recycled`, but goes back at once.
   Block(Block&& other) noexcept { *this = std::move(other); }
   Block& operator=(Block&& other) noexcept {
-    std::swap(data_, other.data_), std::swap(capacity_, other.capacity_);
+    std::swap(data_, other.data_), std::swap(capacity_, other.capacity_), std::swap(recycled_, other.recycled_);
     return *this;
   }
   ~Block();
@@ -29,7 +29,11 @@ class Block {
  private:
   void* data_ = nullptr;
   Index capacity_ = 0;
+  bool recycled_ = true;
 };
+
+// Gives the blocks that wait to be recycled back to the system.
+void release_idle_blocks();
 
 // A task's scratch, cut from memory that its thread keeps. One may be live on a thread at a time.
 class Scratch {

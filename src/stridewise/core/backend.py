@@ -34,6 +34,7 @@ class Kernel(ABC):
     """An op prepared for fixed shapes and types. It holds no array, and threads may share it."""
 
     algorithm = "numpy"
+    table_bytes = 0  # Roughly what it holds itself, where that grows with the problem. Caches are bounded by it.
 
     @abstractmethod
     def __call__(self, *inputs: Array) -> Any:
@@ -48,8 +49,8 @@ class Kernel(ABC):
 
 
 class FunctionKernel(Kernel):
-    def __init__(self, function: Callable[..., Any], algorithm: str = "numpy") -> None:
-        self.function, self.algorithm = function, algorithm
+    def __init__(self, function: Callable[..., Any], algorithm: str = "numpy", table_bytes: int = 0) -> None:
+        self.function, self.algorithm, self.table_bytes = function, algorithm, table_bytes
 
     def __call__(self, *inputs: Array) -> Any:
         return self.function(*inputs)

@@ -23,6 +23,7 @@ from stridewise.core.backend import (
     common_device,
     devices_of,
 )
+from stridewise.core.caching import TABLES
 from stridewise.core.dims import known
 from stridewise.core.dtypes import native_order
 from stridewise.core.node import Node, Value
@@ -114,6 +115,7 @@ class Op:
             if len(_kernels) >= MAX_CACHED_KERNELS:
                 _kernels.clear()  # Cheap to refill, and safe between threads without a lock.
             _kernels[signature] = kernel
+            TABLES.admit(signature, kernel.table_bytes, functools.partial(_kernels.pop, signature, None))
         if out is None:
             return kernel(*inputs)
         self._check_out(out, inputs)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array
+from stridewise.core.caching import lazy
 from stridewise.core.dims import Dim, Size, symbol
 from stridewise.core.dtypes import is_float, native_order, parse_dtype
 from stridewise.core.messages import quoted
@@ -43,7 +45,12 @@ class BaseGraph(Recorder):
         self._outputs: list[GraphNode] = []
         self._updated: set[GraphNode] = set()
         self._symbols: set[str] = set()
-        self.forget_plans()
+        # Nodes and their graph form cycles, which only a full collection frees. So nodes hold a twin with the same
+        # attributes, and the plans and their memory go as soon as the user lets go of the graph itself.
+        attributes = vars(self)
+        self._twin = object.__new__(type(self))
+        self._twin.__dict__ = attributes
+        self._original = weakref.ref(self, lambda _: attributes.pop("runner", None))
 
     def placeholder(self, name: str, shape: Sequence[Size | str | None], dtype: Any = "float32") -> GraphNode:
         """An input. A size of None or -1 is unknown; a string is an unknown that placeholders share by name."""
@@ -232,8 +239,12 @@ class BaseGraph(Recorder):
             del self.calls[calls:], self.updates[updates:]
             raise
 
+    @lazy
+    def runner(self) -> Runner:
+        return Runner(self.updates)
+
     def forget_plans(self) -> None:
-        self.runner = Runner(self.updates)
+        vars(self).pop("runner", None)
 
     def _leaves(self, kind: Kind) -> dict[str, GraphNode]:
         return {node.name: node for call in self.calls if (node := call.results[0]).kind == kind}

@@ -25,6 +25,7 @@ class Executable:
             return op.kernel_for(backend, specs)
 
         self.kernels = [prepare(op, *[program.specs[slot] for slot in inputs]) for op, inputs, _ in program.steps]
+        self.table_bytes = sum(kernel.table_bytes for kernel in set(self.kernels))
 
     @lazy
     def _dead(self) -> list[list[int]]:

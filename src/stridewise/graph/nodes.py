@@ -23,15 +23,24 @@ Kind: TypeAlias = Literal["placeholder", "variable", "constant", "state", "resul
 class GraphNode(Node):
     """A named value of a graph. It behaves as an array does, but records what is done to it."""
 
-    __slots__ = ("_kind", "_name", "cell", "is_named")
+    __slots__ = ("_kind", "_name", "_twin", "cell", "is_named")
 
-    recorder: BaseGraph
     _name: str  # The graph's `Names` sets this, and `is_named`.
     is_named: bool  # False while the name is an automatic one.
 
     def __init__(self, graph: BaseGraph, call: Call, index: int, spec: Spec, kind: Kind, cell: Cell | None) -> None:
         super().__init__(graph, call, index, spec)
         self._name, self._kind, self.cell = "", kind, cell
+
+    @property  # type: ignore[override]
+    def recorder(self) -> BaseGraph:
+        """The graph, or once nobody else holds that, its twin."""
+        graph = self._twin._original()
+        return self._twin if graph is None else graph
+
+    @recorder.setter
+    def recorder(self, graph: Any) -> None:
+        self._twin: BaseGraph = graph._twin
 
     @property
     def graph(self) -> BaseGraph:

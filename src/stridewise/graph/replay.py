@@ -1,5 +1,6 @@
 """Running a program on the CPU with its buffers in an arena, and its native kernels back to back."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -32,6 +33,7 @@ class Worker(NamedTuple):
 
     kernel: Kernel
     algorithm: str
+    table_bytes: int
 
 
 class Sized(NamedTuple):
@@ -53,6 +55,10 @@ class Replay:
         self._binding = schedule, *[packer.key for packer in sized.packers]
         sizes = [sized.bytes[slot] for slot in schedule.in_arena]
         self._offsets, self._arena_bytes = native.place(schedule.lifetimes, sizes)
+        # No method: stages that held one would tie a dropped plan, and its memory, into a cycle.
+        self._array = functools.partial(_array, schedule, sized.specs, self._offsets)
+        self.table_bytes = sum([worker.table_bytes for worker in sized.workers])
+        self.table_bytes += sum([constant.nbytes for constant in sized.constants.values()])
         self._stages = [*map(self._stage, schedule.stages)]
 
     def __call__(self, feeds: Sequence[Array]) -> list[Array]:
@@ -79,7 +85,8 @@ class Replay:
         stored, pinned = self._weights.bound(self._binding, self._bind)
         values = stored | self.sized.constants
         values.update(zip(program.feeds, feeds, strict=True))
-        values[ARENA] = arena = self._arenas.take(self._arena_bytes)
+        arena = self._arenas.take(self._arena_bytes)
+        values[ARENA] = arena.memory
         try:
             for stage in stages:
                 stage(values, pinned)
@@ -96,13 +103,6 @@ class Replay:
             values[slot] = weights[source].packed(packer.key, packer.pack)
         pinned = native.Pinned([contiguous(values[slot], values[slot].dtype) for slot in schedule.pinned])
         return {slot: values[slot] for slot in values.keys() - schedule.only_pinned}, pinned
-
-    def _array(self, values: Values, slot: int) -> Array:
-        root = self.schedule.roots[slot]
-        if (number := self.schedule.in_arena.get(root)) is not None:
-            shape, dtype = self.sized.specs[slot]
-            return np.ndarray(known(shape), dtype, values[ARENA], self._offsets[number])
-        return values[slot] if root == slot else values[root].reshape(self.sized.specs[slot].shape)
 
     def _stage(self, entry: Batch | int) -> Stage:
         return self._native_stage(entry) if isinstance(entry, Batch) else self._python_stage(entry)
@@ -138,6 +138,14 @@ class Replay:
                 del values[slot]
 
         return stage
+
+
+def _array(schedule: Schedule, specs: Mapping[int, Spec], offsets: Sequence[int], values: Values, slot: int) -> Array:
+    root = schedule.roots[slot]
+    if (number := schedule.in_arena.get(root)) is not None:
+        shape, dtype = specs[slot]
+        return np.ndarray(known(shape), dtype, values[ARENA], offsets[number])
+    return values[slot] if root == slot else values[root].reshape(specs[slot].shape)
 
 
 def _outside(arena: Array, array: Any) -> Array:

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from stridewise.core.backend import HOST, Array, Backend, backend_on, common_device, device_of
-from stridewise.core.caching import lazy
+from stridewise.core.caching import TABLES, lazy
 from stridewise.core.dims import Shape
 from stridewise.core.settings import Settings, current_settings
 from stridewise.graph.arena import Arenas
@@ -19,7 +20,7 @@ from stridewise.graph.passes.hoisting import separate
 from stridewise.graph.passes.products import finish_products, has_empty_product
 from stridewise.graph.program import Program
 from stridewise.graph.replay import Replay
-from stridewise.graph.sizes import bind_sizes
+from stridewise.graph.sizes import bind_sizes, holds_unknown_size
 from stridewise.graph.template import Template
 from stridewise.graph.weights import Store, Weights
 
@@ -34,6 +35,7 @@ class Outline:
     ) -> None:
         self.program = program  # Without the steps that `weights` takes.
         self.weights, self.backend, self.updates, self._arenas = weights, backend, updates, arenas
+        self._any_size = any(holds_unknown_size(program.specs[slot].shape) for slot in program.feeds)
 
     def executable(self, shapes: Mapping[GraphNode, Shape]) -> Executable:
         return Executable(specialise(self.program, shapes), self.backend, self.weights)
@@ -41,8 +43,9 @@ class Outline:
     def replay(self, shapes: Mapping[GraphNode, Shape]) -> Replay:
         """The shapes alone decide whether the shared template serves, so earlier runs change no bit."""
         with contextlib.suppress(ValueError):
-            if self._shared:
-                return self._shared.replay(bind_sizes(shapes))
+            # A template of fixed sizes holds its kernels, which must go when the plan does.
+            if template := self._shared if self._any_size else self._template(self.program):
+                return template.replay(bind_sizes(shapes))
         program = specialise(self.program, shapes)
         return self._template(for_one_size(program) if gains_from_sizes(self.program) else program).replay({})
 
@@ -53,7 +56,7 @@ class Outline:
     def _template(self, program: Program) -> Template:
         if has_empty_product(program):
             raise ValueError("native products take no empty array")
-        return Template(finish_products(program), self.backend, self.weights, self._arenas)
+        return Template(finish_products(program, self._any_size), self.backend, self.weights, self._arenas)
 
 
 class Plan(NamedTuple):
@@ -61,12 +64,24 @@ class Plan(NamedTuple):
     updates: Sequence[Update]
 
 
+class _Entry:
+    """A place in the cache of plans, which the budget for tables may empty."""
+
+    plan: Plan | None = None
+
+
+def _empty(reference: "weakref.ref[_Entry]") -> None:
+    if entry := reference():
+        entry.plan = None
+
+
 class Runner:
     """The plans of one graph. The graph takes a new runner when a constant, a kind or its updates change."""
 
     def __init__(self, updates: Sequence[Update], arenas: Arenas | None = None) -> None:
-        outline = functools.lru_cache(MAX_PLANS)(functools.partial(_make_outline, updates, Store(), arenas or Arenas()))
-        self.plan = functools.lru_cache(MAX_PLANS)(functools.partial(_make_plan, outline))
+        make_outline = functools.partial(_make_outline, updates, Store(), arenas or Arenas())
+        self._outline = functools.lru_cache(MAX_PLANS)(make_outline)
+        self.plan = functools.lru_cache(MAX_PLANS)(lambda *key: _Entry())
 
     def __call__(self, outputs: Sequence[GraphNode], feeds: Mapping[GraphNode, Array], training: bool) -> list[Array]:
         """The values of `outputs`. Each feed already has its placeholder's dtype."""
@@ -80,7 +95,11 @@ class Runner:
 
     def plan_for(self, outputs: Sequence[GraphNode], feeds: Mapping[GraphNode, Array], training: bool) -> Plan:
         signature = tuple([(node, array.shape, device_of(array)) for node, array in feeds.items()])
-        return self.plan(tuple(outputs), signature, training, current_settings())
+        key = tuple(outputs), signature, training, current_settings()
+        if (plan := (entry := self.plan(*key)).plan) is None:
+            plan = entry.plan = _make_plan(self._outline, *key)
+            TABLES.admit(key, plan.executable.table_bytes, functools.partial(_empty, weakref.ref(entry)))
+        return plan
 
 
 def _make_outline(

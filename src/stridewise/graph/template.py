@@ -145,7 +145,7 @@ def _worker(backend: Backend, op: Op, given: tuple[Spec, ...], results: tuple[Sp
     dtypes = tuple([spec.dtype for spec in (*given, *results)])
     if isinstance(kernel, NativeKernel) and dtypes == kernel.input_dtypes + kernel.computed:
         return kernel.plan
-    return Worker(kernel, kernel.algorithm)
+    return Worker(kernel, kernel.algorithm, kernel.table_bytes)
 
 
 def _check(op: Op, given: tuple[Spec, ...], results: tuple[Spec, ...]) -> None:

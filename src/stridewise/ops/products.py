@@ -25,13 +25,14 @@ class Product(Op):
     """(*the inputs of `op`, *operands) -> the result of `op`, or `epilogue` of that result and the operands
 
     None is empty. All are float32, or all float64, but for bool operands.
-    With `packed`, the second input seldom changes.
+    With `packed`, the second input seldom changes. With `any_size`, one packing of it is to serve feeds of all sizes.
     """
 
     op: Op
     arity: int = 2
     packed: bool = False
     epilogue: Fused | None = None
+    any_size: bool = False
 
     # Each is made once for all sizes, so identity is enough, and quicker.
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -74,7 +75,9 @@ class Product(Op):
 
     def form(self, inputs: tuple[Spec, ...], result: Spec, transposed: bool) -> placed.Form:
         formula = self.epilogue.formula if self.epilogue else None
-        return placed.Form(result, transposed, self.arity > 2, self.packed, formula, inputs[self.arity :])
+        return placed.Form(
+            result, transposed, self.arity > 2, self.packed, formula, inputs[self.arity :], self.any_size
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -90,7 +90,7 @@ class Resample(Op):
                     result = _apply(backend.xp, blend, result, axis)
                 return result.astype(y.dtype, copy=False)
 
-        return FunctionKernel(run)
+        return FunctionKernel(run, table_bytes=sum(table.nbytes for blend in blends.values() for table in blend))
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
         attributes = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -64,7 +64,7 @@ class NativeKernel(Kernel):
     def __init__(
         self, plan: Any, input_dtypes: Sequence[DType], results: Sequence[Spec], computed: Sequence[DType]
     ) -> None:
-        self.plan, self.algorithm = plan, plan.algorithm
+        self.plan, self.algorithm, self.table_bytes = plan, plan.algorithm, plan.table_bytes
         self.input_dtypes, self.results, self.computed = tuple(input_dtypes), tuple(results), tuple(computed)
         self._allocators = [allocator(known(spec.shape), dtype) for spec, dtype in zip(results, computed, strict=True)]
         self._is_plain = len(results) == 1 and results[0].dtype == computed[0]

@@ -37,6 +37,7 @@ class Form(NamedTuple):
     packed: bool
     epilogue: Formula | None  # Of the result, and then `operands`.
     operands: Sequence[Spec]
+    any_size: bool  # Whether the packed weights also serve other sizes.
 
 
 class Placed(NamedTuple):
@@ -53,7 +54,7 @@ class Packer:
 
     def pack(self, w: Array) -> Array:
         (size,) = self._plan.output_bytes
-        packed = np.ndarray(size // self._dtype.itemsize, self._dtype, native.Block(size))
+        packed = np.ndarray(size // self._dtype.itemsize, self._dtype, native.Block(size, recycled=False))
         self._plan.run(contiguous(w, self._dtype), packed)
         return packed
 
@@ -61,9 +62,8 @@ class Packer:
 def conv(geometry: Geometry, form: Form) -> Placed:
     dtype = form.result.dtype
     finish = later_epilogue(form.epilogue, [form.result, *form.operands]) if form.epilogue else None
-    plan = Later(
-        native.plan_conv, _problem(geometry, dtype), Later(options), form.transposed, form.biased, form.packed, finish
-    )
+    flags = form.transposed, form.biased, form.packed
+    plan = Later(native.plan_conv, _problem(geometry, dtype), Later(options), *flags, finish, form.any_size)
     return Placed(plan, Later(Packer, plan, dtype, form.transposed, geometry.groups) if form.packed else None)
 
 

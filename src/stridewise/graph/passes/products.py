@@ -31,7 +31,7 @@ def absorb_biases(program: Program) -> Program:
     return program.with_steps(steps.values())
 
 
-def finish_products(program: Program) -> Program:
+def finish_products(program: Program, any_size: bool) -> Program:
     """A formula becomes the epilogue of the latest product or norm among its operands that only it reads.
 
     Where unknown sizes meet, it assumes that they are equal, and that neither is broadcast.
@@ -46,7 +46,7 @@ def finish_products(program: Program) -> Program:
         for slot in normalised.keys() & step.inputs:
             ready.pop(normalised[slot], None)  # An epilogue would move the batch norm past this reader.
         if isinstance(step.op, Product | MatMul):
-            step = _as_product(program, step, assumed)
+            step = _as_product(program, step, assumed, any_size)
             if _takes_epilogue(step) and reads[y] == 1:
                 ready[y] = position
         elif isinstance(step.op, BatchNorm | LayerNorm) and reads[y] == 1 and has_one_native_float(program, step):
@@ -74,12 +74,12 @@ def _may_be_equal(a: Spec, b: Spec) -> bool:
     return is_close and (a.ndim, a.dtype) == (b.ndim, b.dtype)
 
 
-def _as_product(program: Program, step: Step, assumed: list[tuple[Shape, Shape]]) -> Step:
+def _as_product(program: Program, step: Step, assumed: list[tuple[Shape, Shape]], any_size: bool = False) -> Step:
     op, is_steady = step.op, step.inputs[1] in program.steady
     if not isinstance(op, MatMul):
         assert isinstance(op, Product)
         packs = is_steady and not op.packed and _takes_epilogue(step)
-        return step._replace(op=replace(op, packed=True)) if packs else step
+        return step._replace(op=replace(op, packed=True, any_size=any_size)) if packs else step
     a, b, c = (tuple([n for n in program.specs[slot].shape[:-2] if n != 1]) for slot in (*step.inputs, *step.outputs))
     is_one_matrix = not b and not op.transpose_a
     if not has_one_native_float(program, step) or not (is_one_matrix or len(a) == len(b) == len(c)):
