@@ -42,6 +42,7 @@ class BaseGraph(Recorder):
         self.calls: list[Call] = []  # Leaves too, in the order in which they were made.
         self.updates: list[Update] = []
         self.training = False  # The mode of a run that does not name one.
+        self.feedable: set[GraphNode] = set()  # Stored arrays that a feed may replace for one run.
         self._outputs: list[GraphNode] = []
         self._updated: set[GraphNode] = set()
         self._symbols: set[str] = set()
@@ -182,7 +183,8 @@ class BaseGraph(Recorder):
         return array if isinstance(array, Node) else self._store("constant", None, array, None)
 
     def constant_value(self, node: Node) -> Array | None:
-        return node.value if isinstance(node, GraphNode) and node.kind == "constant" else None
+        is_constant = isinstance(node, GraphNode) and node.kind == "constant" and node not in self.feedable
+        return node.value if is_constant else None  # type: ignore[attr-defined]
 
     def add_leaf(self, kind: Kind, name: str | None, spec: Spec, cell: Cell | None = None) -> GraphNode:
         call = Call(None)
@@ -288,7 +290,7 @@ class BaseGraph(Recorder):
                 f"the placeholders are {listing(known)}"
             )
         node = self[key] if isinstance(key, str) else self._check_own(key, op)
-        if node.kind != "placeholder":
+        if node.kind != "placeholder" and node not in self.feedable:
             fix = "assign to its .value instead" if node.cell else f"the placeholders are {listing(self.placeholders)}"
             raise ValueError(f"{op}: {node!r} is not a placeholder, so it cannot be fed; {fix}")
         return node

@@ -38,8 +38,8 @@ def transcribe(
         return slot
 
     program.feeds = [new_slot(node) for node in fed]
-    leaves = [call.results[0] for call in calls if call.op is None]
-    _require_feeds([leaf for leaf in leaves if leaf.kind == "placeholder" and leaf not in slots], outputs)
+    leaves = [call.results[0] for call in calls if call.op is None and call.results[0] not in slots]
+    _require_feeds([leaf for leaf in leaves if leaf.kind == "placeholder"], outputs)
     for leaf in leaves:
         if leaf.cell is not None and leaf.kind == "constant":
             program.constants[new_slot(leaf)] = leaf.cell.array

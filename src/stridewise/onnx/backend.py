@@ -9,8 +9,10 @@ import onnx
 from onnx.backend import base
 
 from stridewise.core.backend import Array
+from stridewise.core.messages import quoted
 from stridewise.graph.conversion import as_array, cast
 from stridewise.graph.names import listing
+from stridewise.onnx.errors import explained
 from stridewise.onnx.loading import build, check_supported
 from stridewise.onnx.model import Model, parse
 from stridewise.onnx.roles import Roles
@@ -24,42 +26,46 @@ class PreparedModel(base.BackendRep):
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        fixed = Roles(model).fixed
-        self._deciding = [name for name in model.inputs if name in fixed]
-        self._unranked = [name for name, entry in model.inputs.items() if entry.shape is None]
-        check_supported(model, Roles(model, self._deciding))
+        self._fixed = Roles(model).fixed
+        check_supported(model, Roles(model, self._fixed))
         self._outputs = base.namedtupledict("Outputs", model.body.outputs)
         self._graph = functools.lru_cache(MAX_GRAPHS)(functools.partial(_specialised, model))
-        if not self._deciding and not self._unranked:
+        if self._fixed.isdisjoint(model.inputs) and all(entry.shape is not None for entry in model.inputs.values()):
             self._graph((), ())
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, by position or by name, from a list of the inputs, a dict of them, or the only one."""
-        feeds = self._by_name(inputs)
-        shapes = tuple((name, feeds[name].shape) for name in self._unranked)
-        values = tuple((name, feeds[name].shape, feeds.pop(name).tobytes()) for name in self._deciding)
-        results = self._graph(shapes, values).run(feeds)
-        return self._outputs(*(results[name] for name in self._model.body.outputs))
+        feeds, model = self._by_name(inputs), self._model
+        open_shapes = [name for name in feeds if name in model.defaults or model.inputs[name].shape is None]
+        shapes = tuple((name, feeds[name].shape) for name in open_shapes)
+        deciding = [name for name in feeds if name in self._fixed]
+        values = tuple((name, feeds[name].shape, feeds.pop(name).tobytes()) for name in deciding)
+        with explained("run"):
+            graph = self._graph(shapes, values)
+        results = graph.run(feeds)
+        return self._outputs(*(results[name] for name in model.body.outputs))
 
     def _by_name(self, inputs: Any) -> dict[str, Array]:
-        declared = self._model.inputs
+        required, declared = self._model.inputs, self._model.inputs | self._model.defaults
         if not isinstance(inputs, Mapping):
             arrays = inputs if isinstance(inputs, Sequence) else [inputs]
-            if len(arrays) != len(declared):
-                raise ValueError(f"run: got {len(arrays)} inputs, but the model takes {listing(declared)}")
-            inputs = dict(zip(declared, arrays, strict=True))
-        if inputs.keys() != declared.keys():
-            raise ValueError(f"run: got the inputs {listing(inputs)}, but the model takes {listing(declared)}")
+            if len(arrays) != len(required):
+                raise ValueError(f"run: got {len(arrays)} inputs, but the model takes {listing(required)}")
+            inputs = dict(zip(required, arrays, strict=True))
+        if not required.keys() <= inputs.keys() <= declared.keys():
+            raise ValueError(f"run: got the inputs {listing(inputs)}, but the model takes {listing(required)}")
         return {
-            name: cast(f"the input {name!r}", as_array("run", name, inputs[name]), dtype)
+            name: cast(f"the input {quoted(name)}", as_array("run", name, inputs[name]), dtype)
             for name, (_, dtype) in declared.items()
+            if name in inputs
         }
 
 
 def _specialised(
     model: Model, shapes: Sequence[tuple[str, tuple[int, ...]]], values: Sequence[tuple[str, tuple[int, ...], bytes]]
 ) -> Graph:
-    given = {name: np.frombuffer(data, model.inputs[name].dtype).reshape(shape) for name, shape, data in values}
+    declared = model.inputs | model.defaults
+    given = {name: np.frombuffer(data, declared[name].dtype).reshape(shape) for name, shape, data in values}
     return build(model, dict(shapes), given)
 
 
@@ -81,8 +87,9 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
         if not cls.supports_device(device):
-            raise ValueError(f"prepare: the device must be 'CPU', but is {device!r}")
-        return PreparedModel(parse(model, None))
+            raise ValueError(f"prepare: the device must be 'CPU', but is {quoted(device)}")
+        with explained("cannot load the model"):
+            return PreparedModel(parse(model, None))
 
     @classmethod
     def run_node(

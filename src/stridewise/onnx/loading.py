@@ -4,16 +4,19 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import onnx
 
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_float
+from stridewise.core.messages import quoted, shortened
 from stridewise.graph.base import BaseGraph
 from stridewise.graph.files import FilePath
 from stridewise.graph.names import listing
 from stridewise.graph.nodes import GraphNode
+from stridewise.onnx.errors import explained
 from stridewise.onnx.model import OLDEST_OPSET, Model, parse, read_file
 from stridewise.onnx.operators.registry import translation_for
 from stridewise.onnx.roles import Roles
@@ -21,6 +24,8 @@ from stridewise.onnx.translation import Translator
 from stridewise.train.graph import Graph
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
+
+_LONGEST_PATH = 4096
 
 # What exporters call a size for which they have no name.
 _NO_NAMES = ("?", "*", "-1", "none", "null", "unk", "unknown", "dynamic")
@@ -41,17 +46,19 @@ def load(path: FilePath | onnx.ModelProto, *, shapes: Shapes | None = None) -> G
 
     `shapes` replaces the declared shapes of some inputs, written as for `Graph.placeholder`.
     """
-    source = "the model" if isinstance(path, onnx.ModelProto) else os.fspath(path)
-    try:
-        if isinstance(path, onnx.ModelProto):
+    if isinstance(path, onnx.ModelProto):
+        with explained("cannot load the model"):
             return build(parse(path, None), shapes or {}, {})
-        return build(parse(read_file(path), os.path.dirname(os.path.abspath(path))), shapes or {}, {})
-    except ValueError as error:
-        raise ValueError(f"cannot load {source}: {error}") from error.__cause__
+    name = os.fspath(path)
+    with explained(f"cannot load {shortened(name) if isinstance(name, str) else quoted(name)}"):
+        if len(name) > _LONGEST_PATH or "\0" in (text := os.fsdecode(name)):
+            raise ValueError("it is not a path; for a model's bytes, pass onnx.load_model_from_string(data)")
+        return build(parse(read_file(text), Path(text).absolute()), shapes or {}, {})
 
 
 def build(model: Model, shapes: Shapes, given: Mapping[str, Array]) -> Graph:
     """The graph of a model, in which the `given` inputs are constants."""
+    model = model.requiring(shapes)
     roles = Roles(model, given)
     check_supported(model, roles)
     if strangers := set(shapes).difference(model.inputs):
@@ -62,7 +69,7 @@ def build(model: Model, shapes: Shapes, given: Mapping[str, Array]) -> Graph:
             if shape is None:
                 raise ValueError(f"the input {name!r} has no declared rank; pass shapes={{{name!r}: (None, ...)}}")
             graph.placeholder(name, shape, model.inputs[name].dtype)
-    translator = Translator(graph, model.opset, roles, given)
+    translator = Translator(graph, roles, given)
     translator.translate(model.body)
     graph.outputs = [translator.node(name) for name in model.body.outputs]
     _drop_unread_constants(graph)
@@ -77,15 +84,15 @@ def check_supported(model: Model, roles: Roles) -> None:
         step.operator
         for step in steps
         if not (
-            roles.fed.isdisjoint(step.inputs) if step.operator == "If" else translation_for(step.operator, model.opset)
+            roles.fed.isdisjoint(step.inputs) if step.operator == "If" else translation_for(step.operator, step.opset)
         )
     )
     if lacking:
         names = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in sorted(lacking.items()))
         raise ValueError(f"it uses operators that are not supported: {names}")
-    if model.opset < OLDEST_OPSET and not all(_is_unchanged(step.operator, model.opset) for step in steps):
+    if old := [step for step in steps if step.opset < OLDEST_OPSET and not _is_unchanged(step.operator, step.opset)]:
         raise ValueError(
-            f"its opset is {model.opset}, and the oldest supported is {OLDEST_OPSET}; "
+            f"its opset is {old[0].opset}, and the oldest supported is {OLDEST_OPSET}; "
             "raise it with onnx.version_converter.convert_version"
         )
     if deciding := [name for name in model.inputs if name in roles.fixed and name in roles.fed]:
@@ -129,7 +136,7 @@ def _declared_shapes(model: Model) -> dict[str, Sequence[int | str | None] | Non
 
 def _drop_unread_constants(graph: BaseGraph) -> None:
     """Some settings turn into attributes of ops, after which assigning to their nodes would do nothing."""
-    read: set[GraphNode] = {*graph.outputs, *(node for call in graph.calls for node in call.inputs)}
+    read: set[GraphNode] = {*graph.outputs, *graph.feedable, *(node for call in graph.calls for node in call.inputs)}
     unread = {node.call for node in graph.constants.values() if node not in read}
     for call in unread:
         graph.names.remove(call.results[0])

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import graphlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,21 +16,25 @@ from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType
 from stridewise.graph.files import FilePath
 from stridewise.graph.names import listing
+from stridewise.onnx.functions import Functions, Scope
+from stridewise.onnx.operators.registry import translation_for
+from stridewise.onnx.schemas import STANDARD_DOMAINS, attribute_type, standard_opset
 from stridewise.onnx.tensors import array_of, dense_array_of, dtype_of
 
-OLDEST_OPSET = 9
-STANDARD_DOMAINS = ("", "ai.onnx")
+OLDEST_OPSET = 7
+
+# Older files had to list every initialiser as an input.
+_FIRST_IR_WITH_DEFAULTS = 4
 
 _LFS_POINTER = b"version https://git-lfs"
 _CONSTANT_DTYPES = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
 
-_READERS: dict[int, Callable[[onnx.AttributeProto, str | None], Any]] = {
+_READERS: dict[int, Callable[[onnx.AttributeProto, Path | None], Any]] = {
     onnx.AttributeProto.INT: lambda entry, _: entry.i,
     onnx.AttributeProto.INTS: lambda entry, _: entry.ints[:],
     onnx.AttributeProto.STRING: lambda entry, _: entry.s.decode(errors="replace"),
-    onnx.AttributeProto.TENSOR: lambda entry, folder: array_of(entry.t, folder),
-    onnx.AttributeProto.SPARSE_TENSOR: lambda entry, folder: dense_array_of(entry.sparse_tensor, folder),
-    onnx.AttributeProto.GRAPH: lambda entry, folder: _body(entry.g, folder),
+    onnx.AttributeProto.TENSOR: lambda entry, source: array_of(entry.t, source),
+    onnx.AttributeProto.SPARSE_TENSOR: lambda entry, source: dense_array_of(entry.sparse_tensor, source),
 }
 
 
@@ -37,6 +42,7 @@ class Step(NamedTuple):
     """One node of the file. An optional input or output that is left out has the name ""."""
 
     operator: str  # With its domain in front, unless that is the standard one.
+    opset: int
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -77,10 +83,19 @@ class Input(NamedTuple):
 
 
 class Model(NamedTuple):
-    opset: int
     inputs: dict[str, Input]
+    defaults: dict[str, Input]  # The inputs that have an initialiser, and so need no feed.
     body: Body
     metadata: dict[str, str]
+
+    def requiring(self, names: Collection[str]) -> Model:
+        """The model in which those of the `defaults` that are in `names` are ordinary inputs."""
+        required = {name: entry for name, entry in self.defaults.items() if name in names}
+        return self._replace(
+            inputs=self.inputs | required,
+            defaults={name: entry for name, entry in self.defaults.items() if name not in required},
+            body=self.body._replace(arrays={k: v for k, v in self.body.arrays.items() if k not in required}),
+        )
 
 
 def read_file(path: FilePath) -> onnx.ModelProto:
@@ -95,33 +110,27 @@ def read_file(path: FilePath) -> onnx.ModelProto:
         raise ValueError("it is damaged, truncated or not an ONNX file; copy or download it again") from None
 
 
-def parse(proto: onnx.ModelProto, folder: str | None) -> Model:
+def parse(proto: onnx.ModelProto, source: Path | None) -> Model:
     """Nothing in the result refers to `proto`, so that its copy of the weights can be freed."""
-    opsets = [entry.version for entry in proto.opset_import if entry.domain in STANDARD_DOMAINS]
     if not proto.graph.output or not proto.opset_import:
         raise ValueError("it is empty, damaged or not an ONNX model, for it has no graph outputs or no opset")
-    newest = onnx.defs.onnx_opset_version()
-    opset = max(opsets, default=newest)
-    if opset > newest:
-        raise ValueError(f"its opset is {opset}, and the onnx package knows up to {newest}; upgrade onnx")
-    if proto.functions:
-        from onnx import inliner
-
-        try:
-            proto = inliner.inline_local_functions(proto)
-        except (RuntimeError, onnx.checker.ValidationError) as error:
-            raise ValueError(f"its local functions cannot be inlined: {error}") from None
-    body = _body(proto.graph, folder)
+    scope = Scope(standard_opset(proto.opset_import, onnx.defs.onnx_opset_version()))
+    body = _body(proto.graph, source, Functions(proto), scope)
     if body.captured:
         raise ValueError(f"it is damaged, for nothing defines {listing(sorted(body.captured))}")
     inputs = {entry.name: _input(entry) for entry in proto.graph.input if entry.name not in body.arrays}
+    stored = [entry for entry in proto.graph.input if entry.name in body.arrays]
+    defaults = {
+        entry.name: _input(entry) if entry.type.tensor_type.elem_type else Input(None, body.arrays[entry.name].dtype)
+        for entry in (stored if proto.ir_version >= _FIRST_IR_WITH_DEFAULTS else ())
+    }
     # Protobuf gives bytes for a string that is not UTF-8.
     names = [*inputs, *body.arrays, *body.outputs, *(size for shape, _ in inputs.values() for size in shape or ())]
     if any(isinstance(name, bytes) for name in names):
         raise ValueError("it is damaged, for one of its names is not text")
     if any(step.operator == "If" for step in body.steps):
         body = _renamed(body, {}, {*inputs, *body.defined})
-    return Model(opset, inputs, body, {entry.key: entry.value for entry in proto.metadata_props})
+    return Model(inputs, defaults, body, {entry.key: entry.value for entry in proto.metadata_props})
 
 
 def _input(entry: onnx.ValueInfoProto) -> Input:
@@ -138,13 +147,13 @@ def _input(entry: onnx.ValueInfoProto) -> Input:
         raise ValueError(f"the input {entry.name!r}: {error}") from None
 
 
-def _body(graph: onnx.GraphProto, folder: str | None) -> Body:
-    arrays = {tensor.name: array_of(tensor, folder) for tensor in graph.initializer}
-    arrays |= {tensor.values.name: dense_array_of(tensor, folder) for tensor in graph.sparse_initializer}
+def _body(graph: onnx.GraphProto, source: Path | None, functions: Functions, outer: Scope) -> Body:
+    arrays = {tensor.name: array_of(tensor, source) for tensor in graph.initializer}
+    arrays |= {tensor.values.name: dense_array_of(tensor, source) for tensor in graph.sparse_initializer}
     defined = {*arrays, *(entry.name for entry in graph.input)}
     steps = []
-    for node in graph.node:
-        step = _step(node, folder)
+    for node, scope in functions.inlined(graph.node, outer):
+        step = _step(node, source, functions, scope)
         for name in filter(None, step.outputs):
             if name in defined:
                 raise ValueError(f"it is damaged, for it defines {name!r} twice")
@@ -158,18 +167,31 @@ def _body(graph: onnx.GraphProto, folder: str | None) -> Body:
     return Body(arrays, _in_order(steps, reads), outputs, {*outputs}.union(*reads) - defined)
 
 
-def _step(node: onnx.NodeProto, folder: str | None) -> Step:
+def _step(node: onnx.NodeProto, source: Path | None, functions: Functions, scope: Scope) -> Step:
     operator = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
     outputs = tuple(node.output[:])  # Iterating over a protobuf field is several times slower than slicing it.
     if not any(outputs):
         raise ValueError(f"it is damaged, for its {operator} node {node.name!r} has no output")
-    attributes = {entry.name: _attribute(entry, folder) for entry in node.attribute[:]}
-    return Step(operator, node.name or outputs[0], tuple(node.input[:]), outputs, attributes)
+    step = Step(operator, scope.opset, node.name or outputs[0], tuple(node.input[:]), outputs, {})
+    for entry in node.attribute[:]:
+        _check_attribute(step, entry)
+        if entry.type == onnx.AttributeProto.GRAPH:
+            step.attributes[entry.name] = _body(entry.g, source, functions, scope)
+        else:
+            read = _READERS.get(entry.type)
+            step.attributes[entry.name] = read(entry, source) if read else onnx.helper.get_attribute_value(entry)
+    return step
 
 
-def _attribute(entry: onnx.AttributeProto, folder: str | None) -> Any:
-    read = None if entry.ref_attr_name else _READERS.get(entry.type)
-    return read(entry, folder) if read else onnx.helper.get_attribute_value(entry)
+def _check_attribute(step: Step, entry: onnx.AttributeProto) -> None:
+    if entry.ref_attr_name:
+        raise ValueError(f"{step}: its attribute {entry.name!r} refers to a function's, but it is in no function")
+    expected = attribute_type(step.operator, step.opset, entry.name)
+    if expected is None and translation_for(step.operator, step.opset):
+        raise ValueError(f"{step}: the operator has no attribute {entry.name!r}")
+    if expected not in (None, entry.type):
+        wanted, given = map(onnx.AttributeProto.AttributeType.Name, (expected, entry.type))
+        raise ValueError(f"{step}: its attribute {entry.name!r} must be of type {wanted}, but is of type {given}")
 
 
 def _constant(step: Step) -> Array:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Collection, Iterator
 
+import numpy as np
+
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_float
 from stridewise.onnx.model import Model, Step
@@ -14,7 +16,7 @@ class Roles:
 
     def __init__(self, model: Model, given: Collection[str] = ()) -> None:
         """`given` are the inputs whose values are known at load."""
-        links = [(step, list(_inputs(step, model.opset))) for step in model.body.walk()]
+        links = [(step, list(_inputs(step))) for step in model.body.walk()]
         self.fed = set(model.inputs).difference(given)  # These change with the values of the feeds.
         for step, inputs in links:
             if any(name in self.fed for name, role in inputs if role != "shape"):
@@ -36,19 +38,28 @@ class Roles:
                 if role == "fixed" or (role != "shape" and not self.fixed.isdisjoint(step.outputs)):
                     self.fixed.add(name)
 
+        # The defaults that a feed can replace. Training must not move a weight's use as a setting, which a feed would.
+        self.feedable = {
+            name
+            for name in model.defaults.keys() - self.fixed
+            if not (name in self.settings and self.trains(name, model.body.arrays[name]))
+        }
+
     def trains(self, name: str, array: Array) -> bool:
         if name not in self.data or not is_float(array.dtype) or array.size == 0:
+            return False
+        if not np.isfinite(array).all():  # Such as an additive mask.
             return False
         # One number is usually part of a formula, such as the 3 and the 6 of a hard swish.
         return array.size > 1 or name in self.weights or (array.ndim > 0 and not _is_written(float(array.item())))
 
 
-def _inputs(step: Step, opset: int) -> Iterator[tuple[str, Role]]:
+def _inputs(step: Step) -> Iterator[tuple[str, Role]]:
     if step.operator == "If":
         yield from ((name, "fixed") for name in step.inputs)
         yield from ((name, "data") for body in step.bodies for name in body.outputs)
         return
-    translation = translation_for(step.operator, opset)
+    translation = translation_for(step.operator, step.opset)
     if translation is None:
         yield from ((name, "data") for name in step.inputs if name)
     else:

@@ -13,6 +13,7 @@ from stridewise.graph.files import FilePath, writable_path, write_atomically
 from stridewise.graph.mode import ByMode, ancestors, live_inputs
 from stridewise.graph.nodes import GraphNode
 from stridewise.graph.sizes import symbol_name
+from stridewise.onnx.errors import explained
 from stridewise.onnx.exports.writer import OPSET, Emitted, Inexpressible, Tensor, Writer
 from stridewise.onnx.loading import ORIGINS, Origin
 
@@ -27,10 +28,8 @@ def save(graph: BaseGraph, path: FilePath, outputs: Nodes | None = None) -> None
     if not isinstance(graph, BaseGraph):
         raise TypeError(f"save: takes a graph and then a path, but the first argument is a {type(graph).__name__}")
     writable_path(path)
-    try:
+    with explained(f"cannot save {os.fspath(path)} as ONNX"):
         model = _model(graph, outputs)
-    except ValueError as error:
-        raise ValueError(f"cannot save {os.fspath(path)} as ONNX: {error}") from None
     write_atomically(path, model)
 
 
@@ -50,6 +49,7 @@ def _model(graph: BaseGraph, outputs: Nodes | None) -> bytes:
     # Code that feeds the original model must be able to feed this one, even an input that nothing reads.
     kept = read.union(origin.inputs if outputs is None else ())
     inputs = [node for name, node in graph.placeholders.items() if name in kept]
+    inputs += [node for node in graph.nodes.values() if node in graph.feedable and node.name in arrays]
     body = onnx.helper.make_graph(
         [_node(node, names) for node in nodes],
         "stridewise",

@@ -1,13 +1,16 @@
-"""ONNX's element types and tensors as NumPy's. External data comes from the model's `folder`."""
+"""ONNX's element types and tensors as NumPy's. External data is found from the model's path, its `source`."""
 
 import functools
+import math
 import os
+from pathlib import Path
 
 import numpy as np
 import onnx
 
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType, is_supported
+from stridewise.core.messages import quoted
 
 
 @functools.cache
@@ -21,7 +24,7 @@ def dtype_of(code: int) -> DType:
     return dtype
 
 
-def array_of(tensor: onnx.TensorProto, folder: str | None) -> Array:
+def array_of(tensor: onnx.TensorProto, source: Path | None) -> Array:
     try:
         dtype_of(tensor.data_type)
     except ValueError as error:
@@ -31,20 +34,45 @@ def array_of(tensor: onnx.TensorProto, folder: str | None) -> Array:
             return onnx.numpy_helper.to_array(tensor)
         except ValueError as error:
             raise ValueError(f"the tensor {tensor.name!r} is damaged: {error}") from None
-    location = onnx.external_data_helper.ExternalDataInfo(tensor).location
-    where = f"the tensor {tensor.name!r} lies in the external data file {location!r}"
-    if folder is None:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    where = f"the tensor {quoted(tensor.name)} lies in the external data file {quoted(location)}"
+    if source is None:
         raise ValueError(f"{where}; pass the model's path, or read it with onnx.load")
     try:
-        return onnx.numpy_helper.to_array(tensor, folder)
-    except (ValueError, OSError, onnx.checker.ValidationError) as error:
-        if not os.path.lexists(os.path.join(folder, location)):
-            raise FileNotFoundError(f"{where}, which is missing from {folder}; put it beside the model") from None
+        return _read(_data_file(source, location), tensor, int(entries.get("offset", 0)), entries.get("length"))
+    except FileNotFoundError:
+        raise FileNotFoundError(f"{where}, which is missing from {source.parent}; put it beside the model") from None
+    except (ValueError, TypeError, OSError) as error:
         raise ValueError(f"{where}, which is damaged, a Git LFS pointer, or not safe to read: {error}") from None
 
 
-def dense_array_of(tensor: onnx.SparseTensorProto, folder: str | None) -> Array:
-    values, indices = array_of(tensor.values, folder), array_of(tensor.indices, folder)
+def _data_file(source: Path, location: str) -> Path:
+    """The Hugging Face cache links a model and its data into one other folder. No link may lead anywhere else."""
+    folders = [Path(os.path.realpath(source.parent)), Path(os.path.realpath(source)).parent]
+    if os.path.isabs(location):
+        raise ValueError("its location is absolute, and not within the model's folder")
+    for folder in folders:
+        path = Path(os.path.realpath(folder / location))
+        if not any(map(path.is_relative_to, folders)):
+            raise ValueError("it leads outside the model's folder")
+        if path.is_file():
+            return path
+        if path.exists():
+            raise ValueError("it is not a regular file")
+    raise FileNotFoundError(location)
+
+
+def _read(path: Path, tensor: onnx.TensorProto, offset: int, length: str | None) -> Array:
+    dtype, count = dtype_of(tensor.data_type), math.prod(tensor.dims)
+    needed, size = count * dtype.itemsize, path.stat().st_size
+    if min(offset, *tensor.dims, 0) < 0 or offset + needed > size or int(length or 0) not in (0, needed):
+        raise ValueError(f"shape {tuple(tensor.dims)} needs {needed} bytes from {offset} on, in a file of {size}")
+    return np.fromfile(path, dtype, count, offset=offset).reshape(tuple(tensor.dims))
+
+
+def dense_array_of(tensor: onnx.SparseTensorProto, source: Path | None) -> Array:
+    values, indices = array_of(tensor.values, source), array_of(tensor.indices, source)
     array = np.zeros(tuple(tensor.dims), values.dtype)
     try:
         array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, array.shape)] = values

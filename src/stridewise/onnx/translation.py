@@ -26,8 +26,8 @@ class Translator:
     variance there: the first use gets the variable, and the second the value that it has at load.
     """
 
-    def __init__(self, graph: BaseGraph, opset: int, roles: Roles, given: Mapping[str, Array]) -> None:
-        self.graph, self.opset, self.roles = graph, opset, roles
+    def __init__(self, graph: BaseGraph, roles: Roles, given: Mapping[str, Array]) -> None:
+        self.graph, self.roles = graph, roles
         self.known: dict[str, Array | Symbolic] = dict(given)
         self.live: dict[str, GraphNode] = graph.placeholders
         self._lifted: dict[str, GraphNode] = {}
@@ -35,9 +35,13 @@ class Translator:
     @np.errstate(all="ignore")
     def translate(self, body: Body) -> None:
         for name, array in body.arrays.items():
-            self.known[name] = array
-            if self.roles.trains(name, array):
-                self.live[name] = self._leaf("variable", name, array)
+            trains, is_feedable = self.roles.trains(name, array), name in self.roles.feedable
+            if trains or is_feedable:
+                self.live[name] = self._leaf("variable" if trains else "constant", name, array)
+            if is_feedable:
+                self.graph.feedable.add(self.live[name])
+            else:
+                self.known[name] = array
         for step in body.steps:
             try:
                 self._branch(step) if step.operator == "If" else self._apply(step)
@@ -55,10 +59,10 @@ class Translator:
         body = step.attributes["then_branch" if single(self.known[condition].tolist()) else "else_branch"]
         self.translate(body)
         for inner, outer in zip(body.outputs, step.outputs, strict=True):
-            self._apply(Step("Identity", step.name, (inner,), (outer,), {}))
+            self._apply(Step("Identity", step.opset, step.name, (inner,), (outer,), {}))
 
     def _apply(self, step: Step) -> None:
-        translation = translation_for(step.operator, self.opset)
+        translation = translation_for(step.operator, step.opset)
         assert translation is not None  # The loader has refused such a model.
         inputs = translation.with_roles(step.inputs)
         is_live = any(name in self.live for name, role in inputs if role in ("data", "weight", "flat"))
@@ -108,7 +112,7 @@ class Translator:
         dtypes = tuple([self._either(name).dtype if name else None for name in step.inputs])
         try:
             return as_tuple(
-                translation.function(Site(self.opset, outputs, dtypes, graph), *arguments, **step.attributes)
+                translation.function(Site(step.opset, outputs, dtypes, graph), *arguments, **step.attributes)
             )
         except TypeError:
             # A wrong input count or an unknown attribute reads better without the function's name.

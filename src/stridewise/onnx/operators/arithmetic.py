@@ -89,12 +89,20 @@ def _reciprocal(site: Site, x: Value) -> Value:
 
 @operator("Pow", exponent="setting")
 def _pow(site: Site, base: Value, exponent: Value) -> Value:
-    if not is_float(base.dtype):
-        return cast(cast(base, FLOAT64) ** exponent if is_float(exponent.dtype) else base**exponent, base.dtype)
     known = site.constant(exponent)
-    if known is not None and known.size == 1 and known.ndim <= base.ndim and known.item() in (0.5, 2, 3):
-        return cast(base ** float(known.item()), base.dtype)  # A Python number selects the fast forms.
-    return base ** cast(exponent, base.dtype)
+    if not is_float(base.dtype) and not is_float(exponent.dtype):
+        if known is not None and np.all(known >= 0):
+            return cast(base**exponent, base.dtype)
+        # Under a negative exponent only 1 and -1 are not rounded to 0.
+        powers = base ** where(exponent < 0, exponent % 2, exponent)
+        return cast(where((exponent < 0) & (abs(base) != 1), 0, powers), base.dtype)
+    if is_float(base.dtype):
+        if known is not None and known.size == 1 and known.ndim <= base.ndim and known.item() in (0.5, 2, 3):
+            return cast(base ** float(known.item()), base.dtype)  # A Python number selects the fast forms.
+        if np.can_cast(exponent.dtype, base.dtype) or (known is not None and np.all(cast(known, base.dtype) == known)):
+            return base ** cast(exponent, base.dtype)
+    # Rounding the exponent could make an odd one even.
+    return cast(cast(base, FLOAT64) ** cast(exponent, FLOAT64), base.dtype)
 
 
 @operator("IsInf", x="flat")

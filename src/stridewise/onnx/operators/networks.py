@@ -6,6 +6,7 @@ import numpy as np
 
 from stridewise.core.dims import product
 from stridewise.core.node import Value
+from stridewise.core.op import as_tuple
 from stridewise.onnx.operators.registry import Site, operator, single
 from stridewise.onnx.tensors import dtype_of
 from stridewise.ops.activations import Softmax
@@ -15,7 +16,7 @@ from stridewise.ops.elementwise import where
 from stridewise.ops.general import BOOL, parse_axis
 from stridewise.ops.normalization import BatchNorm, BatchNormFixed, LayerNorm
 from stridewise.ops.reduce import mean
-from stridewise.ops.reshape import reshape
+from stridewise.ops.reshape import ravel, reshape
 from stridewise.ops.statistics import vector_norm
 
 
@@ -31,7 +32,14 @@ def _batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
+    spatial: int = 1,
 ) -> Value:
+    # A vector is one channel. Before opset 9, every cell could have its own statistics.
+    if x.ndim == 1 or (not spatial and scale.ndim > 1):
+        rows, vectors = reshape(x, (x.shape[0], product(x.shape[1:]))), map(ravel, (scale, bias, center, variance))
+        options: dict[str, Any] = {"epsilon": epsilon, "momentum": momentum, "training_mode": training_mode}
+        y, *running = as_tuple(_batch_norm(site, rows, *vectors, **options))
+        return reshape(y, x.shape), *(reshape(vector, scale.shape) for vector in running)
     # Before opset 14, asking for the statistics is what selects training.
     if not training_mode and site.outputs == 1:
         return cast(BatchNormFixed(epsilon)(x, scale, bias, center, variance), x.dtype)
