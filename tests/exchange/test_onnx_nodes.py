@@ -19,7 +19,7 @@ KNOWN_FAILURES = re.compile(
         [
             "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",  # It counts the overhang.
             "training_dropout(_default)?(_mask)?",  # They expect the masks of NumPy's generator.
-            "logsoftmax_small_log_probability_(float64_axis_-?.|.*_expanded.*)",  # They want -1e-17 for our 0.
+            "logsoftmax_small_log_probability_(float64.*|(?!float16).*_expanded.*)",  # They want -1e-17 for our 0.
             "scatter(_elements|nd)_.*(mean|mul|max|min).*",  # Only assigning and adding are supported.
             "attention_4d_causal_fp16_expanded",  # It rounds to float16 in other places.
         ]

@@ -1,6 +1,6 @@
 """Sizes that are unknown until a graph is fed.
 
-A `Dim` is a polynomial over symbols, floor divisions and maxima, kept in one canonical form so
+A `Dim` is a polynomial over symbols, quotients and maxima, kept in one canonical form so
 that sizes which are equal by plain algebra compare equal. Arithmetic that cancels every unknown
 gives an ordinary int, so shape rules are written once for both.
 
@@ -13,8 +13,10 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
+import operator
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from numbers import Integral
 from typing import Any, Literal, NoReturn, TypeAlias
 
@@ -29,7 +31,7 @@ _MAX_MERGED = 16
 # A longer formula is printed as its kind and digest.
 _MAX_TEXT = 200
 
-Kind: TypeAlias = Literal["symbol", "floordiv", "max"]
+Kind: TypeAlias = Literal["symbol", "floordiv", "max", "float"]
 
 
 class Factor:
@@ -42,7 +44,8 @@ class Factor:
         parts = [[(count, *[f.digest for f in monomial]) for monomial, count in _terms(size)] for size in operands]
         self.digest: str = hashlib.blake2b(ascii((kind, name, parts)).encode(), digest_size=16).hexdigest()
         self.is_natural: bool = (any if kind == "max" else all)(map(never_negative, operands))
-        formula = f"max({', '.join(map(repr, operands))})" if kind == "max" else "//".join(map(_bracketed, operands))
+        listed = f"{kind}({', '.join(map(repr, operands))})"
+        formula = "//".join(map(_bracketed, operands)) if kind == "floordiv" else listed
         self.is_abridged = len(formula) > _MAX_TEXT
         self.text: str = f"<{kind} {self.digest[:16]}>" if self.is_abridged else name or formula
 
@@ -181,8 +184,8 @@ def substitute(size: Size, sizes: Mapping[str, Size], found: dict[Factor, Size] 
         if factor.kind == "symbol":
             values[factor] = sizes.get(factor.text, as_size(factor))
         else:
-            operands = [*map(evaluate, factor.operands)]
-            values[factor] = operands[0] // operands[1] if factor.kind == "floordiv" else maximum(*operands)
+            function: Any = {"floordiv": operator.floordiv, "max": maximum, "float": float_quotient}[factor.kind]
+            values[factor] = function(*map(evaluate, factor.operands))
     return evaluate(size)
 
 
@@ -216,6 +219,16 @@ def minimum(*sizes: Size) -> Size:
 
 def ceil_div(size: Size, divisor: int) -> Size:
     return (size + (divisor - 1)) // divisor
+
+
+def float_quotient(dividend: Size, divisor: Size, digits: int) -> Size:
+    """The floor of the float nearest to the quotient, among those of that many binary digits."""
+    if isinstance(dividend, Dim) or isinstance(divisor, Dim):
+        return as_size(Factor("float", (dividend, divisor, digits)))
+    exact = Fraction(dividend, divisor)
+    exponent = exact.numerator.bit_length() - exact.denominator.bit_length()
+    last_place = Fraction(2) ** (exponent + (abs(exact) >= Fraction(2) ** exponent) - digits)
+    return math.floor(round(exact / last_place) * last_place)
 
 
 def never_negative(size: Size) -> bool:

@@ -19,6 +19,10 @@ def is_float(dtype: DType) -> bool:
     return dtype.char in "efd" or (dtype.kind == "V" and dtype.name == "bfloat16")
 
 
+def is_half(dtype: DType) -> bool:
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
 def is_supported(dtype: DType) -> bool:
     return dtype.kind in "biu" or is_float(dtype)
 

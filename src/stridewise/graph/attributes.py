@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from stridewise.core.dims import Dim, Factor, Size, as_size, factors_in, maximum, product, symbol, total
+from stridewise.core.dims import Dim, Factor, Size, as_size, factors_in, float_quotient, maximum, product, symbol, total
 from stridewise.core.dtypes import parse_dtype
 from stridewise.core.messages import quoted
 from stridewise.core.op import OPS, Op
@@ -20,6 +20,7 @@ from stridewise.graph.limits import check_record
 Shared: TypeAlias = dict[Factor, int]
 
 _MAX_EXPANSION = 2**14
+_MAX_COUNT_BITS = 512  # Inside a size, floats are written in fixed point.
 
 
 def encode_op(op: Op, shared: Shared | None = None) -> dict[str, Any]:
@@ -111,12 +112,16 @@ def _decode_factor(factor: Any, shared: Sequence[Size]) -> Size:
             return symbol(factor)
         case {"floordiv": [dividend, divisor]}:
             return _size(dividend, shared) // _size(divisor, shared)
+        case {"float": [dividend, divisor, 8 | 11 | 24 | 53 as digits]}:
+            return float_quotient(_size(dividend, shared), _size(divisor, shared), int(digits))
         case {"max": [_, *_] as operands}:
             return maximum(*(_size(operand, shared) for operand in operands))
     raise ValueError(f"{factor} is not part of a size")
 
 
 def _size(encoded: Any, shared: Sequence[Size]) -> Size:
+    if type(encoded) is int and encoded.bit_length() <= _MAX_COUNT_BITS:
+        return encoded
     size = decode(encoded, {}, shared)
     if not isinstance(size, int | Dim):
         raise ValueError(f"{encoded} is not a size")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stridewise.core.arguments import MAX_ARGUMENT, MAX_RANK
+from stridewise.core.dims import Dim
 from stridewise.core.messages import quoted
 from stridewise.core.window import Bins, Window
 from stridewise.ops.avg_pool import AvgPool, AvgPoolGrad
@@ -73,7 +74,9 @@ def _window_conditions(window: Window) -> Iterator[tuple[str, bool, str]]:
 def _resample_conditions(op: Resample) -> Iterator[tuple[str, bool, str]]:
     yield "cubic_coefficient", math.isfinite(op.cubic_coefficient), "be finite"
     if op.scale is not None:
-        is_valid = len(op.scale) == len(op.axes) and all(1 / MAX_ARGUMENT <= s <= MAX_ARGUMENT for s in op.scale)
+        is_valid = len(op.scale) == len(op.axes) and all(
+            isinstance(s[0], Dim) if isinstance(s, tuple) else 1 / MAX_ARGUMENT <= s <= MAX_ARGUMENT for s in op.scale
+        )
         yield "scale", is_valid, f"have one factor from 1/{MAX_ARGUMENT} to {MAX_ARGUMENT} for each axis"
     if op.region is not None:
         is_valid = len(op.region) == len(op.axes) and all(math.isfinite(end) for pair in op.region for end in pair)

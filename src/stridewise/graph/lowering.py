@@ -6,7 +6,7 @@ from stridewise.core.dims import Shape, shapes_differ
 from stridewise.core.messages import quoted, shortened
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
-from stridewise.graph.mode import ByMode, ancestors, live_inputs
+from stridewise.graph.mode import SELECTIONS, ancestors, live_inputs
 from stridewise.graph.names import listing
 from stridewise.graph.nodes import GraphNode
 from stridewise.graph.program import Program, Step
@@ -46,7 +46,7 @@ def transcribe(
         elif leaf.cell is not None:
             program.variables[new_slot(leaf)] = leaf.cell
     for call in calls:
-        if isinstance(call.op, ByMode):
+        if isinstance(call.op, SELECTIONS):
             slots[call.results[0]] = slots[live_inputs(call, training)[0]]
         elif call.op is not None:
             inputs = tuple([slots[node] for node in call.inputs])

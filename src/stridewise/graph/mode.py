@@ -11,6 +11,7 @@ from stridewise.core.node import Call, Value
 from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec
 from stridewise.graph.nodes import GraphNode, Update
+from stridewise.ops.casts import Unrounded
 
 
 @register("by_mode")
@@ -36,10 +37,14 @@ class ByMode(Op):
         return 0
 
 
+# A run takes the one live input of these for their result.
+SELECTIONS = (ByMode, Unrounded)
+
+
 def live_inputs(call: Call, training: bool) -> Sequence[GraphNode]:
     if isinstance(call.op, ByMode):
         return call.inputs[:1] if training else call.inputs[1:]
-    return call.inputs
+    return call.inputs[1:] if isinstance(call.op, Unrounded) else call.inputs
 
 
 def ancestors(nodes: Iterable[GraphNode], training: bool) -> list[Call]:

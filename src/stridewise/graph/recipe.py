@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.core.dims import Dim, Factor, Size, factors_in
+from stridewise.core.dims import Dim, Factor, Size, factors_in, float_quotient
 from stridewise.core.later import Later
 from stridewise.graph.sizes import holds_unknown_size
 
@@ -78,6 +78,8 @@ class Recipe:
                 return place
             case Factor(kind="floordiv"):
                 return self._call(operator.floordiv, value.operands)
+            case Factor(kind="float"):
+                return self._call(float_quotient, value.operands)
             case Factor():
                 return self._call(max, [value.operands])
         if holds_unknown_size(value):

@@ -5,7 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import onnx
 
@@ -16,6 +16,7 @@ from stridewise.graph.base import BaseGraph
 from stridewise.graph.files import FilePath
 from stridewise.graph.names import listing
 from stridewise.graph.nodes import GraphNode
+from stridewise.onnx.batches import Rebatcher, batch_changes, with_batch
 from stridewise.onnx.errors import explained
 from stridewise.onnx.model import OLDEST_OPSET, Model, parse, read_file
 from stridewise.onnx.operators.registry import translation_for
@@ -63,14 +64,28 @@ def build(model: Model, shapes: Shapes, given: Mapping[str, Array]) -> Graph:
     check_supported(model, roles)
     if strangers := set(shapes).difference(model.inputs):
         raise ValueError(f"shapes names {listing(sorted(strangers))}, but the inputs are {listing(model.inputs)}")
-    graph = Graph()
-    for name, shape in {**_declared_shapes(model), **shapes}.items():
-        if name not in given:
+    wanted = {name: shape for name, shape in {**_declared_shapes(model), **shapes}.items() if name not in given}
+
+    def translated(shapes: Mapping[str, Any], rebatcher: Rebatcher | None = None) -> tuple[Graph, Translator]:
+        graph = Graph()
+        for name, shape in shapes.items():
             if shape is None:
                 raise ValueError(f"the input {name!r} has no declared rank; pass shapes={{{name!r}: (None, ...)}}")
             graph.placeholder(name, shape, model.inputs[name].dtype)
-    translator = Translator(graph, roles, given)
-    translator.translate(model.body)
+        translator = Translator(graph, roles, given, rebatcher)
+        translator.translate(model.body)
+        return graph, translator
+
+    if changes := batch_changes(model, shapes):
+        _, original = translated(with_batch(wanted, changes, 1))
+        batch = min(change.old for change in changes.values())
+        with explained(f"its batch of {batch} cannot be changed"):
+            if any(not isinstance(change.new, int) or change.new < 0 for change in changes.values()):
+                # An unknown size would put off to the first run what a known one shows now.
+                translated(with_batch(wanted, changes, 2), Rebatcher(original.value, batch))
+            graph, translator = translated(wanted, Rebatcher(original.value, batch))
+    else:
+        graph, translator = translated(wanted)
     graph.outputs = [translator.node(name) for name in model.body.outputs]
     _drop_unread_constants(graph)
     ORIGINS[graph] = Origin(tuple(graph.placeholders), model.metadata)

@@ -10,7 +10,7 @@ from stridewise.core.op import as_tuple
 from stridewise.graph.base import BaseGraph, Nodes
 from stridewise.graph.conversion import to_host
 from stridewise.graph.files import FilePath, writable_path, write_atomically
-from stridewise.graph.mode import ByMode, ancestors, live_inputs
+from stridewise.graph.mode import SELECTIONS, ancestors, live_inputs
 from stridewise.graph.nodes import GraphNode
 from stridewise.graph.sizes import symbol_name
 from stridewise.onnx.errors import explained
@@ -90,7 +90,7 @@ def _written(graph: BaseGraph, results: Sequence[GraphNode]) -> tuple[Writer, di
             continue
         inputs = [tensors[node] for node in live_inputs(call, training=False)]
         try:
-            written = inputs if isinstance(call.op, ByMode) else as_tuple(writer.record(call.op, inputs))
+            written = inputs if isinstance(call.op, SELECTIONS) else as_tuple(writer.record(call.op, inputs))
         except Inexpressible as reason:
             refusals.append(f"{first.name!r} ({reason})")
             written = [Tensor(writer, node.name, node.spec) for node in call.results]

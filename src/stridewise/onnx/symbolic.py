@@ -6,14 +6,13 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from stridewise.core.backend import Array
-from stridewise.core.dims import Shape, Size, maximum, minimum, never_negative
-from stridewise.core.dtypes import INT64, DType, is_float
+from stridewise.core.dims import Shape, Size, float_quotient, maximum, minimum, never_negative
+from stridewise.core.dtypes import FLOAT64, INT64, DType, is_float
 from stridewise.core.node import Value
 from stridewise.graph.base import BaseGraph
 from stridewise.ops.casts import cast
@@ -25,9 +24,18 @@ from stridewise.ops.slicing import stack
 # Larger arrays are data, and are left to the graph.
 MAX_ENTRIES = 64
 
+_DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
+
+# An unknown float is held in fixed point. A quotient of unknowns keeps all its digits while it is above 2**-24.
+_QUOTIENT_BITS = 24
+_MAX_FRACTION_BITS = 256
+
 
 class NotSymbolic(Exception):
     """The result cannot be written in sizes, so the graph has to compute it."""
+
+    def __str__(self) -> str:
+        return "its result cannot be written in sizes"
 
 
 @dataclass(frozen=True)
@@ -44,10 +52,7 @@ class Ratio:
             return number
         if not math.isfinite(number):
             raise NotSymbolic
-        # A float32 of 0.7 means 7/10: rounding makes 10 times it 7, where the exact product is just below.
-        simple = Fraction(number).limit_denominator(10_000)
-        is_meant = isinstance(number, float) and abs(simple - Fraction(number)) <= abs(number) * 2**-24
-        return Ratio(*(simple if is_meant else Fraction(number)).as_integer_ratio())
+        return Ratio(*number.as_integer_ratio())
 
     @property
     def is_known(self) -> bool:
@@ -57,9 +62,13 @@ class Ratio:
     def is_natural(self) -> bool:
         return self.is_length or never_negative(self.top)
 
+    @property
+    def is_power_of_two(self) -> bool:
+        return self.is_known and int(self.top).bit_count() == int(self.bottom).bit_count() == 1
+
     def __add__(self, other: Ratio) -> Ratio:
-        top = self.top * other.bottom + other.top * self.bottom
-        return Ratio(top, self.bottom * other.bottom, self.is_natural and other.is_natural)
+        a, b, bottom = self._over_one_bottom(other)
+        return Ratio(a + b, bottom, self.is_natural and other.is_natural)
 
     def __neg__(self) -> Ratio:
         return Ratio(-self.top, self.bottom)
@@ -88,6 +97,38 @@ class Ratio:
             return self.floor()
         return Ratio(maximum(self.top, 0) // self.bottom - maximum(-self.top, 0) // self.bottom)
 
+    def rounded(self, dtype: DType) -> Ratio:
+        """The nearest float, which is what the same step gives on known sizes. float32 is taken to hold any size."""
+        digits, whole = _DIGITS[dtype.name], self.floor()
+        if digits >= _DIGITS["float32"] and not self.is_known and whole.top * self.bottom == self.top:
+            return whole
+        if isinstance(self.bottom, int):
+            bits = self.bottom.bit_length() + (-1 if self.bottom.bit_count() == 1 else digits)
+        else:
+            bits = _QUOTIENT_BITS + digits
+        if bits > _MAX_FRACTION_BITS:
+            raise NotSymbolic
+        unit = 2**bits
+        common = math.gcd(unit, self.bottom) if isinstance(self.bottom, int) else 1
+        top = float_quotient(self.top * (unit // common), self.bottom // common, digits)
+        return Ratio(top, unit, self.is_natural)
+
+    def times(self, factor: Ratio, dtype: DType) -> Ratio:
+        """The product of two floats of `dtype`."""
+        is_exact = self.is_power_of_two or factor.is_power_of_two
+        return self * factor if is_exact else (self * factor).rounded(dtype)
+
+    def maximum(self, other: Ratio) -> Ratio:
+        a, b, bottom = self._over_one_bottom(other)
+        return Ratio(maximum(a, b), bottom, self.is_natural or other.is_natural)
+
+    def minimum(self, other: Ratio) -> Ratio:
+        a, b, bottom = self._over_one_bottom(other)
+        return Ratio(minimum(a, b), bottom, self.is_natural and other.is_natural)
+
+    def plain(self) -> Ratio | float:
+        return int(self.top) / int(self.bottom) if self.is_known else self
+
     def positive_part(self) -> Ratio:
         return self if self.is_natural else Ratio(maximum(self.top, 0), self.bottom, True)
 
@@ -102,6 +143,11 @@ class Ratio:
     def differs(self, other: Ratio) -> Ratio:
         above, below = self.exceeds(other), other.exceeds(self)
         return TRUE if 1 in (above.top, below.top) else above + below
+
+    def _over_one_bottom(self, other: Ratio) -> tuple[Size, Size, Size]:
+        a, b = self.bottom, other.bottom
+        common = math.gcd(a, b) if isinstance(a, int) and isinstance(b, int) else 1
+        return self.top * (b // common), other.top * (a // common), a * (b // common)
 
 
 FALSE, TRUE = Ratio(0), Ratio(1)
@@ -124,17 +170,13 @@ class Symbolic:
 
     def tolist(self) -> Any:
         """As an array's `tolist`. An unknown integer is a size, and an unknown float a `Ratio`."""
-
-        def plain(entry: Ratio) -> Any:
-            if not is_float(self.dtype):
-                return entry.top
-            return int(entry.top) / int(entry.bottom) if entry.is_known else entry
-
-        return _each(plain, self.entries).tolist()
+        return _each(Ratio.plain if is_float(self.dtype) else lambda entry: entry.top, self.entries).tolist()
 
     def record(self, graph: BaseGraph) -> Value:
         """A node that computes this array."""
-        zero = graph.lift(np.zeros((), INT64))
+        # The parts of a fraction can be too large for any integer type.
+        has_fractions = any(entry.bottom != 1 for entry in self.entries.flat)
+        zero = graph.lift(np.zeros((), FLOAT64 if has_fractions else INT64))
 
         def number(entry: Ratio) -> Value:
             top = SizeValue(entry.top)(zero)
@@ -165,10 +207,13 @@ def rearranged(move: Callable[..., Any], operands: Sequence[Any]) -> list[Array 
 
 def calculated(operator: str, operands: Sequence[Any], attributes: dict[str, Any], dtype: DType) -> Array | Symbolic:
     """The result, of `dtype`, of one of the operators in `FORMULAS`."""
-    entries = _each(functools.partial(FORMULAS[operator], **attributes), *map(_entries, operands))
+    formula = functools.partial(FORMULAS[operator], **attributes)
+    if is_float(dtype) and operator in _IN_FLOATS:
+        formula = functools.partial(_IN_FLOATS[operator], dtype)
+    entries = _each(formula, *map(_entries, operands))
     if dtype == BOOL and operator.startswith("Cast"):
         entries = _each(FALSE.differs, entries)
-    return settled(entries if is_float(dtype) else _each(Ratio.trunc, entries), dtype)
+    return settled(entries if is_float(dtype) else _each(lambda entry: _wrapped(entry.trunc(), dtype), entries), dtype)
 
 
 def reduced(operator: str, operand: Symbolic, shape: Shape) -> Array | Symbolic:
@@ -176,6 +221,8 @@ def reduced(operator: str, operand: Symbolic, shape: Shape) -> Array | Symbolic:
     if any(size != 1 for size in shape):
         raise NotSymbolic
     total = functools.reduce(FORMULAS[REDUCTIONS[operator]], operand.entries.flat)
+    if is_float(operand.dtype) and REDUCTIONS[operator] in _IN_FLOATS:
+        total = total.rounded(operand.dtype)
     return settled(np.full((1,) * len(shape), total, object), operand.dtype)
 
 
@@ -193,17 +240,21 @@ def _each(function: Callable[..., Any], *arrays: Array) -> Array:
     return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
 
 
-def _max(a: Ratio, b: Ratio) -> Ratio:
-    return Ratio(maximum(a.top * b.bottom, b.top * a.bottom), a.bottom * b.bottom, a.is_natural or b.is_natural)
+def _wrapped(number: Ratio, dtype: DType) -> Ratio:
+    """An integer as `dtype` holds it. Types of 32 bits are taken to hold any size."""
+    if dtype == BOOL or (dtype.itemsize >= 4 and (dtype.kind == "i" or number.is_natural)):
+        return number
+    least = int(np.iinfo(dtype).min)
+    return Ratio((number.top - least) % 2 ** (8 * dtype.itemsize) + least, 1, least == 0)
 
 
-def _min(a: Ratio, b: Ratio) -> Ratio:
-    return Ratio(minimum(a.top * b.bottom, b.top * a.bottom), a.bottom * b.bottom, a.is_natural and b.is_natural)
+def _quotient(dtype: DType, a: Ratio, b: Ratio) -> Ratio:
+    return a / b if b.is_power_of_two else (a / b).rounded(dtype)
 
 
 def _clip(a: Ratio, min: Ratio | float | None = None, max: Ratio | float | None = None) -> Ratio:
-    a = a if min is None else _max(a, Ratio.of(min))
-    return a if max is None else _min(a, Ratio.of(max))
+    a = a if min is None else a.maximum(Ratio.of(min))
+    return a if max is None else a.minimum(Ratio.of(max))
 
 
 def _where(condition: Ratio, a: Ratio, b: Ratio) -> Ratio:
@@ -219,14 +270,14 @@ FORMULAS: dict[str, Callable[..., Ratio]] = {
     "Div": Ratio.__truediv__,
     "Mod": lambda a, b, fmod=0: a - b * ((a / b).trunc() if fmod else (a / b).floor()),
     "Neg": Ratio.__neg__,
-    "Abs": lambda a: a if a.is_natural else _max(a, -a),
+    "Abs": lambda a: a if a.is_natural else a.maximum(-a),
     "Relu": Ratio.positive_part,
     "Reciprocal": lambda a: TRUE / a,
     "Floor": Ratio.floor,
     "Ceil": Ratio.ceil,
     "Sum": lambda *terms: functools.reduce(Ratio.__add__, terms),
-    "Max": lambda *terms: functools.reduce(_max, terms),
-    "Min": lambda *terms: functools.reduce(_min, terms),
+    "Max": lambda *terms: functools.reduce(Ratio.maximum, terms),
+    "Min": lambda *terms: functools.reduce(Ratio.minimum, terms),
     "Clip": _clip,
     "Equal": lambda a, b: TRUE - a.differs(b),
     "Greater": Ratio.exceeds,
@@ -235,9 +286,20 @@ FORMULAS: dict[str, Callable[..., Ratio]] = {
     "LessOrEqual": lambda a, b: TRUE - a.exceeds(b),
     "Not": TRUE.__sub__,
     "And": Ratio.__mul__,
-    "Or": _max,
+    "Or": Ratio.maximum,
     "Xor": Ratio.differs,
     "Where": _where,
+}
+# The formulas whose exact result a float may not hold.
+_IN_FLOATS: dict[str, Callable[..., Ratio]] = {
+    "Cast": lambda dtype, a: a.rounded(dtype),
+    "CastLike": lambda dtype, a: a.rounded(dtype),
+    "Add": lambda dtype, a, b: (a + b).rounded(dtype),
+    "Sub": lambda dtype, a, b: (a - b).rounded(dtype),
+    "Mul": lambda dtype, a, b: a.times(b, dtype),
+    "Div": _quotient,
+    "Reciprocal": lambda dtype, a: _quotient(dtype, TRUE, a),
+    "Sum": lambda dtype, *terms: functools.reduce(lambda a, b: (a + b).rounded(dtype), terms),
 }
 REDUCTIONS = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMax": "Max", "ReduceMin": "Min"}
 

@@ -1,21 +1,26 @@
 """From a model's steps to the nodes of a graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from stridewise.core.backend import Array
+from stridewise.core.dtypes import FLOAT32, DType, is_float, is_half
 from stridewise.core.op import as_tuple
 from stridewise.core.spec import Spec
 from stridewise.graph.base import BaseGraph
 from stridewise.graph.cell import Cell
 from stridewise.graph.nodes import GraphNode, Kind
 from stridewise.onnx import symbolic
+from stridewise.onnx.batches import Rebatcher
 from stridewise.onnx.model import Body, Step
 from stridewise.onnx.operators.registry import Role, Site, Translation, single, translation_for
 from stridewise.onnx.roles import Roles
+from stridewise.onnx.schemas import inputs_typed_like
 from stridewise.onnx.symbolic import NotSymbolic, Symbolic
+from stridewise.ops.casts import Rounded, unrounded
 from stridewise.ops.reshape import Reshape
 
 
@@ -24,13 +29,19 @@ class Translator:
 
     A name can be both `known` and `live`. Exporters merge equal arrays, so one may be a weight here and a running
     variance there: the first use gets the variable, and the second the value that it has at load.
+
+    Steps on half-width floats compute in float32. Their named nodes have the declared type, but the next step reads
+    what those were rounded from.
     """
 
-    def __init__(self, graph: BaseGraph, roles: Roles, given: Mapping[str, Array]) -> None:
-        self.graph, self.roles = graph, roles
+    def __init__(self, graph: BaseGraph, roles: Roles, given: Mapping[str, Array], rebatcher: Rebatcher | None) -> None:
+        self.graph, self.roles, self._rebatcher = graph, roles, rebatcher
         self.known: dict[str, Array | Symbolic] = dict(given)
         self.live: dict[str, GraphNode] = graph.placeholders
         self._lifted: dict[str, GraphNode] = {}
+        self._halves: dict[str, DType] = {}  # The declared types of the results that are computed in float32.
+        self._wide: dict[GraphNode, GraphNode] = {}
+        self._shared: set[GraphNode] = set()  # The values of `_wide`, which no name may claim.
 
     @np.errstate(all="ignore")
     def translate(self, body: Body) -> None:
@@ -45,12 +56,16 @@ class Translator:
         for step in body.steps:
             try:
                 self._branch(step) if step.operator == "If" else self._apply(step)
-            except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+            except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, NotSymbolic) as error:
                 raise ValueError(f"{step}: {error}") from error
 
     def node(self, name: str) -> GraphNode:
         """The node for a name. What was evaluated at load joins the graph only now."""
         return self.live[name] if name in self.live else self._frozen(name)
+
+    def value(self, name: str) -> Any:
+        """What a name stands for, or None in a branch that was not taken."""
+        return self.known[name] if name in self.known else self.live.get(name)
 
     def _branch(self, step: Step) -> None:
         (condition,) = step.inputs
@@ -75,13 +90,12 @@ class Translator:
             else:
                 if not is_live or self.roles.data.isdisjoint(step.outputs):
                     return
-        arguments = [self._recorded_argument(name, role) if name else None for name, role in inputs]
+        arguments = self._widened(step, inputs, self._recorded_argument)
         for name, result in self._named(step, self._call(step, translation, arguments, self.graph)):
-            node = self.graph.lift(result)
-            self.live[name] = self._give_name(node, name)
+            self.live[name] = self._give_name(self._declared(self.graph.lift(result), name), name)
 
     def _evaluate(self, step: Step, translation: Translation, inputs: Sequence[tuple[str, Role]]) -> Sequence[Any]:
-        arguments = [self._evaluated_argument(name, role) if name else None for name, role in inputs]
+        arguments = self._widened(step, inputs, self._evaluated_argument)
         unknown = {role for name, role in inputs if role != "shape" and isinstance(self.known.get(name), Symbolic)}
         if not unknown:
             results = self._call(step, translation, arguments, None)
@@ -97,38 +111,76 @@ class Translator:
             )
         if step.operator not in symbolic.FORMULAS and step.operator not in symbolic.REDUCTIONS:
             raise NotSymbolic
+        divisor = arguments[-1] if step.operator in ("Div", "Mod", "Reciprocal") else None
+        if isinstance(divisor, Symbolic) and is_float(divisor.dtype) and self.roles.fixed.isdisjoint(step.outputs):
+            raise NotSymbolic  # It may be 0, and only a graph knows infinities.
         # A trial on ones checks the node, and gives the result's shape and type.
         ones = [np.ones(value.shape, value.dtype) if isinstance(value, Symbolic) else value for value in arguments]
         (trial,) = self._call(step, translation, ones, None)
         if step.operator in symbolic.REDUCTIONS:
-            return [symbolic.reduced(step.operator, self.known[step.inputs[0]], trial.shape)]
-        operands = [self.known[name] if name else None for name, role in inputs if role != "shape"]
+            return [symbolic.reduced(step.operator, arguments[0], trial.shape)]
+        operands = [argument for argument, (_, role) in zip(arguments, inputs, strict=True) if role != "shape"]
         return [symbolic.calculated(step.operator, operands, step.attributes, trial.dtype)]
 
     def _call(
         self, step: Step, translation: Translation, arguments: Sequence[Any], graph: BaseGraph | None
     ) -> tuple[Any, ...]:
         outputs = max([count for count, name in enumerate(step.outputs, 1) if name])
-        dtypes = tuple([self._either(name).dtype if name else None for name in step.inputs])
+        dtypes = tuple([self.value(name).dtype if name else None for name in step.inputs])
+        if self._rebatcher:
+            arguments = self._rebatcher.arguments(step, arguments)
         try:
-            return as_tuple(
+            results = as_tuple(
                 translation.function(Site(step.opset, outputs, dtypes, graph), *arguments, **step.attributes)
             )
         except TypeError:
             # A wrong input count or an unknown attribute reads better without the function's name.
             translation.signature.bind(None, *arguments, **step.attributes)
             raise
+        if self._rebatcher:
+            self._rebatcher.check(step, arguments, results[0])
+        return results
+
+    def _widened(self, step: Step, inputs: Sequence[tuple[str, Role]], fetch: Callable[[str, Role], Any]) -> list[Any]:
+        """The step's arguments, with float32 for half-width floats."""
+        arguments = [fetch(name, role) if name else None for name, role in inputs]
+        if step.operator in symbolic.MOVEMENTS and self._halves.keys().isdisjoint(step.inputs):
+            return arguments  # Nothing is rounded, and an embedding table stays small.
+        for position, ((name, role), value) in enumerate(zip(inputs, arguments, strict=True)):
+            if name and role == "shape" and name in self._halves and name in self.known:
+                arguments[position] = np.broadcast_to(np.zeros((), self._halves[name]), value.shape)
+            elif name and role not in ("fixed", "shape") and is_half(value.dtype):
+                if isinstance(value, GraphNode):
+                    arguments[position] = self._unrounded(value)
+                else:
+                    arguments[position] = replace(value, dtype=FLOAT32) if type(value) is Symbolic else unrounded(value)
+        return arguments
+
+    def _unrounded(self, node: GraphNode) -> GraphNode:
+        if node not in self._wide:
+            self._wide[node] = unrounded(node)
+            self._shared.add(self._wide[node])
+        return self._wide[node]
+
+    def _dtype(self, name: str) -> DType:
+        return self._halves[name] if name in self._halves else self.value(name).dtype
+
+    def _declared(self, node: GraphNode, name: str) -> GraphNode:
+        return Rounded(self._halves[name])(node) if name in self._halves else node
 
     def _named(self, step: Step, results: Sequence[Any]) -> list[tuple[str, Any]]:
         if missing := [name for name in step.outputs[len(results) :] if name]:
             raise ValueError(f"only {len(results)} of its outputs can be computed, and not {missing}")
+        if any(is_half(self._dtype(name)) for name in step.inputs if name):
+            for output, (name, result) in enumerate(zip(step.outputs, results, strict=False)):
+                like = inputs_typed_like(step.operator, step.opset, output)
+                dtypes = [self._dtype(source) for at, source in enumerate(step.inputs) if source and at in like]
+                if name and dtypes and is_half(dtypes[0]) and result.dtype == FLOAT32:
+                    self._halves[name] = dtypes[0]
         return [(name, result) for name, result in zip(step.outputs, results, strict=False) if name]
 
-    def _either(self, name: str) -> Any:
-        return self.known[name] if name in self.known else self.live[name]
-
     def _evaluated_argument(self, name: str, role: Role) -> Any:
-        return self.known[name].tolist() if role == "fixed" else self._either(name)
+        return self.known[name].tolist() if role == "fixed" else self.value(name)
 
     def _recorded_argument(self, name: str, role: Role) -> Any:
         if role == "fixed" and name not in self.known:
@@ -143,11 +195,9 @@ class Translator:
     def _frozen(self, name: str) -> GraphNode:
         if name not in self._lifted:
             value, is_free = self.known[name], name not in self.live
-            if isinstance(value, Symbolic):
-                node = value.record(self.graph)
-                self._lifted[name] = node.named(name) if is_free else node
-            else:
-                self._lifted[name] = self._leaf("constant", name if is_free else None, value)
+            node = value.record(self.graph) if isinstance(value, Symbolic) else self._leaf("constant", None, value)
+            node = self._declared(node, name)
+            self._lifted[name] = node.named(name) if is_free else node
         return self._lifted[name]
 
     def _leaf(self, kind: Kind, name: str | None, array: Array) -> GraphNode:
@@ -155,4 +205,4 @@ class Translator:
         return self.graph.add_leaf(kind, name, Spec(array.shape, array.dtype), Cell(array))
 
     def _give_name(self, node: GraphNode, name: str) -> GraphNode:
-        return (Reshape(node.shape)(node) if node.is_named else node).named(name)
+        return (Reshape(node.shape)(node) if node.is_named or node in self._shared else node).named(name)

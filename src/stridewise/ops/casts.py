@@ -32,6 +32,28 @@ class Cast(MovementOp):
         return [dy]
 
 
+@register("rounded")
+class Rounded(Cast):
+    """x -> x in a half-width `dtype`, for whoever asks for the node. Further steps read it through `unrounded`."""
+
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
+        return [unrounded(dy)]
+
+
+@register("unrounded")
+class Unrounded(MovementOp):
+    """(x rounded, x) -> x. The gradient goes through the first, which a run does not compute for this."""
+
+    def infer(self, rounded: Spec, x: Spec) -> Spec:
+        return x
+
+    def compute(self, xp: ModuleType, rounded: Array, x: Array) -> Array:
+        return x
+
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, rounded: Value, x: Value) -> list[Value | None]:
+        return [Rounded(rounded.dtype)(dy), None]
+
+
 @register("stop_gradient")
 class StopGradient(MovementOp):
     """x -> x"""
@@ -60,6 +82,15 @@ def cast(x: Value, dtype: DType) -> Value:
 def widened(x: Value) -> Value:
     """`x` in the type in which float results are computed."""
     return cast(x, accumulator(float_result(x.dtype)))
+
+
+def is_rounded(x: Value) -> bool:
+    return isinstance(x, Node) and isinstance(x.call.op, Rounded)
+
+
+def unrounded(x: Value) -> Value:
+    """As `widened`, but with the digits and the range that a `Rounded` node has lost."""
+    return Unrounded()(x, x.call.inputs[0]) if is_rounded(x) else widened(x)
 
 
 def narrowed(result: Value, x: Value) -> Value:

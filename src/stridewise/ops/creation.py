@@ -31,7 +31,7 @@ class SizeValue(MovementOp):
         return Spec((), zero.dtype)
 
     def compute(self, xp: ModuleType, zero: Array) -> Array:
-        return xp.asarray(int(self.size))
+        return xp.asarray(float(int(self.size)) if zero.dtype == FLOAT64 else int(self.size))
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, zero: Value) -> list[Value | None]:
         return [None]

@@ -100,7 +100,10 @@ class ScatterAdd(GeneralOp):
         # bincount adds in float64, so that many hits on one cell do not drift. It sees only the rows
         # that are hit, which in an embedding table are few.
         rows, place = xp.unique(place.ravel(), return_inverse=True)
-        sums = xp.bincount((place[:, None] * inner + xp.arange(inner)).ravel(), dy.astype(FLOAT64).ravel())
+        if is_float(dy.dtype):
+            sums = xp.bincount((place[:, None] * inner + xp.arange(inner)).ravel(), dy.astype(FLOAT64).ravel())
+        else:
+            sums = _integer_sums(xp, dy.reshape(-1, inner), place)
         dx = xp.zeros(shape, dy.dtype)
         dx.reshape(-1, inner)[rows] = sums.reshape(-1, inner)
         return dx
@@ -110,6 +113,13 @@ class ScatterAdd(GeneralOp):
 
     def flops(self, dy: Spec, *indices: Spec) -> int:
         return math.prod(known(dy.shape))
+
+
+def _integer_sums(xp: ModuleType, rows: Array, groups: Array) -> Array:
+    """The sum of each group's rows. A running sum may wrap round, but its differences are exact."""
+    running = xp.cumsum(xp.take(rows, xp.argsort(groups), axis=0).astype(INT64), axis=0)
+    ends = xp.take(running, xp.cumsum(xp.bincount(groups)) - 1, axis=0)
+    return xp.concatenate([ends[:1], ends[1:] - ends[:-1]]).astype(rows.dtype)
 
 
 def _gathered_shape(axis: int, shape: Shape, indices: Sequence[Spec]) -> Shape:

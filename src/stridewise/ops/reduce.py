@@ -35,11 +35,15 @@ _SHORT_SUM = 1024
 
 @register("reduce")
 class Reduce(GeneralOp):
-    """x -> its "sum", "mean", "prod", "max" or "min" over the sorted `axes`"""
+    """x -> its "sum", "mean", "prod", "max" or "min" over the sorted `axes`
+
+    With `allow_empty`, the "max" of no elements is the type's least value and their "min" its greatest.
+    """
 
     function: str
     axes: tuple[int, ...]
     keepdims: bool = False
+    allow_empty: bool = False
 
     @property
     def label(self) -> str:
@@ -47,7 +51,7 @@ class Reduce(GeneralOp):
 
     def infer(self, x: Spec) -> Spec:
         arguments.choice(self.name, "function", self.function, ("sum", "mean", "prod", "max", "min"))
-        shape = _reduced_shape(self.function, x, self.axes, self.keepdims)
+        shape = _reduced_shape(self.function, x, self.axes, self.keepdims, self.allow_empty)
         if self.function in ("max", "min"):
             return Spec(shape, x.dtype)
         return Spec(shape, float_result(x.dtype) if self.function == "mean" else _total_dtype(x.dtype))
@@ -59,6 +63,9 @@ class Reduce(GeneralOp):
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         if self.function in ("max", "min"):
+            if count(x, self.axes) == 0:
+                shape = _reduced_shape(self.function, x, self.axes, self.keepdims, allow_empty=True)
+                return xp.full(shape, limits(x.dtype)[self.function == "min"], x.dtype)
             return getattr(xp, self.function)(x, axis=self.axes, keepdims=self.keepdims)
         if self.function == "mean":
             result = float64_mean(xp, x, self.axes)
@@ -171,6 +178,18 @@ def count(x: Value, axes: Sequence[int]) -> Size:
     return product(x.shape[axis] for axis in axes)
 
 
+def limits(dtype: DType) -> tuple[Any, Any]:
+    """The least and the greatest value of a type."""
+    if dtype == BOOL:
+        return False, True
+    return (-np.inf, np.inf) if is_float(dtype) else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+
+
+def extreme(function: str, x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+    """The "max" or "min", which unlike NumPy's has a value over no elements."""
+    return Reduce(function, tuple(sorted(axes)), keepdims, allow_empty=True)(x)
+
+
 def kept_shape(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
@@ -266,9 +285,9 @@ def _arg_reduce(function: str, x: Value, axis: int | None, keepdims: Any) -> Val
     return ArgReduce(function, parse_axis(function, axis, x.ndim), keep)(x)
 
 
-def _reduced_shape(function: str, x: Spec, axes: tuple[int, ...], keepdims: bool) -> Shape:
+def _reduced_shape(function: str, x: Spec, axes: tuple[int, ...], keepdims: bool, allow_empty: bool = False) -> Shape:
     check_axes(function, axes, x)
-    if function.endswith(("max", "min")) and count(x, axes) == 0:
+    if function.endswith(("max", "min")) and count(x, axes) == 0 and not allow_empty:
         raise ValueError(f"{function}: shape {x.shape} has no elements along axes {axes}")
     return kept_shape(x.shape, axes) if keepdims else tuple(n for axis, n in enumerate(x.shape) if axis not in axes)
 

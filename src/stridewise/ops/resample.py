@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis
 from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel, PoolProblem
-from stridewise.core.dims import Shape, known
+from stridewise.core.dims import Shape, Size, known
 from stridewise.core.dtypes import DType, accumulator, float_result
 from stridewise.core.node import Value
 from stridewise.core.op import Op, register
@@ -27,9 +27,10 @@ from stridewise.ops.interpolation import Blend
 class Resample(Op):
     """x -> y, whose `axes` have `size`.
 
-    `scale`, one per axis, places the outputs where it is not just the ratio of the sizes. `coordinates`
-    and `rounding` name the conventions of `interpolation`. `antialias` widens the filter on an axis that
-    shrinks. With `exclude_outside`, taps past an end are dropped, where otherwise they read the end cell.
+    `scale`, one per axis, places the outputs where it is not just the ratio of the sizes. One that depends on
+    unknown sizes is a numerator and a denominator.
+    `coordinates` and `rounding` name the conventions of `interpolation`. `antialias` widens the filter on an axis
+    that shrinks. With `exclude_outside`, taps past an end are dropped, where otherwise they read the end cell.
     `region` gives, per axis, where the first and the last output lie, as shares of the way from the first cell
     to the last. It overrides `coordinates`, and an output that falls outside the input is 0.
     """
@@ -39,7 +40,7 @@ class Resample(Op):
     mode: str = "nearest"
     coordinates: str = "half_pixel"
     rounding: str = "half_down"
-    scale: tuple[float, ...] | None = None
+    scale: tuple[float | tuple[Size, Size], ...] | None = None
     cubic_coefficient: float = -0.75
     exclude_outside: bool = False
     antialias: bool = False
@@ -98,7 +99,12 @@ class Resample(Op):
         return [(Resample if self.is_adjoint else ResampleGrad)(**attributes)(dy)]
 
     def _blend(self, position: int, cells: int, outputs: int) -> Blend:
-        width = outputs if self.scale is None else cells * self.scale[position]
+        scale = self.scale[position] if self.scale else None
+        if isinstance(scale, tuple):
+            scale = int(scale[0]) / int(scale[1])
+        width = outputs if scale is None else cells * scale
+        if cells == width == outputs and (self.region is None or self.region[position] == (0, 1)):
+            return interpolation.nearest(np.arange(cells, dtype=np.float64), cells, "floor")  # In every convention.
         if self.region is None:
             at = interpolation.COORDINATES[self.coordinates](np.arange(outputs, dtype=np.float64), cells, width)
             if self.mode == "nearest" and self.scale is not None:

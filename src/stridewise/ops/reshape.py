@@ -99,9 +99,13 @@ def reshape(a: Value, shape: Any, order: str = "C") -> Value:
     sizes = parse_shape("reshape", "shape", shape)
     if order != "C" and arguments.choice("reshape", "order", order, ("C", "F")):
         return transpose(reshape(transpose(a), sizes[::-1]))
-    if -1 in sizes:
-        sizes = replaced(sizes, sizes.index(-1), _free_size(a.shape, sizes))
+    sizes = filled_in(a.shape, sizes)
     return a if sizes == a.shape else Reshape(sizes)(a)
+
+
+def filled_in(shape: Shape, wanted: Shape) -> Shape:
+    """The shape that reshaping from `shape` to `wanted` gives."""
+    return replaced(wanted, wanted.index(-1), _free_size(shape, wanted)) if -1 in wanted else wanted
 
 
 def _free_size(shape: Shape, wanted: Shape) -> Size:

@@ -17,7 +17,7 @@ from stridewise.ops.creation import converted
 from stridewise.ops.elementwise import elementwise, where
 from stridewise.ops.general import Axes, common_dtype, parse_axes
 from stridewise.ops.log_space import ShiftedExp
-from stridewise.ops.reduce import count, count_nonzero, max_, mean, min_, sum_
+from stridewise.ops.reduce import count, count_nonzero, extreme, max_, mean, min_, sum_
 from stridewise.ops.reshape import moveaxis, squeeze, with_ndim
 
 
@@ -111,7 +111,7 @@ def logsumexp(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Val
     """log(sum(exp(x))) over `axis`, without overflow."""
     value = as_value("logsumexp", "x", x)
     axes, wide = parse_axes("logsumexp", axis, value.ndim), widened(value)
-    shift = (max_ if count(value, axes) != 0 else sum_)(stop_gradient(wide), axes, keepdims=True)
+    shift = extreme("max", stop_gradient(wide), axes, keepdims=True)
     logs = elementwise("log", sum_(ShiftedExp()(wide, shift), axes, keepdims=True))
     # Terms of +inf share the gradient, but terms of -inf get none, even if there are no others.
     result = cast(where(shift == -math.inf, shift, logs + shift), float_result(value.dtype))

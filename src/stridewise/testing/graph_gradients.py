@@ -12,7 +12,7 @@ from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.graph.backprop import calls_between
 from stridewise.graph.base import BaseGraph
-from stridewise.graph.mode import ByMode, ancestors, live_inputs
+from stridewise.graph.mode import SELECTIONS, ancestors, live_inputs
 from stridewise.graph.nodes import GraphNode
 from stridewise.ops.casts import StopGradient
 from stridewise.testing.gradients import Check
@@ -38,7 +38,7 @@ class Twin:
             if call.op is None or isinstance(call.op, StopGradient):
                 twins[first] = twins[first] if first in twins else self._fed(first, values[first])
             else:
-                results = inputs if isinstance(call.op, ByMode) else as_tuple(_in_float64(call.op)(*inputs))
+                results = inputs if isinstance(call.op, SELECTIONS) else as_tuple(_in_float64(call.op)(*inputs))
                 twins.update(zip(call.results, results, strict=True))
             for node in call.results:
                 if any(node is target for target in wrt):

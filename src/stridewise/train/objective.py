@@ -15,7 +15,7 @@ from stridewise.graph.backprop import backpropagate
 from stridewise.graph.base import BaseGraph
 from stridewise.graph.conversion import to_host
 from stridewise.graph.lowering import lower
-from stridewise.graph.mode import ByMode, ancestors, live_inputs, triggered
+from stridewise.graph.mode import SELECTIONS, ancestors, live_inputs, triggered
 from stridewise.graph.nodes import GraphNode
 from stridewise.graph.runner import Runner
 from stridewise.ops.dropout import DropoutMask
@@ -168,7 +168,7 @@ def _copy_in_mode(
         first, inputs = call.results[0], [twins[node] for node in live_inputs(call, training)]
         if first in fed:
             twins[first] = copy.add_leaf("placeholder", first.name, first.spec)
-        elif isinstance(call.op, ByMode):
+        elif isinstance(call.op, SELECTIONS):
             twins[first] = inputs[0]
         elif call.op is not None:
             if rank and isinstance(call.op, DropoutMask):

@@ -8,7 +8,7 @@ from stridewise.core.node import Value
 from stridewise.core.op import Op
 from stridewise.core.spec import Spec
 from stridewise.onnx.exports.writer import Writer, writes
-from stridewise.ops.casts import Cast, StopGradient
+from stridewise.ops.casts import Cast, Rounded, StopGradient
 from stridewise.ops.creation import Arange, SizeValue, zeros_like
 from stridewise.ops.elementwise import where
 from stridewise.ops.gather import Gather, ScatterAdd
@@ -26,7 +26,7 @@ def numbers(w: Writer, size: Size, start: Size = 0, step: int = 1) -> Value:
     return Arange(start, size, step)(w.lift(np.zeros((), INT64)))
 
 
-@writes(Cast, StopGradient)
+@writes(Cast, Rounded, StopGradient)
 def _same_values(w: Writer, op: Op, result: Spec, x: Value) -> Value:
     return x  # The writer casts every result to its inferred type.
 
@@ -57,7 +57,7 @@ def _concatenate(w: Writer, op: Concatenate, result: Spec, *parts: Value) -> Val
 
 @writes(SizeValue)
 def _size_value(w: Writer, op: SizeValue, result: Spec, zero: Value) -> Value:
-    return reshape(w.sizes([op.size]), ())
+    return reshape(w.size(op.size, result.dtype), ())
 
 
 @writes(Arange)

@@ -1,11 +1,12 @@
 """Normalisation, softmax, the cross entropy and resampling."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from stridewise.core.dims import product
-from stridewise.core.dtypes import FLOAT32, is_float
+from stridewise.core.dims import Size, product
+from stridewise.core.dtypes import FLOAT32, FLOAT64, is_float
 from stridewise.core.node import Value
 from stridewise.core.spec import Spec
 from stridewise.onnx.exports.windows import writes_channels_first
@@ -20,7 +21,7 @@ from stridewise.ops.normalization import BatchNorm, BatchNormFixed, LayerNorm
 from stridewise.ops.resample import Resample
 from stridewise.ops.reshape import expand_dims, moveaxis, reshape
 from stridewise.ops.response_norm import LocalResponseNorm, NeighbourSum
-from stridewise.ops.slicing import slice_axis
+from stridewise.ops.slicing import concatenate, slice_axis
 
 _COORDINATES = {ours: theirs for theirs, ours in reversed(COORDINATES.items())}
 _ROUNDINGS = {ours: theirs for theirs, ours in ROUNDINGS.items()}
@@ -98,7 +99,7 @@ def _resample(w: Writer, op: Resample, result: Spec, x: Value) -> Value:
     # ONNX Runtime resizes no doubles, and float32 holds the integers of an image.
     is_image = not is_float(x.dtype) and x.dtype.itemsize <= 2
     x, rank = w.cast(x, FLOAT32 if is_image else result.dtype), max(len(op.axes), 2)
-    if op.scale is not None and not _gives_size(op, x):
+    if not _gives_size(op, x):
         raise Inexpressible("ONNX cannot resize to sizes that its scales do not give")
     if _is_misjudged(op, x):
         if len(op.axes) == 1:
@@ -114,7 +115,7 @@ def _resample(w: Writer, op: Resample, result: Spec, x: Value) -> Value:
         y = replace(op, axes=tuple(range(image.ndim - len(inner), image.ndim)))(image)
         return moveaxis(reshape(y, (*outer, *op.size)), range(-len(op.axes), 0), op.axes)
 
-    def on_all_axes(values: tuple[float, ...], default: float) -> list[float]:
+    def on_all_axes(values: tuple[Any, ...], default: float) -> list[Any]:
         return [values[op.axes.index(axis)] if axis in op.axes else default for axis in range(x.ndim)]
 
     roi = None
@@ -122,7 +123,7 @@ def _resample(w: Writer, op: Resample, result: Spec, x: Value) -> Value:
         firsts, lasts = zip(*op.region, strict=True)
         roi = np.array(on_all_axes(firsts, 0) + on_all_axes(lasts, 1), FLOAT32)
     scale = op.scale or _whole_factors(op, x)
-    target = [None, w.sizes(result.shape)] if scale is None else [np.array(on_all_axes(scale, 1), FLOAT32)]
+    target = [None, w.sizes(result.shape)] if scale is None else [_scales(w, on_all_axes(scale, 1))]
     return w.emit(
         "Resize",
         x,
@@ -151,15 +152,23 @@ def _whole_factors(op: Resample, x: Value) -> tuple[float, ...] | None:
     return tuple(map(int, factors)) if is_whole else None
 
 
+def _scales(w: Writer, scales: list[Any]) -> Value:
+    if not any(isinstance(scale, tuple) for scale in scales):
+        return np.array(scales, FLOAT32)
+    pairs = [scale if isinstance(scale, tuple) else scale.as_integer_ratio() for scale in scales]
+    return w.cast(concatenate([w.size(top, FLOAT64) / w.size(bottom, FLOAT64) for top, bottom in pairs]), FLOAT32)
+
+
+def _known_axes(op: Resample, x: Value) -> list[tuple[int, float, Size]]:
+    """The length, the scale and the new size of each axis for which the first two are known."""
+    axes = zip((x.shape[axis] for axis in op.axes), op.scale or (), op.size, strict=False)
+    return [(n, float(scale), size) for n, scale, size in axes if isinstance(n, int) and not isinstance(scale, tuple)]
+
+
 def _gives_size(op: Resample, x: Value) -> bool:
-    return op.size == tuple(
-        scaled(x.shape[axis], float(scale)) for axis, scale in zip(op.axes, op.scale or (), strict=True)
-    )
+    return all(scaled(length, scale) == size for length, scale, size in _known_axes(op, x))
 
 
 def _is_misjudged(op: Resample, x: Value) -> bool:
     """Whether ONNX's checker would infer another size. It takes 40 times a float32 of 0.7 for 27; runtimes give 28."""
-    axes = zip((x.shape[axis] for axis in op.axes), op.scale or (), op.size, strict=False)
-    return any(
-        isinstance(length, int) and int(length * float(np.float32(scale))) != size for length, scale, size in axes
-    )
+    return any(int(length * float(np.float32(scale))) != size for length, scale, size in _known_axes(op, x))

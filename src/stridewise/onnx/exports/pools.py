@@ -20,7 +20,6 @@ from stridewise.onnx.exports.windows import (
     writes_channels_first,
 )
 from stridewise.onnx.exports.writer import Writer
-from stridewise.onnx.operators.reductions import limits
 from stridewise.ops.avg_pool import AvgPool
 from stridewise.ops.columns import Im2col
 from stridewise.ops.creation import zeros_like
@@ -28,6 +27,7 @@ from stridewise.ops.elementwise import where
 from stridewise.ops.gather import Gather
 from stridewise.ops.lp_pool import LpPool
 from stridewise.ops.max_pool import MaxPool
+from stridewise.ops.reduce import limits
 from stridewise.ops.reshape import broadcast_to, reshape, transpose
 from stridewise.ops.unpool import Unpool
 

@@ -16,7 +16,7 @@ import onnx
 
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Factor, Size, as_size, never_negative
-from stridewise.core.dtypes import INT64, DType
+from stridewise.core.dtypes import FLOAT32, FLOAT64, INT64, DType
 from stridewise.core.node import Call, Node, Recorder, Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
@@ -117,10 +117,15 @@ class Writer(Recorder):
         entries = list(sizes)
         if not any(isinstance(size, Dim) for size in entries):
             return self.lift(np.array(entries, INT64))
-        parts = [self._size(size) for size in entries]
+        parts = [self.size(size, INT64) for size in entries]
         return parts[0] if len(parts) == 1 else self.emit("Concat", *parts, gives=Spec((len(parts),), INT64), axis=0)
 
+    def size(self, size: Size, dtype: DType) -> Tensor:
+        """A vector of one entry."""
+        return self.cast(self._size(size), dtype)
+
     def _size(self, size: Size) -> Tensor:
+        """In int64, or in float64 where floats have decided the size."""
         pending = [size]  # A stack, since sizes can be nested deeper than Python's.
         while pending:
             if (last := pending.pop()) in self._sizes:
@@ -128,8 +133,11 @@ class Writer(Recorder):
             if missing := [part for part in self._parts(last) if part not in self._sizes]:
                 pending += [last, *missing]
             else:
-                self._sizes[last] = self._computed(last) if isinstance(last, Dim) else self.sizes([last])
+                self._sizes[last] = self._computed(last) if isinstance(last, Dim) else self._number(last, 2**63)
         return self._sizes[size]
+
+    def _number(self, number: int, limit: int) -> Tensor:
+        return self.lift(np.array([number], INT64 if -limit <= number < limit else FLOAT64))
 
     def _parts(self, size: Size) -> Sequence[Size]:
         """The sizes that `_computed` makes this one from."""
@@ -150,18 +158,33 @@ class Writer(Recorder):
         return functools.reduce(add, itertools.starmap(self._term, size.terms))
 
     def _term(self, factors: Sequence[Factor], count: int) -> Tensor:
-        scale: list[Size] = [] if factors and count == 1 else [count]
-        return functools.reduce(mul, map(self._size, [*scale, *map(as_size, factors)]))
+        if not factors:
+            return self._size(count)
+        scale = [] if count == 1 else [self._number(count, 2**32)]  # A larger one could overflow.
+        return functools.reduce(mul, [*scale, *(self._size(as_size(factor)) for factor in factors)])
 
     def _factor(self, factor: Factor) -> Tensor:
         if factor.kind == "symbol":
             raise Inexpressible(f"no placeholder has an axis of the size {factor.text!r}")
         operands = [self._size(operand) for operand in factor.operands]
+        if factor.kind == "float" or any(operand.dtype == FLOAT64 for operand in operands):
+            operands = [self.cast(operand, FLOAT64) for operand in operands]
         if factor.kind == "max":
             return self.emit("Max", *operands)
+        if factor.kind == "float":
+            return np.floor(self._rounded(operands[0] / operands[1], int(factor.operands[2])))
+        if operands[0].dtype == FLOAT64:
+            return np.floor(operands[0] / operands[1])
         # ONNX's division rounds towards zero, and ONNX Runtime rewrites 1 / a * b as b / a even for integers.
         is_plain = factor.operands[0] != 1 and all(map(never_negative, factor.operands))
         return self.emit("Div", *operands) if is_plain else operands[0] // operands[1]
+
+    def _rounded(self, x: Tensor, digits: int) -> Tensor:
+        """A float64 with only so many binary digits left."""
+        if digits == 24:
+            return self.cast(self.cast(x, FLOAT32), FLOAT64)
+        spread = x * (2.0 ** (53 - digits) + 1)  # Veltkamp's splitting, since a half-width float would overflow.
+        return x if digits == 53 else spread - (spread - x)
 
     def _new_label(self, stem: str) -> str:
         return next(label for number in self._numbers if (label := f"{stem}_{number}") not in self._taken)

@@ -9,6 +9,7 @@ from stridewise.core.dims import Size, product
 from stridewise.core.dtypes import INT64
 from stridewise.core.node import Value
 from stridewise.onnx.operators.registry import Site, operator, single
+from stridewise.onnx.symbolic import Ratio
 from stridewise.ops.casts import cast
 from stridewise.ops.creation import positions, positions_along
 from stridewise.ops.elementwise import where
@@ -56,7 +57,7 @@ def _scatter_nd(site: Site, x: Value, indices: Value, updates: Value, *, reducti
 @operator("OneHot", indices="flat", depth="fixed", values="setting")
 def _one_hot(site: Site, indices: Value, depth: Any, values: Value, *, axis: int = -1) -> Value:
     size, axis = single(depth), parse_axis("OneHot", axis, indices.ndim + 1)
-    size = int(size) if isinstance(size, float) else size
+    size = Ratio.of(size).trunc().top if isinstance(size, float | Ratio) else size
     chosen, classes = expand_dims(cast(indices, INT64), axis), positions_along(size, axis, indices.ndim + 1, indices)
     return where((chosen == classes) | (chosen + size == classes), values[1], values[0])
 

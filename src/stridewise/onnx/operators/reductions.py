@@ -1,51 +1,31 @@
 """Reductions over axes, and the running sum."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from stridewise.core.dtypes import DType, is_float
 from stridewise.core.node import Value
 from stridewise.onnx.operators.registry import Ints, Site, operator, single
 from stridewise.ops.casts import cast
-from stridewise.ops.general import BOOL, parse_axes, parse_axis
-from stridewise.ops.reduce import ArgReduce, Cumsum, count, mean, reduce, sum_
+from stridewise.ops.general import parse_axes, parse_axis
+from stridewise.ops.reduce import ArgReduce, Cumsum, extreme, mean, reduce, sum_
 from stridewise.ops.slicing import flip
 from stridewise.ops.statistics import logsumexp, vector_norm
 
 Reduction = Callable[[Value, tuple[int, ...], bool], Value]
 
 
-def limits(dtype: DType) -> tuple[Any, Any]:
-    """The least and the greatest value of a type."""
-    if dtype == BOOL:
-        return False, True
-    return (-np.inf, np.inf) if is_float(dtype) else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
-
-
-def _or_if_empty(reduction: Reduction, limit: int) -> Reduction:
-    """Over no elements, ONNX gives one of the type's `limits` where NumPy raises."""
-
-    def total(x: Value, axes: tuple[int, ...], keep: bool) -> Value:
-        if count(x, axes) == 0:
-            return np.full_like(sum_(x, axes, keepdims=keep), limits(x.dtype)[limit], x.dtype)
-        return reduction(x, axes, keep)
-
-    return total
-
-
 _REDUCTIONS: dict[str, Reduction] = {
     "ReduceSum": lambda x, axes, keep: sum_(x, axes, keepdims=keep),
     "ReduceMean": lambda x, axes, keep: mean(x, axes, keepdims=keep),
     "ReduceProd": lambda x, axes, keep: reduce("prod", x, axes, keep),
-    "ReduceMax": _or_if_empty(lambda x, axes, keep: reduce("max", x, axes, keep), 0),
-    "ReduceMin": _or_if_empty(lambda x, axes, keep: reduce("min", x, axes, keep), 1),
+    "ReduceMax": lambda x, axes, keep: extreme("max", x, axes, keep),
+    "ReduceMin": lambda x, axes, keep: extreme("min", x, axes, keep),
     "ReduceL1": lambda x, axes, keep: sum_(abs(x), axes, keepdims=keep),
     "ReduceL2": lambda x, axes, keep: vector_norm(x, axis=axes, keepdims=keep),
     "ReduceSumSquare": lambda x, axes, keep: sum_(np.square(x), axes, keepdims=keep),
     "ReduceLogSum": lambda x, axes, keep: np.log(sum_(x, axes, keepdims=keep)),
-    "ReduceLogSumExp": _or_if_empty(lambda x, axes, keep: logsumexp(x, axes, keepdims=keep), 0),
+    "ReduceLogSumExp": lambda x, axes, keep: logsumexp(x, axes, keepdims=keep),
 }
 
 

@@ -14,6 +14,7 @@ from stridewise.core.backend import Array
 from stridewise.core.dims import Size
 from stridewise.core.node import Value
 from stridewise.graph.base import BaseGraph
+from stridewise.ops.casts import Cast, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -44,6 +45,8 @@ class Site(NamedTuple):
 
     def constant(self, value: Value) -> Array | None:
         """The array behind an input, if it can never change."""
+        if self.graph is not None and type(value.call.op) is Cast:  # As from a half-width float.
+            return None if (array := self.constant(value.call.inputs[0])) is None else cast(array, value.dtype)
         return value if self.graph is None else self.graph.constant_value(value)
 
 

@@ -7,14 +7,17 @@ from typing import Any
 import numpy as np
 
 from stridewise.core import arguments
-from stridewise.core.dims import Shape, Size, known
-from stridewise.core.dtypes import is_float
+from stridewise.core.dims import Shape, Size, known, product
+from stridewise.core.dtypes import FLOAT32, INT64
 from stridewise.core.node import Value
 from stridewise.onnx.operators.registry import Ints, Site, Sizes, operator
-from stridewise.onnx.symbolic import Ratio
+from stridewise.onnx.symbolic import TRUE, Ratio
 from stridewise.ops.casts import cast
+from stridewise.ops.creation import positions
+from stridewise.ops.gather import take
 from stridewise.ops.general import parse_axes
 from stridewise.ops.resample import Resample
+from stridewise.ops.reshape import ravel, reshape
 
 # ONNX's names for the conventions of `Resample`. Saving reads these tables backwards.
 COORDINATES = {
@@ -27,6 +30,12 @@ COORDINATES = {
     "asymmetric": "asymmetric",
 }
 ROUNDINGS = {"round_prefer_floor": "half_down", "round_prefer_ceil": "half_up", "floor": "floor", "ceil": "ceil"}
+
+# Weights do not add up to exactly 1, least of all in the float32 of a saved model.
+_BLENDING_ERROR = 1e-4
+
+# Any useful float32 scale is a whole number of these parts.
+_UNIT = Ratio(2**48)
 
 
 @operator("Resize", since=11, roi="fixed", scales="fixed", sizes="fixed")
@@ -69,25 +78,34 @@ def _resize(
     if not changed:
         return x
     # A scale places the outputs differently from the sizes only where it does not give a whole size.
-    scale = tuple(factors[i] for i in changed)
-    is_placed = all(isinstance(factor, float) for factor in scale) and not all(map(float.is_integer, scale))
+    scale = [factors[i] for i in changed]
+    is_placed = any(isinstance(factor, Ratio) or (factor is not None and factor % 1) for factor in scale)
     y = Resample(
         tuple(chosen[i] for i in changed),
         tuple(size[i] for i in changed),
         mode,
         COORDINATES[convention],
         ROUNDINGS[arguments.choice("Resize", "nearest_mode", nearest_mode, list(ROUNDINGS))],
-        scale if is_placed else None,
+        tuple(((s * _UNIT).floor().top, _UNIT.top) if isinstance(s, Ratio) else s for s in scale)
+        if is_placed
+        else None,
         cubic_coeff_a,
         bool(exclude_outside),
         bool(antialias),
         tuple(regions[i] for i in changed) if cropping else None,
     )
+    if mode == "nearest" and x.dtype.kind in "iu" and x.dtype.itemsize == 8 and not cropping:
+        # Resampling is in float64, which would round a large integer, so it moves only the positions.
+        return take(ravel(x), cast(y(reshape(positions(product(x.shape), x), x.shape)), INT64), 0)
     result = y(x)
     if cropping and extrapolation_value != 0:
         result = np.where(y(np.ones_like(x)) == 0, extrapolation_value, result)
-    if not is_float(x.dtype) and mode == "cubic":
-        result = np.clip(np.rint(result), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    if x.dtype.kind in "iu" and mode != "nearest":
+        whole = np.rint(result)
+        # ONNX Runtime rounds a plain linear blend towards zero, and the others to the nearest.
+        if mode == "linear" and not antialias:
+            whole = np.where(abs(result - whole) < _BLENDING_ERROR, whole, result)
+        result = np.clip(whole, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     return cast(result, x.dtype)
 
 
@@ -95,22 +113,21 @@ def _resize(
 @operator("Upsample", scales="fixed")
 def _upsample(site: Site, x: Value, scales: Sequence[Any], *, mode: str = "nearest") -> Value:
     options: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
-    shrinking = [isinstance(scale, float) and scale < 1 for scale in scales]
-    if mode != "nearest" or not any(shrinking):
-        return _resize(site, x, None, scales, nearest_mode="floor", **options)
-    # These opsets leave the rounding open. ONNX Runtime rounds up on the axes that shrink.
-    for rounding, turn in (("ceil", True), ("floor", False)):
-        part = [scale if shrinks == turn else 1.0 for scale, shrinks in zip(scales, shrinking, strict=True)]
-        x = _resize(site, x, None, part, nearest_mode=rounding, **options)
-    return x
+    # These opsets leave the rounding open. ONNX Runtime rounds up on the axes that shrink, which only Resize allows.
+    if mode == "nearest" and site.opset >= 10:
+        shrunk = [Ratio.of(scale).minimum(TRUE).plain() for scale in scales]
+        x = _resize(site, x, None, shrunk, nearest_mode="ceil", **options)
+        scales = [Ratio.of(scale).maximum(TRUE).plain() for scale in scales]
+    return _resize(site, x, None, scales, nearest_mode="floor", **options)
 
 
 def scaled(length: Size, scale: float | Ratio) -> Size:
+    """The length times the scale in float32, rounded down."""
     if isinstance(scale, float) and not 0 < scale < math.inf:
         raise ValueError(f"each scale must be above 0, but one is {scale}")
-    if isinstance(length, int) and isinstance(scale, float):
-        return int(np.float32(length) * np.float32(scale))
-    return (Ratio(length) * Ratio.of(scale)).floor().top
+    factor = Ratio.of(scale).rounded(FLOAT32) if isinstance(scale, float) else scale
+    # Whole multiples are exact at any length, known or not.
+    return length * factor.top if factor.bottom == 1 else Ratio(length).times(factor, FLOAT32).floor().top
 
 
 def _fitted(lengths: Shape, sizes: Shape, policy: str) -> tuple[Shape, list[Any]]:

@@ -8,20 +8,21 @@ import numpy as np
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array
-from stridewise.core.dims import Dim, Shape, Size, ceil_div, differ, maximum, product
+from stridewise.core.dims import Dim, Shape, Size, ceil_div, differ, maximum, minimum, never_negative, product
 from stridewise.core.dtypes import FLOAT32, FLOAT64, INT64, is_float
 from stridewise.core.node import Value
+from stridewise.graph.base import MAX_SIZE
 from stridewise.onnx.operators.registry import Ints, Site, Sizes, operator, several, single
 from stridewise.onnx.symbolic import Ratio, Symbolic
 from stridewise.ops.casts import cast
 from stridewise.ops.creation import Arange, range_size
 from stridewise.ops.general import broadcast_shapes, parse_axes, parse_axis
 from stridewise.ops.pad import pad
-from stridewise.ops.reshape import broadcast_to, expand_dims, reshape, squeeze, tile, transpose
-from stridewise.ops.slicing import concatenate, slice_axis, slice_spans, span
+from stridewise.ops.reshape import broadcast_to, expand_dims, filled_in, reshape, squeeze, tile, transpose
+from stridewise.ops.slicing import concatenate, from_front, slice_axis, slice_spans, span
 
-# Exporters write "to the end" as this or any larger bound.
-_OPEN_END = 10**9
+# ONNX spells "to the end" as a limit of either integer type.
+_INT32_LIMITS = (2**31 - 1, 1 - 2**31, -(2**31))
 
 
 @operator("Identity")
@@ -41,7 +42,11 @@ def _size(site: Site, x: Value) -> Array | Symbolic:
 
 @operator("Reshape", shape="fixed")
 def _reshape(site: Site, x: Value, shape: Sizes, *, allowzero: int = 0) -> Value:
-    return reshape(x, [x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(several(shape))])
+    return reshape(x, reshaped_sizes(x.shape, several(shape), allowzero))
+
+
+def reshaped_sizes(shape: Shape, target: Sizes, allowzero: int) -> Shape:
+    return filled_in(shape, tuple(shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(target)))
 
 
 @operator("Flatten")
@@ -71,7 +76,12 @@ def _transpose(site: Site, x: Value, *, perm: Ints | None = None) -> Value:
 
 @operator("Expand", shape="fixed")
 def _expand(site: Site, x: Value, shape: Sizes) -> Value:
-    return broadcast_to(x, broadcast_shapes("Expand", x.shape, tuple(several(shape))))
+    target = tuple(several(shape))
+    sizes = list(broadcast_shapes("Expand", x.shape, target))
+    for axis in range(-min(x.ndim, len(target)), 0):
+        if sizes[axis] not in (x.shape[axis], target[axis]):  # It is their maximum, but 0 and 1 give 0.
+            sizes[axis] = minimum(sizes[axis], x.shape[axis] * target[axis])
+    return broadcast_to(x, sizes)
 
 
 @operator("Tile", repeats="fixed")
@@ -110,13 +120,14 @@ def _slice(
 
 
 def _span(start: Size, end: Size, step: int, length: Size) -> Any:
-    if step < 0 and isinstance(start, int) and start < -1:
-        start = maximum(start + length, 0)  # Where Python's slice would be empty, ONNX's starts at 0.
-    # Left as numbers, open ends would stay in every later size.
-    forwards = 1 if step > 0 else -1
-    first = None if isinstance(start, int) and start * forwards <= -_OPEN_END else start
-    last = None if isinstance(end, int) and end * forwards >= _OPEN_END else end
-    return span(slice(first, last, step), length)
+    def is_open(bound: Size, direction: int) -> bool:
+        # Left as numbers, open ends would stay in every later size.
+        return isinstance(bound, int) and bound * direction > 0 and (abs(bound) > MAX_SIZE or bound in _INT32_LIMITS)
+
+    first = None if is_open(start, -step) else start
+    if step < 0 and first not in (None, -1) and not never_negative(start):
+        first = maximum(from_front(start, length), 0)  # Where Python's slice would be empty, ONNX's starts at 0.
+    return span(slice(first, None if is_open(end, step) else end, step), length)
 
 
 @operator("Pad", pads="fixed", value="setting", axes="fixed")
@@ -183,7 +194,7 @@ def _range(site: Site, start: Any, limit: Any, delta: Any, *, stash_type: int = 
     if isinstance(start, Ratio):
         raise ValueError("a range of floats cannot start at an unknown size")
     if isinstance(limit, Ratio):
-        count = ((limit - Ratio.of(start)) / Ratio.of(delta)).ceil().top
+        count = ((limit - Ratio.of(start)).rounded(FLOAT64) / Ratio.of(delta)).rounded(FLOAT64).ceil().top
     else:
         count = math.ceil((limit - start) / delta)
     steps = Arange(0, maximum(count, 0))(site.lift(np.zeros((), INT64)))
