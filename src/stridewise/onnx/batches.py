@@ -89,13 +89,13 @@ class Rebatcher:
 
     def _joined(self, step: Step, parts: Sequence[Any]) -> Sequence[Any]:
         """A part that is the same for every sample, such as a class token, is repeated."""
-        axes = list(map(self._batch_axis, step.inputs, parts))
-        axis, model = next(((a, part) for a, part in zip(axes, parts, strict=True) if a is not None), (None, None))
-        if axis is None or axis == parse_axis("Concat", step.attributes["axis"], len(model.shape)):
+        axes = map(self._batch_axis, step.inputs, parts)
+        batched = [(axis, part.shape[axis]) for axis, part in zip(axes, parts, strict=True) if axis is not None]
+        if not batched or batched[0][0] == parse_axis("Concat", step.attributes["axis"], len(parts[0].shape)):
             return parts
+        axis, size = batched[0]
         return [
-            broadcast_to(part, replaced(part.shape, axis, model.shape[axis])) if part.shape[axis] == 1 else part
-            for part in parts
+            broadcast_to(part, replaced(part.shape, axis, size)) if part.shape[axis] == 1 else part for part in parts
         ]
 
     def _target(self, step: Step, shape: Shape, axis: int, target: list[Size]) -> list[Size]:

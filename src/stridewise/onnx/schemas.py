@@ -20,7 +20,7 @@ def attribute_type(operator: str, opset: int, name: str) -> int | None:
     """The type of an attribute in `opset`, or else in the nearest opset that has it."""
     for schema in _schemas(operator, opset):
         if name in schema.attributes:
-            return int(schema.attributes[name].type)
+            return int(schema.attributes[name].type)  # type: ignore[call-overload]
     return None
 
 

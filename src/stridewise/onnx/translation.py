@@ -143,7 +143,7 @@ class Translator:
 
     def _widened(self, step: Step, inputs: Sequence[tuple[str, Role]], fetch: Callable[[str, Role], Any]) -> list[Any]:
         """The step's arguments, with float32 for half-width floats."""
-        arguments = [fetch(name, role) if name else None for name, role in inputs]
+        arguments: list[Any] = [fetch(name, role) if name else None for name, role in inputs]
         if step.operator in symbolic.MOVEMENTS and self._halves.keys().isdisjoint(step.inputs):
             return arguments  # Nothing is rounded, and an embedding table stays small.
         for position, ((name, role), value) in enumerate(zip(inputs, arguments, strict=True)):

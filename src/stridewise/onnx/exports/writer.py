@@ -163,7 +163,7 @@ class Writer(Recorder):
         scale = [] if count == 1 else [self._number(count, 2**32)]  # A larger one could overflow.
         return functools.reduce(mul, [*scale, *(self._size(as_size(factor)) for factor in factors)])
 
-    def _factor(self, factor: Factor) -> Tensor:
+    def _factor(self, factor: Factor) -> Value:
         if factor.kind == "symbol":
             raise Inexpressible(f"no placeholder has an axis of the size {factor.text!r}")
         operands = [self._size(operand) for operand in factor.operands]
