@@ -66,10 +66,11 @@ def replace_head(graph, features):
     weight = graph.variable("new_head.weight", np.zeros((features.shape[1], CLASSES)), features.dtype)
     logits = features @ weight + graph.variable("new_head.bias", np.zeros(CLASSES), features.dtype)
     name, last = old.name, old
-    while last.call.op.name == "reshape":
-        (last,) = last.call.inputs
+    while last.call.op.name in ("reshape", "rounded", "unrounded"):
+        last = last.call.inputs[0]
     old.named(f"{name}/replaced")
-    graph.outputs = (sw.softmax(logits) if last.call.op.label == "softmax" else logits).named(name)
+    scores = sw.softmax(logits) if last.call.op.label == "softmax" else logits
+    graph.outputs = (scores if scores.dtype == old.dtype else scores.astype(old.dtype)).named(name)
     return logits
 
 

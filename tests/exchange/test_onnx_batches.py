@@ -78,6 +78,12 @@ def test_a_declared_batch_of_several(batch):
     assert_close(graph.run({"x": x})["y"], x.reshape(len(x), 12, 4), exact=True)
 
 
+def test_a_slice_of_the_whole_declared_batch_is_refused():
+    body = f"{ints('start', 0)} {ints('end', 4)} y = Slice (x, start, end)"
+    with pytest.raises(ValueError, match="Slice node 'y'"):
+        load(model(body, batch=4), shapes={"x": ("batch", 6, 2, 4)})
+
+
 def test_the_image_size_may_be_freed_with_it():
     x = normal(2, 6, 3, 5)
     graph = load(model(reshaped(1, 6, -1)), shapes={"x": ("batch", 6, "height", "width")})

@@ -69,17 +69,20 @@ class Rebatcher:
         return arguments
 
     def check(self, step: Step, arguments: Sequence[Any], result: Any) -> None:
-        """Refuse a step that would run, but on the first sample alone or on all as if they were one."""
-        if self._batch > 1 or not step.inputs or (axis := self._batch_axis(step.inputs[0], arguments[0])) is None:
+        """Refuse a step that would run, but on the first samples alone or on all as if they were one."""
+        if not step.inputs or (axis := self._batch_axis(step.inputs[0], arguments[0])) is None:
             return
         if step.operator in _PICKING:
-            is_baked = self._batch_axis(step.outputs[0], result) is None
+            # Picking some samples out of several means the same in any batch.
+            is_all = self._batch == 1 or result.shape[axis : axis + 1] == (self._batch,)
+            is_baked = is_all and self._batch_axis(step.outputs[0], result) is None
         elif step.operator in ("ScatterND", "ScatterElements"):
             is_baked = self._batch_axis(step.inputs[2], arguments[2]) is None
         else:
-            is_baked = step.operator == "Flatten" and step.attributes.get("axis") in (0, -len(arguments[0].shape))
+            is_whole = step.operator == "Flatten" and step.attributes.get("axis") in (0, -len(arguments[0].shape))
+            is_baked = is_whole and self._batch == 1
         if is_baked:
-            raise ValueError(f"it takes axis {axis} of {arguments[0].shape} to hold one sample")
+            raise ValueError(f"it takes axis {axis} of {arguments[0].shape} to hold a batch of {self._batch}")
 
     def _batch_axis(self, name: str, value: Any) -> int | None:
         if not hasattr(value, "shape") or (old := getattr(self._original(name), "shape", None)) is None:
