@@ -1,5 +1,6 @@
 """Files that ONNX Runtime runs, and files that are wrong in ways that must show at load."""
 
+import copy
 import traceback
 
 import numpy as np
@@ -98,9 +99,12 @@ def test_inputs_with_an_initialiser_may_be_fed(tmp_path):
         ({"x": x}, [3, 35]),
     ]:
         assert graph.run(feeds)["y"].tolist() == expected
+        assert copy.deepcopy(graph).run(feeds)["y"].tolist() == expected
         assert Backend.prepare(model).run(feeds).y.tolist() == expected
         assert session(tmp_path / "saved.onnx").run(None, feeds)[0].tolist() == expected
     assert list(load(model, shapes={"w": (2,)}).placeholders) == ["x", "w"]
+    with pytest.raises(ValueError, match=r"fit: .*'w'.* cannot be fed"):
+        graph.fit(graph["y"].sum(), {"x": x, "w": x}, optimizer=sw.optim.SGD(0.1), progress=False)
 
 
 def test_a_default_that_decides_a_shape_is_fed_only_to_the_back_end():

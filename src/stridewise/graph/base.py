@@ -290,7 +290,7 @@ class BaseGraph(Recorder):
                 f"the placeholders are {listing(known)}"
             )
         node = self[key] if isinstance(key, str) else self._check_own(key, op)
-        if node.kind != "placeholder" and node not in self.feedable:
+        if node.kind != "placeholder" and not (op == "run" and node in self.feedable):
             fix = "assign to its .value instead" if node.cell else f"the placeholders are {listing(self.placeholders)}"
             raise ValueError(f"{op}: {node!r} is not a placeholder, so it cannot be fed; {fix}")
         return node

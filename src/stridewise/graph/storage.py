@@ -104,6 +104,7 @@ def describe(graph: BaseGraph, tensors: dict[str, Array]) -> dict[str, Any]:
             entries.append({"op": op, "inputs": inputs, "names": [node.name for node in call.results]})
     return {
         **({"factors": encode_shared(shared)} if shared else {}),
+        **({"feedable": sorted(map(numbers.__getitem__, graph.feedable))} if graph.feedable else {}),
         "ops": [json.loads(text) for text in op_numbers],
         "nodes": entries,
         "named": [number for node, number in numbers.items() if node.is_named],
@@ -139,6 +140,7 @@ def rebuild(graph: BaseGraph, structure: dict[str, Any], tensors: dict[str, Arra
     for update in structure["updates"]:
         state, value, trigger = _pick(nodes, update, "node")
         graph.update(state, value, after=trigger)
+    graph.feedable = {node for node in _pick(nodes, structure.get("feedable", []), "node") if node.cell}
     graph.training = structure["training"] is True
 
 

@@ -13,7 +13,7 @@ from stridewise.core.dtypes import FLOAT32, FLOAT64, INT64, is_float
 from stridewise.core.node import Value
 from stridewise.graph.base import MAX_SIZE
 from stridewise.onnx.operators.registry import Ints, Site, Sizes, operator, several, single
-from stridewise.onnx.symbolic import Ratio, Symbolic
+from stridewise.onnx.symbolic import FALSE, Ratio, Symbolic
 from stridewise.ops.casts import cast
 from stridewise.ops.creation import Arange, range_size
 from stridewise.ops.general import broadcast_shapes, parse_axes, parse_axis
@@ -46,7 +46,22 @@ def _reshape(site: Site, x: Value, shape: Sizes, *, allowzero: int = 0) -> Value
 
 
 def reshaped_sizes(shape: Shape, target: Sizes, allowzero: int) -> Shape:
-    return filled_in(shape, tuple(shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(target)))
+    """In `target`, 0 keeps the axis's size and -1 takes what is left."""
+    wanted = tuple(shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(target))
+    sizes, total = filled_in(shape, wanted), product(shape)
+    doubtful = [axis for axis, n in enumerate(wanted) if isinstance(n, Dim) and not (never_negative(n) or n in shape)]
+    if not doubtful or product(sizes) == total:
+        return sizes
+    # A difference of unknown sizes may turn out to be either.
+    entries = list(wanted)
+    for axis in doubtful:
+        if not allowzero and axis < len(shape):
+            entries[axis] += shape[axis] * (1 - Ratio(entries[axis]).differs(FALSE).top)
+    rest = total // product(maximum(n, 1) for n in entries)
+    return tuple(
+        rest if n == -1 else n + maximum(-n, 0) * (rest + 1) if axis in doubtful else n
+        for axis, n in enumerate(entries)
+    )
 
 
 @operator("Flatten")
