@@ -14,6 +14,7 @@ import functools
 import hashlib
 import math
 import operator
+import sys
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -21,6 +22,7 @@ from numbers import Integral
 from typing import Any, Literal, NoReturn, TypeAlias
 
 from stridewise.core.caching import lazy
+from stridewise.core.callers import is_calling_with
 
 # A polynomial with more terms, or a higher degree, becomes one factor. Algebra then no longer sees into it.
 _MAX_TERMS = 64
@@ -129,6 +131,11 @@ class Dim:
         )
 
     __bool__ = __int__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+    def __index__(self) -> int:
+        # np.zeros and np.empty convert their shape before they hand it, as it was given, to the node in `like=`.
+        # Anywhere else a number would be a wrong answer, as in range(n). Should NumPy keep this one, it refuses it.
+        return -1 if is_calling_with(sys._getframe().f_back, "like") else self._refuse()
 
     def __repr__(self) -> str:
         def term(monomial: Monomial, count: int) -> str:

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from stridewise.core.dims import Shape, Size, product
+from stridewise.core.aliasing import PASSING_THROUGH, VIEWING, Alias, Memory, Region, gives_view, stands_for_scalar
+from stridewise.core.dims import Shape, Size, product, shapes_differ
 from stridewise.core.dtypes import DType
 from stridewise.core.spec import Spec
 
@@ -28,7 +29,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 NUMPY_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 # NumPy hands these to the node given as `like=`, and drops that argument on the way.
-_CREATORS = (np.arange, np.zeros, np.ones, np.full)
+_CREATORS = (np.arange, np.empty, np.zeros, np.ones, np.full)
+
+# Where their result has no axes, these give an array, and NumPy's other functions a scalar.
+_NEVER_SCALAR = (*_CREATORS, np.empty_like, np.zeros_like, np.ones_like, np.full_like, np.where, np.tensordot)
+
+_WRITING = (np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal)
+_BUILD_INSTEAD = "build a new value with np.where or np.concatenate"
 
 _next_order = itertools.count().__next__
 
@@ -47,6 +54,7 @@ class Recorder(ABC):
     """A graph or a gradient's tape. Of the recorders among an op's inputs, the highest level records."""
 
     level: int
+    rebinds = True  # Whether `a += b` is just `a = a + b`. In a traced function it means what it does in NumPy.
 
     @abstractmethod
     def record(self, op: Op, inputs: Sequence[Value]) -> Any:
@@ -91,13 +99,33 @@ def _method(function: Callable[..., Any]) -> Callable[..., Value]:
     return method
 
 
+def _in_place(ufunc: np.ufunc, symbol: str) -> Callable[..., Value]:
+    def method(self: Node, other: Any) -> Value:
+        if self.recorder.rebinds or self.is_scalar:
+            return NotImplemented  # Python then reads `a += b` as `a = a + b`.
+        result = _dispatch(ufunc, (self, other), {})
+        fix = f"write a = a {symbol} b instead of a {symbol}= b"
+        if result.shape != self.shape and shapes_differ(result.shape, self.shape):
+            raise ValueError(f"{ufunc.__name__}: shape {result.shape} does not fit in place into {self.shape}; {fix}")
+        if result.dtype != self.dtype:
+            if not np.can_cast(result.dtype, self.dtype, "same_kind"):
+                raise TypeError(f"{ufunc.__name__}: {result.dtype} cannot be stored in place in {self.dtype}; {fix}")
+            result = result.astype(self.dtype)
+        alias_of(self).write(result)
+        return self
+
+    return method
+
+
 class Node(NDArrayOperatorsMixin):
     """Result number `index` of a call. It behaves as an array does."""
 
-    __slots__ = ("call", "index", "recorder", "spec")
+    __slots__ = ("alias", "call", "index", "is_scalar", "recorder", "spec")
 
     def __init__(self, recorder: Recorder, call: Call, index: int, spec: Spec) -> None:
         self.recorder, self.call, self.index, self.spec = recorder, call, index, spec
+        self.alias: Alias | None = None  # Once it is, or has, a view, or has been changed in place.
+        self.is_scalar = False  # Whether NumPy would give a number here, and not an array with no axes.
 
     __hash__ = object.__hash__
 
@@ -131,21 +159,26 @@ class Node(NDArrayOperatorsMixin):
     def transpose(self, *axes: Any) -> Value:
         return _dispatch(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
 
+    def flatten(self, order: str = "C") -> Value:
+        flat = self.ravel(order)
+        current(flat).alias = None  # Unlike ravel, it copies.
+        return flat
+
     all = _method(np.all)
     any = _method(np.any)
     argmax = _method(np.argmax)
     argmin = _method(np.argmin)
     astype = _method(np.astype)
     clip = _method(np.clip)
-    copy = _method(np.copy)
+    copy = __copy__ = _method(np.copy)
     cumsum = _method(np.cumsum)
     diagonal = _method(np.diagonal)
     dot = _method(np.dot)
-    flatten = ravel = _method(np.ravel)
     max = _method(np.max)
     mean = _method(np.mean)
     min = _method(np.min)
     prod = _method(np.prod)
+    ravel = _method(np.ravel)
     repeat = _method(np.repeat)
     round = __round__ = _method(np.round)
     squeeze = _method(np.squeeze)
@@ -159,14 +192,24 @@ class Node(NDArrayOperatorsMixin):
     def __getitem__(self, index: Any) -> Value:
         return _dispatch(operator.getitem, (self, index), {})
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise TypeError(f"{self!r} cannot be changed in place; build a new value with np.where or np.concatenate")
+    def __setitem__(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise TypeError(f"{self!r} cannot be changed in place; {_BUILD_INSTEAD}")
 
-    def _rebind(self, other: Any) -> Any:
-        return NotImplemented  # Python then reads `a += b` as `a = a + b`.
+    fill = put = __setitem__
 
-    __iadd__ = __isub__ = __imul__ = __imatmul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _rebind
-    __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _rebind
+    __iadd__ = _in_place(np.add, "+")
+    __isub__ = _in_place(np.subtract, "-")
+    __imul__ = _in_place(np.multiply, "*")
+    __imatmul__ = _in_place(np.matmul, "@")
+    __itruediv__ = _in_place(np.divide, "/")
+    __ifloordiv__ = _in_place(np.floor_divide, "//")
+    __imod__ = _in_place(np.remainder, "%")
+    __ipow__ = _in_place(np.power, "**")
+    __iand__ = _in_place(np.bitwise_and, "&")
+    __ior__ = _in_place(np.bitwise_or, "|")
+    __ixor__ = _in_place(np.bitwise_xor, "^")
+    __ilshift__ = _in_place(np.left_shift, "<<")
+    __irshift__ = _in_place(np.right_shift, ">>")
 
     def __len__(self) -> int:
         if not self.shape:
@@ -177,12 +220,12 @@ class Node(NDArrayOperatorsMixin):
         return (self[position] for position in range(len(self)))
 
     def __format__(self, specification: str) -> str:
-        value = unwrapped(self)
+        value = unwrapped(current(self))
         return format(value, specification) if specification and not isinstance(value, Node) else str(self)
 
     def __int__(self) -> int:
         # Rounding has no gradient to lose.
-        value = unwrapped(self)
+        value = unwrapped(current(self))
         return self._refuse("a number") if isinstance(value, Node) else int(value)
 
     def __float__(self) -> float:
@@ -200,15 +243,16 @@ class Node(NDArrayOperatorsMixin):
             reason, fix = "its gradient would be lost", "take its value with sw.stop_gradient"
         raise TypeError(
             f"{self!r} cannot become {kind}, since {reason}; use stridewise's ops and NumPy's functions on it "
-            f"directly (np.stack joins several), or {fix}"
+            f"directly (np.stack or np.where in place of assignment to elements), or {fix}"
         )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__":
-            raise TypeError(f"numpy.{ufunc.__name__}.{method} is not supported on nodes")
+            fix = f"; {_BUILD_INSTEAD}" if method == "at" else ""
+            raise TypeError(f"numpy.{ufunc.__name__}.{method} is not supported on nodes{fix}")
         if "out" in options:
             raise TypeError(
-                f"numpy.{ufunc.__name__}: a node cannot be written into an array; write a = a + b, not a += b"
+                f"numpy.{ufunc.__name__}: a node cannot be written into an array; write a = a + b, not a += b or out=a"
             )
         return _dispatch(ufunc, inputs, options)
 
@@ -223,10 +267,77 @@ def unwrapped(value: Value) -> Value:
     return value
 
 
+def current(value: Value) -> Value:
+    """What `value` stands for after any changes in place. Whatever reads a user's node asks this first."""
+    if not isinstance(value, Node) or value.alias is None:
+        return value
+    value.alias.check()
+    return value if value.alias.latest is None else value.alias.latest
+
+
+def detached(value: Value) -> Value:
+    """A node for what `value` is now, which no change in place connects with it. Anything else stays as it is."""
+    return NUMPY_FUNCTIONS[np.positive](value) if isinstance(value, Node) and not value.recorder.rebinds else value
+
+
+def alias_of(node: Node) -> Alias:
+    if node.alias is None:
+        node.alias = Alias(Memory(node.shape), Region())
+    return node.alias
+
+
 def _dispatch(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Apply NumPy's `function`, noting where NumPy would give a view or a scalar."""
+    if not args and (name := next((name for name in ("a", "m", "v", "ary", "array") if name in kwargs), None)):
+        args = (kwargs.pop(name),)
+    if function in VIEWING and _is_changeable(args[0]):
+        return _view(function, args[0], args[1:], kwargs)
+    result = _apply(function, args, kwargs)
+    if function is np.broadcast_arrays:
+        for source, view in zip(args, result, strict=True):
+            if _is_changeable(source) and view is not source:
+                view.alias = alias_of(source).view(np.broadcast_to, (view.shape,))
+    elif getattr(result, "shape", None) == () and function not in _NEVER_SCALAR:
+        is_scalar = function is not np.copy or stands_for_scalar(args[0])
+        if isinstance(result, Node):
+            result.is_scalar = is_scalar
+        elif is_scalar and isinstance(result, np.ndarray):
+            return result[()]
+    return result
+
+
+def _is_changeable(value: Any) -> bool:
+    return isinstance(value, Node) and not value.recorder.rebinds and not value.is_scalar
+
+
+def _view(function: Callable[..., Any], source: Node, rest: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    alias = alias_of(source)
+    # Only the elements that are taken need be up to date, and those of a view not before it is read.
+    seen, alias.seen = alias.seen, len(alias.memory.writes)
+    try:
+        result = _apply(function, (source, *rest), kwargs)
+    finally:
+        alias.seen = seen
+    is_view, is_several = gives_view(function, source, rest, kwargs), isinstance(result, list | tuple)
+    if is_view and function in PASSING_THROUGH and result.shape == source.shape:
+        return source
+    for position, part in enumerate(result if is_several else [result]):
+        if part is source:
+            continue
+        if is_view:
+            part.alias = alias.view(function, rest, kwargs, position if is_several else None)
+            continue
+        (alias.view(function, rest) if function is operator.getitem else alias).check()
+        if isinstance(part, Node):
+            part.is_scalar = not part.shape and function is not np.astype
+    return result
+
+
+def _apply(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     implementation = NUMPY_FUNCTIONS.get(function)
     if implementation is None:
-        raise TypeError(f"{_full_name(function)} is not supported on nodes")
+        fix = f"; {_BUILD_INSTEAD}" if function in _WRITING else ""
+        raise TypeError(f"{_full_name(function)} is not supported on nodes{fix}")
     if kwargs:
         kwargs = {name: value for name, value in kwargs.items() if value is not None or name not in ("out", "device")}
     try:

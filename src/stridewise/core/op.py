@@ -26,7 +26,7 @@ from stridewise.core.backend import (
 from stridewise.core.caching import TABLES
 from stridewise.core.dims import known
 from stridewise.core.dtypes import native_order
-from stridewise.core.node import Node, Value
+from stridewise.core.node import Node, Value, current
 from stridewise.core.settings import current_settings
 from stridewise.core.spec import Spec
 from stridewise.core.values import spec_of
@@ -84,6 +84,10 @@ class Op:
         """
         raise TypeError(f"{self.name} has no gradient")
 
+    def grad_reads_inputs(self) -> bool:
+        """False if `grad` needs only the inputs' shapes, which saves a tape from copying plain arrays."""
+        return True
+
     def for_gradient(self) -> Op:
         """The op to run when a gradient will follow: itself, or one that adds to its sole result for `grad`."""
         return self
@@ -134,6 +138,7 @@ class Op:
     def _record(self, inputs: Sequence[Value], out: Array | None) -> Any:
         if out is not None:
             raise TypeError(f"{self.name}: out= cannot be used on nodes or under vjp; use the returned value")
+        inputs = list(map(current, inputs))
         recorders = [value.recorder for value in inputs if isinstance(value, Node)]
         return max(recorders, key=_level).record(self, inputs)
 

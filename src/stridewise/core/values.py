@@ -17,6 +17,10 @@ def as_value(op: str, name: str, value: Any) -> Value:
     """`value` as a node or as an array of real numbers, without a copy."""
     if (type(value) is np.ndarray and value.dtype in _COMMON_DTYPES) or isinstance(value, Node):
         return value
+    if is_sparse(value):
+        raise TypeError(
+            f"{op}: {name} is a sparse {type(value).__name__}, but must be dense; convert it with toarray()"
+        )
     if value is None or isinstance(value, dict | set | str):
         raise TypeError(f"{op}: {name} must be an array, but is {quoted(value)}")
     package = array_package(value)
@@ -34,6 +38,10 @@ def as_value(op: str, name: str, value: Any) -> Value:
             "float16, bfloat16, float32, float64, integers or bools"
         )
     return value
+
+
+def is_sparse(value: Any) -> bool:
+    return hasattr(value, "toarray") and hasattr(value, "nnz")
 
 
 def beside(value: Value, like: Value) -> Value:

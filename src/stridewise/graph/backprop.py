@@ -23,16 +23,13 @@ def backpropagate(seeds: Sequence[tuple[Node, Value]], targets: Sequence[Node]) 
         gradient, key = _conform(gradient, node.spec), _key(node)
         gradients[key] = gradients[key] + gradient if key in gradients else gradient
 
-    def needs_gradient(value: Value) -> bool:
-        return _is_float_node(value) and (value.call in active or _key(value) in kept)
-
     for node, cotangent in seeds:
         add(node, cotangent)
     for call in reversed(calls):
         # Popping frees each cotangent as soon as it has been passed on.
         keys = [(call, index) for index in range(len(call.results))]
-        dy = tuple(gradients.get(key) if key in kept else gradients.pop(key, None) for key in keys)
-        wanted = [needs_gradient(value) for value in call.inputs]
+        dy = tuple([gradients.get(key) if key in kept else gradients.pop(key, None) for key in keys])
+        wanted = [_is_float_node(value) and (value.call in active or _key(value) in kept) for value in call.inputs]
         if call.op is None or not any(wanted) or all(gradient is None for gradient in dy):
             continue
         arrived = (dy, tuple(call.results)) if len(dy) > 1 else (dy[0], call.results[0])
@@ -48,7 +45,7 @@ def _key(node: Node) -> Key:
 
 
 def _is_float_node(value: Value) -> bool:
-    return isinstance(value, Node) and is_float(value.dtype)
+    return isinstance(value, Node) and is_float(value.spec.dtype)
 
 
 def calls_between(outputs: Iterable[Node], targets: Iterable[Node]) -> list[Call]:
@@ -63,11 +60,15 @@ def calls_between(outputs: Iterable[Node], targets: Iterable[Node]) -> list[Call
                 stack.append(value.call)
     between: dict[Call, None] = {}
     for call in sorted(ancestors, key=lambda call: call.order):
-        if any(_is_float_node(value) and (value.call in between or _key(value) in starts) for value in call.inputs):
-            between[call] = None
+        for value in call.inputs:
+            if _is_float_node(value) and (value.call in between or _key(value) in starts):
+                between[call] = None
+                break
     return list(between)
 
 
 def _conform(gradient: Value, spec: Spec) -> Value:
     """Undo broadcasting and type promotion, so that no gradient rule has to."""
+    if gradient.shape == spec.shape and gradient.dtype == spec.dtype:
+        return gradient
     return cast(sum_to(gradient, spec.shape), spec.dtype)

@@ -30,6 +30,19 @@ def owned(results: Iterable[Value], borrowed: Iterable[Value]) -> list[Value]:
     return kept
 
 
+def overlaps_another(array: Value, among: Iterable[Any]) -> bool:
+    """Whether `array` shares memory with more of `among` than itself."""
+
+    def overlaps(other: Any) -> bool:
+        if isinstance(array, np.ndarray) and isinstance(other, np.ndarray):
+            return np.shares_memory(array, other)
+        if isinstance(array, Node) and isinstance(other, Node) and array.alias and other.alias:
+            return array.alias.memory is other.alias.memory
+        return _owner(array) is _owner(other)
+
+    return sum(map(overlaps, among)) > 1
+
+
 def _owner(array: Any) -> Any:
     """The object whose memory `array` views."""
     while (base := getattr(array, "base", None)) is not None:

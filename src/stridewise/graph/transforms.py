@@ -1,21 +1,22 @@
 """Gradients of functions."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from stridewise.core import arguments
+from stridewise.core.aliasing import stands_for_scalar
 from stridewise.core.backend import common_device, devices_of
 from stridewise.core.dims import shapes_differ
 from stridewise.core.dtypes import is_float, native_order
 from stridewise.core.messages import quoted, shortened
-from stridewise.core.node import Node, Value, unwrapped
+from stridewise.core.node import Node, Value, current, detached, unwrapped
 from stridewise.core.values import as_value
 from stridewise.graph.backprop import backpropagate
-from stridewise.graph.ownership import owned
+from stridewise.graph.ownership import overlaps_another, owned
 from stridewise.graph.tape import Tape
+from stridewise.graph.transformed import Transformed
 from stridewise.graph.trees import flatten, map_leaves
 from stridewise.ops.general import lifted
 
@@ -27,7 +28,7 @@ def vjp(f: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tuple[Any
     `has_aux`, `f` returns `(y, aux)` and this returns `(y, pullback, aux)`; no gradient flows through `aux`.
     The pullback may be called many times. It borrows the arguments and `y`, which must not change before then.
     """
-    return _vjp("vjp", f, arrays, range(len(arrays)), has_aux)
+    return _vjp("vjp", f, arrays, range(len(arrays)), has_aux, arrays)
 
 
 def value_and_grad(
@@ -37,7 +38,7 @@ def value_and_grad(
 
     With `has_aux`, `f` returns `(y, aux)` and the new function `((y, aux), gradient)`.
     """
-    return _value_and_grad("value_and_grad", f, argnums, has_aux)
+    return Gradient(f, "value_and_grad", argnums, has_aux)
 
 
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False) -> Callable[..., Any]:
@@ -45,46 +46,46 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bo
 
     With `has_aux`, `f` returns `(y, aux)` and the new function `(gradient, aux)`.
     """
-    both = _value_and_grad("grad", f, argnums, has_aux)
-
-    @functools.wraps(f, updated=())
-    def gradient_of_f(*args: Any, **kwargs: Any) -> Any:
-        value, gradient = both(*args, **kwargs)
-        return (gradient, value[1]) if has_aux else gradient
-
-    return gradient_of_f
+    return Gradient(f, "grad", argnums, has_aux)
 
 
-def _value_and_grad(
-    op: str, f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool
-) -> Callable[..., tuple[Any, Any]]:
-    if not callable(f):
-        raise TypeError(f"{op}: f must be a function, but is a {type(f).__name__}; for a graph, use Graph.gradients")
-    several = arguments.is_sequence(argnums)
-    given: Any = argnums if several else [argnums]
-    numbers = [arguments.integer(op, "argnums", number, least=-arguments.MAX_ARGUMENT) for number in given]
+class Gradient(Transformed):
+    def __init__(self, f: Callable[..., Any], op: str, argnums: int | Sequence[int], has_aux: bool) -> None:
+        if not callable(f):
+            raise TypeError(
+                f"{op}: f must be a function, but is a {type(f).__name__}; for a graph, use Graph.gradients"
+            )
+        super().__init__(f, op, argnums, has_aux)
+        self._several = arguments.is_sequence(argnums)
+        given: Any = argnums if self._several else [argnums]
+        self._numbers = [arguments.integer(op, "argnums", number, least=-arguments.MAX_ARGUMENT) for number in given]
 
-    @functools.wraps(f, updated=())
-    def value_and_gradient_of_f(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if not all(-len(args) <= number < len(args) for number in numbers):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        op, argnums, has_aux = self._options
+        if not all(-len(args) <= number < len(args) for number in self._numbers):
             raise ValueError(f"{op}: argnums is {argnums}, but the call has {len(args)} positional arguments")
-        positions = [number % len(args) for number in numbers]
+        positions = [number % len(args) for number in self._numbers]
         if len(set(positions)) < len(positions):
             raise ValueError(f"{op}: argnums {argnums} names an argument twice")
 
         def f_of_chosen(*chosen: Any) -> Any:
             replaced = dict(zip(positions, chosen, strict=True))
-            return f(*(replaced.get(position, value) for position, value in enumerate(args)), **kwargs)
+            return self.f(*(replaced.get(position, value) for position, value in enumerate(args)), **kwargs)
 
-        y, pullback, *aux = _vjp(op, f_of_chosen, tuple(args[position] for position in positions), positions, has_aux)
+        trees = tuple(args[position] for position in positions)
+        y, pullback, *aux = _vjp(op, f_of_chosen, trees, positions, has_aux, (args, kwargs))
         _check_scalar(op, y)
         gradients = pullback(np.ones_like(y))
-        return (y, *aux) if has_aux else y, gradients if several else gradients[0]
+        gradient = gradients if self._several else gradients[0]
+        if op == "grad":
+            return (gradient, *aux) if has_aux else gradient
+        return (y, *aux) if has_aux else y, gradient
 
-    return value_and_gradient_of_f
 
-
-def _vjp(op: str, f: Callable[..., Any], trees: tuple[Any, ...], positions: Sequence[int], has_aux: bool) -> Any:
+def _vjp(
+    op: str, f: Callable[..., Any], trees: tuple[Any, ...], positions: Sequence[int], has_aux: bool, passed: Any
+) -> Any:
+    """`trees` are the arguments at `positions`, and `passed` holds all of the call's."""
     given, structure = flatten(trees)
     primals = [as_value(op, "an argument", leaf) for leaf in given]
     for number, primal in enumerate(primals):
@@ -97,7 +98,15 @@ def _vjp(op: str, f: Callable[..., Any], trees: tuple[Any, ...], positions: Sequ
             )
     with Tape() as tape:
         leaves = [tape.watch(primal) for primal in primals]
+        for leaf, value in zip(leaves, given, strict=True):
+            leaf.is_scalar = stands_for_scalar(value)
         returned = f(*structure.build(leaves))
+    for leaf, value in zip(leaves, given, strict=True):
+        if leaf.alias and leaf.alias.memory.writes and overlaps_another(value, flatten(passed)[0]):
+            raise TypeError(
+                f"{op}: the function changes in place an argument that shares memory with another; "
+                "write a = a + b instead of a += b, or pass a copy"
+            )
     if has_aux:
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise TypeError(f"{op}: with has_aux=True the function must return a pair, (result, aux)")
@@ -105,14 +114,14 @@ def _vjp(op: str, f: Callable[..., Any], trees: tuple[Any, ...], positions: Sequ
     results, result_structure = flatten(returned)
     if not results:
         raise TypeError(f"{op}: the function returned {quoted(returned)}, which holds no array")
-    results = [as_value(op, "the function's result", result) for result in results]
+    results = [current(as_value(op, "the function's result", result)) for result in results]
 
     def pullback(dy: Any) -> tuple[Any, ...]:
         seeds = []
         for number, (y, cotangent) in enumerate(zip(results, result_structure.leaves_of(dy, op, "dy"), strict=True)):
             if cotangent is None or not is_float(y.dtype):
                 continue
-            cotangent = as_value(op, "dy", cotangent)
+            cotangent = current(as_value(op, "dy", cotangent))
             if cotangent.shape != y.shape and shapes_differ(cotangent.shape, y.shape):
                 path = result_structure.paths("dy")[number]
                 raise ValueError(f"{op}: {path} has shape {cotangent.shape}, but must have its result's, {y.shape}")
@@ -121,11 +130,15 @@ def _vjp(op: str, f: Callable[..., Any], trees: tuple[Any, ...], positions: Sequ
             if tape.owns(y):
                 seeds.append((y, lifted(cotangent, y)))
         found = backpropagate(seeds, leaves)
-        gradients = [_zeros(x) if dx is None else dx for x, dx in zip(primals, found, strict=True)]
+        gradients = [_zeros(x) if dx is None else detached(dx) for x, dx in zip(primals, found, strict=True)]
         return structure.build(owned(gradients, borrowed=[cotangent for _, cotangent in seeds]))
 
-    y = result_structure.build(map(tape.unwrap, results))
-    return (y, pullback, map_leaves(tape.unwrap, aux)) if has_aux else (y, pullback)
+    def released(value: Any) -> Any:
+        value = current(value)
+        return detached(value.primal) if tape.owns(value) else value
+
+    y = result_structure.build(map(released, results))
+    return (y, pullback, map_leaves(released, aux)) if has_aux else (y, pullback)
 
 
 def _zeros(like: Value) -> Value:

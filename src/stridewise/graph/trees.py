@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from stridewise.core.messages import quoted
+from stridewise.core.values import is_sparse
 
 
 class Structure(NamedTuple):
@@ -72,7 +73,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 def _flatten(tree: Any, leaves: list[Any]) -> Structure:
     if isinstance(tree, tuple | list):
         return Structure(type(tree), tuple(range(len(tree))), tuple([_flatten(child, leaves) for child in tree]))
-    if isinstance(tree, dict):
+    if type(tree) is dict or (isinstance(tree, dict) and not is_sparse(tree)):  # SciPy's dok_array is a dict.
         kind = OrderedDict if isinstance(tree, OrderedDict) else dict
         return Structure(kind, tuple(tree), tuple([_flatten(child, leaves) for child in tree.values()]))
     if tree is None:

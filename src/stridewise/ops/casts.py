@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType, accumulator, float_result, parse_dtype
-from stridewise.core.node import Node, Value, implements, unwrapped
+from stridewise.core.node import Node, Value, current, implements, unwrapped
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
@@ -69,9 +69,9 @@ class StopGradient(MovementOp):
 
 
 def stop_gradient(x: ArrayLike) -> Value:
-    """`x` as a constant to every gradient. Under `vjp` and `grad` this is the plain array."""
-    value = unwrapped(as_value("stop_gradient", "x", x))
-    return StopGradient()(value) if isinstance(value, Node) else value
+    """A copy of `x` that is a constant to every gradient. Under `vjp` and `grad` this is a plain array."""
+    value = unwrapped(current(as_value("stop_gradient", "x", x)))
+    return StopGradient()(value) if isinstance(value, Node) else value.copy(order="K")
 
 
 def cast(x: Value, dtype: DType) -> Value:

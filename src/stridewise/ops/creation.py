@@ -106,7 +106,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, li
     return broadcast_to(lifted(value, like), shape).copy()
 
 
-@implements(np.zeros)
+@implements(np.zeros, np.empty)
 def _zeros(shape: Any, dtype: Any = None, order: str = "C", *, like: Value) -> Value:
     return full(shape, 0, FLOAT64 if dtype is None else dtype, like=like)
 
@@ -121,7 +121,7 @@ def full_like(a: Value, fill_value: Any, dtype: Any = None, *, shape: Any = None
     return full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype, like=a)
 
 
-@implements(np.zeros_like)
+@implements(np.zeros_like, np.empty_like)
 def zeros_like(a: Value, dtype: Any = None, *, shape: Any = None) -> Value:
     return full_like(a, 0, dtype, shape=shape)
 

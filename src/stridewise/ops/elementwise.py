@@ -83,6 +83,9 @@ class Elementwise(GeneralOp):
         rules = zip(FUNCTIONS[self.function].rules, wanted, strict=True)
         return [rule(dy, y, *operands) if rule and is_wanted else None for rule, is_wanted in rules]
 
+    def grad_reads_inputs(self) -> bool:
+        return self.function not in ("add", "subtract")
+
 
 _op = functools.cache(Elementwise)
 

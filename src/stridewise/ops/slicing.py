@@ -115,6 +115,9 @@ class Concatenate(MovementOp):
         spans = zip(wanted, itertools.accumulate(sizes, initial=0), sizes, strict=False)
         return [slice_axis(dy, self.axis, start, size) if is_wanted else None for is_wanted, start, size in spans]
 
+    def grad_reads_inputs(self) -> bool:
+        return False
+
 
 def _check_spans(starts: Shape, sizes: Shape, steps: tuple[int, ...], shape: Shape) -> None:
     if not len(starts) == len(sizes) == len(steps) == len(shape) or 0 in steps or any(map(is_negative, sizes)):

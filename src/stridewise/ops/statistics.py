@@ -111,7 +111,7 @@ def logsumexp(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Val
     """log(sum(exp(x))) over `axis`, without overflow."""
     value = as_value("logsumexp", "x", x)
     axes, wide = parse_axes("logsumexp", axis, value.ndim), widened(value)
-    shift = extreme("max", stop_gradient(wide), axes, keepdims=True)
+    shift = stop_gradient(extreme("max", wide, axes, keepdims=True))
     logs = elementwise("log", sum_(ShiftedExp()(wide, shift), axes, keepdims=True))
     # Terms of +inf share the gradient, but terms of -inf get none, even if there are no others.
     result = cast(where(shift == -math.inf, shift, logs + shift), float_result(value.dtype))

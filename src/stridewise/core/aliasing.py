@@ -1,0 +1,138 @@
+"""Which traced values would share memory in NumPy, so that a change in place never goes unseen.
+
+`a += b` computes a new node, for which `a` stands from then on. Other views of the changed elements are not updated,
+and reading one is an error. Whether NumPy's reshape copies depends on the layout, so here it always counts as a view.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stridewise.core.dims import Dim, Shape
+
+# These may give views of their first argument. `gives_view` says when.
+VIEWING = {
+    *(operator.getitem, np.reshape, np.ravel, np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d),
+    *(np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose, np.linalg.matrix_transpose, np.flip, np.real),
+    *(np.split, np.array_split, getattr(np, "unstack", None), np.diagonal, np.linalg.diagonal, np.diag),
+    *(np.broadcast_to, np.astype, np.diff),
+}
+
+# Where these give a view of the same shape, it is the very same array.
+PASSING_THROUGH = (np.astype, np.diff, np.real, np.atleast_1d, np.atleast_2d)
+
+# After these, where an element lies along one axis depends on the sizes of others.
+_MIXING_AXES = (np.reshape, np.ravel, np.diagonal, np.linalg.diagonal, np.diag)
+
+
+def gives_view(function: Callable[..., Any], source: Any, rest: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if function is operator.getitem:
+        entries = rest[0] if isinstance(rest[0], tuple) else rest
+        integers = sum(isinstance(entry, Dim) or stands_for_scalar(entry) for entry in entries)
+        others = sum(entry is None or entry is Ellipsis or isinstance(entry, slice) for entry in entries)
+        return integers + others == len(entries) and (others > 0 or integers < source.ndim)
+    if function is np.astype:
+        return not kwargs.get("copy", True) and source.dtype == (rest[0] if rest else kwargs["dtype"])
+    if function is np.diff:
+        return bool((rest[0] if rest else kwargs.get("n")) == 0)
+    if function in (np.diag, getattr(np, "unstack", None)):
+        return bool(source.ndim > 1)
+    return True
+
+
+def stands_for_scalar(value: Any) -> bool:
+    """Whether `value` is a number, or a node for one. Unlike an array with no axes, a number never changes."""
+    return isinstance(value, float | int | np.generic) or getattr(value, "is_scalar", False) is True
+
+
+@dataclass(eq=False, slots=True)
+class Region:
+    """The view `function(parent, *rest, **kwargs)`, or this `part` of several. Without a parent, a whole array."""
+
+    parent: Region | None = None
+    function: Callable[..., Any] = np.asarray
+    rest: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] | None = None
+    part: int | None = None
+
+    def within(self, array: Any, is_collapsed: bool = False) -> tuple[Any, bool]:
+        """This region of `array`, and whether that is exact. A step that cannot be followed leaves it too wide.
+
+        In a collapsed array, one element stands for all along each axis of unknown size.
+        """
+        steps, region = [], self
+        while region.parent is not None:
+            steps.append(region)
+            region = region.parent
+        for step in reversed(steps):
+            try:
+                view = step.function(array, *step.rest, **(step.kwargs or {}))
+            except (TypeError, IndexError, ValueError):  # An argument is a node, or does not fit an unknown size.
+                return array, False
+            view = view if step.part is None else view[step.part]
+            if is_collapsed and (step.function in _MIXING_AXES or not view.size):
+                return array, False
+            array = view
+        return array, True
+
+
+class Memory:
+    """The changes made to one array, through itself or through its views."""
+
+    __slots__ = ("_positions", "_stamped", "_stamps", "shape", "values", "writes")
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.writes: list[Region] = []
+        self.values: dict[Region, Any] | None = None  # If wanted, what each region last took, the newest last.
+        self._stamped = 0
+
+    def has_changed(self, region: Region, since: int) -> bool:
+        """Whether any write but the first `since` may have touched `region`."""
+        shape = tuple(1 if isinstance(size, Dim) else size for size in self.shape)
+        is_collapsed = shape != self.shape
+        if not self._stamped:
+            self._positions = np.arange(math.prod(shape)).reshape(shape)
+            self._stamps = np.zeros(math.prod(shape), np.int32)  # For each element, the number of the last write to it.
+        for written in self.writes[self._stamped :]:
+            self._stamped += 1
+            self._stamps[written.within(self._positions, is_collapsed)[0]] = self._stamped
+        return bool(self._stamps[region.within(self._positions, is_collapsed)[0]].max(initial=0) > since)
+
+
+class Alias:
+    """A node's place in a memory. It accounts for the first `seen` writes; `latest` is its value after its own."""
+
+    __slots__ = ("latest", "memory", "region", "seen")
+
+    def __init__(self, memory: Memory, region: Region, seen: int = 0) -> None:
+        self.memory, self.region, self.seen = memory, region, seen
+        self.latest: Any = None
+
+    def view(self, *step: Any) -> Alias:
+        """The alias of a view, which `step` describes as for a `Region`."""
+        return Alias(self.memory, Region(self.region, *step), self.seen)
+
+    def write(self, value: Any) -> None:
+        memory = self.memory
+        memory.writes.append(self.region)
+        self.latest, self.seen = value, len(memory.writes)
+        if memory.values is not None:
+            memory.values.pop(self.region, None)
+            memory.values[self.region] = value
+
+    def check(self) -> None:
+        if self.seen < len(self.memory.writes) and self.memory.has_changed(self.region, self.seen):
+            raise TypeError(
+                "a value is read after an array that may share its memory (a slice, reshape or transpose of it, or the "
+                "array that it views) was changed in place, which grad and jit cannot follow; to change only that "
+                "array, write a = a * b instead of a *= b, or take a .copy() first; to change both, build the new "
+                "value with np.where or np.concatenate"
+            )
+        self.seen = len(self.memory.writes)
