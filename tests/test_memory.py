@@ -106,17 +106,20 @@ def test_nodes_outlive_the_graph_object_and_its_plans_do_not():
     assert_array_equal((y + 1).eval(feeds), [4, 7, 10])
 
 
-@pytest.mark.parametrize(("channels", "stride"), [(256, 1), (512, 1), (256, 2)])
-def test_heavy_weights_have_one_packed_form_for_all_sizes(monkeypatch, channels, stride):
+@pytest.mark.parametrize(
+    ("conv", "channels", "stride"),
+    [(sw.conv, 256, 1), (sw.conv, 512, 1), (sw.conv, 256, 2), (sw.conv_transpose, 256, 1), (sw.conv_transpose, 192, 2)],
+)
+def test_heavy_weights_have_one_packed_form_for_all_sizes(monkeypatch, conv, channels, stride):
     kept, pack = [], Packer.pack
     monkeypatch.setattr(Packer, "pack", lambda packer, w: kept.append(pack(packer, w)) or kept[-1])
     rng = np.random.default_rng(0)
     w = rng.standard_normal((channels, channels, 3, 3), np.float32) / channels
-    y = sw.relu(sw.conv(sw.Graph().placeholder("x", (None, channels, None, None)), w, stride=stride, padding=1))
-    for batch, height, width in (1, 1, 1), (1, 2, 2), (1, 4, 4), (1, 7, 7), (2, 7, 9), (1, 26, 25), (1, 48, 48):
-        x = rng.standard_normal((batch, channels, stride * height, stride * width), np.float32)
+    y = sw.relu(conv(sw.Graph().placeholder("x", (None, channels, None, None)), w, stride=stride, padding=1))
+    for batch, height, width in (1, 1, 1), (1, 2, 2), (1, 4, 4), (1, 7, 7), (2, 7, 9), (1, 26, 25), (1, 49, 49):
+        x = rng.standard_normal((batch, channels, height, width), np.float32)
         with sw.config(exact=True):
-            expected = sw.relu(sw.conv(x, w, stride=stride, padding=1))
+            expected = sw.relu(conv(x, w, stride=stride, padding=1))
         assert_allclose(y.eval({"x": x}), expected, atol=1e-4)
     assert sum(packed.size > 0 for packed in kept) == 1
 
@@ -151,3 +154,23 @@ def test_a_child_forked_while_another_thread_plans_can_plan(place, optimize):
         print(os.waitpid(child, 0)[1])
     """).split()
     )
+
+
+@on_linux
+def test_a_child_forked_while_another_thread_first_uses_graphs_can_use_them():
+    code = """
+        import signal, sys, threading, time
+        inside = threading.Event()
+        class Slow:
+            def find_spec(self, name, *_):
+                if name == "stridewise.graph.runner" and not inside.is_set():
+                    inside.set(), time.sleep(0.2)
+        sys.meta_path.insert(0, Slow())
+        threading.Thread(target=lambda: sw.Graph()).start()
+        assert inside.wait(60)
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(0 if sw.jit(lambda x: 2 * x)(np.ones(1)) == 2 else 1)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run_python(code) == "0"

@@ -58,7 +58,10 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
 // Offsets for each tap of each input, or the FFT's roots of unity.
 Index table_bytes_of(const ConvJob& job) { return job.taps * (job.inputs + 4) * Index(sizeof(Index)); }
 
-Index windows_of(const ConvJob& job) { return job.target.elements / job.target.channels; }
+Index windows_of(const ConvJob& job) {
+  const Layout& y = job.transposed ? job.source : job.target;
+  return y.elements / y.channels;
+}
 
 // The same layer on one square image of `standard` windows.
 ConvJob with_standard_size(ConvJob job, double standard) {
@@ -102,15 +105,19 @@ Choice choose_for_packing(const ConvJob& job, Index width, const Options& option
   const Index tap_bytes = job.inputs * job.outputs * kVectorBytes / width, windows = windows_of(job);
   const bool is_heavy = tap_bytes * job.taps > caches().l2 / 2;
   const bool is_padded = std::ranges::any_of(job.axes, [](const Axis& axis) { return axis.before + axis.after > 0; });
-  if (!is_heavy || job.transposed || job.taps == 1 || own.lanes != Lanes::channels) return own;
+  const bool has_one_form = any_size && tap_bytes * job.taps >= kOneFormBytes;
+  if (!is_heavy || (job.transposed && !has_one_form) || job.taps == 1 || own.lanes != Lanes::channels) return own;
   const double nearest = windows < kFewWindows ? 4 : windows < 72 ? 64 : windows < 600 ? 256 : 2304;
   const Choice similar = as_for_standard_size(own, job, nearest, width, options);
-  if (!any_size || tap_bytes * job.taps < kOneFormBytes) return similar;
+  if (!has_one_form) return similar;
   Choice kept = as_for_standard_size(own, job, 256, width, options);
-  if (tap_bytes * packed_taps(kept, job) > kLargeFormBytes) kept = as_for_standard_size(own, job, 64, width, options);
+  if (tap_bytes * packed_taps(kept, job) > kLargeFormBytes)
+    if (const Choice smaller = as_for_standard_size(own, job, 64, width, options); smaller.method == Method::winograd)
+      kept = smaller;
   const bool is_point = windows == job.batch && is_padded;  // No standard image is like it.
-  const bool suits = packed_taps(kept, job) == packed_taps(similar, job) && !is_point;
-  if (suits || (kFewWindows <= windows && windows < kManyWindows && !is_point)) return kept;
+  const bool is_few = windows < kFewWindows || (similar.method == Method::direct && kept.method == Method::winograd);
+  const bool suits = packed_taps(kept, job) == packed_taps(similar, job);
+  if (!is_point && (suits || (!is_few && windows < kManyWindows))) return kept;
   Choice passing = choose(job, width, options, false, false);
   passing.packs_each_run = true;
   return passing;

@@ -1,6 +1,8 @@
 """Convolution, pooling and their gradients on NumPy arrays, at any rank and on any strides."""
 
 import importlib
+import os
+import threading
 from typing import TYPE_CHECKING, Any
 
 from stridewise.backends.cpu import show_config
@@ -33,10 +35,17 @@ else:
     # Graphs and training would add half to the import's time, so they load at their first use.
     _HOMES = {"Graph": "train.graph", "load": "train.graph", "jit": "graph.jit"}
 
+    # A fork waits for such an import in another thread, or the child would wait for that thread for ever.
+    _importing = threading.RLock()
+    os.register_at_fork(
+        before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
+    )
+
     def __getattr__(name: str) -> Any:
         if name not in __all__ and name != "onnx":  # A star import must work without that extra.
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+        with _importing:
+            module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
         return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
 
     def __dir__() -> list[str]:
