@@ -1,5 +1,6 @@
 """The kernels' paths that small random cases do not reach: tiles, long grids, high ranks and extreme values."""
 
+import functools
 import math
 
 import numpy as np
@@ -8,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stridewise as sw
-from stridewise.backends.cuda import CudaBackend, depthwise, launch, pooling, products
+from stridewise.backends.cuda import CudaBackend, depthwise, launch, pooling, tiling, windows
 from stridewise.core import op
-from stridewise.core.backend import ConvProblem
 from stridewise.core.window import Window
 from stridewise.dialects import chainer, torch
 from stridewise.ops.avg_pool import AvgPool
@@ -46,25 +46,60 @@ def assert_like_the_cpu(cupy, function, *arrays):
         assert_close(result.get(), wanted)
 
 
-@pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize("groups", [1, 2])
-@pytest.mark.parametrize("tile_bytes", [1, 600, 3000, 30000])  # A window, part of a row, some rows, some images.
-def test_cuda_convolution_is_the_same_in_tiles_of_any_size(cupy, retune, tile_bytes, groups, channels_last):
-    retune(products, "TILE_BYTES", tile_bytes)
-    x, w, bias = normal(3, 4, 7, 8), normal(6, 4 // groups, 3, 2), normal(6)
+def convolve_like_the_cpu(cupy, x, w, channels_last, **window):
     x = np.moveaxis(x, 1, -1) if channels_last else x
-    window = {"stride": (2, 1), "padding": ((6, 1), (0, 4)), "dilation": (1, 2), "groups": groups}
+    bias = normal(len(w), dtype=w.dtype)
     assert_like_the_cpu(cupy, lambda *arrays: sw.conv(*arrays, **window, channels_last=channels_last), x, w, bias)
 
 
-@pytest.mark.parametrize("size", [(224, 224), (1, 10**7), (600, 600, 600)])
-def test_cuda_tiles_are_bounded_and_hold_each_window_once(size):
-    axes = Window.parse("conv", len(size), 3, padding=1).resolve(size)
-    tiles = list(products.tiles(ConvProblem(5, 1, 16, 8, axes, False, np.dtype(np.float32))))
-    elements = [math.prod(tile.problem.y_shape) * 3 ** len(size) for tile in tiles]
-    assert sum(elements) == 5 * 16 * math.prod(size) * 3 ** len(size)
-    assert products.TILE_BYTES / 2 < 4 * max(elements) <= products.TILE_BYTES
-    assert len({repr(tile.windows) for tile in tiles}) == len(tiles)
+@pytest.mark.parametrize("number", range(len(tiling.TILES)))
+def test_cuda_convolution_is_the_same_in_every_tile(cupy, retune, on_gpu, number):
+    """Each range is longer than a tile and no multiple of it, and the depth is split."""
+    tile = tiling.TILES[number]
+    retune(tiling, "choose", lambda *_: (tile, 2))
+    x, w = normal(2, 18, 12, 13, dtype=np.float32), normal(2 * (tile.rows + 1), 9, 3, 5, dtype=np.float32)
+    for channels_last in (False, True) if on_gpu else (number % 2 == 1,):
+        convolve_like_the_cpu(cupy, x, w, channels_last, padding=((2, 1), (0, 4)), groups=2)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(("stride", "dilation"), [(2, 1), ((3, 2), (2, 4)), (5, 1)])
+def test_cuda_parts_may_outnumber_the_terms_of_a_phase(cupy, retune, stride, dilation, channels_last):
+    retune(tiling, "choose", lambda *_: (tiling.TILES[0], 3))
+    x, w = normal(3, 4, 11, 12), normal(6, 4, 3, 3)
+    convolve_like_the_cpu(cupy, x, w, channels_last, stride=stride, dilation=dilation, padding=((6, 1), (0, 4)))
+
+
+def test_cuda_long_products_are_split_within_bounded_memory():
+    few, many = 1000, 20_000_000
+    for results in (few, many):
+        _, parts = tiling.choose(tiling.Shape(1, 10, results // 10, 10**6), results, 4, 16, 100)
+        assert 4 * results * parts <= tiling.MAX_PART_BYTES
+        assert results == many or parts * tiling.MAX_PART_DEPTH >= 10**6
+
+
+FIXED_WINDOWS = {
+    "3x3": ((9, 11), (3, 3), {"padding": 1}),
+    "strided": ((13, 10), (5, 3), {"stride": (2, 3), "padding": ((3, 1), (1, 2))}),
+    "dilated": ((21,), (3,), {"dilation": 4, "padding": 2}),
+    "gaps": ((7, 6, 9), (2, 1, 2), {"stride": (3, 2, 2)}),
+    "long": ((43,), (17,), {"stride": 2, "padding": 5}),
+}
+
+
+@pytest.mark.parametrize(("size", "kernel", "window"), FIXED_WINDOWS.values(), ids=FIXED_WINDOWS)
+def test_cuda_kernels_compiled_for_their_window_match_the_cpu(cupy, retune, size, kernel, window):
+    retune(windows, "FIXED_FROM", 0)
+    retune(depthwise, "LEAST_TILES", 1)
+    first = normal(3, 5, *size)
+    for channels_last in (False, True):
+        x, options = np.moveaxis(first, 1, -1) if channels_last else first, {**window, "channels_last": channels_last}
+        convolve_like_the_cpu(cupy, first, normal(10, 1, *kernel), channels_last, groups=5, **window)
+        for pool in (sw.avg_pool, functools.partial(sw.lp_pool, p=3)):
+            assert_like_the_cpu(cupy, lambda x: pool(x, kernel, **options), x)  # noqa: B023
+        tied = np.select([x > 2, x < -1], [np.nan, -np.inf], np.round(x))
+        assert_like_the_cpu(cupy, lambda x: sw.max_pool(x, kernel, **options), tied)  # noqa: B023
+        assert_close(sw.max_pool(cupy.asarray(tied), kernel, **options).get(), sw.max_pool(tied, kernel, **options))
 
 
 WINDOW_OPS = {
@@ -78,8 +113,7 @@ WINDOW_OPS = {
 
 @pytest.mark.parametrize("function", WINDOW_OPS.values(), ids=WINDOW_OPS)
 def test_cuda_threads_take_several_elements_when_the_grid_is_full(cupy, retune, function):
-    retune(launch, "MAX_BLOCKS", 2)
-    retune(depthwise, "_WANTED_THREADS", 700)
+    retune(windows, "MAX_BLOCKS", 2)
     assert_like_the_cpu(cupy, function, normal(3, 2, 21, 19), normal(4, 2, 3, 3))
 
 
@@ -88,8 +122,17 @@ def test_cuda_five_spatial_axes_run_on_the_highest_rank(cupy, function):
     assert_like_the_cpu(cupy, function, normal(1, 2, 3, 2, 2, 4, 3), normal(2, 2, 2, 1, 2, 3, 2))
 
 
+@pytest.mark.parametrize("name", ["max", "depthwise", "dense"])
+def test_cuda_large_problems_have_64_bit_indices(cupy, retune, name):
+    retune(windows, "FIXED_FROM", 0)
+    retune(launch, "NARROW_LIMIT", 0)
+    assert_like_the_cpu(cupy, WINDOW_OPS[name], normal(3, 2, 9, 8), normal(4, 2, 3, 3))
+
+
+@pytest.mark.parametrize("fixed_from", [0, math.inf])
 @pytest.mark.parametrize("function", WINDOW_OPS.values(), ids=WINDOW_OPS)
-def test_cuda_offsets_pass_32_bits(cupy, function):
+def test_cuda_offsets_pass_32_bits(cupy, retune, function, fixed_from):
+    retune(windows, "FIXED_FROM", fixed_from)
     # On the host, pages that are never touched take no memory.
     x, w = normal(1, 2, 3, 4, dtype=np.float32), normal(2, 2, 2, 2, dtype=np.float32)
     try:
@@ -169,6 +212,36 @@ def test_cuda_borders_may_be_longer_than_their_axis(cupy, mode):
 def test_cuda_convolution_of_nothing_is_its_bias(cupy, shape):
     x, w, bias = normal(*shape), normal(4, shape[1], 2), normal(4)
     assert_like_the_cpu(cupy, lambda *arrays: sw.conv(*arrays, padding=2), x, w, bias)
+
+
+@pytest.mark.parametrize("function", [np.floor_divide, np.remainder, np.fmod])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int8, np.int64, np.uint64])
+def test_cuda_division_rounds_as_in_numpy(cupy, function, dtype):
+    if np.dtype(dtype).kind == "f":
+        values = np.array([0, 0.1, 0.3, 1, 5, 6e4, np.inf, np.nan], dtype)
+    else:
+        values = np.array([0, 1, 3, 10, np.iinfo(dtype).max - 2, np.iinfo(dtype).max], dtype)
+    values = np.concatenate([values, -values])
+    with np.errstate(all="ignore"):
+        wanted = function(values[:, None], values)
+    found = sw.jit(lambda a: function(a[:, None], a))(cupy.asarray(values)).get()
+    np.testing.assert_array_equal(found, wanted, strict=True)
+    np.testing.assert_array_equal(np.signbit(found[wanted == 0]), np.signbit(wanted[wanted == 0]))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * -0.0,
+        lambda x: np.where(x > 1, x, -0.0),
+        lambda x: np.pad(x, 1, constant_values=-0.0),
+        lambda x: np.full_like(x, -0.0) * x,
+    ],
+)
+def test_cuda_a_negative_zero_keeps_its_sign(cupy, function):
+    x = np.array([1.0, 2.0])
+    for found in (sw.jit(function)(cupy.asarray(x)), sw.vjp(function, cupy.asarray(x))[0]):
+        assert found.get().tobytes() == function(x).tobytes()
 
 
 def test_cuda_results_repeat_bit_for_bit(cupy):

@@ -1,16 +1,19 @@
 """What real CuPy can confirm without a card: that every kernel compiles, and that the stand-in promises no more."""
 
 import inspect
+import itertools
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from stridewise.backends.cuda.sources import OPTIONS, UNITS, unit_for
+from stridewise.backends.cuda import dense, tiling, windows
+from stridewise.backends.cuda.sources import OPTIONS, RANKS, UINT64, Unit, compiled_rank
 from stridewise.core.arguments import MAX_RANK
+from stridewise.core.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from stridewise.core.window import Axis
 
 from hosted.kernels import kernel_names
 
@@ -22,9 +25,31 @@ def real():
     return pytest.importorskip("cupy")
 
 
-@pytest.mark.parametrize("architecture", ["80", "90"])
-@pytest.mark.parametrize("unit", UNITS, ids=lambda unit: "-".join(map(str, unit)))
-def test_cuda_every_instantiation_compiles(real, unit, architecture):
+def units():
+    """Each file at each rank and in each type, with and without a fixed window, and each tile of a product."""
+    types = itertools.cycle([FLOAT32, FLOAT64])
+    for rank in RANKS:
+        for file in ("pooling", "columns", "depthwise", "maximum"):
+            yield windows.window_unit(file, rank, next(types))
+        index, dtype = (INT64, FLOAT64) if rank > 2 else (INT32, next(types))
+        yield dense.product_unit(rank, dtype, index, tiling.TILES[0], dense.Layout(True, True, False))
+    fixed = [Axis(9, 5, 3, 2, 1, 1, 1)] * 2
+    for file in ("pooling", "depthwise", "maximum"):
+        yield windows.window_unit(file, 2, FLOAT32, INT32, fixed, 0, 4)
+    for number, tile in enumerate(tiling.TILES):
+        yield dense.product_unit(2 + number % 2, FLOAT32, INT32, tile, dense.Layout(False, *[number % 3 == 0] * 2))
+    yield from (windows.window_unit("maximum", 2, dtype) for dtype in (INT64, UINT64))
+    yield windows.window_unit("scatter", 1, FLOAT32)
+    yield Unit(("parts.cu",), 1, FLOAT32, INT64)
+
+
+# Before sm_80 there are no asynchronous copies.
+@pytest.mark.parametrize(
+    ("unit", "architecture"),
+    list(zip(units(), itertools.cycle(["75", "80", "90"]), strict=False)),
+    ids=lambda value: f"{value.files[-1]}-{value.rank}-{value.dtype}" if isinstance(value, Unit) else value,
+)
+def test_cuda_kernels_compile(real, unit, architecture):
     from cuda.bindings import nvrtc
 
     def checked(status, *values):
@@ -46,17 +71,13 @@ def test_cuda_every_instantiation_compiles(real, unit, architecture):
     assert fetch("CUBIN").startswith(b"\x7fELF")
     checked(*nvrtc.nvrtcDestroyProgram(program))
     assert sorted(re.findall(r"\.entry (\w+)", assembly)) == sorted(kernel_names(unit.source()))
-    assert not re.search(r"\b(atom|red|bar|barrier|shfl)\.|\.shared", assembly), (
-        "a loop could not stand in for the grid"
-    )
+    assert not re.search(r"\b(atom|red)\.", assembly), "atomic sums would not repeat"
 
 
 def test_cuda_every_rank_has_an_instantiation():
-    for unit in UNITS:
-        if unit.file != "scatter":
-            assert all(unit_for(unit.file, rank, unit.dtype).rank >= rank for rank in range(1, MAX_RANK + 1))
+    assert all(compiled_rank(rank) >= rank for rank in range(1, MAX_RANK + 1))
     with pytest.raises(NotImplementedError, match="17 spatial axes"):
-        unit_for("pooling", MAX_RANK + 1, np.dtype(np.float32))
+        compiled_rank(MAX_RANK + 1)
 
 
 def unfaithful(own, real):

@@ -236,6 +236,13 @@ def device_of(array: Array) -> str:
     return HOST if array_package(array) == "numpy" else f"cuda:{array.device.id}"
 
 
+def on_device(xp: ModuleType, array: Array) -> Array:
+    """`array` as one of `xp`'s. CuPy's own `asarray` drops the sign of a zero that has no axes."""
+    if type(array) is xp.ndarray:
+        return array
+    return xp.asarray(array) if xp is np or np.ndim(array) else xp.asarray(np.reshape(array, 1)).reshape(())
+
+
 def devices_of(arrays: Iterable[Array]) -> set[str]:
     """Where `arrays` are. One on the host with no axes is a number, which goes wherever the others are."""
     return {device for array in arrays if (device := device_of(array)) != HOST or array.ndim}

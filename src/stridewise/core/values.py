@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.core.backend import BACKENDS, array_package
+from stridewise.core.backend import BACKENDS, array_package, on_device
 from stridewise.core.dtypes import is_supported, native_order
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, unwrapped
@@ -50,7 +50,7 @@ def beside(value: Value, like: Value) -> Value:
         return value
     if array_package(value) != "numpy" or array_package(array) not in BACKENDS:
         return value
-    return BACKENDS[array_package(array)]().xp.asarray(value)
+    return on_device(BACKENDS[array_package(array)]().xp, value)
 
 
 def spec_of(value: Value) -> Spec:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from stridewise.core.backend import Array, Backend, Kernel, backend_on
+from stridewise.core.backend import Array, Backend, Kernel, backend_on, on_device
 from stridewise.core.caching import lazy
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
@@ -18,7 +18,7 @@ class Executable:
     def __init__(self, program: Program, backend: Backend, weights: Weights) -> None:
         self.program, self.backend, self.weights = program, backend, weights
         own = program.constants.keys() - weights.slots
-        self.constants = {slot: backend.xp.asarray(program.constants[slot]) for slot in own}
+        self.constants = {slot: on_device(backend.xp, program.constants[slot]) for slot in own}
 
         @functools.cache
         def prepare(op: Op, *specs: Spec) -> Kernel:
@@ -35,7 +35,7 @@ class Executable:
         """The program's outputs, which belong to the caller."""
         backend_on("run", self.backend.device)  # The current GPU may have changed since this was planned.
         program, values = self.program, self.constants.copy()
-        values.update(zip(program.feeds, map(self.backend.xp.asarray, feeds), strict=True))
+        values.update(zip(program.feeds, [on_device(self.backend.xp, feed) for feed in feeds], strict=True))
         values.update(zip(self.weights.slots, [weight.array for weight in self.weights.current()], strict=True))
         leaves = list(values.values())
         for kernel, (_, inputs, outputs), dead in zip(self.kernels, program.steps, self._dead, strict=True):

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from stridewise.core.backend import Array, Backend
+from stridewise.core.backend import Array, Backend, on_device
 from stridewise.core.op import as_tuple
 from stridewise.graph.cell import Cell
 from stridewise.graph.program import Program, dead_after, needed_steps
@@ -111,7 +111,7 @@ class Weights:
         steps = needed_steps(program.steps, wanted)
         leaves = program.constants | {slot: cell.array for slot, cell in program.variables.items()}
         read = wanted.union(*(step.inputs for step in steps))
-        values = {slot: xp.asarray(leaves[slot]) for slot in read & leaves.keys()}
+        values = {slot: on_device(xp, leaves[slot]) for slot in read & leaves.keys()}
         for (op, inputs, outputs), dead in zip(steps, dead_after(steps, wanted), strict=True):
             values.update(zip(outputs, as_tuple(op(*[values[slot] for slot in inputs])), strict=True))
             for slot in dead:

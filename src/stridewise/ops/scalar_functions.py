@@ -10,6 +10,7 @@ import numpy as np
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import native_order
 from stridewise.core.node import NUMPY_FUNCTIONS, Value
+from stridewise.ops.division import floor_divide, fmod, remainder
 from stridewise.ops.erf import erf
 
 # Which operands a function takes. "compare" takes any and gives bools; the others keep their operands' type.
@@ -73,9 +74,9 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "subtract": ScalarFunction("number", (lambda dy, y, a, b: dy, lambda dy, y, a, b: -dy)),
     "multiply": ScalarFunction("any", (lambda dy, y, a, b: dy * b, lambda dy, y, a, b: dy * a)),
     "divide": ScalarFunction("float", (lambda dy, y, a, b: dy / b, lambda dy, y, a, b: -dy * (y / b))),
-    "floor_divide": ScalarFunction("number", _FLAT_2),
-    "remainder": ScalarFunction("number", (lambda dy, y, a, b: dy, lambda dy, y, a, b: -dy * (a // b))),
-    "fmod": ScalarFunction("number", (lambda dy, y, a, b: dy, lambda dy, y, a, b: dy * np.rint((y - a) / b))),
+    "floor_divide": ScalarFunction("number", _FLAT_2, floor_divide),
+    "remainder": ScalarFunction("number", (lambda dy, y, a, b: dy, lambda dy, y, a, b: -dy * (a // b)), remainder),
+    "fmod": ScalarFunction("number", (lambda dy, y, a, b: dy, lambda dy, y, a, b: dy * np.rint((y - a) / b)), fmod),
     "power": ScalarFunction("number", (_power_base, lambda dy, y, a, b: dy * y * np.log(_where(a == 0, 1, a)))),
     "maximum": ScalarFunction("any", _EXTREMUM),
     "minimum": ScalarFunction("any", _EXTREMUM),

@@ -35,6 +35,8 @@ def unwrap(value, scalars=True):
 
 def upload(value, dtype=None):
     memory = np.array(value, dtype)
+    if memory.ndim == 0 and memory == 0:
+        memory[...] = 0  # CuPy clears the memory, whatever the zero's sign.
     return ndarray(memory.astype(memory.dtype.newbyteorder("=")), state.current.device)
 
 
@@ -73,7 +75,7 @@ class ndarray:
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self._memory.__array_interface__["data"][0])
+        return SimpleNamespace(ptr=self._memory.__array_interface__["data"][0], device_id=self._device)
 
     @property
     def device(self):

@@ -37,6 +37,24 @@ for _name, _ufunc in vars(np).items():
         _offer_ufunc(_name, _ufunc)
 
 
+def _offer_inexact(name, kinds, formula):
+    """CuPy's own formula, for operands of these kinds."""
+    exact = NAMES[name]
+
+    @np.errstate(all="ignore")
+    def call(a, b):
+        dtype = np.result_type(unwrap(a), unwrap(b))
+        return wrap(formula(unwrap(a), unwrap(b)).astype(dtype)) if dtype.kind in kinds else exact(a, b)
+
+    call.is_ufunc = True
+    NAMES[name] = call
+
+
+_offer_inexact("floor_divide", "f", lambda a, b: np.floor(a / b))
+_offer_inexact("remainder", "f", lambda a, b: a - np.floor(a / b) * b)
+_offer_inexact("fmod", "iu", lambda a, b: np.where(b == 0, 0, np.fmod(a, b, dtype=float)))
+
+
 def _offer_reductions(name, takes_dtype):
     def typed(a, axis=None, dtype=None, *, keepdims=False):
         options = {} if dtype is None else {"dtype": dtype}

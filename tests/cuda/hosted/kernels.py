@@ -18,7 +18,7 @@ COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 
 
 def kernel_names(source):
-    return re.findall(r'extern "C" __global__ void (\w+)', source)
+    return re.findall(r'extern "C" __global__ void (?:__launch_bounds__.*\n)?(\w+)', source)
 
 
 @functools.cache

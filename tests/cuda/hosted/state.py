@@ -1,6 +1,7 @@
 """The current device, and the record of each time that the host would have waited for it."""
 
 import threading
+from types import MappingProxyType
 
 
 class Current(threading.local):
@@ -12,6 +13,8 @@ waits = []  # The bytes that each one copied to the host.
 
 
 class Device:
+    attributes = MappingProxyType({"MultiProcessorCount": 4})
+
     def __init__(self, device=None):
         self.id = current.device if device is None else device
 

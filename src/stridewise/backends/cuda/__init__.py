@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable
 from types import ModuleType
 
-from stridewise.backends.cuda import columns, depthwise, pooling, products
+from stridewise.backends.cuda import columns, dense, depthwise, matmul, pooling
 from stridewise.backends.cuda.guard import GuardedKernel
 from stridewise.core.backend import Array, Backend, ConvProblem, Divisor, FunctionKernel, Kernel, PoolProblem
 from stridewise.core.dtypes import DType
@@ -25,6 +25,7 @@ class CudaBackend(Backend):
         if int(cupy.__version__.partition(".")[0]) < _OLDEST_CUPY:
             raise ImportError(f"stridewise needs CuPy {_OLDEST_CUPY} or later, but found {cupy.__version__}")
         self.xp, self.device = cupy, f"cuda:{number}"
+        self._processors: int = cupy.cuda.Device(number).attributes["MultiProcessorCount"]
 
     def guarded(self, op: str, prepare: Callable[[], Kernel]) -> Kernel:
         return GuardedKernel(op, prepare, self.xp)
@@ -32,22 +33,26 @@ class CudaBackend(Backend):
     def conv(self, problem: ConvProblem, biased: bool) -> Kernel:
         if _is_empty(problem):
             return self._only_bias(problem, problem.y_shape)
-        return depthwise.conv(self.xp, problem, False) if problem.x_channels == 1 else products.conv(self.xp, problem)
+        if problem.x_channels == 1:
+            return depthwise.conv(self.xp, problem, False)
+        return dense.conv(self.xp, problem, self._processors)
 
     def conv_input_grad(self, problem: ConvProblem, biased: bool) -> Kernel:
         if _is_empty(problem):
             return self._only_bias(problem, problem.x_shape)
         if problem.x_channels == 1:
             return depthwise.conv(self.xp, problem, True)
-        return products.conv_input_grad(self.xp, problem)
+        return dense.conv_input_grad(self.xp, problem, self._processors)
 
     def conv_weight_grad(self, problem: ConvProblem) -> Kernel:
         if _is_empty(problem):
             return self._only_bias(problem, problem.w_shape)
-        return (depthwise if problem.x_channels == 1 else products).conv_weight_grad(self.xp, problem)
+        if problem.x_channels == 1:
+            return depthwise.conv_weight_grad(self.xp, problem)
+        return dense.conv_weight_grad(self.xp, problem, self._processors)
 
     def matmul(self, batch: int, rows: int, depth: int, columns: int, dtype: DType) -> Kernel:
-        return products.matmul(self.xp, batch, rows, depth, columns, dtype)
+        return matmul.matmul(self.xp, batch, rows, depth, columns, dtype)
 
     def max_pool(self, problem: PoolProblem, index_dtype: DType | None) -> Kernel:
         return pooling.max_pool(self.xp, problem, index_dtype)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from stridewise.core.backend import HOST, Array, Kernel, backend_for, device_of
+from stridewise.core.backend import Array, Kernel, backend_for, on_device
 from stridewise.core.op import as_tuple
 
 # How CuPy and NumPy say that code has asked for NumPy's arrays, or for a function that CuPy lacks.
@@ -16,17 +16,24 @@ class GuardedKernel(Kernel):
 
     def __init__(self, op: str, prepare: Callable[[], Kernel], xp: ModuleType) -> None:
         self._op, self._xp = op, xp
-        self._kernel: Kernel = self._on_device(prepare)
+        self._kernel: Kernel = self._checked(prepare)
         self.algorithm = self._kernel.algorithm
 
     def __call__(self, *inputs: Array) -> Any:
-        backend_for(self._op, inputs)  # It refuses mixed devices, and any but the current one.
-        results = self._on_device(self._kernel, *map(self._xp.asarray, inputs))
-        if any(device_of(result) == HOST for result in as_tuple(results)):
-            raise self._refusal("it made its result with NumPy")
+        xp = self._xp
+        current = xp.cuda.runtime.getDevice()
+        for array in inputs:
+            if type(array) is not xp.ndarray or array.data.device_id != current:
+                backend_for(self._op, inputs)  # It refuses mixed devices, and any but the current one.
+                inputs = tuple(on_device(xp, array) for array in inputs)
+                break
+        results = self._checked(self._kernel, *inputs)
+        for result in as_tuple(results):
+            if not isinstance(result, xp.ndarray):
+                raise self._refusal("it made its result with NumPy")
         return results
 
-    def _on_device(self, function: Callable[..., Any], *arguments: Array) -> Any:
+    def _checked(self, function: Callable[..., Any], *arguments: Array) -> Any:
         try:
             return function(*arguments)
         except (NotImplementedError, AttributeError, TypeError) as error:

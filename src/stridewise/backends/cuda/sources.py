@@ -1,13 +1,14 @@
-"""The text of the kernels, and the ranks and types for which it is compiled."""
+"""The text of the kernels, and the constants with which it is compiled."""
 
 import functools
+import re
 from importlib import resources
 from typing import NamedTuple
 
 import numpy as np
 
 from stridewise.core.arguments import MAX_RANK
-from stridewise.core.dtypes import FLOAT32, FLOAT64, INT64, DType
+from stridewise.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 
 UINT64: DType = np.dtype(np.uint64)
 
@@ -16,34 +17,39 @@ OPTIONS = ("--std=c++17",)
 # A problem of another rank gets leading axes of one cell.
 RANKS = (1, 2, 3, 4, MAX_RANK)
 
-_C_TYPES = {FLOAT32: "float", FLOAT64: "double", INT64: "long long", UINT64: "unsigned long long"}
-_FLOATS = (FLOAT32, FLOAT64)
+_C_TYPES = {FLOAT32: "float", FLOAT64: "double", INT32: "int", INT64: "long long", UINT64: "unsigned long long"}
 
 
 class Unit(NamedTuple):
-    """A file of kernels at one rank and element type, which is compiled as a whole."""
+    """Files of kernels that are compiled as a whole."""
 
-    file: str
+    files: tuple[str, ...]
     rank: int
     dtype: DType
+    index_type: DType
+    constants: str = ""
+    only: str = ""  # The one kernel to compile, where the others would take long and never run.
 
     def source(self) -> str:
-        prelude = f"using T = {_C_TYPES[self.dtype]};\nconstexpr int kRank = {self.rank};\n"
-        return prelude + _read("common.cuh") + _read(f"{self.file}.cu")
+        types = f"using T = {_C_TYPES[self.dtype]};\nusing Index = {_C_TYPES[self.index_type]};\n"
+        text = "".join(map(_read, ("common.cuh", *self.files)))
+        if self.only:
+            text = re.sub(rf'(?ms)^extern "C" __global__ void (?!(\S+\n)?{self.only}\().*?^}}$', "", text)
+        return f"{types}constexpr int kRank = {self.rank};\n{self.constants}{text}"
 
 
-UNITS = (
-    *(Unit(file, rank, dtype) for file in ("pooling", "columns", "depthwise") for rank in RANKS for dtype in _FLOATS),
-    *(Unit("maximum", rank, dtype) for rank in RANKS for dtype in _C_TYPES),
-    *(Unit("scatter", 1, dtype) for dtype in _FLOATS),
-)
+def compiled_rank(rank: int) -> int:
+    if rank > MAX_RANK:
+        raise NotImplementedError(f"there is no kernel for {rank} spatial axes")
+    return next(compiled for compiled in RANKS if compiled >= rank)
 
 
-def unit_for(file: str, rank: int, dtype: DType) -> Unit:
-    for unit in UNITS:
-        if unit.file == file and unit.rank >= rank and unit.dtype == dtype:
-            return unit
-    raise NotImplementedError(f"there is no {file} kernel for {dtype} on {rank} spatial axes")
+def declare(**constants: int) -> str:
+    """C++ for integer and bool constants."""
+    return "".join(
+        f"[[maybe_unused]] constexpr {type(value).__name__} {name} = {int(value)};\n"
+        for name, value in constants.items()
+    )
 
 
 @functools.cache

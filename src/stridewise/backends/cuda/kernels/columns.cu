@@ -13,8 +13,8 @@ struct Columns {
 };
 
 extern "C" __global__ void im2col(Problem problem, View<const T> x, Columns<T> columns, T fill) {
-  for_own_elements<&Axis::out>(problem, [&](Index image, Index channel, const Point& window) {
-    Taps(problem, window).for_each([&](const Point& cell, const Point& tap) {
+  for_own_tiles<&Axis::out>(problem, [&](Index image, Index channel, const Point& window) {
+    Box<taps_of>(problem, window).for_each([&](const Point& cell, const Point& tap) {
       bool inside = true;
       EACH_AXIS(a) inside &= cell.at[a] >= 0 && cell.at[a] < problem.axes[a].size;
       columns(problem, image, channel, tap, window) = inside ? x(image, channel, cell) : fill;
@@ -22,12 +22,10 @@ extern "C" __global__ void im2col(Problem problem, View<const T> x, Columns<T> c
   });
 }
 
-// With `add`, x keeps what it holds: tiles of a convolution overlap, and run one after another.
-extern "C" __global__ void col2im(Problem problem, Columns<const T> columns, View<T> x, Index add) {
-  for_own_elements<&Axis::size>(problem, [&](Index image, Index channel, const Point& cell) {
+extern "C" __global__ void col2im(Problem problem, Columns<const T> columns, View<T> x) {
+  for_own_tiles<&Axis::size>(problem, [&](Index image, Index channel, const Point& cell) {
     Sum sum;
-    if (add) sum.add(x(image, channel, cell));
-    Windows(problem, cell).for_each([&](const Point& window, const Point& tap) { sum.add(columns(problem, image, channel, tap, window)); });
+    Box<windows_of>(problem, cell).for_each([&](const Point& window, const Point& tap) { sum.add(columns(problem, image, channel, tap, window)); });
     x(image, channel, cell) = sum.value();
   });
 }

@@ -5,9 +5,9 @@ static_assert(kRank == 1, "the caller flattens space");
 // In each channel, `positions` ascend and value number `order[i]` goes to `positions[i]`. A position of -1 is skipped.
 // One that is out of range makes its whole channel NaN, since reporting it would mean waiting for the device.
 extern "C" __global__ void scatter_sorted(Problem problem, View<const T> values, View<const Index> positions, View<const Index> order,
-                                          View<T> target, Index accumulate, T not_a_number) {
+                                          View<T> target, bool accumulate, T not_a_number) {
   const Index count = problem.axes[0].out;
-  for_own_elements<&Axis::size>(problem, [&](Index image, Index channel, const Point& cell) {
+  for_own_tiles<&Axis::size>(problem, [&](Index image, Index channel, const Point& cell) {
     const auto position = [&](Index i) { return positions(image, channel, {{i}}); };
     Index first = 0;
     for (Index end = count; first < end;) {
