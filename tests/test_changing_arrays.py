@@ -141,6 +141,7 @@ def copies(x):
         u[0],
         sw.stop_gradient(u),
         copy.copy(u),
+        sw.dialects.nd4j.execute("permute", [u])[0],
         np.clip(a=u, a_min=0, a_max=9),
     ):
         other *= 3

@@ -34,6 +34,9 @@ _CREATORS = (np.arange, np.empty, np.zeros, np.ones, np.full)
 # Where their result has no axes, these give an array, and NumPy's other functions a scalar.
 _NEVER_SCALAR = (*_CREATORS, np.empty_like, np.zeros_like, np.ones_like, np.full_like, np.where, np.tensordot)
 
+# What NumPy calls the array that a function may give back, or a view of.
+_FIRST_NAMES = ("a", "A", "m", "v", "ary", "array", "val")
+
 _WRITING = (np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal)
 _BUILD_INSTEAD = "build a new value with np.where or np.concatenate"
 
@@ -288,7 +291,7 @@ def alias_of(node: Node) -> Alias:
 
 def _dispatch(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Apply NumPy's `function`, noting where NumPy would give a view or a scalar."""
-    if not args and (name := next((name for name in ("a", "m", "v", "ary", "array") if name in kwargs), None)):
+    if not args and (name := next((name for name in _FIRST_NAMES if name in kwargs), None)):
         args = (kwargs.pop(name),)
     if function in VIEWING and _is_changeable(args[0]):
         return _view(function, args[0], args[1:], kwargs)

@@ -6,20 +6,22 @@ from typing import Any
 import numpy as np
 
 from stridewise.core.dtypes import native_order
-from stridewise.core.node import Node, Value
+from stridewise.core.node import Node, Value, detached
 
 
 def owned(results: Iterable[Value], borrowed: Iterable[Value]) -> list[Value]:
     """`results` as writable, native, C-contiguous arrays that share no memory with `borrowed` or each other.
 
-    Only those that are not so already are copied. Nodes pass through.
+    Only those that are not so already are copied. Nodes are detached.
     """
     taken = {id(_owner(array)) for array in borrowed}
     kept = []
     for result in results:
         if isinstance(result, np.generic):
             result = np.array(result)
-        elif not isinstance(result, Node):
+        elif isinstance(result, Node):
+            result = detached(result)
+        else:
             owner, flags = id(_owner(result)), result.flags
             is_plain = flags.c_contiguous and getattr(flags, "writeable", True) and result.dtype.isnative
             if owner in taken or not is_plain:

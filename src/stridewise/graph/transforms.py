@@ -130,7 +130,7 @@ def _vjp(
             if tape.owns(y):
                 seeds.append((y, lifted(cotangent, y)))
         found = backpropagate(seeds, leaves)
-        gradients = [_zeros(x) if dx is None else detached(dx) for x, dx in zip(primals, found, strict=True)]
+        gradients = [_zeros(x) if dx is None else dx for x, dx in zip(primals, found, strict=True)]
         return structure.build(owned(gradients, borrowed=[cotangent for _, cotangent in seeds]))
 
     def released(value: Any) -> Any:
