@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stridewise as sw
+from stridewise.builder.nodes import GraphNode
 from stridewise.callbacks import Callback, Checkpoint, EarlyStopping
-from stridewise.graph.nodes import GraphNode
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((22, 3))

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stridewise as sw
-from stridewise.graph.runner import MAX_PLANS
+from stridewise.compiler.runner import MAX_PLANS
 
 X = np.float32([[1, 2, 3], [4, 5, 6]])
 W = np.float32([1, 10, 100])

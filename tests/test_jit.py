@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stridewise as sw
-from stridewise.graph.jit import MAX_TRACES
+from stridewise.transforms.jit import MAX_TRACES
 
 X = np.array([1.0, 2.0, 3.0])
 

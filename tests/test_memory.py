@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from test_process import on_linux, run_python
 
 import stridewise as sw
-from stridewise.backends.cpu.placed import Packer
+from stridewise.backends.cpu.lowerings.placed import Packer
 from stridewise.core.caching import Budget
 
 UPSAMPLERS = {
@@ -134,7 +134,8 @@ def test_a_child_forked_while_another_thread_plans_can_plan(place, optimize):
         in run_python(f"""
         import signal, threading
         from stridewise.core import dims
-        from stridewise.graph import execution, runner
+        from stridewise.compiler import execution
+        from stridewise.compiler import runner
         dims.hash = hash
         def works(name):
             with sw.config(optimize={optimize}):
@@ -163,7 +164,7 @@ def test_a_child_forked_while_another_thread_first_uses_graphs_can_use_them():
         inside = threading.Event()
         class Slow:
             def find_spec(self, name, *_):
-                if name == "stridewise.graph.runner" and not inside.is_set():
+                if name == "stridewise.compiler.runner" and not inside.is_set():
                     inside.set(), time.sleep(0.2)
         sys.meta_path.insert(0, Slow())
         threading.Thread(target=lambda: sw.Graph()).start()

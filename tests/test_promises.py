@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-import stridewise.train.graph  # noqa: F401  It registers every op that a file can name.
+import stridewise.graph  # noqa: F401  It registers every op that a file can name.
 from stridewise.core.op import OPS
 from stridewise.core.window import Bins, Window
 

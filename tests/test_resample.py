@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from stridewise.ops.resample import Resample
+from stridewise.ops.window.resample import Resample
 from stridewise.testing import check_gradients
 
 X = np.random.default_rng(0).standard_normal((2, 3, 7, 8))

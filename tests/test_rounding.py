@@ -4,7 +4,7 @@ import numpy as np
 
 import stridewise as sw
 from stridewise.core.dtypes import FLOAT64
-from stridewise.ops.casts import Rounded, Unrounded, unrounded
+from stridewise.ops.array.casts import Rounded, Unrounded, unrounded
 from stridewise.testing import check_gradients, validate
 
 

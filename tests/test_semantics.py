@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import stridewise as sw
 from stridewise.core.window import Window
-from stridewise.ops.max_indices import PaddedIndices
-from stridewise.ops.max_pool import MaxPool
+from stridewise.ops.window.max_indices import PaddedIndices
+from stridewise.ops.window.max_pool import MaxPool
 from stridewise.testing import check_gradients, validate
 
 import reference

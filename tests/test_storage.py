@@ -20,8 +20,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import stridewise as sw
 from stridewise.dialects import chainer
-from stridewise.graph.attributes import decode_op, encode_op
-from stridewise.graph.storage import FORMAT_VERSION, checking, describe, rebuild
+from stridewise.storage.attributes import decode_op, encode_op
+from stridewise.storage.graphs import FORMAT_VERSION, checking, describe, rebuild
 
 from harness import all_records, as_list
 

@@ -7,33 +7,33 @@ from typing import TYPE_CHECKING, Any
 
 from stridewise.backends.cpu import show_config
 from stridewise.core.settings import config
-from stridewise.graph.transforms import grad, value_and_grad, vjp
-from stridewise.ops.activations import erf, gelu, hard_swish, log_softmax, relu, sigmoid, silu, softmax
-from stridewise.ops.avg_pool import adaptive_avg_pool, avg_pool
-from stridewise.ops.casts import stop_gradient
-from stridewise.ops.columns import col2im, im2col
-from stridewise.ops.conv import conv, conv_transpose, conv_weight_grad, separable_conv
-from stridewise.ops.dropout import dropout
-from stridewise.ops.gather import embedding
-from stridewise.ops.losses import sigmoid_cross_entropy, softmax_cross_entropy, squared_error
-from stridewise.ops.lp_pool import lp_pool
-from stridewise.ops.max_pool import adaptive_max_pool, max_pool
-from stridewise.ops.morphology import grey_dilation, grey_erosion
-from stridewise.ops.normalization import batch_norm, layer_norm
-from stridewise.ops.pooling import output_size
-from stridewise.ops.resample import upsample
-from stridewise.ops.response_norm import local_response_norm
-from stridewise.ops.statistics import clip_by_norm, logsumexp
-from stridewise.ops.unpool import max_unpool
+from stridewise.ops.array.casts import stop_gradient
+from stridewise.ops.array.gather import embedding
+from stridewise.ops.math.statistics import clip_by_norm, logsumexp
+from stridewise.ops.nn.activations import erf, gelu, hard_swish, log_softmax, relu, sigmoid, silu, softmax
+from stridewise.ops.nn.dropout import dropout
+from stridewise.ops.nn.losses import sigmoid_cross_entropy, softmax_cross_entropy, squared_error
+from stridewise.ops.nn.normalization import batch_norm, layer_norm
+from stridewise.ops.nn.response_norm import local_response_norm
+from stridewise.ops.window.avg_pool import adaptive_avg_pool, avg_pool
+from stridewise.ops.window.columns import col2im, im2col
+from stridewise.ops.window.conv import conv, conv_transpose, conv_weight_grad, separable_conv
+from stridewise.ops.window.lp_pool import lp_pool
+from stridewise.ops.window.max_pool import adaptive_max_pool, max_pool
+from stridewise.ops.window.morphology import grey_dilation, grey_erosion
+from stridewise.ops.window.pooling import output_size
+from stridewise.ops.window.resample import upsample
+from stridewise.ops.window.unpool import max_unpool
+from stridewise.transforms.gradients import grad, value_and_grad, vjp
 
 if TYPE_CHECKING:
     from stridewise import callbacks, dialects, layers, optim, testing
     from stridewise import onnx as onnx
-    from stridewise.graph.jit import jit
-    from stridewise.train.graph import Graph, load
+    from stridewise.graph import Graph, load
+    from stridewise.transforms.jit import jit
 else:
     # Graphs and training would add half to the import's time, so they load at their first use.
-    _HOMES = {"Graph": "train.graph", "load": "train.graph", "jit": "graph.jit"}
+    _HOMES = {"Graph": "graph", "load": "graph", "jit": "transforms.jit"}
 
     # A fork waits for such an import in another thread, or the child would wait for that thread for ever.
     _importing = threading.RLock()

@@ -13,9 +13,9 @@ from stridewise.backends.cuda import CudaBackend, depthwise, launch, pooling, ti
 from stridewise.core import op
 from stridewise.core.window import Window
 from stridewise.dialects import chainer, torch
-from stridewise.ops.avg_pool import AvgPool
-from stridewise.ops.conv import Conv
-from stridewise.ops.max_pool import MaxPool
+from stridewise.ops.window.avg_pool import AvgPool
+from stridewise.ops.window.conv import Conv
+from stridewise.ops.window.max_pool import MaxPool
 
 import reference
 from harness import assert_close

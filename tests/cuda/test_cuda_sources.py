@@ -57,9 +57,9 @@ def test_cuda_kernels_compile(real, unit, architecture):
         return values[0] if values else None
 
     def fetch(what):
-        text = b" " * checked(*getattr(nvrtc, f"nvrtcGet{what}Size")(program))
+        text = bytearray(checked(*getattr(nvrtc, f"nvrtcGet{what}Size")(program)))
         checked(*getattr(nvrtc, f"nvrtcGet{what}")(program, text))
-        return text
+        return bytes(text)
 
     # CuPy adds -ftz to every compilation.
     options = [option.encode() for option in (*OPTIONS, "-ftz=true", f"-arch=sm_{architecture}")]

@@ -8,12 +8,12 @@ from scipy import special
 
 import stridewise as sw
 from stridewise.backends.cpu import cpu_backend
+from stridewise.backends.cpu.passes.product_ops import FinishedNorm
 from stridewise.core.formula import Formula, Term
 from stridewise.core.values import spec_of
-from stridewise.ops.fused import Fused
-from stridewise.ops.normalization import BatchNorm, BatchNormGrad
-from stridewise.ops.products import FinishedNorm
-from stridewise.ops.reduce import Reduce
+from stridewise.ops.math.fused import Fused
+from stridewise.ops.math.reduce import Reduce
+from stridewise.ops.nn.normalization import BatchNorm, BatchNormGrad
 
 from harness import assert_close
 

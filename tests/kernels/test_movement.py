@@ -6,10 +6,10 @@ import pytest
 import stridewise as sw
 from stridewise.backends.cpu import cpu_backend
 from stridewise.core.values import spec_of
-from stridewise.ops.pad import Pad
-from stridewise.ops.resample import Resample, ResampleGrad
-from stridewise.ops.reshape import BroadcastTo, Transpose
-from stridewise.ops.slicing import Concatenate, Slice, SliceGrad
+from stridewise.ops.array.pad import Pad
+from stridewise.ops.array.reshape import BroadcastTo, Transpose
+from stridewise.ops.array.slicing import Concatenate, Slice, SliceGrad
+from stridewise.ops.window.resample import Resample, ResampleGrad
 
 from harness import assert_close
 

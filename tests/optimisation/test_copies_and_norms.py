@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stridewise as sw
-from stridewise.graph.profiling import profile
+from stridewise.backends.cpu.plans.profiling import profile
 
 
 def check(f, *shapes, dtype="float32", tolerance=0):

@@ -9,11 +9,11 @@ import pytest
 from optimisation.networks import assert_optimising_changes_nothing
 
 import stridewise as sw
+from stridewise.backends.cpu.lowerings.placed import Packer
 from stridewise.backends.cpu.native import native
-from stridewise.backends.cpu.placed import Packer
-from stridewise.graph.profiling import profile
-from stridewise.graph.replay import Replay
-from stridewise.graph.runner import MAX_PLANS
+from stridewise.backends.cpu.plans.profiling import profile
+from stridewise.backends.cpu.plans.replay import Replay
+from stridewise.compiler.runner import MAX_PLANS
 
 BORDER = ((0, 0), (0, 0), (1, 1), (2, 1))
 
@@ -79,7 +79,7 @@ def test_a_network_has_no_transposes_inside(case):
     assert case.check(dw).count("transpose") <= 1  # y is also summed as the user laid it out.
 
 
-def test_only_a_steady_vector_for_the_columns_becomes_the_bias_of_a_matrix_product(case):
+def test_only_an_invariant_vector_for_the_columns_becomes_the_bias_of_a_matrix_product(case):
     bias, tokens = case.graph.variable("bias", normal(5)), case.x.reshape(-1, 6, 8)
     product = tokens @ normal(8, 5)
     for _ in range(2):

@@ -7,13 +7,13 @@ import pytest
 from optimisation.networks import Network, assert_optimising_changes_nothing
 
 import stridewise as sw
+from stridewise.backends.cpu.plans.profiling import profile
+from stridewise.backends.cpu.plans.recipe import Recipe
+from stridewise.backends.cpu.plans.template import Template
+from stridewise.core.deferred import Deferred
 from stridewise.core.dims import maximum, substitute, symbol
-from stridewise.core.later import Later
 from stridewise.core.spec import Spec
-from stridewise.graph.profiling import profile
-from stridewise.graph.recipe import Recipe
-from stridewise.graph.template import Template
-from stridewise.ops.pad import Pad
+from stridewise.ops.array.pad import Pad
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_a_recipe_calls_only_what_has_changed_and_survives_an_error():
         calls.append(size)
         return 1 / size
 
-    places = [recipe.add(Later(inverse, size)) for size in (8, symbol("n"), symbol("m"), symbol("n") + 0)]
+    places = [recipe.add(Deferred(inverse, size)) for size in (8, symbol("n"), symbol("m"), symbol("n") + 0)]
     recipe({"n": 1, "m": 2})
     with pytest.raises(ZeroDivisionError):
         recipe({"n": 4, "m": 0})

@@ -5,11 +5,13 @@ import pytest
 from optimisation.networks import Network, assert_optimising_changes_nothing, assert_same
 
 import stridewise as sw
+from stridewise.backends.cpu.passes import copies, fusion, layout, reshapes
+from stridewise.backends.cpu.passes import epilogues as products
+from stridewise.backends.cpu.plans.profiling import profile
+from stridewise.builder.lowering import specialise, transcribe
+from stridewise.compiler.passes import folding, hoisting, norms, simplification
 from stridewise.core.op import as_tuple
 from stridewise.core.values import spec_of
-from stridewise.graph.lowering import specialise, transcribe
-from stridewise.graph.passes import copies, folding, fusion, hoisting, layout, norms, products, reshapes, simplification
-from stridewise.graph.profiling import profile
 
 PASSES = [
     simplification.simplify,
@@ -48,7 +50,7 @@ def test_each_pass_keeps_results_and_gradients():
         x, array = net.images[0], net.feeds()["x"]
         for outputs in (net.outputs, net.gradients()):
             program = transcribe(outputs, [x], training=False)[0]
-            program.steady = hoisting.mark_steady(program, training=False).steady | program.variables.keys()
+            program.invariant = hoisting.mark_invariant(program, training=False).invariant | program.variables.keys()
             steps, expected = program.steps.copy(), interpret(program, x, array)
             for rewrite in PASSES:
                 rewritten = rewrite(program)
@@ -110,6 +112,6 @@ def test_batch_norm_folds_into_a_grouped_convolution_and_follows_assignments(op,
 
 def test_a_feed_is_not_folded_into_a_convolution_of_constants():
     rng, g = np.random.default_rng(0), sw.Graph()
-    steady = sw.conv(g.constant("c", rng.standard_normal((1, 90, 2, 2))), rng.standard_normal((3, 90, 2, 2)))
-    y = g.placeholder("x", (2, 3, 4, 4), "float64") * steady
+    invariant = sw.conv(g.constant("c", rng.standard_normal((1, 90, 2, 2))), rng.standard_normal((3, 90, 2, 2)))
+    y = g.placeholder("x", (2, 3, 4, 4), "float64") * invariant
     assert_optimising_changes_nothing(g, {"x": rng.standard_normal((2, 3, 4, 4))}, [y], 1e-12)

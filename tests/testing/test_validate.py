@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import stridewise as sw
+from stridewise.builder.mode import ByMode
 from stridewise.core.op import OPS, Op, register
-from stridewise.graph.mode import ByMode
 from stridewise.testing import Close, check_gradients, coverage, ledger, validate, validation
 
 X = np.array([[1.0, -2.0, 3.0], [0.5, 0.0, -1.5]], np.float32)

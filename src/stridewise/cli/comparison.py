@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from stridewise.builder.graph_builder import GraphBuilder
 from stridewise.cli.spellings import Operand, Pairs, Request, Spelling
 from stridewise.core.window import Axis
-from stridewise.graph.base import BaseGraph
 
 Writer = Callable[[Request], Spelling]
 
@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
 
 def attempt(write: Writer, request: Request) -> Outcome:
     """What the framework does when it is handed these arguments as they are."""
-    graph = BaseGraph()
+    graph = GraphBuilder()
 
     def operand(value: Any) -> Any:
         if isinstance(value, list):

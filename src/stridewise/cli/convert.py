@@ -9,11 +9,11 @@ examples:
 
 import argparse
 
+from stridewise.builder.names import listing
 from stridewise.cli import models
 from stridewise.cli.options import check_target
 from stridewise.cli.terminal import print_json, tell, wrapped
-from stridewise.graph.names import listing
-from stridewise.train.graph import Graph
+from stridewise.graph import Graph
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

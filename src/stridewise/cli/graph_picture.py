@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Sequence
 
+from stridewise.builder.nodes import GraphNode
+from stridewise.builder.summary import Entry, printable, shape_text
 from stridewise.cli import pictures
 from stridewise.cli.layout import lay_out
 from stridewise.cli.pictures import CHARACTER_WIDTH, FAINT, LINE_HEIGHT, MARGIN, Box, Picture, Text
 from stridewise.core.messages import shortened
 from stridewise.core.node import Call
 from stridewise.core.window import Window
-from stridewise.graph.nodes import GraphNode
-from stridewise.graph.summary import Entry, printable, shape_text
 
 MOST_BOXES = 5000
 LONGEST_LABEL = 40

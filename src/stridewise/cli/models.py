@@ -3,13 +3,13 @@
 import argparse
 from collections.abc import Sequence
 
+from stridewise.builder.mode import ancestors
+from stridewise.builder.names import listing, suggestion
+from stridewise.builder.nodes import GraphNode
+from stridewise.builder.summary import shape_text
 from stridewise.cli.options import integers, suffix
 from stridewise.core.dims import Shape
-from stridewise.graph.mode import ancestors
-from stridewise.graph.names import listing, suggestion
-from stridewise.graph.nodes import GraphNode
-from stridewise.graph.summary import shape_text
-from stridewise.train.graph import Graph, load
+from stridewise.graph import Graph, load
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from stridewise.graph.files import writable_path
+from stridewise.storage.files import writable_path
 
 
 def entries(text: str) -> list[str]:

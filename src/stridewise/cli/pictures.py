@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from stridewise.builder.summary import printable
 from stridewise.cli.options import suffix
-from stridewise.graph.files import write_atomically
-from stridewise.graph.summary import printable
+from stridewise.storage.files import write_atomically
 
 SUFFIXES = (".svg", ".png", ".pdf")
 

@@ -16,6 +16,9 @@ from typing import Any
 import numpy as np
 
 from stridewise.backends.cpu import native
+from stridewise.backends.cpu.plans.profiling import StepProfile, profile
+from stridewise.builder.conversion import cast_feeds
+from stridewise.builder.nodes import GraphNode
 from stridewise.cli import arrays, models
 from stridewise.cli.options import add_settings, positive
 from stridewise.cli.terminal import counted, print_json, table, wrapped
@@ -23,11 +26,8 @@ from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known
 from stridewise.core.dtypes import is_float
 from stridewise.core.settings import config
-from stridewise.graph.conversion import cast_feeds
-from stridewise.graph.nodes import GraphNode
-from stridewise.graph.profiling import StepProfile, profile
-from stridewise.graph.sizes import Substitution, bind_sizes, symbol_name
-from stridewise.train.graph import Graph
+from stridewise.graph import Graph
+from stridewise.ir.sizes import Substitution, bind_sizes, symbol_name
 
 TIMING = ("ms", "share", "GFLOP/s")
 

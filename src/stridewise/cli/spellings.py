@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from stridewise.builder.nodes import GraphNode
 from stridewise.core.dims import known
 from stridewise.dialects import chainer, nd4j, systemds, tensorflow, torch, windows
-from stridewise.graph.nodes import GraphNode
-from stridewise.ops.avg_pool import avg_pool
-from stridewise.ops.conv import conv
-from stridewise.ops.max_pool import max_pool
+from stridewise.ops.window.avg_pool import avg_pool
+from stridewise.ops.window.conv import conv
+from stridewise.ops.window.max_pool import max_pool
 
 OPS = ("conv", "max_pool", "avg_pool")
 

@@ -9,9 +9,9 @@ import textwrap
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from stridewise.builder.summary import printable
 from stridewise.core.dims import Shape
 from stridewise.core.messages import shortened
-from stridewise.graph.summary import printable
 
 GAP = "  "
 NARROWEST_COLUMN = 12

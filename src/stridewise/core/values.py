@@ -44,7 +44,7 @@ def is_sparse(value: Any) -> bool:
     return hasattr(value, "toarray") and hasattr(value, "nnz")
 
 
-def beside(value: Value, like: Value) -> Value:
+def on_device_of(value: Value, like: Value) -> Value:
     """`value` on the GPU of `like`, if it is on the host. This is for numbers, indices and seeds only."""
     if isinstance(value, Node) or isinstance(array := unwrapped(like), Node | np.ndarray | np.generic):
         return value

@@ -11,7 +11,7 @@ from stridewise.core.node import Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.values import as_value, spec_of
 from stridewise.core.window import Window
-from stridewise.ops.casts import cast
+from stridewise.ops.array.casts import cast
 
 Arguments = ParamSpec("Arguments")
 Rank = TypeVar("Rank")

@@ -18,12 +18,12 @@ from stridewise.core.values import as_value
 from stridewise.core.window import Window
 from stridewise.dialects import windows
 from stridewise.dialects._shared import at_rank, check_near, of_rank, optional, transposed_size
-from stridewise.ops.avg_pool import AvgPool, AvgPoolGrad
-from stridewise.ops.columns import Col2im, Im2col
-from stridewise.ops.conv import Conv, ConvTranspose
-from stridewise.ops.max_indices import TapIndices
-from stridewise.ops.max_pool import MaxPool
-from stridewise.ops.response_norm import LocalResponseNorm
+from stridewise.ops.nn.response_norm import LocalResponseNorm
+from stridewise.ops.window.avg_pool import AvgPool, AvgPoolGrad
+from stridewise.ops.window.columns import Col2im, Im2col
+from stridewise.ops.window.conv import Conv, ConvTranspose
+from stridewise.ops.window.max_indices import TapIndices
+from stridewise.ops.window.max_pool import MaxPool
 
 __all__ = [
     "average_pooling_1d",

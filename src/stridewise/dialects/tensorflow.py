@@ -20,11 +20,11 @@ from stridewise.core.window import PaddingArgument, Window
 from stridewise.dialects import windows
 from stridewise.dialects._shared import check_shape, of_rank
 from stridewise.dialects.weights import depthwise_to_core, to_core
-from stridewise.ops.avg_pool import AvgPool
-from stridewise.ops.conv import Conv, ConvTranspose
-from stridewise.ops.max_pool import MaxPool
-from stridewise.ops.morphology import GreyDilation, GreyErosion
-from stridewise.ops.response_norm import LocalResponseNorm
+from stridewise.ops.nn.response_norm import LocalResponseNorm
+from stridewise.ops.window.avg_pool import AvgPool
+from stridewise.ops.window.conv import Conv, ConvTranspose
+from stridewise.ops.window.max_pool import MaxPool
+from stridewise.ops.window.morphology import GreyDilation, GreyErosion
 
 __all__ = [
     "avg_pool",

@@ -18,14 +18,14 @@ from stridewise.core.values import as_value
 from stridewise.core.window import Bins
 from stridewise.dialects import windows
 from stridewise.dialects._shared import at_rank, check_near, of_rank, optional, transposed_size
-from stridewise.ops.avg_pool import AvgPool
-from stridewise.ops.casts import narrowed, widened
-from stridewise.ops.columns import Col2im, Im2col
-from stridewise.ops.conv import Conv, ConvTranspose, check_output_padding
-from stridewise.ops.lp_pool import LpPool
-from stridewise.ops.max_pool import MaxPool
-from stridewise.ops.response_norm import LocalResponseNorm
-from stridewise.ops.unpool import Unpool
+from stridewise.ops.array.casts import narrowed, widened
+from stridewise.ops.nn.response_norm import LocalResponseNorm
+from stridewise.ops.window.avg_pool import AvgPool
+from stridewise.ops.window.columns import Col2im, Im2col
+from stridewise.ops.window.conv import Conv, ConvTranspose, check_output_padding
+from stridewise.ops.window.lp_pool import LpPool
+from stridewise.ops.window.max_pool import MaxPool
+from stridewise.ops.window.unpool import Unpool
 
 __all__ = [
     "adaptive_avg_pool2d",

@@ -8,15 +8,15 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
+from stridewise.builder.conversion import as_array, cast
+from stridewise.builder.names import listing
 from stridewise.core.backend import Array
 from stridewise.core.messages import quoted
-from stridewise.graph.conversion import as_array, cast
-from stridewise.graph.names import listing
+from stridewise.graph import Graph
 from stridewise.onnx.errors import explained
 from stridewise.onnx.loading import build, check_supported
 from stridewise.onnx.model import Model, parse
 from stridewise.onnx.roles import Roles
-from stridewise.train.graph import Graph
 
 MAX_GRAPHS = 8
 

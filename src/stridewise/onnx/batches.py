@@ -10,8 +10,8 @@ from stridewise.core.dims import Shape, Size, product
 from stridewise.onnx.model import Model, Step
 from stridewise.onnx.operators.registry import several
 from stridewise.onnx.operators.shapes import reshaped_sizes
+from stridewise.ops.array.reshape import broadcast_to
 from stridewise.ops.general import parse_axes, parse_axis, replaced
-from stridewise.ops.reshape import broadcast_to
 
 Declared = Sequence[int | str | None]
 

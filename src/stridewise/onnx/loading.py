@@ -9,20 +9,20 @@ from typing import Any, NamedTuple, TypeAlias
 
 import onnx
 
+from stridewise.builder.graph_builder import GraphBuilder
+from stridewise.builder.names import listing
+from stridewise.builder.nodes import GraphNode
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_float
 from stridewise.core.messages import quoted, shortened
-from stridewise.graph.base import BaseGraph
-from stridewise.graph.files import FilePath
-from stridewise.graph.names import listing
-from stridewise.graph.nodes import GraphNode
+from stridewise.graph import Graph
 from stridewise.onnx.batches import Rebatcher, batch_changes, with_batch
 from stridewise.onnx.errors import explained
 from stridewise.onnx.model import OLDEST_OPSET, Model, parse, read_file
 from stridewise.onnx.operators.registry import translation_for
 from stridewise.onnx.roles import Roles
 from stridewise.onnx.translation import Translator
-from stridewise.train.graph import Graph
+from stridewise.storage.files import FilePath
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 
@@ -39,7 +39,7 @@ class Origin(NamedTuple):
     metadata: dict[str, str]
 
 
-ORIGINS: weakref.WeakKeyDictionary[BaseGraph, Origin] = weakref.WeakKeyDictionary()
+ORIGINS: weakref.WeakKeyDictionary[GraphBuilder, Origin] = weakref.WeakKeyDictionary()
 
 
 def load(path: FilePath | onnx.ModelProto, *, shapes: Shapes | None = None) -> Graph:
@@ -149,7 +149,7 @@ def _declared_shapes(model: Model) -> dict[str, Sequence[int | str | None] | Non
     }
 
 
-def _drop_unread_constants(graph: BaseGraph) -> None:
+def _drop_unread_constants(graph: GraphBuilder) -> None:
     """Some settings turn into attributes of ops, after which assigning to their nodes would do nothing."""
     read: set[GraphNode] = {*graph.outputs, *graph.feedable, *(node for call in graph.calls for node in call.inputs)}
     unread = {node.call for node in graph.constants.values() if node not in read}

@@ -12,14 +12,14 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from stridewise.builder.names import listing
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType
-from stridewise.graph.files import FilePath
-from stridewise.graph.names import listing
 from stridewise.onnx.functions import Functions, Scope
 from stridewise.onnx.operators.registry import translation_for
 from stridewise.onnx.schemas import STANDARD_DOMAINS, attribute_type, standard_opset
 from stridewise.onnx.tensors import array_of, dense_array_of, dtype_of
+from stridewise.storage.files import FilePath
 
 OLDEST_OPSET = 7
 

@@ -6,26 +6,26 @@ from collections.abc import Mapping, Sequence
 import onnx
 
 import stridewise
+from stridewise.builder.conversion import to_host
+from stridewise.builder.graph_builder import GraphBuilder, Nodes
+from stridewise.builder.mode import SELECTIONS, ancestors, live_inputs
+from stridewise.builder.nodes import GraphNode
 from stridewise.core.op import as_tuple
-from stridewise.graph.base import BaseGraph, Nodes
-from stridewise.graph.conversion import to_host
-from stridewise.graph.files import FilePath, writable_path, write_atomically
-from stridewise.graph.mode import SELECTIONS, ancestors, live_inputs
-from stridewise.graph.nodes import GraphNode
-from stridewise.graph.sizes import symbol_name
+from stridewise.ir.sizes import symbol_name
 from stridewise.onnx.errors import explained
 from stridewise.onnx.exports.writer import OPSET, Emitted, Inexpressible, Tensor, Writer
 from stridewise.onnx.loading import ORIGINS, Origin
+from stridewise.storage.files import FilePath, writable_path, write_atomically
 
 IR_VERSION = 9  # The one that came with the opset, so that older runtimes read the file.
 
 
-def save(graph: BaseGraph, path: FilePath, outputs: Nodes | None = None) -> None:
+def save(graph: GraphBuilder, path: FilePath, outputs: Nodes | None = None) -> None:
     """Write what `outputs` need in inference mode as an ONNX file, or refuse and name each node that ONNX lacks.
 
     `outputs` defaults to what `graph.run` computes: for a loaded model, its own outputs.
     """
-    if not isinstance(graph, BaseGraph):
+    if not isinstance(graph, GraphBuilder):
         raise TypeError(f"save: takes a graph and then a path, but the first argument is a {type(graph).__name__}")
     writable_path(path)
     with explained(f"cannot save {os.fspath(path)} as ONNX"):
@@ -33,7 +33,7 @@ def save(graph: BaseGraph, path: FilePath, outputs: Nodes | None = None) -> None
     write_atomically(path, model)
 
 
-def _model(graph: BaseGraph, outputs: Nodes | None) -> bytes:
+def _model(graph: GraphBuilder, outputs: Nodes | None) -> bytes:
     results = list(dict.fromkeys(graph.default_outputs() if outputs is None else graph.find(outputs, "save")))
     if not results:
         raise ValueError("there are no outputs; name some with outputs=")
@@ -74,7 +74,7 @@ def _model(graph: BaseGraph, outputs: Nodes | None) -> bytes:
     return data
 
 
-def _written(graph: BaseGraph, results: Sequence[GraphNode]) -> tuple[Writer, dict[str, str]]:
+def _written(graph: GraphBuilder, results: Sequence[GraphNode]) -> tuple[Writer, dict[str, str]]:
     """A writer that holds `results`, and the graph's name for each of its labels that has one."""
     writer, calls = Writer(graph.names.nodes), ancestors(results, training=False)
     # An unknown size is read from the first tensor that has it, which should be one that is needed anyway.

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.builder.graph_builder import GraphBuilder
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, Size, float_quotient, maximum, minimum, never_negative
 from stridewise.core.dtypes import FLOAT64, INT64, DType, is_float
 from stridewise.core.node import Value
-from stridewise.graph.base import BaseGraph
-from stridewise.ops.casts import cast
-from stridewise.ops.creation import SizeValue
+from stridewise.ops.array.casts import cast
+from stridewise.ops.array.creation import SizeValue
+from stridewise.ops.array.reshape import reshape
+from stridewise.ops.array.slicing import stack
 from stridewise.ops.general import BOOL
-from stridewise.ops.reshape import reshape
-from stridewise.ops.slicing import stack
 
 # Larger arrays are data, and are left to the graph.
 MAX_ENTRIES = 64
@@ -172,7 +172,7 @@ class Symbolic:
         """As an array's `tolist`. An unknown integer is a size, and an unknown float a `Ratio`."""
         return _each(Ratio.plain if is_float(self.dtype) else lambda entry: entry.top, self.entries).tolist()
 
-    def record(self, graph: BaseGraph) -> Value:
+    def record(self, graph: GraphBuilder) -> Value:
         """A node that computes this array."""
         # The parts of a fraction can be too large for any integer type.
         has_fractions = any(entry.bottom != 1 for entry in self.entries.flat)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.builder.graph_builder import GraphBuilder
+from stridewise.builder.nodes import GraphNode, Kind
+from stridewise.compiler.cell import Cell
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import FLOAT32, DType, is_float, is_half
 from stridewise.core.op import as_tuple
 from stridewise.core.spec import Spec
-from stridewise.graph.base import BaseGraph
-from stridewise.graph.cell import Cell
-from stridewise.graph.nodes import GraphNode, Kind
 from stridewise.onnx import symbolic
 from stridewise.onnx.batches import Rebatcher
 from stridewise.onnx.model import Body, Step
@@ -20,8 +20,8 @@ from stridewise.onnx.operators.registry import Role, Site, Translation, single, 
 from stridewise.onnx.roles import Roles
 from stridewise.onnx.schemas import inputs_typed_like
 from stridewise.onnx.symbolic import NotSymbolic, Symbolic
-from stridewise.ops.casts import Rounded, unrounded
-from stridewise.ops.reshape import Reshape
+from stridewise.ops.array.casts import Rounded, unrounded
+from stridewise.ops.array.reshape import Reshape
 
 
 class Translator:
@@ -34,7 +34,9 @@ class Translator:
     what those were rounded from.
     """
 
-    def __init__(self, graph: BaseGraph, roles: Roles, given: Mapping[str, Array], rebatcher: Rebatcher | None) -> None:
+    def __init__(
+        self, graph: GraphBuilder, roles: Roles, given: Mapping[str, Array], rebatcher: Rebatcher | None
+    ) -> None:
         self.graph, self.roles, self._rebatcher = graph, roles, rebatcher
         self.known: dict[str, Array | Symbolic] = dict(given)
         self.live: dict[str, GraphNode] = graph.placeholders
@@ -123,7 +125,7 @@ class Translator:
         return [symbolic.calculated(step.operator, operands, step.attributes, trial.dtype)]
 
     def _call(
-        self, step: Step, translation: Translation, arguments: Sequence[Any], graph: BaseGraph | None
+        self, step: Step, translation: Translation, arguments: Sequence[Any], graph: GraphBuilder | None
     ) -> tuple[Any, ...]:
         outputs = max([count for count, name in enumerate(step.outputs, 1) if name])
         dtypes = tuple([self.value(name).dtype if name else None for name in step.inputs])

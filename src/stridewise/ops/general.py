@@ -16,7 +16,7 @@ from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value
 from stridewise.core.op import Op, inferred_specs
 from stridewise.core.spec import Spec
-from stridewise.core.values import beside
+from stridewise.core.values import on_device_of
 from stridewise.core.view import View
 
 Axes: TypeAlias = int | tuple[int, ...] | None
@@ -184,5 +184,5 @@ def lifted(value: Value, like: Value) -> Value:
     """`value` in a form that ops can combine with the unknown sizes of `like`. A number joins its device."""
     if isinstance(value, Node):
         return value
-    value = value if value.ndim else beside(value, like)
+    value = value if value.ndim else on_device_of(value, like)
     return like.recorder.lift(value, like) if isinstance(like, Node) else value

@@ -13,12 +13,12 @@ from stridewise.core.dtypes import FLOAT64, is_float, native_order
 from stridewise.core.node import Value
 from stridewise.core.op import Op
 from stridewise.core.values import as_value
-from stridewise.graph.backprop import calls_between
-from stridewise.graph.tape import Tape
-from stridewise.graph.transforms import vjp
-from stridewise.graph.trees import flatten
 from stridewise.testing.differences import Differences, Floats, random_weights
 from stridewise.testing.ledger import credit
+from stridewise.transforms.backprop import calls_between
+from stridewise.transforms.gradients import vjp
+from stridewise.transforms.tape import Tape
+from stridewise.transforms.trees import flatten
 
 _NAME = "check_gradients"
 

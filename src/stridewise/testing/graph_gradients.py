@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.builder.graph_builder import GraphBuilder
+from stridewise.builder.mode import SELECTIONS, ancestors, live_inputs
+from stridewise.builder.nodes import GraphNode
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import FLOAT64, DType, is_float
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
-from stridewise.graph.backprop import calls_between
-from stridewise.graph.base import BaseGraph
-from stridewise.graph.mode import SELECTIONS, ancestors, live_inputs
-from stridewise.graph.nodes import GraphNode
-from stridewise.ops.casts import StopGradient
+from stridewise.ops.array.casts import StopGradient
 from stridewise.testing.gradients import Check
+from stridewise.transforms.backprop import calls_between
 
 
 class Twin:
@@ -28,7 +28,7 @@ class Twin:
     def __init__(
         self, losses: Sequence[GraphNode], wrt: Sequence[GraphNode], values: Mapping[GraphNode, Array], training: bool
     ) -> None:
-        self.graph, self.wrt = BaseGraph(), wrt
+        self.graph, self.wrt = GraphBuilder(), wrt
         self.feeds: dict[GraphNode, Array] = {}
         # Even a placeholder that the losses do not read may give them a size.
         twins = {node: self._fed(node, array) for node, array in values.items() if node.kind == "placeholder"}

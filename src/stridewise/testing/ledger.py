@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from stridewise.core.messages import quoted
 from stridewise.core.op import OPS, Op
-from stridewise.ops.elementwise import Elementwise
-from stridewise.ops.scalar_functions import FUNCTIONS
+from stridewise.ops.math.elementwise import Elementwise
+from stridewise.ops.math.scalar_functions import FUNCTIONS
 
 _passed: dict[str, set[str]] = {"forward": set(), "gradient": set()}
 

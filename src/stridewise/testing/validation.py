@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.builder.conversion import cast_feeds
+from stridewise.builder.graph_builder import Nodes
+from stridewise.builder.lowering import lower
+from stridewise.builder.mode import ancestors, live_inputs
+from stridewise.builder.nodes import GraphNode
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_float
 from stridewise.core.messages import quoted
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.values import spec_of
-from stridewise.graph.backprop import calls_between
-from stridewise.graph.base import Nodes
-from stridewise.graph.conversion import cast_feeds
-from stridewise.graph.lowering import lower
-from stridewise.graph.mode import ancestors, live_inputs
-from stridewise.graph.nodes import GraphNode
-from stridewise.graph.storage import describe
+from stridewise.graph import Graph, load
+from stridewise.storage.graphs import describe
 from stridewise.testing.expectations import Close, Expectation, complaint
 from stridewise.testing.gradients import Check
 from stridewise.testing.graph_gradients import Twin
 from stridewise.testing.ledger import credit
-from stridewise.train.graph import Graph, load
+from stridewise.transforms.backprop import calls_between
 
 Values = dict[GraphNode, Array]
 

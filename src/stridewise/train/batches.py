@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from stridewise.builder.conversion import cast_feeds
+from stridewise.builder.graph_builder import GraphBuilder
+from stridewise.builder.nodes import GraphNode
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim
-from stridewise.graph.base import BaseGraph
-from stridewise.graph.conversion import cast_feeds
-from stridewise.graph.nodes import GraphNode
-from stridewise.graph.sizes import bind_sizes
+from stridewise.ir.sizes import bind_sizes
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     rows: range | Array
 
     @classmethod
-    def of(cls, graph: BaseGraph, feeds: Feeds) -> "Batch":
+    def of(cls, graph: GraphBuilder, feeds: Feeds) -> "Batch":
         arrays = graph.match_feeds(feeds, "fit")
         if misranked := {node: array.shape for node, array in arrays.items() if array.ndim != node.ndim}:
             bind_sizes(misranked)  # It raises the error that `run` would.
@@ -63,7 +63,7 @@ class Batches(ABC):
 
 
 class ArrayBatches(Batches):
-    def __init__(self, graph: BaseGraph, name: str, data: Feeds, batch_size: int | None, drop_last: bool) -> None:
+    def __init__(self, graph: GraphBuilder, name: str, data: Feeds, batch_size: int | None, drop_last: bool) -> None:
         self.whole = Batch.of(graph, data)
         total = self.whole.size
         fixed = next((node for node in self.whole.examples if not isinstance(node.shape[0], Dim)), None)
@@ -88,7 +88,7 @@ class ArrayBatches(Batches):
 
 
 class GivenBatches(Batches):
-    def __init__(self, graph: BaseGraph, name: str, data: Any, epochs: int) -> None:
+    def __init__(self, graph: GraphBuilder, name: str, data: Any, epochs: int) -> None:
         if hasattr(data, "dtype") or isinstance(data, str) or not (isinstance(data, Iterable) or callable(data)):
             raise TypeError(
                 f"fit: {name} must be a dict from placeholder names to arrays, or an iterable of such dicts, "
@@ -114,7 +114,7 @@ class GivenBatches(Batches):
 
 
 def batches_of(
-    graph: BaseGraph, name: str, data: Data, epochs: int, batch_size: int | None, drop_last: bool
+    graph: GraphBuilder, name: str, data: Data, epochs: int, batch_size: int | None, drop_last: bool
 ) -> Batches:
     if isinstance(data, Mapping):
         return ArrayBatches(graph, name, data, batch_size, drop_last)

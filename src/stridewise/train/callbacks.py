@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from stridewise.builder.names import listing
 from stridewise.core import arguments
 from stridewise.core.messages import quoted
-from stridewise.graph.files import FilePath
-from stridewise.graph.names import listing
-from stridewise.graph.storage import check_graph_path
+from stridewise.storage.files import FilePath
+from stridewise.storage.graphs import check_graph_path
 from stridewise.train.checkpoints import stored_nodes
 from stridewise.train.checks import bounded
 from stridewise.train.history import History

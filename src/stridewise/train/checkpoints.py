@@ -4,15 +4,15 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from stridewise.builder.conversion import as_array
+from stridewise.builder.graph_builder import GraphBuilder
+from stridewise.builder.names import listing
+from stridewise.builder.nodes import GraphNode
 from stridewise.core.backend import Array
 from stridewise.core.messages import quoted
 from stridewise.core.values import spec_of
-from stridewise.graph.base import BaseGraph
-from stridewise.graph.conversion import as_array
-from stridewise.graph.files import FilePath
-from stridewise.graph.names import listing
-from stridewise.graph.nodes import GraphNode
-from stridewise.graph.storage import Attachment, checking, load_graph, save_graph
+from stridewise.storage.files import FilePath
+from stridewise.storage.graphs import Attachment, checking, load_graph, save_graph
 from stridewise.train.history import History
 from stridewise.train.optimizer import Memory, Optimizer, State
 
@@ -41,14 +41,19 @@ class Snapshot(NamedTuple):
     kept: dict[str, Array]
 
 
-def stored_nodes(graph: BaseGraph) -> dict[str, GraphNode]:
+def stored_nodes(graph: GraphBuilder) -> dict[str, GraphNode]:
     """The nodes whose arrays make up the model. Numbers written in expressions are part of the structure."""
     nodes = graph.nodes.items()
     return {name: node for name, node in nodes if node.cell is not None and (node.is_named or node.kind != "constant")}
 
 
 def write_checkpoint(
-    path: FilePath, graph: BaseGraph, optimizer: Optimizer, position: Position, history: History, kept: dict[str, Array]
+    path: FilePath,
+    graph: GraphBuilder,
+    optimizer: Optimizer,
+    position: Position,
+    history: History,
+    kept: dict[str, Array],
 ) -> None:
     memories = optimizer.state.memories
     arrays = {f"kept/{name}": as_array("checkpoint", f"kept[{quoted(name)}]", array) for name, array in kept.items()}
@@ -66,7 +71,7 @@ def write_checkpoint(
 
 
 def read_checkpoint(path: FilePath) -> Snapshot:
-    saved = BaseGraph()
+    saved = GraphBuilder()
     if (attachment := load_graph(saved, path)) is None:
         raise ValueError(
             f"fit: {os.fspath(path)} holds a graph but no optimiser state, so training cannot resume from it; "
@@ -93,7 +98,7 @@ def read_checkpoint(path: FilePath) -> Snapshot:
         )
 
 
-def check_resumable(snapshot: Snapshot, graph: BaseGraph, optimizer: Optimizer, layout: list[int] | None) -> None:
+def check_resumable(snapshot: Snapshot, graph: GraphBuilder, optimizer: Optimizer, layout: list[int] | None) -> None:
     nodes = stored_nodes(graph)
     fix = "build the same model, or take the graph from the checkpoint with sw.load"
     if missing := [name for name, node in nodes.items() if node.kind != "constant" and name not in snapshot.values]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stridewise.graph.files import FilePath
+from stridewise.storage.files import FilePath
 
 VALIDATION_PREFIX = "val_"
 

@@ -13,18 +13,19 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stridewise.builder.mode import ByMode
+from stridewise.builder.names import checked_name
+from stridewise.builder.nodes import GraphNode
 from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis
 from stridewise.core.dims import Dim, Size, maximum
 from stridewise.core.dtypes import FLOAT32, DType, accumulator, is_float
 from stridewise.core.spec import split_shape
-from stridewise.graph.mode import ByMode
-from stridewise.graph.names import checked_name
-from stridewise.graph.nodes import GraphNode
-from stridewise.ops import conv as conv_ops
-from stridewise.ops import dropout as dropout_ops
-from stridewise.ops import gather, normalization
-from stridewise.ops.casts import cast
+from stridewise.ops.array import gather
+from stridewise.ops.array.casts import cast
+from stridewise.ops.nn import dropout as dropout_ops
+from stridewise.ops.nn import normalization
+from stridewise.ops.window import conv as conv_ops
 from stridewise.train.checks import bounded, seed_number
 
 Init: TypeAlias = str | Callable[[tuple[int, ...], "np.random.Generator"], ArrayLike]

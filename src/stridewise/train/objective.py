@@ -7,21 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stridewise.builder.conversion import to_host
+from stridewise.builder.graph_builder import GraphBuilder
+from stridewise.builder.lowering import lower
+from stridewise.builder.mode import SELECTIONS, ancestors, live_inputs, triggered
+from stridewise.builder.nodes import GraphNode
+from stridewise.compiler.runner import Runner
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_float
 from stridewise.core.messages import quoted
 from stridewise.core.op import as_tuple
-from stridewise.graph.backprop import backpropagate
-from stridewise.graph.base import BaseGraph
-from stridewise.graph.conversion import to_host
-from stridewise.graph.lowering import lower
-from stridewise.graph.mode import SELECTIONS, ancestors, live_inputs, triggered
-from stridewise.graph.nodes import GraphNode
-from stridewise.graph.runner import Runner
-from stridewise.ops.dropout import DropoutMask
+from stridewise.ops.nn.dropout import DropoutMask
 from stridewise.train.batches import Batch
 from stridewise.train.ranks import Ranks
 from stridewise.train.totals import batch_totals
+from stridewise.transforms.backprop import backpropagate
 
 
 class Outcome(NamedTuple):
@@ -33,14 +33,14 @@ class Outcome(NamedTuple):
 class Objective:
     """Gradients are built in a private copy of the graph, so that training adds nothing to the user's."""
 
-    def __init__(self, graph: BaseGraph, loss: GraphNode, metrics: Sequence[GraphNode], ranks: Ranks) -> None:
+    def __init__(self, graph: GraphBuilder, loss: GraphNode, metrics: Sequence[GraphNode], ranks: Ranks) -> None:
         if not is_float(loss.dtype):
             raise TypeError(f"fit: the loss {loss!r} is not a float, so it has no gradient")
         self.graph, self.figures, self.ranks = graph, [loss, *metrics], ranks
         # Whether the loss sums over the batch or averages. It is None until known, and only matters between ranks.
         self._is_sum: bool | None = None if ranks.size > 1 else False
         self._built_for: Runner
-        self._inference: tuple[BaseGraph, dict[GraphNode, GraphNode]] | None  # A copy that is fed the batch's totals.
+        self._inference: tuple[GraphBuilder, dict[GraphNode, GraphNode]] | None  # Fed the totals.
         self._build()
 
     def on_training_batch(self, batch: Batch) -> Outcome:
@@ -65,7 +65,7 @@ class Objective:
         if not (totals := self._totals[False]):
             return self._combined(self.graph.runner(self.figures, part.feeds(), False), share).tolist()
         if self._inference is None:
-            copy = BaseGraph()
+            copy = GraphBuilder()
             self._inference = copy, _copy_in_mode(self.graph, self.figures, copy, self.ranks.rank, False, totals)
         copy, twins = self._inference
         feeds = {twins[node]: array for node, array in self._feeds(part, batch, False).items()}
@@ -130,7 +130,7 @@ class Objective:
         return self.ranks.summed([np.stack(weighted)])[0]
 
     def _build(self) -> None:
-        graph, copy = self.graph, BaseGraph()
+        graph, copy = self.graph, GraphBuilder()
         updates = triggered(graph.updates, self.figures)
         wanted = [*self.figures, *(update.value for update in updates)]
         is_shared = self.ranks.size > 1
@@ -152,9 +152,9 @@ class Objective:
 
 
 def _copy_in_mode(
-    graph: BaseGraph,
+    graph: GraphBuilder,
     outputs: Sequence[GraphNode],
-    copy: BaseGraph,
+    copy: GraphBuilder,
     rank: int,
     training: bool,
     fed: Container[GraphNode],

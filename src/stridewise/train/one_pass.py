@@ -8,7 +8,7 @@ import numpy as np
 from stridewise.core.backend import Array
 from stridewise.core.formula import Formula, Term
 from stridewise.core.op import as_tuple
-from stridewise.ops.fused import Fused
+from stridewise.ops.math.fused import Fused
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
+from stridewise.builder.conversion import as_array
 from stridewise.core import arguments
 from stridewise.core.backend import Array, common_device, devices_of
 from stridewise.core.dtypes import FLOAT64, accumulator, is_float, native_order
 from stridewise.core.settings import current_settings
-from stridewise.graph.conversion import as_array
-from stridewise.graph.trees import flatten
 from stridewise.train.checks import bounded
 from stridewise.train.one_pass import Traced, in_one_pass, is_traceable
 from stridewise.train.schedules import Schedule, as_schedule
+from stridewise.transforms.trees import flatten
 
 # What a rule remembers of one parameter. A slot that is absent has its starting value.
 Slots: TypeAlias = dict[str, Array]

@@ -215,7 +215,7 @@ class RMSProp(Optimizer):
     def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
         squares = _average(slots, "squares", np.square(gradient), self.alpha)
         if self.centered:
-            # Rounding can take the variance of a steady gradient below zero.
+            # Rounding can take the variance of an invariant gradient below zero.
             squares = np.maximum(squares - np.square(_average(slots, "mean", gradient, self.alpha)), 0)
         change = gradient / (np.sqrt(squares) + self.eps)
         if self.momentum:

@@ -5,23 +5,23 @@ A rank sees only its part of a batch, so it is given these. They depend on the d
 
 from collections.abc import Iterable, Sequence
 
+from stridewise.builder.graph_builder import GraphBuilder
+from stridewise.builder.mode import ancestors, live_inputs
+from stridewise.builder.nodes import GraphNode
 from stridewise.core.dims import Size
 from stridewise.core.dtypes import is_float
 from stridewise.core.messages import quoted
 from stridewise.core.node import Call
-from stridewise.graph.base import BaseGraph
-from stridewise.graph.mode import ancestors, live_inputs
-from stridewise.graph.nodes import GraphNode
-from stridewise.graph.sizes import symbols_in
-from stridewise.ops.casts import Cast
-from stridewise.ops.elementwise import Elementwise
-from stridewise.ops.reduce import Reduce
+from stridewise.ir.sizes import symbols_in
+from stridewise.ops.array.casts import Cast
+from stridewise.ops.math.elementwise import Elementwise
+from stridewise.ops.math.reduce import Reduce
 
 # With a constant, these keep a divisor away from zero, and it is still a sum.
 GUARDS = (Elementwise("add"), Elementwise("maximum"))
 
 
-def batch_totals(graph: BaseGraph, figures: Sequence[GraphNode], training: bool) -> dict[GraphNode, bool]:
+def batch_totals(graph: GraphBuilder, figures: Sequence[GraphNode], training: bool) -> dict[GraphNode, bool]:
     """The floats that `figures` reduce over the batch from data alone, each with whether it is a sum.
 
     The first figure is the loss. It is refused if it divides by any other total of the batch.

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.builder.conversion import to_host
+from stridewise.builder.graph_builder import GraphBuilder
+from stridewise.builder.nodes import GraphNode
 from stridewise.core.backend import HOST, Array, device_of
 from stridewise.core.messages import quoted
-from stridewise.graph.base import BaseGraph
-from stridewise.graph.conversion import to_host
-from stridewise.graph.files import FilePath
-from stridewise.graph.nodes import GraphNode
+from stridewise.storage.files import FilePath
 from stridewise.train.batches import ArrayBatches, Batch, Batches
 from stridewise.train.checkpoints import Position, check_resumable, read_checkpoint, stored_nodes, write_checkpoint
 from stridewise.train.history import VALIDATION_PREFIX, History
@@ -49,7 +49,7 @@ class Training:
     """
 
     def __init__(
-        self, graph: BaseGraph, figures: Mapping[str, GraphNode], optimizer: Optimizer, ranks: Ranks, start: Position
+        self, graph: GraphBuilder, figures: Mapping[str, GraphNode], optimizer: Optimizer, ranks: Ranks, start: Position
     ) -> None:
         loss, *metrics = figures.values()
         self.graph, self.optimizer, self.rank = graph, optimizer, ranks.rank

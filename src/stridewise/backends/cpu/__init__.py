@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stridewise.backends.cpu import fused, groups, movement, pooling, products
+from stridewise.backends.cpu.lowerings import convolution as products
+from stridewise.backends.cpu.lowerings import fused, movement, pooling
+from stridewise.backends.cpu.lowerings import reductions as groups
 from stridewise.backends.cpu.native import show_config
 from stridewise.core.backend import Array, Backend, ConvProblem, Divisor, Kernel, Normalization, PoolProblem
 from stridewise.core.dtypes import DType

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stridewise.builder.nodes import GraphNode
+from stridewise.compiler.ownership import owned
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known
@@ -17,8 +19,6 @@ from stridewise.core.node import Node, Value
 from stridewise.core.values import as_value
 from stridewise.dialects.nd4j import _arithmetic, _convolution, _pooling, _reductions, _shapes, _spatial  # noqa: F401
 from stridewise.dialects.nd4j._request import NAMED_OPS, PLANNERS, Request
-from stridewise.graph.nodes import GraphNode
-from stridewise.graph.ownership import owned
 
 __all__ = ["execute", "op_names"]
 

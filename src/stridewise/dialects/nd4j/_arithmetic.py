@@ -8,10 +8,10 @@ from stridewise.core.dims import differ, shapes_differ
 from stridewise.core.dtypes import is_float, native_order
 from stridewise.core.node import Value
 from stridewise.dialects.nd4j._request import Request, named, pull_back
-from stridewise.ops.casts import cast
+from stridewise.ops.array.casts import cast
 from stridewise.ops.general import broadcast_shapes
-from stridewise.ops.linalg import Det
-from stridewise.ops.matmul import matmul
+from stridewise.ops.math.linalg import Det
+from stridewise.ops.math.matmul import matmul
 
 
 def _floordiv(x: Value, y: Value) -> Value:

@@ -13,7 +13,7 @@ from stridewise.core.window import Window
 from stridewise.dialects import weights, windows
 from stridewise.dialects._shared import check_shape, gradients, of_rank, transposed_size
 from stridewise.dialects.nd4j._request import Request, geometry, integer_at, named, planned
-from stridewise.ops.conv import Conv, ConvTranspose
+from stridewise.ops.window.conv import Conv, ConvTranspose
 
 # These take no kernel size from the weights.
 STATED_KERNEL = ("sconv2d", "sconv2d_bp", "conv2d_bp", "conv2d_input_bp")

@@ -13,10 +13,10 @@ from stridewise.core.node import Value
 from stridewise.core.window import Window
 from stridewise.dialects._shared import gradients
 from stridewise.dialects.nd4j._request import Request, named, planned, pool_window
-from stridewise.ops.avg_pool import AvgPool
-from stridewise.ops.creation import converted, positions
-from stridewise.ops.lp_pool import LpPool
-from stridewise.ops.max_pool import MaxPool
+from stridewise.ops.array.creation import converted, positions
+from stridewise.ops.window.avg_pool import AvgPool
+from stridewise.ops.window.lp_pool import LpPool
+from stridewise.ops.window.max_pool import MaxPool
 
 Pool = MaxPool | AvgPool | LpPool
 

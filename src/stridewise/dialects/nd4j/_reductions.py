@@ -7,10 +7,10 @@ import numpy as np
 from stridewise.core.dtypes import FLOAT64, float_result
 from stridewise.core.node import Value
 from stridewise.dialects.nd4j._request import NamedOp, Request, named, pull_back
-from stridewise.ops.casts import cast, narrowed, widened
+from stridewise.ops.array.casts import cast, narrowed, widened
 from stridewise.ops.general import parse_axes
-from stridewise.ops.losses import Reduction, squared_error
-from stridewise.ops.statistics import clip_by_norm, logsumexp, vector_norm
+from stridewise.ops.math.statistics import clip_by_norm, logsumexp, vector_norm
+from stridewise.ops.nn.losses import Reduction, squared_error
 
 # By ND4J's code.
 REDUCTIONS: tuple[Reduction, ...] = ("none", "sum", "mean_by_weight", "mean_by_nonzero_weight_count")

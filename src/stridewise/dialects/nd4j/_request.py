@@ -5,14 +5,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from stridewise.builder.nodes import GraphNode
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.node import Node, Value
 from stridewise.core.window import Window
 from stridewise.dialects import windows
 from stridewise.dialects._shared import check_shape, of_rank
-from stridewise.graph.nodes import GraphNode
-from stridewise.graph.transforms import vjp
+from stridewise.transforms.gradients import vjp
 
 
 class Request(NamedTuple):

@@ -10,7 +10,7 @@ from stridewise.core.dtypes import is_float
 from stridewise.core.node import Node, Value
 from stridewise.dialects._shared import check_shape, of_rank
 from stridewise.dialects.nd4j._request import Request, named, pull_back
-from stridewise.ops.gather import embedding
+from stridewise.ops.array.gather import embedding
 
 # ND4J's numbers for the types that can hold an index.
 DTYPE_CODES = {

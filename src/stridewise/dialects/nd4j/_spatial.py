@@ -8,9 +8,9 @@ from stridewise.core.window import Window
 from stridewise.dialects import tensorflow, windows
 from stridewise.dialects._shared import gradients, of_rank
 from stridewise.dialects.nd4j._request import Request, geometry, named
-from stridewise.ops.columns import Col2im, Im2col
-from stridewise.ops.resample import Resample, upsample
-from stridewise.ops.response_norm import LocalResponseNorm
+from stridewise.ops.nn.response_norm import LocalResponseNorm
+from stridewise.ops.window.columns import Col2im, Im2col
+from stridewise.ops.window.resample import Resample, upsample
 
 
 @named("im2col")

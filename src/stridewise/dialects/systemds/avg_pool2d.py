@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from stridewise.core.node import Value
 from stridewise.dialects.systemds._layer import Layer, images, parse_window
-from stridewise.ops.avg_pool import AvgPool
+from stridewise.ops.window.avg_pool import AvgPool
 
 __all__ = ["backward", "forward"]
 

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from stridewise.core.node import Value
 from stridewise.dialects.systemds._layer import Layer, counts, images, parse_window, unflatten
-from stridewise.ops.conv import Conv
+from stridewise.ops.window.conv import Conv
 
 __all__ = ["backward", "forward"]
 

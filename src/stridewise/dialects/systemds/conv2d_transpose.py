@@ -10,7 +10,7 @@ from stridewise.core.node import Value
 from stridewise.core.window import Window
 from stridewise.dialects._shared import of_rank, transposed_size
 from stridewise.dialects.systemds._layer import Layer, counts, images, parse_window, unflatten
-from stridewise.ops.conv import ConvTranspose
+from stridewise.ops.window.conv import ConvTranspose
 
 __all__ = ["backward", "forward"]
 

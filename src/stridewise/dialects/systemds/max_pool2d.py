@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from stridewise.core.node import Value
 from stridewise.dialects.systemds._layer import Layer, images, parse_window
-from stridewise.ops.max_pool import MaxPool
+from stridewise.ops.window.max_pool import MaxPool
 
 __all__ = ["backward", "forward"]
 

@@ -10,11 +10,11 @@ from stridewise.core.node import Value
 from stridewise.core.spec import Spec
 from stridewise.onnx.exports.writer import Inexpressible, Writer, writes
 from stridewise.onnx.operators.arithmetic import PRIMITIVES
-from stridewise.ops.elementwise import Elementwise, where
 from stridewise.ops.general import BOOL
-from stridewise.ops.linalg import Det
-from stridewise.ops.matmul import MatMul
-from stridewise.ops.reduce import ArgReduce, Cumsum, Reduce
+from stridewise.ops.math.elementwise import Elementwise, where
+from stridewise.ops.math.linalg import Det
+from stridewise.ops.math.matmul import MatMul
+from stridewise.ops.math.reduce import ArgReduce, Cumsum, Reduce
 
 _OPERATORS = {function: name for name, function in PRIMITIVES.items()}
 _OPERATORS |= {"divide": "Div", "power": "Pow", "maximum": "Max", "minimum": "Min"}

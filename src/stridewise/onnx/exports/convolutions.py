@@ -19,10 +19,10 @@ from stridewise.onnx.exports.windows import (
     writes_channels_first,
 )
 from stridewise.onnx.exports.writer import Writer, writes
-from stridewise.ops.columns import Col2im, Im2col
-from stridewise.ops.conv import Conv, ConvTranspose
-from stridewise.ops.gather import Gather, ScatterAdd
-from stridewise.ops.reshape import reshape, transpose
+from stridewise.ops.array.gather import Gather, ScatterAdd
+from stridewise.ops.array.reshape import reshape, transpose
+from stridewise.ops.window.columns import Col2im, Im2col
+from stridewise.ops.window.conv import Conv, ConvTranspose
 
 
 @writes_channels_first(Conv)

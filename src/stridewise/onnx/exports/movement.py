@@ -8,15 +8,15 @@ from stridewise.core.node import Value
 from stridewise.core.op import Op
 from stridewise.core.spec import Spec
 from stridewise.onnx.exports.writer import Writer, writes
-from stridewise.ops.casts import Cast, Rounded, StopGradient
-from stridewise.ops.creation import Arange, SizeValue, zeros_like
-from stridewise.ops.elementwise import where
-from stridewise.ops.gather import Gather, ScatterAdd
+from stridewise.ops.array.casts import Cast, Rounded, StopGradient
+from stridewise.ops.array.creation import Arange, SizeValue, zeros_like
+from stridewise.ops.array.gather import Gather, ScatterAdd
+from stridewise.ops.array.pad import Pad
+from stridewise.ops.array.reshape import BroadcastTo, Reshape, Transpose, broadcast_to, reshape
+from stridewise.ops.array.slicing import Concatenate, Slice, SliceGrad
 from stridewise.ops.general import replaced
-from stridewise.ops.pad import Pad
-from stridewise.ops.reduce import SumTo
-from stridewise.ops.reshape import BroadcastTo, Reshape, Transpose, broadcast_to, reshape
-from stridewise.ops.slicing import Concatenate, Slice, SliceGrad
+from stridewise.ops.math.elementwise import where
+from stridewise.ops.math.reduce import SumTo
 
 _OPEN_END = int(np.iinfo(INT64).max)
 

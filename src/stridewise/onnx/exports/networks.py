@@ -12,16 +12,16 @@ from stridewise.core.spec import Spec
 from stridewise.onnx.exports.windows import writes_channels_first
 from stridewise.onnx.exports.writer import Inexpressible, Writer, writes
 from stridewise.onnx.operators.resize import COORDINATES, ROUNDINGS, scaled
-from stridewise.ops.activations import Softmax
-from stridewise.ops.casts import widened
-from stridewise.ops.elementwise import elementwise
-from stridewise.ops.log_space import Composite, LogProbabilities, ShiftedExp, SigmoidCrossEntropy
-from stridewise.ops.losses import CrossEntropy
-from stridewise.ops.normalization import BatchNorm, BatchNormFixed, LayerNorm
-from stridewise.ops.resample import Resample
-from stridewise.ops.reshape import expand_dims, moveaxis, reshape
-from stridewise.ops.response_norm import LocalResponseNorm, NeighbourSum
-from stridewise.ops.slicing import concatenate, slice_axis
+from stridewise.ops.array.casts import widened
+from stridewise.ops.array.reshape import expand_dims, moveaxis, reshape
+from stridewise.ops.array.slicing import concatenate, slice_axis
+from stridewise.ops.math.elementwise import elementwise
+from stridewise.ops.math.log_space import Composite, LogProbabilities, ShiftedExp, SigmoidCrossEntropy
+from stridewise.ops.nn.activations import Softmax
+from stridewise.ops.nn.losses import CrossEntropy
+from stridewise.ops.nn.normalization import BatchNorm, BatchNormFixed, LayerNorm
+from stridewise.ops.nn.response_norm import LocalResponseNorm, NeighbourSum
+from stridewise.ops.window.resample import Resample
 
 _COORDINATES = {ours: theirs for theirs, ours in reversed(COORDINATES.items())}
 _ROUNDINGS = {ours: theirs for theirs, ours in ROUNDINGS.items()}

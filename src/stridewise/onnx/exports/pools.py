@@ -20,16 +20,16 @@ from stridewise.onnx.exports.windows import (
     writes_channels_first,
 )
 from stridewise.onnx.exports.writer import Writer
-from stridewise.ops.avg_pool import AvgPool
-from stridewise.ops.columns import Im2col
-from stridewise.ops.creation import zeros_like
-from stridewise.ops.elementwise import where
-from stridewise.ops.gather import Gather
-from stridewise.ops.lp_pool import LpPool
-from stridewise.ops.max_pool import MaxPool
-from stridewise.ops.reduce import limits
-from stridewise.ops.reshape import broadcast_to, reshape, transpose
-from stridewise.ops.unpool import Unpool
+from stridewise.ops.array.creation import zeros_like
+from stridewise.ops.array.gather import Gather
+from stridewise.ops.array.reshape import broadcast_to, reshape, transpose
+from stridewise.ops.math.elementwise import where
+from stridewise.ops.math.reduce import limits
+from stridewise.ops.window.avg_pool import AvgPool
+from stridewise.ops.window.columns import Im2col
+from stridewise.ops.window.lp_pool import LpPool
+from stridewise.ops.window.max_pool import MaxPool
+from stridewise.ops.window.unpool import Unpool
 
 
 def _native(window: Window | Bins, space: Shape) -> dict[str, Any] | None:

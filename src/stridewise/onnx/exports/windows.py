@@ -11,7 +11,7 @@ from stridewise.core.spec import Spec
 from stridewise.core.window import Pairs, Window
 from stridewise.onnx.exports.movement import padded
 from stridewise.onnx.exports.writer import Rule, Writer, writes
-from stridewise.ops.reshape import moveaxis
+from stridewise.ops.array.reshape import moveaxis
 
 
 def writes_channels_first(*ops: type[Op], images: int = 1) -> Callable[[Rule], Rule]:

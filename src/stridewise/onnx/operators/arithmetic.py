@@ -10,13 +10,13 @@ from stridewise.core.dtypes import FLOAT64, is_float
 from stridewise.core.node import Value
 from stridewise.onnx.operators.registry import Site, operator
 from stridewise.onnx.tensors import dtype_of
-from stridewise.ops import activations
-from stridewise.ops.casts import cast, narrowed, widened
-from stridewise.ops.elementwise import clip, elementwise, where
-from stridewise.ops.linalg import Det
-from stridewise.ops.matmul import MatMul, matmul
-from stridewise.ops.reshape import reshape, squeeze, with_ndim
-from stridewise.ops.scalar_functions import FUNCTIONS
+from stridewise.ops.array.casts import cast, narrowed, widened
+from stridewise.ops.array.reshape import reshape, squeeze, with_ndim
+from stridewise.ops.math.elementwise import clip, elementwise, where
+from stridewise.ops.math.linalg import Det
+from stridewise.ops.math.matmul import MatMul, matmul
+from stridewise.ops.math.scalar_functions import FUNCTIONS
+from stridewise.ops.nn import activations
 
 # The operators that are one elementwise primitive. Saving reads this table backwards.
 PRIMITIVES = {

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from stridewise.core.dims import Shape, product
 from stridewise.core.node import Value
 from stridewise.onnx.operators.registry import Site, operator
-from stridewise.ops.casts import cast
+from stridewise.ops.array.casts import cast
+from stridewise.ops.array.reshape import broadcast_to, reshape, transpose
 from stridewise.ops.general import broadcast_shapes
-from stridewise.ops.linalg import diagonal
-from stridewise.ops.matmul import matmul
-from stridewise.ops.reduce import sum_
-from stridewise.ops.reshape import broadcast_to, reshape, transpose
+from stridewise.ops.math.linalg import diagonal
+from stridewise.ops.math.matmul import matmul
+from stridewise.ops.math.reduce import sum_
 
 
 class Term(NamedTuple):

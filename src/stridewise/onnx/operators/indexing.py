@@ -10,14 +10,14 @@ from stridewise.core.dtypes import INT64
 from stridewise.core.node import Value
 from stridewise.onnx.operators.registry import Site, operator, single
 from stridewise.onnx.symbolic import Ratio
-from stridewise.ops.casts import cast
-from stridewise.ops.creation import positions, positions_along
-from stridewise.ops.elementwise import where
-from stridewise.ops.gather import Gather, ScatterAdd, take
+from stridewise.ops.array.casts import cast
+from stridewise.ops.array.creation import positions, positions_along
+from stridewise.ops.array.gather import Gather, ScatterAdd, take
+from stridewise.ops.array.reshape import expand_dims, reshape, squeeze
+from stridewise.ops.array.slicing import concatenate, slice_axis
 from stridewise.ops.general import parse_axis
-from stridewise.ops.reshape import expand_dims, reshape, squeeze
-from stridewise.ops.slicing import concatenate, slice_axis
-from stridewise.ops.unpool import Unpool
+from stridewise.ops.math.elementwise import where
+from stridewise.ops.window.unpool import Unpool
 
 
 def placed(values: Value, places: Value, size: Size) -> Value:

@@ -9,15 +9,15 @@ from stridewise.core.node import Value
 from stridewise.core.op import as_tuple
 from stridewise.onnx.operators.registry import Site, operator, single
 from stridewise.onnx.tensors import dtype_of
-from stridewise.ops.activations import Softmax
-from stridewise.ops.casts import cast, narrowed, widened
-from stridewise.ops.dropout import DropoutMask
-from stridewise.ops.elementwise import where
+from stridewise.ops.array.casts import cast, narrowed, widened
+from stridewise.ops.array.reshape import ravel, reshape
 from stridewise.ops.general import BOOL, parse_axis
-from stridewise.ops.normalization import BatchNorm, BatchNormFixed, LayerNorm
-from stridewise.ops.reduce import mean
-from stridewise.ops.reshape import ravel, reshape
-from stridewise.ops.statistics import vector_norm
+from stridewise.ops.math.elementwise import where
+from stridewise.ops.math.reduce import mean
+from stridewise.ops.math.statistics import vector_norm
+from stridewise.ops.nn.activations import Softmax
+from stridewise.ops.nn.dropout import DropoutMask
+from stridewise.ops.nn.normalization import BatchNorm, BatchNormFixed, LayerNorm
 
 
 @operator("BatchNormalization", scale="weight", bias="weight", center="setting", variance="setting")

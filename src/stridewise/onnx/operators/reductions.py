@@ -6,11 +6,11 @@ import numpy as np
 
 from stridewise.core.node import Value
 from stridewise.onnx.operators.registry import Ints, Site, operator, single
-from stridewise.ops.casts import cast
+from stridewise.ops.array.casts import cast
+from stridewise.ops.array.slicing import flip
 from stridewise.ops.general import parse_axes, parse_axis
-from stridewise.ops.reduce import ArgReduce, Cumsum, extreme, mean, reduce, sum_
-from stridewise.ops.slicing import flip
-from stridewise.ops.statistics import logsumexp, vector_norm
+from stridewise.ops.math.reduce import ArgReduce, Cumsum, extreme, mean, reduce, sum_
+from stridewise.ops.math.statistics import logsumexp, vector_norm
 
 Reduction = Callable[[Value, tuple[int, ...], bool], Value]
 

@@ -10,11 +10,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
+from stridewise.builder.graph_builder import GraphBuilder
 from stridewise.core.backend import Array
 from stridewise.core.dims import Size
 from stridewise.core.node import Value
-from stridewise.graph.base import BaseGraph
-from stridewise.ops.casts import Cast, cast
+from stridewise.ops.array.casts import Cast, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,7 +37,7 @@ class Site(NamedTuple):
     opset: int
     outputs: int  # How many results are read.
     dtypes: tuple[Any, ...]  # Those of the inputs, for the fixed ones arrive without theirs.
-    graph: BaseGraph | None  # None while evaluating at load.
+    graph: GraphBuilder | None  # None while evaluating at load.
 
     def lift(self, array: Array) -> Value:
         """`array` in a form that ops can combine with unknown sizes."""

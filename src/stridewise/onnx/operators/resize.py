@@ -12,12 +12,12 @@ from stridewise.core.dtypes import FLOAT32, INT64
 from stridewise.core.node import Value
 from stridewise.onnx.operators.registry import Ints, Site, Sizes, operator
 from stridewise.onnx.symbolic import TRUE, Ratio
-from stridewise.ops.casts import cast
-from stridewise.ops.creation import positions
-from stridewise.ops.gather import take
+from stridewise.ops.array.casts import cast
+from stridewise.ops.array.creation import positions
+from stridewise.ops.array.gather import take
+from stridewise.ops.array.reshape import ravel, reshape
 from stridewise.ops.general import parse_axes
-from stridewise.ops.resample import Resample
-from stridewise.ops.reshape import ravel, reshape
+from stridewise.ops.window.resample import Resample
 
 # ONNX's names for the conventions of `Resample`. Saving reads these tables backwards.
 COORDINATES = {

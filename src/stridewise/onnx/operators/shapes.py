@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.builder.graph_builder import MAX_SIZE
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Shape, Size, ceil_div, differ, maximum, minimum, never_negative, product
 from stridewise.core.dtypes import FLOAT32, FLOAT64, INT64, is_float
 from stridewise.core.node import Value
-from stridewise.graph.base import MAX_SIZE
 from stridewise.onnx.operators.registry import Ints, Site, Sizes, operator, several, single
 from stridewise.onnx.symbolic import FALSE, Ratio, Symbolic
-from stridewise.ops.casts import cast
-from stridewise.ops.creation import Arange, range_size
+from stridewise.ops.array.casts import cast
+from stridewise.ops.array.creation import Arange, range_size
+from stridewise.ops.array.pad import pad
+from stridewise.ops.array.reshape import broadcast_to, expand_dims, filled_in, reshape, squeeze, tile, transpose
+from stridewise.ops.array.slicing import concatenate, from_front, slice_axis, slice_spans, span
 from stridewise.ops.general import broadcast_shapes, parse_axes, parse_axis
-from stridewise.ops.pad import pad
-from stridewise.ops.reshape import broadcast_to, expand_dims, filled_in, reshape, squeeze, tile, transpose
-from stridewise.ops.slicing import concatenate, from_front, slice_axis, slice_spans, span
 
 # ONNX spells "to the end" as a limit of either integer type.
 _INT32_LIMITS = (2**31 - 1, 1 - 2**31, -(2**31))

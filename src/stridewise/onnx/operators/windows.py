@@ -9,15 +9,15 @@ from stridewise.core.node import Value
 from stridewise.core.window import Bins, Window
 from stridewise.onnx.operators.indexing import placed
 from stridewise.onnx.operators.registry import Ints, Site, Sizes, operator
-from stridewise.ops.avg_pool import AvgPool
-from stridewise.ops.casts import cast
-from stridewise.ops.columns import Col2im
-from stridewise.ops.conv import Conv, ConvTranspose
-from stridewise.ops.creation import positions_along
-from stridewise.ops.lp_pool import LpPool
-from stridewise.ops.max_pool import MaxPool
-from stridewise.ops.reshape import reshape
-from stridewise.ops.response_norm import local_response_norm
+from stridewise.ops.array.casts import cast
+from stridewise.ops.array.creation import positions_along
+from stridewise.ops.array.reshape import reshape
+from stridewise.ops.nn.response_norm import local_response_norm
+from stridewise.ops.window.avg_pool import AvgPool
+from stridewise.ops.window.columns import Col2im
+from stridewise.ops.window.conv import Conv, ConvTranspose
+from stridewise.ops.window.lp_pool import LpPool
+from stridewise.ops.window.max_pool import MaxPool
 
 _PADDING_WORDS = {"VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 

@@ -9,11 +9,11 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from stridewise.core.settings import config
-from stridewise.graph.transforms import vjp
 from stridewise.testing.auditing.calls import Target
 from stridewise.testing.auditing.calls.parts import Call
 from stridewise.testing.auditing.draws import Array, Draw
 from stridewise.testing.strides import layouts
+from stridewise.transforms.gradients import vjp
 
 Stage: TypeAlias = Literal["forward", "gradient"]
 

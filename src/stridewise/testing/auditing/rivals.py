@@ -17,19 +17,19 @@ from stridewise.core.node import Node, Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import split_shape
 from stridewise.core.window import Window
-from stridewise.graph.tape import Tape
-from stridewise.graph.trees import map_leaves
-from stridewise.ops.avg_pool import AvgPool, AvgPoolGrad
-from stridewise.ops.casts import stop_gradient
-from stridewise.ops.columns import Im2col
-from stridewise.ops.conv import Conv, ConvTranspose
-from stridewise.ops.lp_pool import LpPool
-from stridewise.ops.max_indices import TapIndices
-from stridewise.ops.max_pool import MaxPool
-from stridewise.ops.morphology import GreyDilation
-from stridewise.ops.response_norm import LocalResponseNorm
-from stridewise.ops.unpool import LastIndices, Pick, Unpool
+from stridewise.ops.array.casts import stop_gradient
+from stridewise.ops.nn.response_norm import LocalResponseNorm
+from stridewise.ops.window.avg_pool import AvgPool, AvgPoolGrad
+from stridewise.ops.window.columns import Im2col
+from stridewise.ops.window.conv import Conv, ConvTranspose
+from stridewise.ops.window.lp_pool import LpPool
+from stridewise.ops.window.max_indices import TapIndices
+from stridewise.ops.window.max_pool import MaxPool
+from stridewise.ops.window.morphology import GreyDilation
+from stridewise.ops.window.unpool import LastIndices, Pick, Unpool
 from stridewise.testing.auditing.cases import Case
+from stridewise.transforms.tape import Tape
+from stridewise.transforms.trees import map_leaves
 
 # (op, *inputs) -> what the mistaken op gives. A ValueError means that the mistake cannot be made on these inputs.
 Mistake: TypeAlias = Callable[..., Any]

@@ -1,0 +1,1 @@
+"""From each op to its native kernel."""

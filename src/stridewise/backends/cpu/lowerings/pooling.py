@@ -1,0 +1,116 @@
+"""Kernels for pooling and its gradients."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from stridewise.backends.cpu.buffers import NativeKernel, element
+from stridewise.backends.cpu.lowerings import reductions as groups
+from stridewise.backends.cpu.native import native, options
+from stridewise.core.backend import Array, Divisor, FunctionKernel, Kernel, PoolProblem
+from stridewise.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, accumulator, is_float
+from stridewise.core.settings import current_settings
+from stridewise.core.spec import Spec
+from stridewise.core.window import Axis
+
+_SIGN_BIT = np.uint64(1 << 63)
+
+# The mean of so few cells is over too soon to be worth sharing out.
+_SMALL_IMAGE = 256
+
+
+def max_pool(problem: PoolProblem, index_dtype: DType | None) -> Kernel:
+    dtype, shape = problem.dtype, problem.y_shape
+    lowest = -np.inf if is_float(dtype) else 0 if dtype.kind == "b" else np.iinfo(dtype).min
+    if 0 in problem.x_shape:
+        if index_dtype is None:
+            return FunctionKernel(lambda _: np.full(shape, lowest, dtype))
+        return FunctionKernel(lambda _: (np.full(shape, lowest, dtype), np.full(shape, -1, index_dtype)))
+
+    # Integers are compared as floats that hold them exactly. Indices are as wide as those floats.
+    compared = FLOAT32 if dtype == FLOAT32 or dtype.itemsize <= 2 else FLOAT64 if dtype.itemsize == 4 else dtype
+    if compared == FLOAT32 and index_dtype is not None and math.prod(axis.size for axis in problem.axes) >= 2**31:
+        compared = FLOAT64
+    compared = INT64 if compared.kind == "u" else compared
+    results, computed = [Spec(shape, dtype if is_float(dtype) else compared)], [compared]
+    if index_dtype is not None:
+        results.append(Spec(shape, index_dtype))
+        computed.append(INT32 if compared == FLOAT32 else INT64)
+    plan = native.plan_max_pool(_native_problem(problem, compared), index_dtype is not None, options())
+    kernel = NativeKernel(plan, [compared], results, computed)
+    if is_float(dtype) or dtype == INT64:
+        return kernel
+
+    def pool_integers(x: Array) -> Any:
+        # Flipping the top bit orders unsigned numbers as signed ones.
+        found = kernel((x ^ _SIGN_BIT).view(INT64) if compared == INT64 else x)
+        y, *indices = found if index_dtype is not None else (found,)
+        y = y.view(dtype) ^ _SIGN_BIT if compared == INT64 else np.maximum(y, lowest).astype(dtype)
+        return (y, *indices) if indices else y
+
+    return FunctionKernel(pool_integers, kernel.algorithm)
+
+
+def unpool(problem: PoolProblem, accumulate: bool, from_window: bool) -> Kernel:
+    if 0 in problem.x_shape or 0 in problem.y_shape:
+        return _zeros(problem.x_shape, problem.dtype)
+    dtype, cells = accumulator(problem.dtype), math.prod(axis.size for axis in problem.axes)
+    # The type of the indices that a forward pass saves, so that they need no copy.
+    index_dtype = INT32 if cells < 2**31 and dtype == FLOAT32 and from_window else INT64
+    plan = native.plan_unpool(_native_problem(problem, dtype), element(index_dtype), accumulate, from_window, options())
+    kernel = NativeKernel(plan, [dtype, index_dtype], [Spec(problem.x_shape, problem.dtype)], [dtype])
+    if from_window:
+        return kernel
+
+    def check_then_unpool(y: Array, indices: Array) -> Array:
+        least, most = int(indices.min()), int(indices.max())
+        if least < -1 or most >= cells:
+            raise ValueError(
+                f"max_unpool: indices holds {least if least < -1 else most}, but size "
+                f"{tuple(axis.size for axis in problem.axes)} has positions 0 to {cells - 1}; "
+                "pass the spatial shape of the array that was pooled"
+            )
+        return kernel(y, indices)
+
+    return FunctionKernel(check_then_unpool, kernel.algorithm)
+
+
+def avg_pool(problem: PoolProblem, divisor: Divisor, backward: bool) -> Kernel:
+    is_mean = isinstance(divisor, str) and not backward and all(map(_is_one_whole_window, problem.axes))
+    is_large = math.prod(axis.size for axis in problem.axes) > _SMALL_IMAGE
+    if is_mean and is_large and problem.channels_last and not current_settings().algorithm:
+        # Threads can share the sum of one image, where they could not share one window.
+        x, y = Spec(problem.x_shape, problem.dtype), Spec(problem.y_shape, problem.dtype)
+        if kernel := groups.total(x, range(1, x.ndim - 1), True, y):
+            return kernel
+    counted, constant = native.Counted.none, divisor
+    if divisor == "kernel":
+        constant = math.prod(axis.kernel for axis in problem.axes)
+    elif isinstance(divisor, str):
+        counted, constant = native.Counted.input if divisor == "real" else native.Counted.input_and_padding, 1
+    return _float_kernel(problem, backward, native.plan_avg_pool, counted, float(constant))
+
+
+def lp_pool(problem: PoolProblem, p: float, backward: bool) -> Kernel:
+    return _float_kernel(problem, backward, native.plan_lp_pool, p)
+
+
+def _is_one_whole_window(axis: Axis) -> bool:
+    return (axis.out, axis.dilation, axis.before, axis.after) == (1, 1, 0, 0) and axis.kernel in (0, axis.size)
+
+
+def _float_kernel(problem: PoolProblem, backward: bool, planner: Any, *attributes: Any) -> Kernel:
+    shape, dtype = problem.x_shape if backward else problem.y_shape, accumulator(problem.dtype)
+    if 0 in problem.x_shape:
+        return _zeros(shape, problem.dtype)
+    plan = planner(_native_problem(problem, dtype), *attributes, backward, options())
+    return NativeKernel(plan, [dtype] * len(plan.input_bytes), [Spec(shape, problem.dtype)], [dtype])
+
+
+def _zeros(shape: tuple[int, ...], dtype: DType) -> Kernel:
+    return FunctionKernel(lambda *_: np.zeros(shape, dtype))
+
+
+def _native_problem(problem: PoolProblem, dtype: DType) -> Any:
+    return native.PoolProblem(element(dtype), problem.batch, problem.channels, problem.axes, problem.channels_last)

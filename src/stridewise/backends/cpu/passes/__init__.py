@@ -1,0 +1,1 @@
+"""Passes for the CPU, and the ops that only they make."""

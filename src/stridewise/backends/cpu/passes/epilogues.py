@@ -1,0 +1,114 @@
+"""Giving convolutions and matrix products their final form: weights packed, and what follows done in their store."""
+
+from dataclasses import replace
+
+from stridewise.backends.cpu.passes.product_ops import DenseMatMul, FinishedNorm, PlacedConv, Product
+from stridewise.compiler.passes.folding import ADD, has_one_native_float
+from stridewise.compiler.program import Program, Step
+from stridewise.core.dims import Dim, Shape
+from stridewise.core.formula import Formula
+from stridewise.core.spec import Spec
+from stridewise.ops.math.fused import Fused
+from stridewise.ops.math.matmul import MatMul
+from stridewise.ops.nn.normalization import BatchNorm, LayerNorm
+from stridewise.ops.window.conv import ConvWeightGrad
+
+
+def absorb_biases(program: Program) -> Program:
+    """A invariant vector that is added to a product with an invariant matrix becomes its bias, which the tile adds."""
+    reads, specs = program.reads(), program.specs
+    steps: dict[int, Step] = {}  # By their first result, in order.
+    for step in program.steps:
+        for y, bias in (step.inputs, step.inputs[::-1]) if step.op == ADD else ():
+            if not (y in steps and isinstance(steps[y].op, MatMul) and reads[y] == 1 and bias in program.invariant):
+                continue
+            shape, product = specs[bias].shape, _as_product(program, steps[y], [])
+            is_vector = shape[-1:] == specs[y].shape[-1:] and set(shape[:-1]) <= {1}
+            if is_vector and specs[y] == specs[step.outputs[0]] and isinstance(op := product.op, Product) and op.packed:
+                step = Step(replace(op, arity=3), (*steps.pop(y).inputs, bias), step.outputs)
+                break
+        steps[step.outputs[0]] = step
+    return program.with_steps(steps.values())
+
+
+def finish_products(program: Program, any_size: bool) -> Program:
+    """A formula becomes the epilogue of the latest product or norm among its operands that only it reads.
+
+    Where unknown sizes meet, it assumes that they are equal, and that neither is broadcast.
+    """
+    reads, specs = program.reads(), program.specs
+    assumed: list[tuple[Shape, Shape]] = []
+    steps: dict[int, Step] = {}  # By their first result, in order.
+    ready: dict[int, int] = {}  # The results of products that could take an epilogue, with their positions.
+    normalised: dict[int, int] = {}  # A batch norm's result, by each of its statistics.
+    for position, step in enumerate(program.steps):
+        y = step.outputs[0]
+        for slot in normalised.keys() & step.inputs:
+            ready.pop(normalised[slot], None)  # An epilogue would move the batch norm past this reader.
+        if isinstance(step.op, Product | MatMul):
+            step = _as_product(program, step, assumed, any_size)
+            if _takes_epilogue(step) and reads[y] == 1:
+                ready[y] = position
+        elif isinstance(step.op, BatchNorm | LayerNorm) and reads[y] == 1 and has_one_native_float(program, step):
+            ready[y] = position
+            normalised.update(dict.fromkeys(step.outputs[1:], y))
+        elif isinstance(step.op, Fused):
+            sources = [slot for slot in step.inputs if slot in ready and _may_be_equal(specs[slot], specs[y])]
+            if sources:
+                source = max(sources, key=ready.__getitem__)
+                step = _with_epilogue(steps.pop(source), step)
+                assumed.append((specs[source].shape, specs[y].shape))
+        steps[y] = step
+    return replace(program, steps=list(steps.values()), assumed=tuple([(a, b) for a, b in assumed if a != b]))
+
+
+def has_empty_product(program: Program) -> bool:
+    """Whether these sizes leave a product with an empty array, which its native kernel does not take."""
+    products = (step for step in program.steps if isinstance(step.op, Product | MatMul))
+    return any(0 in program.specs[slot].shape for step in products for slot in (*step.inputs, *step.outputs))
+
+
+def _may_be_equal(a: Spec, b: Spec) -> bool:
+    pairs = zip(a.shape, b.shape, strict=False)
+    is_close = all(m == n or (isinstance(m, Dim) and n != 1) for m, n in pairs)
+    return is_close and (a.ndim, a.dtype) == (b.ndim, b.dtype)
+
+
+def _as_product(program: Program, step: Step, assumed: list[tuple[Shape, Shape]], any_size: bool = False) -> Step:
+    op, is_invariant = step.op, step.inputs[1] in program.invariant
+    if not isinstance(op, MatMul):
+        assert isinstance(op, Product)
+        packs = is_invariant and not op.packed and _takes_epilogue(step)
+        return step._replace(op=replace(op, packed=True, any_size=any_size)) if packs else step
+    a, b, c = (tuple([n for n in program.specs[slot].shape[:-2] if n != 1]) for slot in (*step.inputs, *step.outputs))
+    is_one_matrix = not b and not op.transpose_a
+    if not has_one_native_float(program, step) or not (is_one_matrix or len(a) == len(b) == len(c)):
+        return step
+    assumed += [] if is_one_matrix else [(a, c), (b, c)]
+    return step._replace(op=DenseMatMul(op, packed=is_invariant and is_one_matrix))
+
+
+def _takes_epilogue(step: Step) -> bool:
+    op = step.op
+    if not isinstance(op, Product) or op.epilogue:
+        return False
+    return not isinstance(op.op, ConvWeightGrad) if isinstance(op, PlacedConv) else op.packed
+
+
+def _with_epilogue(product: Step, formula: Step) -> Step:
+    assert isinstance(product.op, Product | BatchNorm | LayerNorm) and isinstance(formula.op, Fused)
+    position = formula.inputs.index(product.outputs[0])
+    epilogue = replace(formula.op, formula=_with_first(formula.op.formula, position))
+    operands = formula.inputs[:position] + formula.inputs[position + 1 :]
+    op = product.op
+    finished = replace(op, epilogue=epilogue) if isinstance(op, Product) else FinishedNorm(op, epilogue)
+    return Step(finished, product.inputs + operands, formula.outputs + product.outputs[1:])
+
+
+def _with_first(formula: Formula, operand: int) -> Formula:
+    """The formula for the same operands, with that one moved to the front."""
+    if operand == 0:
+        return formula
+    moved = {old: new for new, old in enumerate((operand, *range(operand)))}
+    terms = [term._replace(sources=tuple([moved.get(n, n) for n in term.sources])) for term in formula.terms]
+    return formula._replace(terms=tuple(terms))

@@ -1,0 +1,77 @@
+"""Joining elementwise steps into formulas, each of which is one pass over memory."""
+
+import itertools
+
+from stridewise.compiler.passes.simplification import scalar
+from stridewise.compiler.program import Program, Step
+from stridewise.core.dtypes import FLOAT32, FLOAT64, DType
+from stridewise.core.formula import Formula, Term, constant
+from stridewise.ops.array.casts import Cast
+from stridewise.ops.general import BOOL
+from stridewise.ops.math.elementwise import Elementwise
+from stridewise.ops.math.fused import Fused, can_fuse
+
+# So many steps stay within the native limits on operands and temporaries, however they are joined.
+MAX_STEPS = 20
+
+
+def fuse_elementwise(program: Program) -> Program:
+    """A step joins its readers' formula if they all have the same one, and it would not be repeated by broadcasting."""
+    steps = program.steps
+    groups: dict[int, list[Step]] = {}  # By the number of the last step, which gives the result; in reverse.
+    dtypes: dict[int, DType] = {}
+    readers: dict[int, set[int | None]] = {slot: {None} for slot in program.outputs}
+    joined = set()
+    for number in reversed(range(len(steps))):
+        step, group = steps[number], None
+        if (dtype := _computed_type(program, step)) is not None:
+            group, *others = readers.get(step.outputs[0], {None})
+            fits = group is not None and not others and len(groups[group]) < MAX_STEPS
+            if fits and (BOOL in (dtype, dtypes[group]) or dtype == dtypes[group]):  # type: ignore[index]
+                fits = _have_one_extent(program, step, groups[group][0])  # type: ignore[index]
+            else:
+                fits = False
+            if group is None or not fits:
+                group = number
+                groups[group], dtypes[group] = [], BOOL
+            groups[group].append(step)
+            dtypes[group] = dtypes[group] if dtype == BOOL else dtype
+            joined.add(number)
+        for slot in step.inputs:
+            readers.setdefault(slot, set()).add(group)
+    result = program.with_steps()
+    for number, step in enumerate(steps):
+        if number in groups:
+            dtype = FLOAT32 if dtypes[number] == BOOL else dtypes[number]
+            result.steps.append(_fused(program, groups[number][::-1], dtype))
+        elif number not in joined:
+            result.steps.append(step)
+    return result
+
+
+def _computed_type(program: Program, step: Step) -> DType | None:
+    """The type that a step works in, if a formula can hold it."""
+    given, dtype = program.specs[step.inputs[-1]].dtype, program.specs[step.outputs[0]].dtype
+    if isinstance(step.op, Cast):
+        return dtype if given == BOOL and dtype in (FLOAT32, FLOAT64) else None
+    return given if isinstance(step.op, Elementwise) and can_fuse(step.op.function, given) else None
+
+
+def _have_one_extent(program: Program, *steps: Step) -> bool:
+    """Whether the steps' results are broadcast along the same axes, counted from the last."""
+    a, b = [program.specs[step.outputs[0]].shape for step in steps]
+    return a == b or all((m == 1) == (n == 1) for m, n in itertools.zip_longest(a[::-1], b[::-1], fillvalue=1))
+
+
+def _fused(program: Program, steps: list[Step], dtype: DType) -> Step:
+    made, outputs = {step.outputs[0] for step in steps}, steps[-1].outputs
+    read = dict.fromkeys(slot for step in steps for slot in step.inputs if slot not in made)
+    literals = {slot: value for slot in read if (value := scalar(program, slot)) is not None}
+    # A constant stays an operand if the result has its rank from it.
+    if all(program.specs[slot].ndim < program.specs[outputs[0]].ndim for slot in read.keys() - literals.keys()):
+        literals = {}
+    operands = [slot for slot in read if slot not in literals]
+    values = {slot: number for number, slot in enumerate([*operands, *literals, *(s.outputs[0] for s in steps)])}
+    terms = [constant(value) for value in literals.values()]
+    terms += [Term(step.op.label, tuple([values[slot] for slot in step.inputs])) for step in steps]
+    return Step(Fused(Formula(tuple(terms), (len(values) - 1,)), dtype), tuple(operands), outputs)

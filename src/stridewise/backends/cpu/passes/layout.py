@@ -1,0 +1,265 @@
+"""One layout through a network. Axes are moved only where a step cannot work in the order that it is given."""
+
+import functools
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias, TypeVar
+
+from stridewise.backends.cpu.passes.product_ops import PlacedConv
+from stridewise.compiler.passes.folding import has_one_native_float
+from stridewise.compiler.passes.hoisting import invariant_slots
+from stridewise.compiler.passes.simplification import prune
+from stridewise.compiler.program import Program, Step
+from stridewise.core.dims import Shape, Size
+from stridewise.core.op import Op
+from stridewise.core.spec import Spec
+from stridewise.ops.array.casts import Cast
+from stridewise.ops.array.pad import Pad
+from stridewise.ops.array.reshape import BroadcastTo, Reshape, Transpose
+from stridewise.ops.array.slicing import Concatenate, Slice, SliceGrad
+from stridewise.ops.math.elementwise import Elementwise
+from stridewise.ops.math.matmul import MatMul
+from stridewise.ops.math.reduce import Reduce, SumTo
+from stridewise.ops.nn.activations import Softmax
+from stridewise.ops.nn.dropout import DropoutMask
+from stridewise.ops.nn.normalization import ChannelOp, LayerNorm
+from stridewise.ops.nn.response_norm import LocalResponseNorm
+from stridewise.ops.window.avg_pool import AvgPool, AvgPoolGrad
+from stridewise.ops.window.conv import Conv, ConvTranspose, ConvWeightGrad
+from stridewise.ops.window.lp_pool import LpPool, LpPoolGrad
+from stridewise.ops.window.max_indices import PaddedIndices
+from stridewise.ops.window.max_pool import MaxPool
+from stridewise.ops.window.resample import Resample
+from stridewise.ops.window.unpool import Unpool
+
+# A value is held in an order: what lies in memory is `value.transpose(order)`.
+Order: TypeAlias = tuple[int, ...]
+
+Entry = TypeVar("Entry")
+
+# With fewer channels than this, vectors along the row are fuller than vectors across channels.
+MIN_CHANNELS_LAST = 8
+
+# Ops that work in either layout, on images of one rank and on vectors.
+_IMAGE_OPS = (AvgPool, AvgPoolGrad, ChannelOp, LpPool, LpPoolGrad, MaxPool, PaddedIndices, Unpool)
+
+# Ops that work in any order, with their attributes that hold one entry for each axis.
+_PER_AXIS: dict[type[Op], tuple[str, ...]] = {
+    Cast: (),
+    Pad: ("widths",),
+    Slice: ("starts", "sizes", "steps"),
+    SliceGrad: ("starts", "shape", "steps"),
+    SumTo: ("shape",),
+    BroadcastTo: ("shape",),
+}
+
+
+def choose_layouts(program: Program) -> Program:
+    """Convolutions write channels last, later steps follow, and a transpose is only a note until a step needs it."""
+    layouts = _Layouts(program)
+    for step in program.steps:
+        layouts.add(step)
+    layouts.result.outputs = [layouts.fetch(slot) for slot in program.outputs]
+    return prune(layouts.result)
+
+
+class _Layouts:
+    def __init__(self, program: Program) -> None:
+        self.result, self.specs = program.with_steps(), program.specs
+        self.invariant, self.leaving = invariant_slots(program), _leaving(program)
+        self.held: dict[int, tuple[int, Order]] = {}  # The slot and the order in which each value was written.
+        self.copies: dict[tuple[int, Order], int] = {}
+
+    def add(self, step: Step) -> None:
+        op, first = step.op, step.inputs[0]
+        order = self.order(first)
+        if isinstance(op, Transpose):
+            self.held[step.outputs[0]] = self.fetch(first, order), tuple(map(op.axes.index, order))
+        elif isinstance(op, Conv | ConvTranspose | ConvWeightGrad) and has_one_native_float(self.result, step):
+            self.add_conv(step, op)
+        elif self.held.keys().isdisjoint(step.inputs):
+            self.result.steps.append(step)
+        elif isinstance(op, Elementwise | Concatenate):
+            order = self.favourite(step)
+            self.write(step, replace(op, axis=order.index(op.axis)) if isinstance(op, Concatenate) else op, order)
+        elif isinstance(op, _IMAGE_OPS) and not op.channels_last and self.has_image_last(step):
+            self.write(step, replace(op, channels_last=True), _last(len(order)))  # type: ignore[type-var]
+        elif isinstance(op, DropoutMask):
+            # It reads only the shape of its first input, which a reshape gives for nothing.
+            shaped = self.result.add(Reshape(self.specs[first].shape), self.fetch(first, order))
+            self.emit(step, op, [shaped, *map(self.fetch, step.inputs[1:])], ())
+        elif isinstance(op, Reshape):
+            self.add_reshape(step)
+        elif isinstance(op, Reduce):
+            kept = [axis for axis in order if op.keepdims or axis not in op.axes]
+            op = replace(op, axes=tuple(sorted(map(order.index, op.axes))))
+            self.emit(step, op, [self.fetch(first, order)], tuple(map(sorted(kept).index, kept)))
+        elif isinstance(op, MatMul):
+            self.add_matmul(step, op)
+        elif self.specs[step.outputs[0]].ndim == len(order) and (moved := _in_order(op, order)):
+            self.write(step, moved, order)
+        else:
+            self.result.steps.append(step._replace(inputs=tuple(map(self.fetch, step.inputs))))
+
+    def order(self, slot: int) -> Order:
+        return self.held[slot][1] if slot in self.held else _plain(self.specs[slot].ndim)
+
+    def fetch(self, slot: int, order: Order | None = None) -> int:
+        """A slot that holds the value in `order`, with leading axes of size 1 if that is longer."""
+        source, own = self.held.get(slot) or (slot, self.order(slot))
+        order = _plain(len(own)) if order is None else order
+        if order == own:
+            return source
+        if (slot, order) not in self.copies:
+            extra = len(order) - len(own)
+            shape, dtype = (1,) * extra + self.specs[slot].shape, self.specs[slot].dtype
+            own, spec = (*range(extra), *(axis + extra for axis in own)), Spec(_permuted(shape, order), dtype)
+            op: Op = Transpose(tuple(map(own.index, order)))
+            if [axis for axis in own if shape[axis] != 1] == [axis for axis in order if shape[axis] != 1]:
+                op = Reshape(spec.shape)
+            elif extra:
+                source = self.result.add(Reshape(_permuted(shape, own)), source)
+            self.copies[slot, order] = self.result.new_slot(spec, slot)
+            self.result.steps.append(Step(op, (source,), (self.copies[slot, order],)))
+        return self.copies[slot, order]
+
+    def emit(self, step: Step, op: Op, inputs: Sequence[int], order: Order) -> None:
+        """Add `op` in place of the step's. It writes each result of that rank in `order`."""
+        outputs = []
+        for slot in step.outputs:
+            shape, dtype = self.specs[slot]
+            if len(shape) == len(order) and order != _plain(len(order)):
+                self.held[slot] = self.result.new_slot(Spec(_permuted(shape, order), dtype), slot), order
+            outputs.append(self.held[slot][0] if slot in self.held else slot)
+        self.result.steps.append(Step(op, tuple(inputs), tuple(outputs)))
+
+    def write(self, step: Step, op: Op, order: Order) -> None:
+        """The same, with the inputs in that order too. A vector for each channel, or a number, stays as it is."""
+        stretches = isinstance(op, Elementwise) and order != _plain(len(order))
+        inputs = []
+        for slot in step.inputs:
+            shape = self.specs[slot].shape
+            is_single = shape.count(1) == len(shape)
+            moves = len(shape) == len(order) or (stretches and not is_single)
+            is_number = stretches and is_single and slot not in self.held
+            inputs.append(self.fetch(slot, order if moves and not is_number else None))
+        self.emit(step, op, inputs, order)
+
+    def favourite(self, step: Step) -> Order:
+        """The order in which most of the step's largest inputs lie. In a tie, channels last wins."""
+        ndim = self.specs[step.outputs[0]].ndim
+        voters = [slot for slot in step.inputs if self.specs[slot].ndim == ndim and slot not in self.invariant]
+        if len(orders := set(map(self.order, voters))) == 1:
+            return orders.pop()
+        extents = {slot: len(self.specs[slot].shape) - self.specs[slot].shape.count(1) for slot in voters}
+        largest = max(extents.values(), default=0)
+        votes = Counter([self.order(slot) for slot, extent in extents.items() if extent == largest])
+        last = [_last(ndim)] if ndim > 2 and _last(ndim) in votes else []
+        return max([*last, _plain(ndim), *votes], key=votes.__getitem__)
+
+    def has_image_last(self, step: Step) -> bool:
+        ndim = self.specs[step.inputs[0]].ndim
+        return ndim > 2 and any(self.order(slot) == _last(ndim) for slot in step.inputs)
+
+    def add_conv(self, step: Step, op: Conv | ConvTranspose | ConvWeightGrad) -> None:
+        """A convolution reads and writes either layout at no cost."""
+        ndim, y = self.specs[step.inputs[0]].ndim, step.outputs[0]
+        first, last = (_first(ndim), _plain(ndim)) if op.channels_last else (_plain(ndim), _last(ndim))
+        images = step.inputs[: 1 + isinstance(op, ConvWeightGrad)]
+        orders = [first if self.order(slot) == first else last for slot in images]
+        inputs = [*map(self.fetch, images, orders), *map(self.fetch, step.inputs[len(images) :])]
+        order = _plain(ndim)
+        if not isinstance(op, ConvWeightGrad):
+            channels = self.specs[y].shape[last[-1]]
+            if y not in self.leaving and isinstance(channels, int) and channels >= MIN_CHANNELS_LAST:
+                order = last
+            orders.append(order)
+        op = replace(op, channels_last=False) if op.channels_last else op
+        placed = PlacedConv(op, len(inputs), lasts=(orders[0] == last, orders[1] == last))
+        self.emit(step, placed, inputs, order)
+
+    def add_matmul(self, step: Step, op: MatMul) -> None:
+        orders = [self.order(slot) for slot in step.inputs]
+        swaps = [order.index(len(order) - 1) < len(order) - 1 == order.index(len(order) - 2) for order in orders]
+        inputs = [
+            self.fetch(slot, (*range(len(order) - 2), len(order) - 1, len(order) - 2) if swap else None)
+            for slot, order, swap in zip(step.inputs, orders, swaps, strict=True)
+        ]
+        self.emit(step, MatMul(op.transpose_a != swaps[0], op.transpose_b != swaps[1]), inputs, ())
+
+    def add_reshape(self, step: Step) -> None:
+        """Axes that a reshape merges or splits must lie together, but such runs may lie in any order."""
+        (x,), (y,) = step.inputs, step.outputs
+        own, source, target = self.order(x), self.specs[x].shape, self.specs[y].shape
+        runs = axis_runs(source, target)
+        # Where they do not, the fastest axis stays the fastest.
+        places = [max([own.index(axis) for axis in axes if source[axis] != 1], default=-1) for axes, _ in runs]
+        runs = [run for _, run in sorted(zip(places, runs, strict=True), key=operator.itemgetter(0))]
+        before, after = (tuple(itertools.chain.from_iterable(run[side] for run in runs)) for side in (0, 1))
+        if len(target) > 2 and _keeps_elements(target, after, _last(len(target))):
+            after = _last(len(target))
+        elif _keeps_elements(target, after, _plain(len(target))):
+            after = _plain(len(target))
+        self.emit(step, Reshape(_permuted(target, after)), [self.fetch(x, before)], after)
+
+
+def _in_order(op: Op, order: Order) -> Op | None:
+    """The op that does to a value in `order` what `op` does to the value itself, if there is one."""
+    changes: dict[str, Any]
+    if type(op) in _PER_AXIS:
+        changes = {name: _permuted(getattr(op, name), order) for name in _PER_AXIS[type(op)]}
+    elif isinstance(op, Softmax | LocalResponseNorm):
+        changes = {"axis": order.index(op.axis % len(order))}
+    elif isinstance(op, LayerNorm):
+        changes = {"axes": tuple(sorted(map(order.index, op.axes)))}
+    elif isinstance(op, Resample):
+        changes = {"axes": tuple(map(order.index, op.axes))}
+    else:
+        return None
+    return replace(op, **changes)  # type: ignore[type-var]
+
+
+def axis_runs(source: Shape, target: Shape) -> list[tuple[range, range]]:
+    """The shortest runs of axes of one shape that hold the same elements as runs of the other."""
+    ends: list[dict[Any, int]] = [
+        {total: end for end, total in enumerate(itertools.accumulate(shape, operator.mul, initial=1))}
+        for shape in (source, target)
+    ]
+    shared: list[Size] = [] if 0 in source else [total for total in ends[0] if total in ends[1]]
+    cuts = [(0, 0), *((ends[0][total], ends[1][total]) for total in shared), (len(source), len(target))]
+    return [(range(a[0], b[0]), range(a[1], b[1])) for a, b in itertools.pairwise(cuts) if a != b]
+
+
+def _leaving(program: Program) -> set[int]:
+    """The values that only become outputs, elementwise, and so are best written in the user's own order."""
+    leaving, staying = set(program.outputs), set[int]()
+    for op, inputs, outputs in reversed(program.steps):
+        passes_on = isinstance(op, Elementwise) and outputs[0] in leaving and outputs[0] not in staying
+        (leaving if passes_on else staying).update(inputs)
+    return leaving - staying
+
+
+def _keeps_elements(shape: Shape, order: Order, other: Order) -> bool:
+    return [axis for axis in order if shape[axis] != 1] == [axis for axis in other if shape[axis] != 1]
+
+
+def _permuted(entries: Sequence[Entry], order: Order) -> tuple[Entry, ...]:
+    return tuple([entries[axis] for axis in order])
+
+
+@functools.cache
+def _plain(ndim: int) -> Order:
+    return tuple(range(ndim))
+
+
+@functools.cache
+def _last(ndim: int) -> Order:
+    """From channels first to channels last."""
+    return (0, *range(2, ndim), 1)
+
+
+def _first(ndim: int) -> Order:
+    return (0, ndim - 1, *range(1, ndim - 1))

@@ -1,0 +1,1 @@
+"""Running a compiled program: buffer assignment, and native kernels back to back."""

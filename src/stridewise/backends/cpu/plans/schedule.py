@@ -1,0 +1,96 @@
+"""Where a replay's values lie, how long they live, and which kernels run in one call. No size decides these."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from stridewise.compiler.program import Program, Step, dead_after
+from stridewise.ops.math.fused import Fused
+
+# The key of the arena among a run's arrays, which are otherwise by slot.
+ARENA = -1
+
+
+class Lifetime(NamedTuple):
+    """Of a value in the arena, as `native.place` takes it. Values are numbered in the order of their births."""
+
+    birth: int  # The position of the step that writes it,
+    death: int  # and of the last that reads it.
+    donors: list[int]  # Values whose place it may take, if they are of its size.
+
+
+class Batch(NamedTuple):
+    """Native kernels that run in one call."""
+
+    positions: Sequence[int]
+    slots: list[int]  # Of the arrays that each call is given, the arena first.
+    pins: list[int]  # The numbers of the pinned arrays that follow those.
+    tenants: list[int]  # The values in the arena that its kernels use.
+    locations: list[tuple[int, int]]  # For each buffer of each kernel: its array, and which tenant it is or -1.
+    made: list[int]  # The results that leave the run.
+    dropped: list[int]
+
+
+class Schedule:
+    """What native kernels write lies in the arena, unless it is an output. Other kernels make their own arrays.
+
+    `steps` are those of the program that do any work, by their numbers. `roots` gives the slot that holds each
+    slot's elements, and `packed` the weights that each packed slot is made of.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        steps: Mapping[int, Step],
+        roots: Sequence[int],
+        packed: Mapping[int, int],
+        weights: Sequence[int],
+        in_python: Sequence[bool],
+    ) -> None:
+        self.program, self.roots, self.packed, self.in_python = program, roots, packed, in_python
+        self.numbers, self.steps = list(steps), list(steps.values())
+        self._rooted = [Step(op, tuple([roots[slot] for slot in read]), made) for op, read, made in self.steps]
+        native_steps = [step for step, is_python in zip(self._rooted, in_python, strict=True) if not is_python]
+        stored = {*weights, *packed}.intersection(slot for step in native_steps for slot in step.inputs)
+        self.pinned = {slot: number for number, slot in enumerate(sorted(stored))}
+
+        leaving = {roots[slot] for slot in program.outputs}
+        python_steps = itertools.compress(self._rooted, in_python)
+        self.only_pinned = stored.difference(leaving, *(step.inputs for step in python_steps))
+        dead = dead_after(self._rooted, leaving)
+        deaths = {slot: position for position, slots in enumerate(dead) for slot in slots}
+        self.in_arena: dict[int, int] = {}
+        self.lifetimes: list[Lifetime] = []
+        for position, step in enumerate(self.steps):
+            for slot in () if in_python[position] else step.outputs:
+                if slot not in leaving:
+                    self.lifetimes.append(Lifetime(position, deaths[slot], self._donors(step, dead[position])))
+                    self.in_arena[slot] = len(self.in_arena)
+        # For each step, the arrays outside the arena that it reads last.
+        self.dropped = [[slot for slot in slots if slot not in self.in_arena and slot not in stored] for slots in dead]
+
+        self.stages: list[Batch | int] = []  # A step that runs in Python is given by its position.
+        for is_python, run in itertools.groupby(range(len(steps)), in_python.__getitem__):
+            positions = list(run)
+            self.stages += positions if is_python else [self.batch(positions)]
+
+    def batch(self, positions: Sequence[int]) -> Batch:
+        steps = [self._rooted[position] for position in positions]
+        buffers = [slot for step in steps for slot in (*step.inputs, *step.outputs)]
+        slots = [ARENA, *dict.fromkeys(s for s in buffers if s not in self.in_arena and s not in self.pinned)]
+        pins = {slot: self.pinned[slot] for slot in buffers if slot in self.pinned}
+        arrays = {slot: number for number, slot in enumerate([*slots, *pins])}
+        tenants = {slot: number for number, slot in enumerate(dict.fromkeys(s for s in buffers if s in self.in_arena))}
+        locations = [(arrays.get(slot, 0), tenants.get(slot, -1)) for slot in buffers]
+        made = [slot for step in steps for slot in step.outputs if slot not in self.in_arena]
+        dropped = [slot for position in positions for slot in self.dropped[position]]
+        return Batch(
+            positions, slots, list(pins.values()), [self.in_arena[slot] for slot in tenants], locations, made, dropped
+        )
+
+    def _donors(self, step: Step, dead: list[int]) -> list[int]:
+        """The operands in the arena that a formula reads last, and that have its result's type."""
+        if not isinstance(step.op, Fused) or len(step.outputs) > 1:
+            return []
+        specs, dtype = self.program.specs, self.program.specs[step.outputs[0]].dtype
+        return [self.in_arena[slot] for slot in dead if slot in self.in_arena and specs[slot].dtype == dtype]

@@ -1,0 +1,1 @@
+"""The named nodes of a graph: building, naming, differentiating and summarising them."""

@@ -1,0 +1,65 @@
+"""Training and inference mode: the op that chooses by it, and walks that follow only the chosen side."""
+
+from collections.abc import Iterable, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from stridewise.builder.nodes import GraphNode, Update
+from stridewise.core.dims import shapes_differ
+from stridewise.core.node import Call, Value
+from stridewise.core.op import Op, register
+from stridewise.core.spec import Spec
+from stridewise.ops.array.casts import Unrounded
+
+
+@register("by_mode")
+class ByMode(Op):
+    """(in training, in inference) -> one of them. A run computes only that one; outside a graph it is the second."""
+
+    def infer(self, training: Spec, inference: Spec) -> Spec:
+        if shapes_differ(training.shape, inference.shape) or training.dtype != inference.dtype:
+            raise ValueError(
+                f"by_mode: the training value is {training.dtype} {training.shape} and the inference value "
+                f"{inference.dtype} {inference.shape}, but they must agree"
+            )
+        return inference
+
+    def compute(self, xp: ModuleType, training: Any, inference: Any) -> Any:
+        return inference.copy()
+
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, *inputs: Value) -> list[Value | None]:
+        zeros = np.zeros_like(dy)
+        return [self(dy, zeros) if wanted[0] else None, self(zeros, dy) if wanted[1] else None]
+
+    def flops(self, *inputs: Spec) -> int:
+        return 0
+
+
+# A run takes the one live input of these for their result.
+SELECTIONS = (ByMode, Unrounded)
+
+
+def live_inputs(call: Call, training: bool) -> Sequence[GraphNode]:
+    if isinstance(call.op, ByMode):
+        return call.inputs[:1] if training else call.inputs[1:]
+    return call.inputs[1:] if isinstance(call.op, Unrounded) else call.inputs
+
+
+def ancestors(nodes: Iterable[GraphNode], training: bool) -> list[Call]:
+    """The calls, leaves included, that `nodes` need in this mode. Inputs come before their readers."""
+    found = {node.call for node in nodes}
+    stack = list(found)
+    while stack:
+        for node in live_inputs(stack.pop(), training):
+            if node.call not in found:
+                found.add(node.call)
+                stack.append(node.call)
+    return sorted(found, key=lambda call: call.order)
+
+
+def triggered(updates: Sequence[Update], outputs: Iterable[GraphNode]) -> list[Update]:
+    """The updates that a run of `outputs` in training mode sets off."""
+    computed = set(ancestors(outputs, training=True)) if updates else set()
+    return [update for update in updates if update.trigger.call in computed]

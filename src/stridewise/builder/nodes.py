@@ -1,0 +1,131 @@
+"""The nodes of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, TypeAlias
+
+from stridewise.builder.conversion import as_array, private_copy
+from stridewise.compiler.cell import Cell
+from stridewise.core.backend import Array, device_of
+from stridewise.core.dtypes import is_float
+from stridewise.core.messages import quoted, shortened
+from stridewise.core.node import Call, Node
+from stridewise.core.spec import Spec
+
+if TYPE_CHECKING:
+    from stridewise.builder.graph_builder import GraphBuilder
+
+# Optimisers train variables. State changes by the graph's updates, as running statistics do.
+Kind: TypeAlias = Literal["placeholder", "variable", "constant", "state", "result"]
+
+
+class GraphNode(Node):
+    """A named value of a graph. It behaves as an array does, but records what is done to it."""
+
+    __slots__ = ("_kind", "_name", "_twin", "cell", "is_named")
+
+    _name: str  # The graph's `Names` sets this, and `is_named`.
+    is_named: bool  # False while the name is an automatic one.
+
+    def __init__(self, graph: GraphBuilder, call: Call, index: int, spec: Spec, kind: Kind, cell: Cell | None) -> None:
+        super().__init__(graph, call, index, spec)
+        self._name, self._kind, self.cell = "", kind, cell
+
+    @property  # type: ignore[override]
+    def recorder(self) -> GraphBuilder:
+        """The graph, or once nobody else holds that, its twin."""
+        graph = self._twin._original()
+        return self._twin if graph is None else graph
+
+    @recorder.setter
+    def recorder(self, graph: Any) -> None:
+        self._twin: GraphBuilder = graph._twin
+
+    @property
+    def graph(self) -> GraphBuilder:
+        return self.recorder
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def kind(self) -> Kind:
+        return self._kind
+
+    def named(self, name: str) -> GraphNode:
+        """Rename this node, within the current scope, and return it."""
+        self.graph.names.give(self, name)
+        return self
+
+    def eval(self, feeds: Mapping[Any, Any] | None = None, *, training: bool | None = None) -> Array:
+        """This node's value, as `Graph.run` computes it."""
+        return self.graph.run(feeds, [self], training=training)[self._name]
+
+    @property
+    def value(self) -> Array:
+        """The stored array, read-only. Assigning copies an array of the same shape, in the node's dtype."""
+        array = self._stored().array
+        # Unlike its owner, a view of a read-only array cannot be made writable again.
+        return array.view()
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self._stored()
+        array = as_array(f"{self._kind} {quoted(self._name)}", "the value", value)
+        if array.shape != self.shape:
+            raise ValueError(
+                f"{self._kind} {quoted(self._name)} has shape {self.shape}, but the value has shape {array.shape}; "
+                "reshape the value, or make a new node"
+            )
+        self.take_over(private_copy(f"the value of {quoted(self._name)}", array, self.dtype))
+
+    def take_over(self, array: Array) -> None:
+        """Store, without a copy, an array of the right shape and dtype that nobody else holds."""
+        cell = self._stored()
+        moved = device_of(array) != device_of(cell.array)
+        cell.replace(array)
+        if moved or self._kind == "constant":
+            self.graph.forget_plans()
+
+    def freeze(self) -> GraphNode:
+        """Turn a variable into a constant, which training leaves alone, and return it."""
+        return self._become("constant", "freeze")
+
+    def unfreeze(self) -> GraphNode:
+        """Turn a float constant into a variable, and return it."""
+        if not is_float(self.dtype):
+            raise TypeError(f"unfreeze: {quoted(self._name)} has dtype {self.dtype}, but only floats can be trained")
+        return self._become("variable", "unfreeze")
+
+    def _become(self, kind: Kind, action: str) -> GraphNode:
+        if self._kind not in ("variable", "constant"):
+            raise TypeError(f"{action}: {self!r} is neither a variable nor a constant; pick one from graph.variables")
+        self._kind = kind
+        self.graph.forget_plans()
+        return self
+
+    def _stored(self) -> Cell:
+        if self.cell is None:
+            fix = "pass its array in the feeds" if self._kind == "placeholder" else "compute it with .eval(feeds)"
+            raise AttributeError(f"{self!r} stores no value; {fix}")
+        return self.cell
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            f"node {quoted(self._name)} has no value while a graph is being built, so `if`, `while`, `and` and `or` "
+            "cannot test it; choose with np.where(condition, a, b), test node.eval(feeds), or write `node is not None`"
+        )
+
+    def __repr__(self) -> str:
+        label = self.call.op.label if self.call.op else self._kind
+        return f"<{label} {quoted(self._name)}: {self.dtype} {shortened(str(self.shape))}>"
+
+
+class Update(NamedTuple):
+    """After a run in training mode that computes `trigger`, `state` takes the value of `value`."""
+
+    state: GraphNode
+    value: GraphNode
+    trigger: GraphNode

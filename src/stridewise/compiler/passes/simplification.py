@@ -1,0 +1,151 @@
+"""Passes that remove work: constants, repeats, steps that change nothing, and steps that nothing reads."""
+
+import functools
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from stridewise.compiler.program import Program, Step, needed_steps
+from stridewise.compiler.weights import SMALL_CONSTANT, contents
+from stridewise.core.backend import Array
+from stridewise.core.dims import Dim
+from stridewise.core.dtypes import FLOAT32, FLOAT64
+from stridewise.core.op import Op, as_tuple
+from stridewise.core.spec import Spec
+from stridewise.ir.sizes import holds_unknown_size
+from stridewise.ops.array.casts import Cast, StopGradient
+from stridewise.ops.array.pad import Pad
+from stridewise.ops.array.reshape import BroadcastTo, Reshape
+from stridewise.ops.array.slicing import Concatenate
+from stridewise.ops.math.elementwise import Elementwise
+from stridewise.ops.math.reduce import Reduce, SumTo
+from stridewise.ops.window.max_pool import MaxPool
+
+# These give their first input unchanged whenever their result has its spec.
+_IDLE = (BroadcastTo, Cast, Concatenate, Pad, Reshape, StopGradient, SumTo)
+
+
+def prune(program: Program) -> Program:
+    """Drop the steps that no output depends on."""
+    return replace(program, steps=needed_steps(program.steps, program.outputs))
+
+
+def simplify(program: Program) -> Program:
+    """Compute small constants, merge common subexpressions, and drop idle steps."""
+    result = program.with_steps()
+    same: dict[int, int] = {}
+    seen: dict[Hashable, tuple[int, ...]] = {}
+
+    def note_constant(slot: int) -> None:
+        if key := contents(result.constants[slot]):
+            same[slot] = seen.setdefault(key, (slot,))[0]
+
+    for slot in program.constants.keys() & program.reads().keys():
+        note_constant(slot)
+    for op, inputs, outputs in program.steps:
+        step = _plainer(result, Step(op, tuple([same.get(slot, slot) for slot in inputs]), outputs))
+        if (source := _unchanged_input(result, step)) is not None:
+            same[outputs[0]] = source
+        elif _is_small_constant(result, step):
+            arrays = constant_results(step.op, *[result.constants[slot] for slot in step.inputs])
+            for slot, array in zip(outputs, arrays, strict=True):
+                result.constants[slot] = array
+                result.invariant.add(slot)
+                note_constant(slot)
+        elif (earlier := seen.setdefault(_identity(step), outputs)) is not outputs:
+            same.update(zip(outputs, earlier, strict=True))
+        else:
+            result.steps.append(step)
+    result.outputs = [same.get(slot, slot) for slot in program.outputs]
+    return prune(result)
+
+
+def constant_results(op: Op, *arrays: Array) -> list[Array]:
+    results = [np.array(result, order="C") for result in as_tuple(op(*arrays))]
+    for result in results:
+        result.flags.writeable = False
+    return results
+
+
+def share_pools(program: Program) -> Program:
+    """Let a max pool whose indices are found elsewhere find them too, so that the two steps become one."""
+    indexed = {
+        (replace(step.op, indices=None), step.inputs): step
+        for step in program.steps
+        if isinstance(step.op, MaxPool) and step.op.indices
+    }
+    result = program.with_steps()
+    for step in program.steps:
+        if isinstance(step.op, MaxPool) and (twin := indexed.get((step.op, step.inputs))):
+            indices = twin.outputs[1]
+            step = Step(twin.op, step.inputs, (*step.outputs, result.new_slot(result.specs[indices], indices)))
+        result.steps.append(step)
+    return result
+
+
+def drop_broadcasts(program: Program) -> Program:
+    """Leave broadcasting to the elementwise step that reads it, where another operand has the full shape."""
+    sources = {step.outputs[0]: step.inputs[0] for step in program.steps if isinstance(step.op, BroadcastTo)}
+    result = program.with_steps()
+    for step in program.steps:
+        if isinstance(step.op, Elementwise) and not sources.keys().isdisjoint(step.inputs):
+            inputs = tuple([sources.get(slot, slot) for slot in step.inputs])
+            if any(program.specs[slot].shape == program.specs[step.outputs[0]].shape for slot in inputs):
+                step = step._replace(inputs=inputs)
+        result.steps.append(step)
+    return prune(result)
+
+
+def scalar(program: Program, slot: int) -> float | None:
+    """The value of a float constant that has one element."""
+    array = program.constants.get(slot)
+    is_scalar = isinstance(array, np.ndarray) and array.size == 1 and array.dtype in (FLOAT32, FLOAT64)
+    return array.item() if is_scalar else None  # type: ignore[union-attr]
+
+
+@functools.lru_cache(1024)
+def size_if_known(spec: Spec) -> float:
+    """The number of elements, or infinity."""
+    return math.inf if Dim in map(type, spec.shape) else math.prod(spec.shape)  # type: ignore[arg-type]
+
+
+def _identity(step: Step) -> Hashable:
+    # Pads by 0.0 and by -0.0 compare equal.
+    return step.op, step.inputs, repr(step.op.value) if isinstance(step.op, Pad) else None
+
+
+def _plainer(program: Program, step: Step) -> Step:
+    """The step in a spelling for which there is a faster kernel."""
+    op, inputs, outputs = step
+    given, spec = program.specs[inputs[0]], program.specs[outputs[0]]
+    if isinstance(op, Elementwise) and op.function == "power" and scalar(program, inputs[1]) == 2 and given == spec:
+        return Step(Elementwise("square"), inputs[:1], outputs)
+    if isinstance(op, SumTo) and given != spec and size_if_known(given) + size_if_known(spec) < math.inf:
+        axes = tuple(axis for axis, size in enumerate(spec.shape) if size != given.shape[axis])
+        if (total := Reduce("sum", axes, keepdims=True)).infer(given) == spec:
+            return Step(total, inputs, outputs)
+    return step
+
+
+def _unchanged_input(program: Program, step: Step) -> int | None:
+    op, inputs, outputs = step
+    function = op.function if isinstance(op, Elementwise) else None
+    is_idle = isinstance(op, _IDLE) and len(inputs) == 1
+    if is_idle or (function in ("multiply", "divide") and scalar(program, inputs[1]) == 1):
+        kept = inputs[0]
+    elif function == "multiply" and scalar(program, inputs[0]) == 1:
+        kept = inputs[1]
+    else:
+        return None
+    return kept if program.specs[kept] == program.specs[outputs[0]] else None
+
+
+def _is_small_constant(program: Program, step: Step) -> bool:
+    return (
+        step.inputs[0] in program.constants
+        and all(isinstance(program.constants.get(slot), np.ndarray) for slot in step.inputs)
+        and all(size_if_known(program.specs[slot]) <= SMALL_CONSTANT for slot in step.outputs)
+        and not holds_unknown_size(step.op)
+    )

@@ -1,0 +1,16 @@
+"""Calls that wait for sizes."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+class Deferred:
+    """`function(*arguments)`, once the unknown sizes and the other calls among the arguments have values.
+
+    The function must be pure, since equal calls are made once. `graph.recipe` makes them.
+    """
+
+    __slots__ = ("arguments", "function")
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.function, self.arguments = function, arguments

@@ -1,1 +1,0 @@
-"""Recording ops: gradients, graphs, their execution and their storage."""

@@ -1,0 +1,1 @@
+"""The closed function value: making, checking and evaluating one."""

@@ -1,0 +1,101 @@
+"""Finding a graph's unknown sizes from the shapes of its feeds, and putting them into ops."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from stridewise.builder.nodes import GraphNode
+from stridewise.core.dims import Dim, Factor, Shape, Size, factors_in, substitute
+from stridewise.core.messages import quoted
+
+
+def symbol_name(size: Size) -> str | None:
+    """The name of a size that is one bare symbol."""
+    match size:
+        case Dim(terms=(((factor,), 1),)) if factor.kind == "symbol":
+            return factor.text
+    return None
+
+
+def symbols_in(*sizes: Size) -> set[str]:
+    return {factor.text for size in sizes for factor in factors_in(size) if factor.kind == "symbol"}
+
+
+def bind_sizes(shapes: Mapping[GraphNode, Shape]) -> dict[str, Size]:
+    """The value of each symbol, from the shapes fed to placeholders. A shape that does not fit is an error."""
+    sizes: dict[str, Size] = {}
+    source: dict[str, GraphNode] = {}
+    for node, shape in shapes.items():
+        if len(shape) != node.ndim:
+            fix = "add the batch axis, as in array[None]" if _fits(node.shape[1:], shape) else "reshape the array"
+            raise _misshapen(node, shape, f"that is {node.ndim} axes, not {len(shape)}; {fix}")
+        for declared, size in zip(node.shape, shape, strict=True):
+            if (name := symbol_name(declared)) and name not in sizes:
+                sizes[name], source[name] = size, node
+    substitution = Substitution(sizes)
+    for node, shape in shapes.items():
+        for axis, (declared, size) in enumerate(zip(node.shape, shape, strict=True)):
+            expected = substitution(declared)
+            if isinstance(expected, int) and expected != size:
+                setters = sorted({quoted(source[name].name) for name in symbols_in(declared) if name in source})
+                fix = (
+                    f", to agree with the feed for {' and '.join(setters)}"
+                    if setters
+                    else "; reshape or transpose the array, or declare that axis as None"
+                )
+                raise _misshapen(node, shape, f"axis {axis} must be {expected}, not {size}{fix}")
+    return sizes
+
+
+class Substitution:
+    """Replaces the sizes inside ops, shapes and whatever they nest, noting the sizes that stay unknown."""
+
+    def __init__(self, sizes: Mapping[str, Size]) -> None:
+        self.sizes = sizes
+        self.unbound: set[Dim] = set()
+        self._factors: dict[Factor, Size] = {}
+        self._known: dict[Dim, Size] = {}
+
+    def __call__(self, value: Any) -> Any:
+        """`value` itself where it holds no unknown size."""
+        if isinstance(value, Dim):
+            if (size := self._known.get(value)) is None:
+                size = self._known[value] = substitute(value, self.sizes, self._factors)
+            if isinstance(size, Dim):
+                self.unbound.add(size)
+            return size
+        if isinstance(value, tuple):
+            items = [item if type(item) is int else self(item) for item in value]
+            if all(new is old for new, old in zip(items, value, strict=True)):
+                return value
+            return getattr(value, "_make", tuple)(items)
+        if hasattr(value, "__dataclass_fields__"):
+            fields = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+            changes = {name: new for name, old in fields if (new := self(old)) is not old}
+            return dataclasses.replace(value, **changes) if changes else value
+        return value
+
+
+def holds_unknown_size(value: Any) -> bool:
+    """Whether an op, or anything else that `Substitution` looks into, does."""
+    if isinstance(value, tuple):
+        return any(holds_unknown_size(item) for item in value if type(item) is not int)
+    return isinstance(value, Dim) or (hasattr(value, "__dataclass_fields__") and _fields_hold_unknown_size(value))
+
+
+@functools.lru_cache(4096)
+def _fields_hold_unknown_size(value: Any) -> bool:
+    return holds_unknown_size(tuple([getattr(value, field.name) for field in dataclasses.fields(value)]))
+
+
+def _fits(declared: Shape, shape: Shape) -> bool:
+    return len(declared) == len(shape) and all(
+        isinstance(a, Dim) or a == b for a, b in zip(declared, shape, strict=True)
+    )
+
+
+def _misshapen(node: GraphNode, shape: Shape, reason: str) -> ValueError:
+    return ValueError(
+        f"the feed for {quoted(node.name)} has shape {shape}, but the placeholder is {node.shape}: {reason}"
+    )

@@ -1,0 +1,1 @@
+"""Ops that make arrays or move their elements."""

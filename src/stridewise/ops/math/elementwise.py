@@ -1,0 +1,191 @@
+"""Elementwise functions with broadcasting, as one op keyed by the function's name."""
+
+import functools
+import math
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from stridewise.core import arguments
+from stridewise.core.backend import Array, Backend, Kernel
+from stridewise.core.dims import known
+from stridewise.core.dtypes import FLOAT32, FLOAT64, DType, float_result, is_float
+from stridewise.core.formula import FUSIBLE, Formula, Term
+from stridewise.core.messages import quoted
+from stridewise.core.node import Node, Value, implements
+from stridewise.core.op import as_tuple, inferred_specs, register
+from stridewise.core.spec import Spec
+from stridewise.ops.array.casts import cast, narrowed, widened
+from stridewise.ops.array.creation import as_operand, converted
+from stridewise.ops.general import BOOL, GeneralOp, broadcast_shapes, check_same_dtype, common_dtype
+from stridewise.ops.math.scalar_functions import FUNCTIONS
+
+# From here on, the device's threads and recycled memory repay the planning of a kernel.
+# NumPy has no erf, so that pays at any size; but in float64 the plain one is a last place closer.
+_MANY_ELEMENTS = 1 << 15
+
+_KINDS = {"any": "biuf", "compare": "biuf", "number": "iuf", "float": "f", "bits": "biu", "bool": "b"}
+_ROUNDINGS = ("floor", "ceil", "trunc")
+_COUNTING = ("floor_divide", "remainder", "fmod", "power", "square", "left_shift", "right_shift")
+_KEEPING_FLOATS = {name for name, function in FUNCTIONS.items() if function.domain != "bool" and name != "where"}
+# One spelling for each function of bools, so that passes and exporters meet fewer cases.
+_ON_BOOLS = {
+    **dict.fromkeys(("bitwise_and", "multiply", "minimum"), "logical_and"),
+    **dict.fromkeys(("bitwise_or", "add", "maximum"), "logical_or"),
+    "bitwise_xor": "logical_xor",
+    "invert": "logical_not",
+}
+
+
+@register("elementwise")
+class Elementwise(GeneralOp):
+    """(*operands) -> `function` of them, broadcast together.
+
+    The operands have one dtype, but for the bool condition of "where": `elementwise` casts them first.
+    """
+
+    function: str
+
+    @property
+    def label(self) -> str:
+        return self.function
+
+    def infer(self, *operands: Spec) -> Spec:
+        name = self.function
+        if name not in FUNCTIONS or len(operands) != len(FUNCTIONS[name].rules):
+            raise ValueError(f"elementwise: there is no function {quoted(name)} of {len(operands)} operands")
+        if name == "where" and operands[0].dtype != BOOL:
+            raise TypeError(f"where: the condition must be bool, but is {operands[0].dtype}")
+        dtype, domain = check_same_dtype(name, *operands[name == "where" :]), FUNCTIONS[name].domain
+        if ("f" if is_float(dtype) else dtype.kind) not in _KINDS[domain]:
+            raise TypeError(f"{name}: is not defined for {dtype}; convert with astype first")
+        return Spec(broadcast_shapes(name, *(x.shape for x in operands)), BOOL if domain == "compare" else dtype)
+
+    def device_kernel(self, backend: Backend, *operands: Spec) -> Kernel | None:
+        (result,), dtype, count = as_tuple(inferred_specs(self, *operands)), operands[-1].dtype, len(operands)
+        if self.function not in FUSIBLE or dtype not in (FLOAT32, FLOAT64):
+            return None
+        if math.prod(known(result.shape)) < _MANY_ELEMENTS and (self.function, dtype) != ("erf", FLOAT32):
+            return None
+        formula = Formula((Term(self.function, tuple(range(count))),), (count,))
+        return backend.fused(formula, dtype, operands, [result])
+
+    def compute(self, xp: ModuleType, *operands: Array) -> Array:
+        if operands[-1].itemsize == 2 and is_float(operands[-1].dtype) and self.function != "where":
+            operands = tuple(x.astype(FLOAT32) for x in operands)
+        compute = FUNCTIONS[self.function].compute
+        return compute(xp, *operands) if compute else getattr(xp, self.function)(*operands)
+
+    @np.errstate(all="ignore")
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, *operands: Value) -> list[Value | None]:
+        rules = zip(FUNCTIONS[self.function].rules, wanted, strict=True)
+        return [rule(dy, y, *operands) if rule and is_wanted else None for rule, is_wanted in rules]
+
+    def grad_reads_inputs(self) -> bool:
+        return self.function not in ("add", "subtract")
+
+
+_op = functools.cache(Elementwise)
+
+
+def elementwise(function: str, /, *operands: Any) -> Value:
+    """Apply a primitive to arrays, nodes, Python numbers and unknown sizes, with NumPy's types."""
+    values = [as_operand(function, "an operand", operand) for operand in operands]
+    if function in _KEEPING_FLOATS and {getattr(value, "dtype", None) for value in values} in ({FLOAT32}, {FLOAT64}):
+        return _op(function)(*values)
+    dtype = _operand_dtype(function, values[function == "where" :])
+    if function in _ROUNDINGS and not is_float(dtype):
+        return converted(function, values[0], dtype, None)
+    dtypes = (BOOL, dtype, dtype) if function == "where" else (dtype,) * len(values)
+    like = next((value for value in values if isinstance(value, Node)), None)
+    op = _op(_ON_BOOLS.get(function, function) if dtype == BOOL else function)
+    return op(*[converted(function, value, goal, like) for value, goal in zip(values, dtypes, strict=True)])
+
+
+def _operand_dtype(function: str, values: Sequence[Any]) -> DType:
+    dtype, domain = common_dtype(*values), FUNCTIONS[function].domain
+    if domain == "bool":
+        return BOOL
+    if is_float(dtype) or function in _ROUNDINGS:
+        return dtype
+    if domain == "float":
+        # NumPy's functions of small integers give small floats, division apart.
+        exact = function == "divide" or FUNCTIONS[function].compute
+        return float_result(dtype) if exact else np.result_type(dtype, np.float16)
+    if domain == "compare":
+        # A Python integer outside the array's range still has an order.
+        numbers = [value for value in values if type(value) is int]
+        outside = [value for value in numbers if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max]
+        return np.result_type(dtype, *map(np.min_scalar_type, outside))
+    if dtype == BOOL and function in _COUNTING:
+        return np.dtype(np.int8)
+    return dtype
+
+
+for _name, _function in FUNCTIONS.items():
+    if isinstance(getattr(np, _name, None), np.ufunc):
+        implements(getattr(np, _name))(functools.partial(elementwise, _name))
+
+
+@implements(np.where)
+def where(condition: Any, x: Any, y: Any) -> Value:
+    return elementwise("where", condition, x, y)
+
+
+@implements(np.power)
+def _power(x1: Any, x2: Any) -> Value:
+    # The common exponents are many times faster without a general power.
+    if type(x2) in (int, float) and is_float(x1.dtype) and x2 in (0.5, 2, 3):
+        return np.sqrt(x1) if x2 == 0.5 else np.square(x1) if x2 == 2 else np.square(x1) * x1
+    return elementwise("power", x1, x2)
+
+
+@implements(np.fabs)
+def _fabs(x: Value) -> Value:
+    return abs(cast(x, _operand_dtype("sqrt", [x])))
+
+
+@implements(np.reciprocal)
+def _reciprocal(x: Value) -> Value:
+    return cast(elementwise("divide", 1, x), x.dtype)
+
+
+@implements(np.divmod)
+def _divmod(x1: Any, x2: Any) -> tuple[Value, Value]:
+    return elementwise("floor_divide", x1, x2), elementwise("remainder", x1, x2)
+
+
+@implements(np.deg2rad, np.radians)
+def _deg2rad(x: Value) -> Value:
+    return x * (np.pi / 180)
+
+
+@implements(np.rad2deg, np.degrees)
+def _rad2deg(x: Value) -> Value:
+    return x * (180 / np.pi)
+
+
+@implements(np.clip)
+def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Value:
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    x = as_operand("clip", "a", a)
+    if (dtype := common_dtype(x)).kind in "iu":
+        # As in NumPy, a bound beyond the type's range clips nothing.
+        low = None if type(low) is int and low <= np.iinfo(dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(dtype).max else high
+    x = x if low is None else elementwise("maximum", x, low)
+    return x if high is None else elementwise("minimum", x, high)
+
+
+@implements(np.round, np.around)
+def _round(a: Value, decimals: int = 0) -> Value:
+    places = arguments.integer("round", "decimals", decimals, least=-308, most=308)
+    if places >= 0 and not is_float(a.dtype):
+        return a
+    if places == 0:
+        return np.rint(a)
+    x, scale = widened(a), 10.0 ** abs(places)
+    rounded = np.rint(x * scale) / scale if places > 0 else np.rint(x / scale) * scale
+    return cast(narrowed(rounded, a), a.dtype)

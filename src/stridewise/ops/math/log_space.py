@@ -1,0 +1,118 @@
+"""The steps of `logsumexp` and of the cross-entropies whose plain spelling is NaN at an infinity.
+
+Each is an op, since a gradient that went back through the guards would take twice as long.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel
+from stridewise.core.formula import Formula, Term, constant
+from stridewise.core.node import Value
+from stridewise.core.op import register
+from stridewise.core.spec import Spec
+from stridewise.ops.general import GeneralOp, check_same_dtype
+from stridewise.ops.math.elementwise import elementwise, where
+from stridewise.ops.math.fused import Fused
+from stridewise.ops.nn.activations import Softmax, sigmoid
+
+
+class Composite(GeneralOp):
+    """(a, b) -> an expression in elementwise primitives, computed in one pass. Both are float32 or both float64."""
+
+    def expression(self, apply: Callable[..., Any], a: Any, b: Any, /) -> Any:
+        """The result, built with `apply(primitive, *operands)`. An operand may be a Python float."""
+        raise NotImplementedError
+
+    def infer(self, a: Spec, b: Spec) -> Spec | tuple[Spec, ...]:
+        return self._fused(a, b).infer(a, b)
+
+    def prepare(self, backend: Backend, a: Spec, b: Spec) -> Kernel:
+        return self._fused(a, b).prepare(backend, a, b)
+
+    def flops(self, a: Spec, b: Spec) -> int:
+        return self._fused(a, b).flops(a, b)
+
+    def _fused(self, a: Spec, b: Spec) -> Fused:
+        terms: list[Term] = []
+
+        def numbered(term: Term) -> int:
+            terms.append(term)
+            return len(terms) + 1  # Values 0 and 1 are the operands.
+
+        def apply(function: str, *operands: int | float) -> int:
+            return numbered(Term(function, tuple(x if isinstance(x, int) else numbered(constant(x)) for x in operands)))
+
+        result = self.expression(apply, 0, 1)
+        return Fused(Formula(tuple(terms), (result,)), check_same_dtype(self.name, a, b))
+
+
+@register("shifted_exp")
+class ShiftedExp(Composite):
+    """(x, shift) -> exp(x - shift), which is 1 for equal infinities"""
+
+    def expression(self, apply: Callable[..., Any], x: Any, shift: Any) -> Any:
+        return apply("exp", apply("where", apply("equal", x, shift), 0.0, apply("subtract", x, shift)))
+
+    @np.errstate(all="ignore")
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value, shift: Value) -> list[Value | None]:
+        dx = elementwise("multiply", dy, y)
+        return [dx, -dx if wanted[1] else None]
+
+
+@register("sigmoid_cross_entropy")
+class SigmoidCrossEntropy(Composite):
+    """(logits, labels) -> log(1 + exp(logits)) - logits * labels"""
+
+    def expression(self, apply: Callable[..., Any], logits: Any, labels: Any) -> Any:
+        # The loss of the class that the logit favours, and its price for the part of the label that differs.
+        favoured = apply("log1p", apply("exp", apply("negative", apply("absolute", logits))))
+        miss = apply("where", apply("greater", logits, 0.0), apply("subtract", 1.0, labels), apply("negative", labels))
+        return apply("add", favoured, apply("where", apply("equal", miss, 0.0), 0.0, apply("multiply", logits, miss)))
+
+    @np.errstate(all="ignore")
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, logits: Value, labels: Value) -> list[Value | None]:
+        return [dy * (sigmoid(logits) - labels) if wanted[0] else None, -weighted(logits, dy) if wanted[1] else None]
+
+
+@register("log_probabilities")
+class LogProbabilities(GeneralOp):
+    """logits -> their log-softmax along `axis`, continued to the rows whose largest is infinite"""
+
+    axis: int
+
+    def infer(self, x: Spec) -> Spec:
+        return Softmax(self.axis, log=True).infer(x)
+
+    def prepare(self, backend: Backend, x: Spec) -> Kernel:
+        log_softmax, first_class = Softmax(self.axis, log=True).prepare(backend, x), (slice(None),) * self.axis + (0,)
+
+        def compute(logits: Array) -> Array:
+            logs = log_softmax(logits)
+            # Such a row is all NaN, so one class tells. Looking would wait for a GPU.
+            if not logs.size or (backend.xp is np and not np.isnan(logs[first_class]).any()):
+                return logs
+            return self.continued(logs, logits)
+
+        return FunctionKernel(compute, log_softmax.algorithm)
+
+    @np.errstate(all="ignore")
+    def continued(self, logs: Value, logits: Value) -> Value:
+        """Classes at +inf share all of the probability, and a class at -inf has none, even if all are."""
+        certain = logits == math.inf
+        shares = 0 - np.log(certain.astype(logs.dtype).sum(axis=self.axis, keepdims=True))
+        return where(np.isinf(logits.max(axis=self.axis, keepdims=True)), where(certain, shares, -math.inf), logs)
+
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
+        return Softmax(self.axis, log=True).grad(wanted, dy, y, x)
+
+    def flops(self, x: Spec) -> int:
+        return Softmax(self.axis, log=True).flops(x)
+
+
+def weighted(values: Value, weights: Value) -> Value:
+    """Their product, in which a weight of 0 also leaves out an infinite value."""
+    return elementwise("multiply", where((weights == 0) & np.isinf(values), 0, values), weights)

@@ -1,0 +1,134 @@
+"""The table of elementwise primitives: how each is typed, computed and differentiated."""
+
+import math
+from collections.abc import Callable
+from types import ModuleType
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from stridewise.core.backend import Array
+from stridewise.core.dtypes import native_order
+from stridewise.core.node import NUMPY_FUNCTIONS, Value
+from stridewise.ops.math.division import floor_divide, fmod, remainder
+from stridewise.ops.math.erf import erf
+
+# Which operands a function takes. "compare" takes any and gives bools; the others keep their operands' type.
+Domain: TypeAlias = Literal["any", "number", "float", "bits", "bool", "compare"]
+
+# (dy, y, *operands) -> the gradient of one operand. None stands for zero.
+Rule: TypeAlias = Callable[..., Value] | None
+
+_FEW_ELEMENTS = 4096
+
+
+class ScalarFunction(NamedTuple):
+    domain: Domain
+    rules: tuple[Rule, ...]  # One for each operand.
+    compute: Callable[..., Array] | None = None  # (xp, *operands); by default, xp's function of the same name.
+
+
+def _select(xp: ModuleType, condition: Array, a: Array, b: Array) -> Array:
+    """`where` by bit operations. NumPy's branches on each element, and is several times slower on ReLU's masks."""
+    if condition.size < _FEW_ELEMENTS or xp is not np:
+        return xp.where(condition, a, b)
+    dtype = native_order(a.dtype)
+    a, b = (x.astype(dtype, copy=False).view(f"u{dtype.itemsize}") for x in (a, b))
+    bits = xp.bitwise_xor(a, b, out=xp.empty(np.broadcast_shapes(condition.shape, a.shape, b.shape), a.dtype))
+    bits *= condition
+    bits ^= b
+    return bits.view(dtype)
+
+
+def _where(condition: Value, a: Value, b: Value) -> Value:
+    """The op, on plain arrays too."""
+    return NUMPY_FUNCTIONS[np.where](condition, a, b)
+
+
+def _share(dy: Value, y: Value, own: Value, other: Value) -> Value:
+    """The gradient of a maximum or a minimum: all to the winner, and half to each in a tie. NaN wins."""
+    return _where((own == y) | np.isnan(own), _where(own == other, dy * 0.5, dy), 0)
+
+
+def _power_base(dy: Value, y: Value, base: Value, exponent: Value) -> Value:
+    # x ** 0 is flat at 0 too, where the plain formula gives 0 * inf.
+    return dy * exponent * _where((base == 0) & (exponent == 0), 1, base) ** (exponent - 1)
+
+
+def _softmax_of_two(own: Value, other: Value) -> Value:
+    # From the difference alone, since exp(own - y) loses its digits where both are large.
+    # Equal infinities have no difference: two of +inf share the gradient, and two of -inf get none.
+    gap = _where((own == other) & np.isinf(own), np.maximum(-own, 0), other - own)
+    return np.exp(-np.logaddexp(0, gap))
+
+
+def _over_hypot(numerator: Value, hypot: Value) -> Value:
+    return numerator / _where(hypot == 0, 1, hypot)
+
+
+_EXTREMUM: tuple[Rule, ...] = (_share, lambda dy, y, a, b: _share(dy, y, b, a))
+_FLAT_1, _FLAT_2 = (None,), (None, None)
+
+FUNCTIONS: dict[str, ScalarFunction] = {
+    "add": ScalarFunction("any", (lambda dy, y, a, b: dy, lambda dy, y, a, b: dy)),
+    "subtract": ScalarFunction("number", (lambda dy, y, a, b: dy, lambda dy, y, a, b: -dy)),
+    "multiply": ScalarFunction("any", (lambda dy, y, a, b: dy * b, lambda dy, y, a, b: dy * a)),
+    "divide": ScalarFunction("float", (lambda dy, y, a, b: dy / b, lambda dy, y, a, b: -dy * (y / b))),
+    "floor_divide": ScalarFunction("number", _FLAT_2, floor_divide),
+    "remainder": ScalarFunction("number", (lambda dy, y, a, b: dy, lambda dy, y, a, b: -dy * (a // b)), remainder),
+    "fmod": ScalarFunction("number", (lambda dy, y, a, b: dy, lambda dy, y, a, b: dy * np.rint((y - a) / b)), fmod),
+    "power": ScalarFunction("number", (_power_base, lambda dy, y, a, b: dy * y * np.log(_where(a == 0, 1, a)))),
+    "maximum": ScalarFunction("any", _EXTREMUM),
+    "minimum": ScalarFunction("any", _EXTREMUM),
+    "hypot": ScalarFunction(
+        "float", (lambda dy, y, a, b: dy * _over_hypot(a, y), lambda dy, y, a, b: dy * _over_hypot(b, y))
+    ),
+    "arctan2": ScalarFunction(
+        "float", (lambda dy, y, a, b: dy * b / (a * a + b * b), lambda dy, y, a, b: -dy * a / (a * a + b * b))
+    ),
+    "logaddexp": ScalarFunction(
+        "float", (lambda dy, y, a, b: dy * _softmax_of_two(a, b), lambda dy, y, a, b: dy * _softmax_of_two(b, a))
+    ),
+    "where": ScalarFunction(
+        "any", (None, lambda dy, y, c, a, b: _where(c, dy, 0), lambda dy, y, c, a, b: _where(c, 0, dy)), _select
+    ),
+    "negative": ScalarFunction("number", (lambda dy, y, x: -dy,)),
+    "absolute": ScalarFunction("any", (lambda dy, y, x: dy * np.sign(x),)),
+    "square": ScalarFunction("number", (lambda dy, y, x: dy * 2 * x,)),
+    "sqrt": ScalarFunction("float", (lambda dy, y, x: dy * 0.5 / y,)),
+    "cbrt": ScalarFunction("float", (lambda dy, y, x: dy / (3 * y * y),)),
+    "exp": ScalarFunction("float", (lambda dy, y, x: dy * y,)),
+    "exp2": ScalarFunction("float", (lambda dy, y, x: dy * y * math.log(2),)),
+    "expm1": ScalarFunction("float", (lambda dy, y, x: dy * np.exp(x),)),
+    "log": ScalarFunction("float", (lambda dy, y, x: dy / x,)),
+    "log2": ScalarFunction("float", (lambda dy, y, x: dy / x / math.log(2),)),
+    "log10": ScalarFunction("float", (lambda dy, y, x: dy / x / math.log(10),)),
+    "log1p": ScalarFunction("float", (lambda dy, y, x: dy / (1 + x),)),
+    "sin": ScalarFunction("float", (lambda dy, y, x: dy * np.cos(x),)),
+    "cos": ScalarFunction("float", (lambda dy, y, x: -dy * np.sin(x),)),
+    "tan": ScalarFunction("float", (lambda dy, y, x: dy * (1 + y * y),)),
+    "arcsin": ScalarFunction("float", (lambda dy, y, x: dy / np.sqrt((1 - x) * (1 + x)),)),
+    "arccos": ScalarFunction("float", (lambda dy, y, x: -dy / np.sqrt((1 - x) * (1 + x)),)),
+    "arctan": ScalarFunction("float", (lambda dy, y, x: dy / (1 + x * x),)),
+    "sinh": ScalarFunction("float", (lambda dy, y, x: dy * np.cosh(x),)),
+    "cosh": ScalarFunction("float", (lambda dy, y, x: dy * np.sinh(x),)),
+    "tanh": ScalarFunction("float", (lambda dy, y, x: dy * (1 - y * y),)),
+    "arcsinh": ScalarFunction("float", (lambda dy, y, x: dy / np.cosh(y),)),
+    "arccosh": ScalarFunction("float", (lambda dy, y, x: dy / np.sinh(y),)),
+    "arctanh": ScalarFunction("float", (lambda dy, y, x: dy / ((1 - x) * (1 + x)),)),
+    "erf": ScalarFunction("float", (lambda dy, y, x: dy * np.exp(-x * x) * (2 / math.sqrt(math.pi)),), erf),
+    "sigmoid": ScalarFunction("float", (lambda dy, y, x: dy * y * (1 - y),), lambda xp, x: 1 / (1 + xp.exp(-x))),
+    "relu": ScalarFunction("any", (lambda dy, y, x: _where(y > 0, dy, 0),), lambda xp, x: xp.maximum(x, 0)),
+    "sign": ScalarFunction("number", _FLAT_1),
+    **dict.fromkeys(("floor", "ceil", "trunc", "rint"), ScalarFunction("float", _FLAT_1)),
+    **dict.fromkeys(("isnan", "isinf", "isfinite"), ScalarFunction("compare", _FLAT_1)),
+    **dict.fromkeys(
+        ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"), ScalarFunction("compare", _FLAT_2)
+    ),
+    "logical_not": ScalarFunction("bool", _FLAT_1),
+    **dict.fromkeys(("logical_and", "logical_or", "logical_xor"), ScalarFunction("bool", _FLAT_2)),
+    "invert": ScalarFunction("bits", _FLAT_1),
+    **dict.fromkeys(
+        ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"), ScalarFunction("bits", _FLAT_2)
+    ),
+}

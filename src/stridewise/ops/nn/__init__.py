@@ -1,0 +1,1 @@
+"""Activations, normalisation, dropout and losses."""

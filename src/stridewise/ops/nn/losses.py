@@ -1,0 +1,171 @@
+"""Losses, and the four ways to reduce them under weights."""
+
+import math
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stridewise.core import arguments
+from stridewise.core.backend import Array
+from stridewise.core.dims import known, maximum, product, shapes_differ
+from stridewise.core.dtypes import INT64, DType, accumulator, float_result, is_float
+from stridewise.core.node import Value
+from stridewise.core.op import register
+from stridewise.core.spec import Spec
+from stridewise.core.values import as_value
+from stridewise.ops.array.casts import cast, widened
+from stridewise.ops.array.creation import as_operand, converted, positions
+from stridewise.ops.array.gather import first_outside
+from stridewise.ops.array.reshape import broadcast_to, expand_dims, reshape
+from stridewise.ops.general import GeneralOp, OutOfRangeError, can_broadcast, check_axes, common_dtype, lifted, replaced
+from stridewise.ops.math.elementwise import clip, elementwise, where
+from stridewise.ops.math.log_space import LogProbabilities, SigmoidCrossEntropy, weighted
+from stridewise.ops.math.reduce import count_nonzero, sum_
+from stridewise.ops.nn.activations import Softmax
+
+Reduction: TypeAlias = Literal["none", "sum", "mean_by_weight", "mean_by_nonzero_weight_count"]
+
+
+@register("cross_entropy")
+class CrossEntropy(GeneralOp):
+    """(logits, labels) -> minus the log-softmax along `axis` at each integer label"""
+
+    axis: int
+
+    def infer(self, logits: Spec, labels: Spec) -> Spec:
+        check_axes(self.name, (self.axis,), logits)
+        if labels.dtype.kind not in "iu":
+            raise TypeError(
+                f"softmax_cross_entropy: labels has dtype {labels.dtype}, but must hold integer classes, or "
+                f"probabilities in the logits' shape {logits.shape}; convert classes with labels.astype(int)"
+            )
+        if shapes_differ(labels.shape, shape := replaced(logits.shape, self.axis)):
+            other = logits.shape[:-1] if self.axis == 1 else replaced(logits.shape, 1)
+            hint = f". Did you mean channels_last={self.axis == 1}?" if labels.shape == other else ""
+            if labels.ndim == logits.ndim and not shapes_differ(labels.shape, logits.shape):
+                hint = "; convert one-hot labels to floats"
+            raise ValueError(
+                f"softmax_cross_entropy: labels has shape {labels.shape}, but logits of shape {logits.shape} with "
+                f"the classes on axis {self.axis} need one label for each of {shape}{hint}"
+            )
+        return Spec(shape, float_result(logits.dtype))
+
+    def compute(self, xp: ModuleType, logits: Array, labels: Array) -> Array:
+        classes = logits.shape[self.axis]
+        # On a GPU an error would have to wait for the device, so the loss is NaN instead.
+        if (xp is np or not classes) and (bad := first_outside(labels, 0, classes)) is not None:
+            raise OutOfRangeError(
+                f"softmax_cross_entropy: labels holds {bad}, but logits of shape {logits.shape} have {classes} "
+                f"classes, 0 to {classes - 1}; to leave a sample out, give it a valid label and a weight of 0"
+            )
+        logs = LogProbabilities(self.axis)(logits)
+        chosen = xp.take_along_axis(logs, xp.expand_dims(labels.astype(INT64), self.axis), self.axis)
+        losses = 0 - chosen.squeeze(self.axis)
+        return losses if xp is np else xp.where((labels >= 0) & (labels < classes), losses, math.nan)
+
+    @np.errstate(all="ignore")
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, logits: Value, labels: Value) -> list[Value | None]:
+        size = logits.shape[self.axis]
+        classes = reshape(positions(size, dy), (size,) + (1,) * (logits.ndim - 1 - self.axis))
+        chosen = expand_dims(labels, self.axis) == classes
+        wide = widened(logits)
+        limit = float(np.finfo(wide.dtype).max)  # The softmax of a row whose largest is infinite would be NaN.
+        return [expand_dims(dy, self.axis) * (Softmax(self.axis)(clip(wide, -limit, limit)) - chosen), None]
+
+    def flops(self, logits: Spec, labels: Spec) -> int:
+        return 5 * math.prod(known(logits.shape))
+
+
+def softmax_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    reduction: Reduction = "mean_by_nonzero_weight_count",
+    channels_last: bool = False,
+) -> Value:
+    """Cross-entropy of `logits`, (N, C, *space), for integer `labels`, (N, *space). By default, its mean.
+
+    Float `labels` in the shape of the logits are each class's probability.
+    """
+    name = "softmax_cross_entropy"
+    scores, truth = as_value(name, "logits", logits), as_value(name, "labels", labels)
+    if scores.ndim == 0:
+        raise ValueError(f"{name}: logits must have an axis of classes, but has no axes")
+    axis = scores.ndim - 1 if arguments.flag(name, "channels_last", channels_last) else min(1, scores.ndim - 1)
+    if is_float(truth.dtype) and truth.ndim == scores.ndim:
+        scores, truth, dtype = _paired(name, "logits", scores, truth)
+        losses = -sum_(weighted(LogProbabilities(axis)(scores), truth), axis)
+        return _reduced(name, losses, weights, reduction, dtype)
+    return _reduced(name, CrossEntropy(axis)(widened(scores), truth), weights, reduction, float_result(scores.dtype))
+
+
+def sigmoid_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    reduction: Reduction = "mean_by_nonzero_weight_count",
+) -> Value:
+    """Binary cross-entropy of each logit, for `labels` from 0 to 1 in the same shape. By default, its mean."""
+    name = "sigmoid_cross_entropy"
+    scores, truth, dtype = _paired(name, "logits", logits, labels)
+    losses = SigmoidCrossEntropy()(scores, truth)
+    return _reduced(name, losses, weights, reduction, dtype)
+
+
+def squared_error(
+    predictions: ArrayLike,
+    labels: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    reduction: Reduction = "mean_by_nonzero_weight_count",
+) -> Value:
+    """(predictions - labels) ** 2, for arrays of one shape. By default, its mean."""
+    guess, truth, dtype = _paired("squared_error", "predictions", predictions, labels)
+    losses = elementwise("square", elementwise("subtract", guess, truth))
+    return _reduced("squared_error", losses, weights, reduction, dtype)
+
+
+def _paired(op: str, name: str, outputs: Any, labels: Any) -> tuple[Value, Value, DType]:
+    """Outputs and labels of one shape in the type that is computed in, and the loss's type."""
+    guess, truth = as_value(op, name, outputs), as_value(op, "labels", labels)
+    if shapes_differ(guess.shape, truth.shape):
+        raise ValueError(
+            f"{op}: {name} has shape {guess.shape} and labels {truth.shape}, but they must agree; "
+            "broadcasting them would compare the wrong pairs"
+        )
+    for axis, size in enumerate(guess.shape):
+        if size != truth.shape[axis]:
+            # One of the two is unknown. Unless they agree, this fails when the graph runs.
+            truth = reshape(lifted(truth, guess), replaced(truth.shape, axis, size))
+    dtype = float_result(common_dtype(guess, truth))
+    return cast(guess, accumulator(dtype)), cast(truth, accumulator(dtype)), dtype
+
+
+def _reduced(op: str, losses: Value, weights: Any, reduction: str, dtype: DType) -> Value:
+    """Weight and reduce `losses`, which are in a wide type, to a result of `dtype` or the weights' type."""
+    arguments.choice(op, "reduction", reduction, get_args(Reduction))
+    if weights is not None:
+        given = as_operand(op, "weights", weights)
+        if hasattr(given, "dtype") and is_float(given.dtype):
+            dtype = common_dtype(Spec((), dtype), given)
+        weights = converted(op, given, accumulator(dtype), losses)
+        if not can_broadcast(weights.shape, losses.shape):
+            raise ValueError(f"{op}: weights of shape {weights.shape} do not broadcast to the losses' {losses.shape}")
+        weights = broadcast_to(lifted(weights, losses), losses.shape)
+        # A cross-entropy is infinite for a label that the logits rule out, which a weight of 0 must still leave out.
+        losses = elementwise("multiply", losses, weights) if op == "squared_error" else weighted(losses, weights)
+    if reduction == "none":
+        return cast(losses, dtype)
+    total = sum_(losses)
+    if reduction == "sum":
+        return cast(total, dtype)
+    if weights is None:
+        return cast(elementwise("divide", total, maximum(product(losses.shape), 1)), dtype)
+    divisor = sum_(weights) if reduction == "mean_by_weight" else cast(count_nonzero(weights), total.dtype)
+    zero = divisor == 0
+    return cast(where(zero, 0, elementwise("divide", total, where(zero, 1, divisor))), dtype)

@@ -1,0 +1,95 @@
+"""Average pooling and its adjoint, which spreads each value over its window."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from stridewise.core import arguments
+from stridewise.core.arguments import PerAxis, SizeArgument
+from stridewise.core.backend import Array, Backend, Divisor, Kernel
+from stridewise.core.dims import Shape
+from stridewise.core.dtypes import float_result
+from stridewise.core.node import Value
+from stridewise.core.op import register
+from stridewise.core.spec import Spec
+from stridewise.core.values import as_value
+from stridewise.core.window import Bins, PaddingArgument, Window
+from stridewise.ops.window.pooling import PoolOp, parse_bins, parse_window
+
+
+@register("avg_pool")
+class AvgPool(PoolOp):
+    """x -> y. A divisor of 1.0 gives window sums."""
+
+    window: Window | Bins
+    channels_last: bool = False
+    divisor: Divisor = "real"
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(self.pooled_shape(x.shape), float_result(x.dtype))
+
+    def prepare(self, backend: Backend, x: Spec) -> Kernel:
+        return backend.avg_pool(self.problem(x.shape, float_result(x.dtype)), self.divisor)
+
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
+        return [AvgPoolGrad(self.window, self.space(x.shape), self.channels_last, self.divisor)(dy)]
+
+    def flops(self, x: Spec) -> int:
+        return self.window_flops(x)
+
+
+@register("avg_pool_grad")
+class AvgPoolGrad(PoolOp):
+    """dy -> dx of spatial `size`."""
+
+    window: Window | Bins
+    size: Shape
+    channels_last: bool = False
+    divisor: Divisor = "real"
+
+    def infer(self, dy: Spec) -> Spec:
+        return Spec(self.unpooled_shape(dy.shape, self.size), float_result(dy.dtype))
+
+    def prepare(self, backend: Backend, dy: Spec) -> Kernel:
+        return backend.avg_pool_grad(self.problem(*self.infer(dy)), self.divisor)
+
+    def grad(self, wanted: Sequence[bool], ddx: Value, dx: Value, dy: Value) -> list[Value | None]:
+        return [AvgPool(self.window, self.channels_last, self.divisor)(ddx)]
+
+    def flops(self, dy: Spec) -> int:
+        return self.window_flops(self.infer(dy))
+
+
+def avg_pool(
+    x: ArrayLike,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: PaddingArgument = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    channels_last: bool = False,
+    out: Array | None = None,
+) -> Value:
+    """The mean of each window. The divisor counts padding only on request, and never the ceil-mode overhang."""
+    image = as_value("avg_pool", "x", x)
+    op = _parse(image.shape, kernel, stride, padding, dilation, ceil_mode, channels_last, count_include_pad)
+    return op(image, out=out)
+
+
+def adaptive_avg_pool(
+    x: ArrayLike, size: SizeArgument, *, channels_last: bool = False, out: Array | None = None
+) -> Value:
+    """The mean of each of `size` bins, which overlap where they do not divide the input."""
+    image = as_value("adaptive_avg_pool", "x", x)
+    return AvgPool(*parse_bins("adaptive_avg_pool", image.shape, size, channels_last))(image, out=out)
+
+
+@arguments.parsed_once
+def _parse(
+    x: Shape, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: Any, last: Any, counted: Any
+) -> AvgPool:
+    divisor: Divisor = "padded" if arguments.flag("avg_pool", "count_include_pad", counted) else "real"
+    return AvgPool(*parse_window("avg_pool", x, kernel, stride, padding, dilation, ceil, last), divisor)

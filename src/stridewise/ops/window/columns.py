@@ -1,0 +1,108 @@
+"""im2col, which lays every window out in full, and its adjoint col2im."""
+
+from collections.abc import Sequence
+
+from numpy.typing import ArrayLike
+
+from stridewise.core import arguments
+from stridewise.core.arguments import PerAxis, SizeArgument
+from stridewise.core.backend import Array, Backend, Kernel
+from stridewise.core.dims import Shape, shapes_differ
+from stridewise.core.dtypes import float_result
+from stridewise.core.node import Value
+from stridewise.core.op import register
+from stridewise.core.spec import Spec, join_shape, split_shape
+from stridewise.core.taps import columns_shape
+from stridewise.core.values import as_value
+from stridewise.core.window import PaddingArgument, Window
+from stridewise.ops.window.pooling import PoolOp, parse_sliding_window
+
+
+@register("im2col")
+class Im2col(PoolOp):
+    """x -> (N, C, *kernel, *out), or channels last (N, *out, *kernel, C). Padding reads as `fill`."""
+
+    window: Window
+    channels_last: bool = False
+    fill: float = 0.0
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(_columns_shape(self, x.shape), float_result(x.dtype))
+
+    def prepare(self, backend: Backend, x: Spec) -> Kernel:
+        return backend.im2col(self.problem(x.shape, float_result(x.dtype)), self.fill)
+
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
+        return [Col2im(self.window, self.space(x.shape), self.channels_last)(dy)]
+
+
+@register("col2im")
+class Col2im(PoolOp):
+    """columns -> x of spatial `size`."""
+
+    window: Window
+    size: Shape
+    channels_last: bool = False
+
+    def infer(self, columns: Spec) -> Spec:
+        batch, channels, _ = split_shape(columns.shape, self.channels_last)
+        x = join_shape(batch, channels, self.size, self.channels_last)
+        if shapes_differ(columns.shape, expected := _columns_shape(self, x)):
+            raise ValueError(
+                f"col2im: columns has shape {columns.shape}, but im2col of an input of size {self.size} gives "
+                f"{expected}; pass the size, stride, padding and dilation of that call"
+            )
+        return Spec(x, float_result(columns.dtype))
+
+    def prepare(self, backend: Backend, columns: Spec) -> Kernel:
+        return backend.col2im(self.problem(*self.infer(columns)))
+
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, columns: Value) -> list[Value | None]:
+        return [Im2col(self.window, self.channels_last)(dy)]
+
+    def flops(self, columns: Spec) -> int:
+        return self.window_flops(self.infer(columns))
+
+
+def im2col(
+    x: ArrayLike,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    padding: PaddingArgument = 0,
+    dilation: PerAxis = 1,
+    channels_last: bool = False,
+    out: Array | None = None,
+) -> Value:
+    """Every window of `x`, as (N, C, *kernel, *out), or with channels last (N, *out, *kernel, C)."""
+    image = as_value("im2col", "x", x)
+    rank = arguments.spatial_rank("im2col", "x", image.shape)
+    window = parse_sliding_window("im2col", rank, kernel, stride, padding, dilation)
+    return Im2col(window, arguments.flag("im2col", "channels_last", channels_last))(image, out=out)
+
+
+def col2im(
+    columns: ArrayLike,
+    size: SizeArgument,
+    *,
+    stride: PerAxis = 1,
+    padding: PaddingArgument = 0,
+    dilation: PerAxis = 1,
+    channels_last: bool = False,
+    out: Array | None = None,
+) -> Value:
+    """The adjoint of `im2col`: add every window back into zeros of spatial shape `size`."""
+    windows = as_value("col2im", "columns", columns)
+    last = arguments.flag("col2im", "channels_last", channels_last)
+    if windows.ndim < 4 or windows.ndim % 2:
+        layout = "(N, *out, *kernel, C)" if last else "(N, C, *kernel, *out)"
+        raise ValueError(f"col2im: columns has shape {windows.shape}, but must be {layout}, as im2col gives it")
+    rank = windows.ndim // 2 - 1
+    kernel = windows.shape[rank + 1 : -1] if last else windows.shape[2 : rank + 2]
+    window = parse_sliding_window("col2im", rank, kernel, stride, padding, dilation)
+    return Col2im(window, arguments.sizes("col2im", "size", size, rank), last)(windows, out=out)
+
+
+def _columns_shape(op: Im2col | Col2im, x: Shape) -> Shape:
+    batch, channels, out = split_shape(op.pooled_shape(x), op.channels_last)
+    return columns_shape(batch, channels, op.window.kernel, out, op.channels_last)

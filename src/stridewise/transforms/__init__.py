@@ -1,0 +1,1 @@
+"""Functions made from functions, on nests of arrays."""
