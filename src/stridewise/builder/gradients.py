@@ -8,7 +8,7 @@ import numpy as np
 from stridewise.builder.conversion import as_array
 from stridewise.builder.nodes import GraphNode
 from stridewise.core.dims import shapes_differ
-from stridewise.core.dtypes import is_float
+from stridewise.core.dtypes import is_differentiable
 from stridewise.core.node import Node
 from stridewise.transforms.backprop import backpropagate
 
@@ -21,7 +21,7 @@ def add_gradients(
 ) -> list[GraphNode]:
     """A new node for each target's gradient, so that naming one renames nothing else."""
     for node in (*results, *targets):
-        if not is_float(node.dtype):
+        if not is_differentiable(node.dtype):
             raise TypeError(f"gradients: {node!r} is not a float, so it has no gradient; leave it out, or cast it")
     if len(upstream) != len(results):
         raise ValueError(f"gradients: upstream has {len(upstream)} entries, but needs one for each of {len(results)}")

@@ -18,7 +18,7 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.caching import lazy
 from stridewise.core.dims import Dim, Size, symbol
-from stridewise.core.dtypes import is_float, native_order, parse_dtype
+from stridewise.core.dtypes import is_differentiable, native_order, parse_dtype
 from stridewise.core.messages import quoted
 from stridewise.core.node import Call, Node, Recorder, Value
 from stridewise.core.op import Op, as_tuple, inferred_specs
@@ -266,7 +266,7 @@ class GraphBuilder(Recorder):
         op = f"{kind} {quoted(name)}"
         array = as_array(op, "the value", value)
         dtype = native_order(array.dtype) if dtype is None else parse_dtype(op, dtype)
-        if kind == "variable" and not is_float(dtype):
+        if kind == "variable" and not is_differentiable(dtype):
             raise TypeError(
                 f"{op} has dtype {dtype}, but only floats can be trained; pass dtype='float32', or use constant"
             )

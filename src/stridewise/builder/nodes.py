@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, TypeAlias
 from stridewise.builder.conversion import as_array, private_copy
 from stridewise.compiler.cell import Cell
 from stridewise.core.backend import Array, device_of
-from stridewise.core.dtypes import is_float
+from stridewise.core.dtypes import is_differentiable
 from stridewise.core.messages import quoted, shortened
 from stridewise.core.node import Call, Node
 from stridewise.core.spec import Spec
@@ -95,7 +95,7 @@ class GraphNode(Node):
 
     def unfreeze(self) -> GraphNode:
         """Turn a float constant into a variable, and return it."""
-        if not is_float(self.dtype):
+        if not is_differentiable(self.dtype):
             raise TypeError(f"unfreeze: {quoted(self._name)} has dtype {self.dtype}, but only floats can be trained")
         return self._become("variable", "unfreeze")
 

@@ -24,7 +24,7 @@ from stridewise.cli.options import add_settings, positive
 from stridewise.cli.terminal import counted, print_json, table, wrapped
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known
-from stridewise.core.dtypes import is_float
+from stridewise.core.dtypes import is_inexact
 from stridewise.core.settings import config
 from stridewise.graph import Graph
 from stridewise.ir.sizes import Substitution, bind_sizes, symbol_name
@@ -99,7 +99,7 @@ def _all_shapes(needed: Sequence[GraphNode], given: Mapping[GraphNode, Shape]) -
 
 def _noise(rng: np.random.Generator, node: GraphNode, shape: Shape) -> Array:
     """Integers are zeros, which are valid as labels and as indices."""
-    return rng.random(known(shape), np.float32) if is_float(node.dtype) else np.zeros(known(shape), node.dtype)
+    return rng.random(known(shape), np.float32) if is_inexact(node.dtype) else np.zeros(known(shape), node.dtype)
 
 
 def _time_run(graph: Graph, feeds: Mapping[GraphNode, Array], nodes: Sequence[GraphNode]) -> float:

@@ -15,8 +15,19 @@ INT64: DType = np.dtype(np.int64)
 
 
 def is_float(dtype: DType) -> bool:
+    """Whether it is a real floating-point type: one that has an order and infinities, and that kernels take."""
     # bfloat16 is recognised by name, so that ml_dtypes need not be installed.
     return dtype.char in "efd" or (dtype.kind == "V" and dtype.name == "bfloat16")
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Whether its arithmetic rounds, as that of integers and bools does not. Complex types would belong here."""
+    return is_float(dtype)
+
+
+def is_differentiable(dtype: DType) -> bool:
+    """Whether a value of this type can have a gradient."""
+    return is_inexact(dtype)
 
 
 def is_half(dtype: DType) -> bool:
@@ -24,7 +35,7 @@ def is_half(dtype: DType) -> bool:
 
 
 def is_supported(dtype: DType) -> bool:
-    return dtype.kind in "biu" or is_float(dtype)
+    return dtype.kind in "biu" or is_inexact(dtype)
 
 
 def native_order(dtype: DType) -> DType:
@@ -49,7 +60,7 @@ def parse_dtype(op: str, dtype: Any) -> DType:
 def float_result(*dtypes: DType) -> DType:
     """NumPy's common type, or float64 where all are integers."""
     common = np.result_type(*dtypes)
-    return common if is_float(common) else FLOAT64
+    return common if is_inexact(common) else FLOAT64
 
 
 def accumulator(dtype: DType) -> DType:

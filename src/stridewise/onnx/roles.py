@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import is_float
+from stridewise.core.dtypes import is_differentiable
 from stridewise.onnx.model import Model, Step
 from stridewise.onnx.operators.registry import Role, translation_for
 
@@ -46,7 +46,7 @@ class Roles:
         }
 
     def trains(self, name: str, array: Array) -> bool:
-        if name not in self.data or not is_float(array.dtype) or array.size == 0:
+        if name not in self.data or not is_differentiable(array.dtype) or array.size == 0:
             return False
         if not np.isfinite(array).all():  # Such as an additive mask.
             return False

@@ -11,7 +11,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel
 from stridewise.core.dims import Dim, Shape, Size, known, maximum
-from stridewise.core.dtypes import FLOAT32, DType, is_float, native_order
+from stridewise.core.dtypes import FLOAT32, DType, is_inexact, native_order
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value
 from stridewise.core.op import Op, inferred_specs
@@ -171,7 +171,7 @@ def common_dtype(*values: Value) -> DType:
     except np.exceptions.DTypePromotionError:
         # bfloat16 has no common type with float16 or wide integers; its own arithmetic goes through float32.
         common = np.result_type(*(FLOAT32 if dtype.kind == "V" else dtype for dtype in dtypes))
-    return common if is_float(common) else np.result_type(common, *numbers)
+    return common if is_inexact(common) else np.result_type(common, *numbers)
 
 
 def check_same_dtype(op: str, *inputs: Spec) -> DType:

@@ -11,7 +11,7 @@ from stridewise.builder.nodes import GraphNode
 from stridewise.compiler.cell import Cell
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Size
-from stridewise.core.dtypes import is_float, parse_dtype
+from stridewise.core.dtypes import is_differentiable, parse_dtype
 from stridewise.core.messages import MAX_QUOTED, quoted, shortened
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
@@ -160,7 +160,7 @@ def _rebuild_leaf(
         raise ValueError(f"node {quoted(name)} has the shape {spec.shape}")
     if kind == "placeholder":
         return graph.add_leaf(kind, name, spec)
-    if kind not in ("variable", "constant", "state") or (kind == "variable" and not is_float(spec.dtype)):
+    if kind not in ("variable", "constant", "state") or (kind == "variable" and not is_differentiable(spec.dtype)):
         raise ValueError(f"node {quoted(name)} cannot be a {kind} of dtype {spec.dtype}")
     if (array := tensors.get(entry.get("tensor", name))) is None:
         raise ValueError(f"the tensor of {kind} {quoted(name)} is missing")

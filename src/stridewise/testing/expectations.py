@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from stridewise.core.dtypes import is_float, native_order
+from stridewise.core.dtypes import is_inexact, native_order
 from stridewise.core.values import as_value
 
 
@@ -31,7 +31,7 @@ class Close:
         if hasattr(self.value, "dtype") and native_order(actual.dtype) != native_order(expected.dtype):
             return f"its dtype is {actual.dtype}, but {expected.dtype} was expected"
         matches = actual == expected
-        if is_float(actual.dtype):
+        if is_inexact(actual.dtype):
             a, b = actual.astype(np.float64), expected.astype(np.float64)
             with np.errstate(all="ignore"):
                 gap, allowed = np.abs(a - b), np.maximum(self.atol, self.rtol * np.maximum(np.abs(a), np.abs(b)))

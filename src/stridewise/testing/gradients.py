@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stridewise.core import arguments
-from stridewise.core.dtypes import FLOAT64, is_float, native_order
+from stridewise.core.dtypes import FLOAT64, is_differentiable, native_order
 from stridewise.core.node import Value
 from stridewise.core.op import Op
 from stridewise.core.values import as_value
@@ -71,13 +71,13 @@ def check_gradients(
     values = [as_value(_NAME, "an argument", leaf) for leaf in leaves]
     names = [path for i, tree in enumerate(structure.children) for path in tree.paths(f"argument {i}")]
     chosen = structure.leaves_of(masks, _NAME, "masks")
-    varied = [i for i, value in enumerate(values) if is_float(value.dtype)]
+    varied = [i for i, value in enumerate(values) if is_differentiable(value.dtype)]
 
     def function(*floats: Value) -> list[Value]:
         given = dict(zip(varied, floats, strict=True))
         results = flatten(f(*structure.build(given.get(i, leaf) for i, leaf in enumerate(leaves))))[0]
         results = [as_value(_NAME, "the function's result", result) for result in results]
-        return [result for result in results if is_float(result.dtype)]
+        return [result for result in results if is_differentiable(result.dtype)]
 
     return check.all_orders(function, [check.argument(names[i], values[i], chosen[i]) for i in varied], order)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from stridewise.core.dtypes import DType, is_float, native_order
+from stridewise.core.dtypes import DType, is_inexact, native_order
 from stridewise.core.values import as_value
 
 _MARGIN_BEFORE, _MARGIN = 2, 5
@@ -74,7 +74,7 @@ def _memory_orders(rank: int) -> list[tuple[int, ...]]:
 
 
 def _poisoned(shape: Sequence[int], dtype: DType) -> NDArray[Any]:
-    return np.full(shape, np.nan if is_float(dtype) else True if dtype.kind == "b" else np.iinfo(dtype).max, dtype)
+    return np.full(shape, np.nan if is_inexact(dtype) else True if dtype.kind == "b" else np.iinfo(dtype).max, dtype)
 
 
 def _repeats_along(values: NDArray[Any], axis: int) -> bool:

@@ -14,7 +14,7 @@ from stridewise.builder.mode import ancestors, live_inputs
 from stridewise.builder.nodes import GraphNode
 from stridewise.core import arguments
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import is_float
+from stridewise.core.dtypes import is_differentiable
 from stridewise.core.messages import quoted
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.values import spec_of
@@ -109,18 +109,22 @@ def _gradient_case(
     """The nodes to differentiate, and the nodes to differentiate them for."""
     named = [graph.find(nodes, "validate") if nodes is not None else None for nodes in (loss, wrt)]
     for node in (*(named[0] or ()), *(named[1] or ())):
-        if not is_float(node.dtype):
+        if not is_differentiable(node.dtype):
             raise TypeError(f"validate: {node!r} is not a float, so it has no gradient")
     losses = named[0]
     if losses is None:
         # The last floats count as outputs too, where only an argmax or the like reads them.
-        floats = [node for node in computable if node.call.op and is_float(node.dtype)]
+        floats = [node for node in computable if node.call.op and is_differentiable(node.dtype)]
         read = {source for node in floats for source in node.call.inputs}
-        losses = [node for node in graph.outputs if is_float(node.dtype)] or [n for n in floats if n not in read]
+        losses = [node for node in graph.outputs if is_differentiable(node.dtype)] or [
+            n for n in floats if n not in read
+        ]
     targets = named[1]
     if targets is None:
         leaves = [call.results[0] for call in ancestors(losses, graph.training) if call.op is None]
-        trained = [leaf for leaf in leaves if leaf.kind in ("variable", "placeholder") and is_float(leaf.dtype)]
+        trained = [
+            leaf for leaf in leaves if leaf.kind in ("variable", "placeholder") and is_differentiable(leaf.dtype)
+        ]
         read = {node for call in calls_between(losses, trained) for node in call.inputs} | set(losses)
         targets = [leaf for leaf in trained if leaf in read and leaf.size != 0]
     if not (losses and targets) and (loss is not None or wrt is not None):

@@ -19,7 +19,7 @@ from stridewise.builder.nodes import GraphNode
 from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis
 from stridewise.core.dims import Dim, Size, maximum
-from stridewise.core.dtypes import FLOAT32, DType, accumulator, is_float
+from stridewise.core.dtypes import FLOAT32, DType, accumulator, is_inexact
 from stridewise.core.spec import split_shape
 from stridewise.ops.array import gather
 from stridewise.ops.array.casts import cast
@@ -159,7 +159,7 @@ def embedding(
 class _Layer:
     def __init__(self, op: str, x: GraphNode, name: str, seed: int) -> None:
         self.op, self.x, self.name = op, x, x.graph.names.prefix + name
-        self.dtype: DType = x.dtype if is_float(x.dtype) else FLOAT32
+        self.dtype: DType = x.dtype if is_inexact(x.dtype) else FLOAT32
         self.rng = np.random.default_rng([seed_number(op, seed), zlib.crc32(ascii(self.name).encode())])
 
     def width(self, axis: tuple[Size, ...]) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from stridewise.builder.conversion import as_array
 from stridewise.core import arguments
 from stridewise.core.backend import Array, common_device, devices_of
-from stridewise.core.dtypes import FLOAT64, accumulator, is_float, native_order
+from stridewise.core.dtypes import FLOAT64, accumulator, is_differentiable, native_order
 from stridewise.core.settings import current_settings
 from stridewise.train.checks import bounded
 from stridewise.train.one_pass import Traced, in_one_pass, is_traceable
@@ -108,7 +108,7 @@ class Optimizer(ABC):
     def _checked(self, path: str, param: Any, gradient: Any) -> tuple[Array, Array]:
         param, gradient = as_array(self.name, path, param), as_array(self.name, f"the gradient of {path}", gradient)
         common_device(self.name, devices_of((param, gradient)))
-        if not is_float(param.dtype):
+        if not is_differentiable(param.dtype):
             raise TypeError(f"{self.name}: {path} has dtype {param.dtype}, but only floats can be trained")
         if gradient.shape != param.shape:
             raise ValueError(f"{self.name}: {path} has shape {param.shape}, but its gradient {gradient.shape}")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from stridewise.core.dtypes import is_float
+from stridewise.core.dtypes import is_differentiable
 from stridewise.core.node import Call, Node, Value
 from stridewise.core.spec import Spec
 from stridewise.ops.array.casts import cast
@@ -45,7 +45,7 @@ def _key(node: Node) -> Key:
 
 
 def _is_float_node(value: Value) -> bool:
-    return isinstance(value, Node) and is_float(value.spec.dtype)
+    return isinstance(value, Node) and is_differentiable(value.spec.dtype)
 
 
 def calls_between(outputs: Iterable[Node], targets: Iterable[Node]) -> list[Call]:

@@ -10,7 +10,7 @@ from stridewise.core import arguments
 from stridewise.core.aliasing import stands_for_scalar
 from stridewise.core.backend import common_device, devices_of
 from stridewise.core.dims import shapes_differ
-from stridewise.core.dtypes import is_float, native_order
+from stridewise.core.dtypes import is_differentiable, native_order
 from stridewise.core.messages import quoted, shortened
 from stridewise.core.node import Node, Value, current, detached, unwrapped
 from stridewise.core.values import as_value
@@ -89,7 +89,7 @@ def _vjp(
     given, structure = flatten(trees)
     primals = [as_value(op, "an argument", leaf) for leaf in given]
     for number, primal in enumerate(primals):
-        if not is_float(primal.dtype):
+        if not is_differentiable(primal.dtype):
             pairs = zip(positions, structure.children, strict=True)
             path = [path for position, tree in pairs for path in tree.paths(f"argument {position}")][number]
             raise TypeError(
@@ -119,7 +119,7 @@ def _vjp(
     def pullback(dy: Any) -> tuple[Any, ...]:
         seeds = []
         for number, (y, cotangent) in enumerate(zip(results, result_structure.leaves_of(dy, op, "dy"), strict=True)):
-            if cotangent is None or not is_float(y.dtype):
+            if cotangent is None or not is_differentiable(y.dtype):
                 continue
             cotangent = current(as_value(op, "dy", cotangent))
             if cotangent.shape != y.shape and shapes_differ(cotangent.shape, y.shape):
@@ -157,5 +157,5 @@ def _check_scalar(op: str, y: Any) -> None:
         raise ValueError(
             f"{op}: the function must return a scalar, but its result has shape {y.shape}; sum it, or use vjp"
         )
-    if not is_float(y.dtype):
+    if not is_differentiable(y.dtype):
         raise TypeError(f"{op}: the function must return a float, but its result has dtype {y.dtype}")

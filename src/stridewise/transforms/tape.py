@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.core.dtypes import is_float
+from stridewise.core.dtypes import is_differentiable
 from stridewise.core.node import Call, Node, Recorder, Value, current, detached
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.values import on_device_of, spec_of
@@ -74,7 +74,7 @@ class Tape(Recorder):
         returned = saving(*operands)
         results = as_tuple(returned)
         # No gradient flows through an integer, so it leaves the tape.
-        if len(results) == 1 and not is_float(results[0].dtype):
+        if len(results) == 1 and not is_differentiable(results[0].dtype):
             return returned
         edges: list[Node | None] = []
         for position, value in enumerate(inputs):
@@ -89,9 +89,9 @@ class Tape(Recorder):
             operands = [on_device_of(operand, results[0]) for operand in operands]
         call = Call(saving, edges, operands, results)
         if saving is not op or type(returned) is not tuple:
-            return Traced(self, call, 0, results[0]) if is_float(results[0].dtype) else results[0]
+            return Traced(self, call, 0, results[0]) if is_differentiable(results[0].dtype) else results[0]
         return tuple(
-            Traced(self, call, index, result) if is_float(result.dtype) else _own_copy(result)
+            Traced(self, call, index, result) if is_differentiable(result.dtype) else _own_copy(result)
             for index, result in enumerate(results)
         )
 

@@ -11,7 +11,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array, Backend, Kernel
 from stridewise.core.dims import known
-from stridewise.core.dtypes import FLOAT32, FLOAT64, DType, float_result, is_float
+from stridewise.core.dtypes import FLOAT32, FLOAT64, DType, float_result, is_float, is_inexact
 from stridewise.core.formula import FUSIBLE, Formula, Term
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
@@ -137,7 +137,7 @@ def where(condition: Any, x: Any, y: Any) -> Value:
 @implements(np.power)
 def _power(x1: Any, x2: Any) -> Value:
     # The common exponents are many times faster without a general power.
-    if type(x2) in (int, float) and is_float(x1.dtype) and x2 in (0.5, 2, 3):
+    if type(x2) in (int, float) and is_inexact(x1.dtype) and x2 in (0.5, 2, 3):
         return np.sqrt(x1) if x2 == 0.5 else np.square(x1) if x2 == 2 else np.square(x1) * x1
     return elementwise("power", x1, x2)
 
@@ -182,7 +182,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
 @implements(np.round, np.around)
 def _round(a: Value, decimals: int = 0) -> Value:
     places = arguments.integer("round", "decimals", decimals, least=-308, most=308)
-    if places >= 0 and not is_float(a.dtype):
+    if places >= 0 and not is_inexact(a.dtype):
         return a
     if places == 0:
         return np.rint(a)

@@ -10,7 +10,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array, Backend, Kernel
 from stridewise.core.dims import Shape, Size, known, product
-from stridewise.core.dtypes import FLOAT64, INT64, DType, float_result, is_float, parse_dtype
+from stridewise.core.dtypes import FLOAT64, INT64, DType, float_result, is_float, is_inexact, parse_dtype
 from stridewise.core.node import Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -293,11 +293,11 @@ def _reduced_shape(function: str, x: Spec, axes: tuple[int, ...], keepdims: bool
 
 
 def _total_dtype(dtype: DType) -> DType:
-    return dtype if is_float(dtype) else np.dtype(np.uint64) if dtype.kind == "u" else INT64
+    return dtype if is_inexact(dtype) else np.dtype(np.uint64) if dtype.kind == "u" else INT64
 
 
 def _running_dtype(dtype: DType) -> DType:
-    return FLOAT64 if is_float(dtype) else _total_dtype(dtype)
+    return FLOAT64 if is_inexact(dtype) else _total_dtype(dtype)
 
 
 def _product_of_others(x: Value, axes: tuple[int, ...]) -> Value:

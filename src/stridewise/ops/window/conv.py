@@ -11,7 +11,7 @@ from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis, SizeArgument
 from stridewise.core.backend import Array, Backend, ConvProblem, Kernel
 from stridewise.core.dims import Shape, Size, differ, known, shapes_differ
-from stridewise.core.dtypes import float_result, is_float
+from stridewise.core.dtypes import float_result, is_inexact
 from stridewise.core.messages import quoted
 from stridewise.core.node import Value
 from stridewise.core.op import Op, register
@@ -327,7 +327,7 @@ def conv_problem(op: ConvOp, x: Shape, w: Shape, result: Spec, *factors: Spec) -
     batch, _, space = split_shape(x, op.channels_last)
     filters, depth = known(w[:2])
     sizes = int(batch), op.groups, depth, filters // op.groups
-    of_integers = not any(is_float(factor.dtype) for factor in factors)
+    of_integers = not any(is_inexact(factor.dtype) for factor in factors)
     return ConvProblem(*sizes, op.window.resolve(space), op.channels_last, result.dtype, of_integers)
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stridewise.core.dims import known, product
-from stridewise.core.dtypes import is_float
+from stridewise.core.dtypes import is_differentiable
 from stridewise.core.node import Node, Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import split_shape
@@ -81,7 +81,7 @@ class Rewriter(Tape):
     def wrap(self, value: Any) -> Any:
         if isinstance(value, list):
             return [self.wrap(item) for item in value]
-        return self.watch(value) if isinstance(value, np.ndarray | Node) and is_float(value.dtype) else value
+        return self.watch(value) if isinstance(value, np.ndarray | Node) and is_differentiable(value.dtype) else value
 
 
 def _rewritten(
