@@ -134,15 +134,17 @@ void convert(const Strided& source, const Strided& target, const std::vector<Ind
   axes.pop_back();
 
   const Index size = size_of(source.element);
-  const Index width = even_piece(row.count, crossed ? 128 : 16384),
-              height = even_piece(column.count, crossed ? 64 : 16384 / width);
+  using tuning::threads::kTaskElements;
+  const Index width = even_piece(row.count, crossed ? tuning::copies::kTransposedColumns : kTaskElements),
+              height = even_piece(column.count, crossed ? tuning::copies::kTransposedRows : kTaskElements / width);
   const Index across = ceil_div(row.count, width), down = ceil_div(column.count, height);
   const bool transposes = crossed && source.element == target.element && size > 2 && column.from == size &&
                           row.to == size && is_aligned(source) && is_aligned(target);
   Index blocks = across * down;
   for (const CopyAxis& axis : axes) blocks *= axis.count;
-  const Index batch = ceil_div(8192, width * height);
-  parallel_for(ceil_div(blocks, batch), threads_for(0.5 * blocks * width * height, threads), [&](Index task) {
+  const Index batch = ceil_div(kTaskElements / 2, width * height);
+  const double cycles = tuning::copies::kConvertCycles * blocks * width * height;
+  parallel_for(ceil_div(blocks, batch), threads_for(cycles, threads), [&](Index task) {
     for (Index block = task * batch; block < std::min(blocks, (task + 1) * batch); ++block) {
       const Index i = block % across * width, j = block / across % down * height;
       const char* from = source.data + i * row.from + j * column.from;

@@ -12,18 +12,19 @@ namespace {
 template <class T>
 class Matmul final : public Kernel {
   static constexpr Index V = kLanes<T>;
-  static constexpr Index kDepth = 256;
+  static constexpr Index kDepth = tuning::matmul::kBlockDepth;
 
  public:
   Matmul(const MatmulProblem& m, int threads) : m_(m) {
+    using namespace tuning::matmul;
     const double vectors = double(m.batch) * m.depth * ceil_div(m.columns, V);
-    threads_ = threads_for(vectors * (m.rows / 2.0 + 3), threads);
-    rows_ = even_piece(m.rows, 288),
-    columns_ = round_up(even_piece(m.columns, 512 / Index(sizeof(T))), kTileColumns * V);
-    while (tasks() < 4 * threads_ && tasks() % threads_) {
-      if (columns_ > kTileColumns * V && (columns_ >= rows_ || rows_ <= 48))
+    threads_ = threads_for(vectors * (m.rows / tuning::kMultiplyAddsPerCycle + tuning::packing::kCycles), threads);
+    rows_ = even_piece(m.rows, kBlockRows);
+    columns_ = round_up(even_piece(m.columns, tuning::product::kPanelBytes / Index(sizeof(T))), kTileColumns * V);
+    while (tasks() < tuning::threads::kFewTasks * threads_ && tasks() % threads_) {
+      if (columns_ > kTileColumns * V && (columns_ >= rows_ || rows_ <= kFewRows))
         columns_ = round_up(columns_ / 2, kTileColumns * V);
-      else if (rows_ > 12)
+      else if (rows_ > kFewestRows)
         rows_ = ceil_div(rows_, 2);
       else
         break;

@@ -6,7 +6,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "kernel.h"
+#include "tuning.h"
 
 #define SW_INLINE inline __attribute__((always_inline))
 #define SW_LAMBDA __attribute__((always_inline))
@@ -223,7 +223,7 @@ constexpr Index even_piece(Index total, Index most) {
 // Rounds a stride up to an odd number of cache lines, so that rows fall in different cache sets.
 template <class T>
 constexpr Index odd_lines(Index elements) {
-  constexpr Index line = 64 / sizeof(T);
+  constexpr Index line = tuning::kCacheLineBytes / sizeof(T);
   return (ceil_div(elements, line) | 1) * line;
 }
 

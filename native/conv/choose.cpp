@@ -19,11 +19,9 @@ struct Choice {
   bool packs_each_run = false;  // Even if the weights could be packed ahead of time.
 };
 
-// Fewer taps are always summed faster than they are transformed.
-constexpr Index kFewestFftTaps = 64;
-
 // The choice depends on the shapes, the vector width and the caches, so a call always gives the same bits.
 Choice choose(const ConvJob& job, Index width, const Options& options, bool weight_grad, bool prepacked) {
+  using namespace tuning::choice;
   const std::string& forced = options.algorithm;
   Choice choice;
   double least = HUGE_VAL;
@@ -37,21 +35,22 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
     if (wins(Method::direct, direct_cycles(job, lanes, width), forced == std::string("direct-") + name_of(lanes)))
       choice.lanes = lanes;
   if (least >= 0 && suits_depthwise(job, width))
-    wins(Method::depthwise, choice.lanes == Lanes::groups && !crowds_cache_sets(job, width) ? 0.9 * least : HUGE_VAL,
+    wins(Method::depthwise,
+         choice.lanes == Lanes::groups && !crowds_cache_sets(job, width) ? kDepthwiseFactor * least : HUGE_VAL,
          forced == "depthwise");
   if (least >= 0 && !weight_grad && suits_depthwise_ring(job, width))
-    wins(Method::ring, choice.lanes == Lanes::groups ? 0.9 * least : HUGE_VAL, forced == "depthwise-ring");
+    wins(Method::ring, choice.lanes == Lanes::groups ? kDepthwiseFactor * least : HUGE_VAL, forced == "depthwise-ring");
   if (least >= 0 && !weight_grad && suits_direct_rows(job))
     wins(Method::rows, direct_rows_cycles(job, width), forced == "direct-rows");
   if (options.exact || forced.starts_with("direct-") || forced.starts_with("depthwise")) return choice;
-  // The fast algorithms round more, so they must win clearly. "winograd-6" allows at most 6 points on an axis.
+  // "winograd-6" allows at most 6 points on an axis.
   const bool wants_winograd = forced.starts_with("winograd-");
   const bool may_save = job.taps > 1 && (job.inputs * job.outputs > 1 || wants_winograd);  // Designing takes a while.
   if (may_save &&
       (choice.winograd = design_winograd(job, width, weight_grad, prepacked, wants_winograd ? forced.back() - '0' : 8)))
-    wins(Method::winograd, 1.09 * choice.winograd->cycles, wants_winograd);
+    wins(Method::winograd, kWinogradFactor * choice.winograd->cycles, wants_winograd);
   if ((job.taps >= kFewestFftTaps || forced == "fft") && (choice.fft = design_fft(job, width)))
-    wins(Method::fft, 1.2 * choice.fft->cycles, forced == "fft");
+    wins(Method::fft, kFftFactor * choice.fft->cycles, forced == "fft");
   return choice;
 }
 
@@ -75,12 +74,6 @@ ConvJob with_standard_size(ConvJob job, double standard) {
   return job;
 }
 
-// Below and from these numbers of windows, packing for each run costs about as much as a form meant for other sizes.
-constexpr Index kFewWindows = 12, kManyWindows = 2304;
-
-// Weights that serve any size have one packed form if they are this large, and the smaller of two if it is that large.
-constexpr Index kOneFormBytes = 1 << 20, kLargeFormBytes = 10 << 20;
-
 // `choice` with the algorithm that suits an image of `standard` windows.
 Choice as_for_standard_size(Choice choice, const ConvJob& job, double standard, Index width, const Options& options) {
   const Choice other = choose(with_standard_size(job, standard), width, options, false, true);
@@ -101,23 +94,30 @@ Index packed_taps(const Choice& choice, const ConvJob& job) {
 // Packing many weights for another form of Winograd's algorithm takes several times as long as using them, and
 // keeping it takes several times their memory. So where they are packed ahead of time, sizes share a choice.
 Choice choose_for_packing(const ConvJob& job, Index width, const Options& options, bool any_size) {
+  using namespace tuning::packing;
   const Choice own = choose(job, width, options, false, true);
   const Index tap_bytes = job.inputs * job.outputs * kVectorBytes / width, windows = windows_of(job);
-  const bool is_heavy = tap_bytes * job.taps > caches().l2 / 2;
+  const bool is_heavy = tap_bytes * job.taps > heavy_bytes();
   const bool is_padded = std::ranges::any_of(job.axes, [](const Axis& axis) { return axis.before + axis.after > 0; });
   const bool has_one_form = any_size && tap_bytes * job.taps >= kOneFormBytes;
   if (!is_heavy || (job.transposed && !has_one_form) || job.taps == 1 || own.lanes != Lanes::channels) return own;
-  const double nearest = windows < kFewWindows ? 4 : windows < 72 ? 64 : windows < 600 ? 256 : 2304;
+  const double nearest = windows < kSmallFromWindows    ? kTinyWindows
+                         : windows < kMediumFromWindows ? kSmallWindows
+                         : windows < kLargeFromWindows  ? kMediumWindows
+                                                        : kLargeWindows;
   const Choice similar = as_for_standard_size(own, job, nearest, width, options);
   if (!has_one_form) return similar;
-  Choice kept = as_for_standard_size(own, job, 256, width, options);
+  Choice kept = as_for_standard_size(own, job, kMediumWindows, width, options);
   if (tap_bytes * packed_taps(kept, job) > kLargeFormBytes)
-    if (const Choice smaller = as_for_standard_size(own, job, 64, width, options); smaller.method == Method::winograd)
+    if (const Choice smaller = as_for_standard_size(own, job, kSmallWindows, width, options);
+        smaller.method == Method::winograd)
       kept = smaller;
   const bool is_point = windows == job.batch && is_padded;  // No standard image is like it.
-  const bool is_few = windows < kFewWindows || (similar.method == Method::direct && kept.method == Method::winograd);
+  const bool is_few =
+      windows < kSmallFromWindows || (similar.method == Method::direct && kept.method == Method::winograd);
   const bool suits = packed_taps(kept, job) == packed_taps(similar, job);
-  if (!is_point && (suits || (!is_few && windows < kManyWindows))) return kept;
+  // At either end, packing for each run costs about as much as a form meant for other sizes.
+  if (!is_point && (suits || (!is_few && windows < kLargeWindows))) return kept;
   Choice passing = choose(job, width, options, false, false);
   passing.packs_each_run = true;
   return passing;
@@ -273,7 +273,7 @@ class WeightGrad final : public Kernel {
 
  private:
   bool attempt(const WeightGradMethod<T>& method, void* const* buffers, T* dw) const {
-    constexpr Index V = kLanes<T>, kPiece = 1024;
+    constexpr Index V = kLanes<T>, kPiece = tuning::weight_grad::kSumElements;
     const Block block(method.chunks > 1 ? method.chunks * size_ * Index(sizeof(T)) : 0);
     T* const partials = method.chunks > 1 ? block.data<T>() : dw;
     method.run(static_cast<const T*>(buffers[0]), static_cast<const T*>(buffers[1]), partials);

@@ -27,7 +27,7 @@ class Depthwise final : public ConvMethod<T> {
   void pack(const T* w, T* packed) const override { pack_depthwise(w, channels_, order_, packed); }
 
   void run(const ConvBuffers<T>& buffers) const override {
-    const Index shares = std::min<Index>(walk_.lines, threads_ > 1 ? 8 * threads_ : 1);
+    const Index shares = std::min<Index>(walk_.lines, threads_ > 1 ? tuning::threads::kSomeTasks * threads_ : 1);
     const Finish& finish = buffers.finish;
     const bool gated = finish.gate && !finish.gate->addend;
     const GateVectors<T> gate(finish.gate.value_or(Gate{}));
@@ -68,7 +68,8 @@ class DepthwiseWeightGrad final : public WeightGradMethod<T> {
         taps_(job.taps),
         threads_(threads_for(direct_cycles(job, Lanes::groups, V), threads)) {
     this->name = "depthwise";
-    this->chunks = std::min(walk_.lines, count_chunks(double(job.target.elements / channels_), 48, walk_.blocks));
+    this->chunks = std::min(walk_.lines, count_chunks(double(job.target.elements / channels_),
+                                                      tuning::weight_grad::kDepthwiseSteps, walk_.blocks));
     this->may_spread_nan = true;  // The outputs past a row's end multiply x by zero.
   }
 
@@ -125,8 +126,11 @@ bool suits_depthwise(const ConvJob& job, Index width) {
 }
 
 bool crowds_cache_sets(const ConvJob& job, Index width) {
-  const Index cell_bytes = job.groups * kVectorBytes / width, spacing = std::min<Index>(cell_bytes & -cell_bytes, 4096);
-  return job.taps > 9 && 2 * job.taps * spacing > caches().l1 && job.axes.back().stride == 1 && job.axes.back().out > 8;
+  using namespace tuning::depthwise;
+  const Index cell_bytes = job.groups * kVectorBytes / width,
+              spacing = std::min<Index>(cell_bytes & -cell_bytes, tuning::kPageBytes);
+  return job.taps > kCrowdingTaps && 2 * job.taps * spacing > caches().l1 && job.axes.back().stride == 1 &&
+         job.axes.back().out > kCrowdingSteps;
 }
 
 template <class T>

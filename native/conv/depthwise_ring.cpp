@@ -10,9 +10,10 @@
 namespace stridewise {
 namespace {
 
-// The vectors of a cell in the ring, and the outputs across a strip at a stride of 1.
-constexpr Index kRingVectors = std::min(4, 128 / kVectorBytes), kStripWidth = 32;
-constexpr Index kMostRingRows = 9, kBandHeight = 32;
+using tuning::depthwise::kBandRows, tuning::depthwise::kMostRingRows, tuning::depthwise::kStripSteps;
+
+// The vectors of a cell in the ring.
+constexpr Index kRingVectors = std::min<Index>(4, tuning::depthwise::kRingCellBytes / kVectorBytes);
 
 // One row of a strip's outputs.
 template <class T>
@@ -72,10 +73,11 @@ class DepthwiseRing final : public ConvMethod<T> {
         threads_(threads_for(direct_cycles(job, Lanes::groups, V), threads)),
         vectors_(ceil_div(job.groups, V)),
         blocks_(ceil_div(vectors_, kRingVectors)),
-        strips_(ceil_div(along_.steps, kStripWidth / along_.stride)),
-        bands_(ceil_div(down_.steps, kBandHeight)) {
+        strips_(ceil_div(along_.steps, kStripSteps / along_.stride)),
+        bands_(ceil_div(down_.steps, kBandRows)) {
     // Threads take whole rows where they can, as they do in the layers before and after.
-    if (!balanced(job.batch * bands_, threads_) && down_.steps >= 6 * threads_) bands_ = round_up(bands_, threads_);
+    if (!balanced(job.batch * bands_, threads_) && down_.steps >= tuning::depthwise::kLeastBandRows * threads_)
+      bands_ = round_up(bands_, threads_);
     for (const Tap& row : down_.phases[0])
       for (const Tap& tap : along_.phases[0]) order_.push_back(row.index * along_.kernel + tap.index);
     with_constant<2>(along_.kernel / 2 - 1, [&](auto n) {
@@ -93,7 +95,8 @@ class DepthwiseRing final : public ConvMethod<T> {
   void pack(const T* w, T* packed) const override { pack_depthwise(w, job_.groups, order_, packed); }
 
   void run(const ConvBuffers<T>& buffers) const override {
-    const Index strips = job_.batch * bands_ * strips_ * blocks_, tasks = std::min<Index>(strips, 16 * threads_);
+    const Index strips = job_.batch * bands_ * strips_ * blocks_,
+                tasks = std::min<Index>(strips, tuning::threads::kManyTasks * threads_);
     const GateVectors<T> gate(buffers.finish.gate.value_or(Gate{}));
     parallel_for(tasks, threads_, [&](Index task) {
       Scratch scratch;
@@ -104,7 +107,7 @@ class DepthwiseRing final : public ConvMethod<T> {
   }
 
  private:
-  Index row_size() const { return odd_lines<T>((kStripWidth + along_.kernel) * kCell); }
+  Index row_size() const { return odd_lines<T>((kStripSteps + along_.kernel) * kCell); }
 
   // A last vector that overlaps the one before it shares that one's block.
   Index first_vector(Index block) const {
@@ -137,7 +140,7 @@ class DepthwiseRing final : public ConvMethod<T> {
 
     T* held[kMostRingRows];  // The latest rows that were copied, the newest last.
     for (Index k = 0; k < down_.kernel; ++k) held[k] = ring + k * size;
-    const bool is_far = job_.source.elements * Index(sizeof(T)) > caches().l2;
+    const bool is_far = job_.source.elements * Index(sizeof(T)) > tuning::depthwise::far_bytes();
     const Index ahead = is_far ? down_.stride * job_.source.stride[0] : 0;
     Index copied = 0;
     for (Index y = down_.steps * band / bands_, end = down_.steps * (band + 1) / bands_; y < end; ++y) {

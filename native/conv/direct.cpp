@@ -8,9 +8,6 @@
 namespace stridewise {
 namespace {
 
-// A tile of fewer products is done before its target could be fetched.
-constexpr Index kShallowDepth = 48;
-
 bool fills_whole_vectors(const Layout& layout, const Slots& slots) {
   return !layout.planar && slots.lane_step() == 1 &&
          (slots.lanes == Lanes::channels ? slots.channels : slots.groups) % slots.width == 0;
@@ -103,31 +100,38 @@ class Direct final : public ConvMethod<T> {
   }
 
   void split_work() {
+    using namespace tuning::direct;
+    using namespace tuning::staging;
     const Index inputs = source_.slots.per_unit(), columns = target_.slots.per_unit(), units = source_.slots.units();
     const bool planar = job_.source.planar && job_.target.planar;
     units_ = job_.units_per_task(lanes_, V);
     const bool whole_units = units_ > 1 || lanes_ == Lanes::groups;
-    chunk_columns_ = whole_units ? columns : round_up(even_piece(columns, 512 / kVectorBytes), kTileColumns);
+    chunk_columns_ = whole_units
+                         ? columns
+                         : round_up(even_piece(columns, tuning::product::kPanelBytes / kVectorBytes), kTileColumns);
     const Index unit_blocks = ceil_div(units, units_);
     const bool light = job_.inputs * columns <= 2 && planar;
     Coord reach{};
     for (int a = 0; a < sweep_.rank(); ++a) reach[a] = sweep_.axes[a].box_reach();
     // Short rows of planes and the halos of large kernels both cost more in a small box.
-    const bool wants_room = job_.source.planar || job_.target.planar || job_.taps > 25;
-    const Index cache = light ? caches().l1 * 2 : caches().l2 / (wants_room ? 2 : 4);
-    const Index halos =
-        lanes_ == Lanes::channels ? 0 : 4 * std::min(volume(sweep_.rank(), reach), job_.taps * 4) * inputs;
+    const bool wants_room = job_.source.planar || job_.target.planar || job_.taps > kLargeKernelTaps;
+    const Index cache = light ? light_box_bytes() : wants_room ? roomy_box_bytes() : box_bytes();
+    const Index halos = lanes_ == Lanes::channels
+                            ? 0
+                            : kHaloWindows * std::min(volume(sweep_.rank(), reach), job_.taps * kHaloWindows) * inputs;
     const Index budget = std::max(cache / kVectorBytes, halos);
     const auto footprint = [&](const Tiling& t) {
       return units_ * (t.source.volume() * inputs + t.target.volume() * std::min(chunk_columns_, columns));
     };
     const Index weight_bytes = job_.inputs * job_.taps * columns * kVectorBytes;
-    // Below this many rows, fetching the weights takes longer than using them.
-    const Index fewest = weight_bytes > caches().l2 / 2 ? 96 : weight_bytes > caches().l2 / 4 ? 48 : 24;
+    const Index fewest = weight_bytes > roomy_box_bytes() ? kHeavyWeightsSteps
+                         : weight_bytes > box_bytes()     ? kMediumWeightsSteps
+                                                          : kLightWeightsSteps;
     const Index lanes = lanes_ == Lanes::boxes ? V : 1;
-    tiling_.shrink(planar || sliding_ ? 48 : 4, [&](const Tiling& t) {
-      const bool fits = footprint(t) <= budget || (t.box_steps() <= fewest && footprint(t) <= 16 * budget);
-      const bool lanes_full = t.boxes % lanes == 0 || t.boxes >= 8 * lanes || t.box_steps() <= 8;
+    tiling_.shrink(planar || sliding_ ? kPlanarRowSteps : kRowSteps, [&](const Tiling& t) {
+      const bool fits = footprint(t) <= budget || (t.box_steps() <= fewest && footprint(t) <= kMostBudgets * budget);
+      const bool lanes_full =
+          t.boxes % lanes == 0 || t.boxes >= kFullLanesStacks * lanes || t.box_steps() <= kSmallestBoxSteps;
       return fits && lanes_full &&
              (balanced(ceil_div(t.boxes, lanes) * unit_blocks, threads_) || t.box_steps() <= 2 * fewest);
     });
@@ -188,7 +192,7 @@ class Direct final : public ConvMethod<T> {
                    .c_column = to_.slot,
                    .overlap = first + count == outputs ? target_.slots.overlap : 0,
                    .bias = bias ? biases + u * count * V : nullptr,
-                   .c_is_far = to_.in_place && (addend || taps_.depth > kShallowDepth),
+                   .c_is_far = to_.in_place && (addend || taps_.depth > tuning::product::kShallowDepth),
                    .fetcher = &fetcher,
                    .gate = gated ? &gate : nullptr,
                    .addend = addend ? addend + target_.slots.at(slot).channel : nullptr},
@@ -252,6 +256,7 @@ class Direct final : public ConvMethod<T> {
 }  // namespace
 
 double direct_cycles(const ConvJob& job, Lanes lanes, Index width) {
+  using namespace tuning::direct;
   const Slots from = job.source_slots(lanes, width), to = job.target_slots(lanes, width);
   double sources = job.batch, targets = job.batch, windows = job.batch;
   for (const Axis& axis : job.axes) {
@@ -261,22 +266,22 @@ double direct_cycles(const ConvJob& job, Lanes lanes, Index width) {
   }
   const double weights = double(to.count()) * job.inputs * job.taps;
   const Axis& row = job.axes.back();
-  const double gathered =
-      job.source.planar && row.dilation > 1 && row.dilation * (row.kernel - 1) > job.widest_row_reach(lanes, width) ? 6
-                                                                                                                    : 1;
-  const double staged = keeps_planes(job, lanes, width) ? 2.0 * job.inputs / width : staging_cycles(job.source, from);
-  double cycles = windows * weights / 2 / product_efficiency(lanes == Lanes::channels ? to.per_unit() : 2) +
+  const bool is_gathered =
+      job.source.planar && row.dilation > 1 && row.dilation * (row.kernel - 1) > job.widest_row_reach(lanes, width);
+  const double gathered = is_gathered ? kGatherFactor : 1;
+  const double staged =
+      keeps_planes(job, lanes, width) ? kPlaneCopyCycles * job.inputs / width : staging_cycles(job.source, from);
+  double cycles = windows * weights / tuning::kMultiplyAddsPerCycle /
+                      product_efficiency(lanes == Lanes::channels ? to.per_unit() : 2) +
                   sources * from.count() * staged * gathered +
                   targets * to.count() * (staging_cycles(job.target, to) * gathered + 1);
   const double unit_bytes = weights / to.units() * kVectorBytes;
-  // Every task then fetches the weights from beyond L2.
-  if (unit_bytes > caches().l2) cycles *= 1.12;
-  if (lanes != Lanes::channels) {
-    // Weights and inputs are both whole vectors, which crowds the caches.
-    cycles *= 1.1 + std::min(1.0, (job.inputs + job.outputs) / 256.0 + unit_bytes / caches().l2 / 2);
-  }
-  if (lanes == Lanes::boxes) cycles = cycles / std::clamp<double>(windows / 8, 1, width) * 1.1 + 3000 * to.units();
-  return cycles + 3 * weights;
+  if (unit_bytes > caches().l2) cycles *= kFarWeightsFactor;
+  if (lanes != Lanes::channels) cycles *= kVectorWeightsFactor + crowding(job.inputs + job.outputs, unit_bytes);
+  if (lanes == Lanes::boxes)
+    cycles = cycles / std::clamp<double>(windows / tuning::staging::kSmallestBoxSteps, 1, width) * kBoxesFactor +
+             kBoxesSetupCycles * to.units();
+  return cycles + tuning::packing::kCycles * weights;
 }
 
 template <class T>

@@ -39,8 +39,9 @@ class DirectRows final : public ConvMethod<T> {
                [&](int axis, Index phase) { return to_.offset(axis, phase); }}),
         // The last vector of a row overlaps the one before it, so nothing may be added to it afterwards.
         in_place_(volume(last_ + 1, sweep_.of(&SweepAxis::pitch)) == 1 && taps_.writes_once()) {
-    groups_ = even_piece(job.groups, tiling_.boxes * job.groups / (8 * threads_));
-    chunk_ = std::min(job.outputs, round_up(ceil_div(caches().l1 / 4, to_.size * Index(sizeof(T))), kTileColumns));
+    groups_ = even_piece(job.groups, tiling_.boxes * job.groups / (tuning::threads::kSomeTasks * threads_));
+    chunk_ = std::min(job.outputs, round_up(ceil_div(tuning::direct_rows::target_bytes(), to_.size * Index(sizeof(T))),
+                                            kTileColumns));
     this->name = "direct-rows";
     this->packing = this->name + taps_.packing;
     this->packed_size = job.groups * job.outputs * taps_.depth * V;
@@ -59,6 +60,7 @@ class DirectRows final : public ConvMethod<T> {
 
  private:
   Tiling cut() const {
+    using namespace tuning::direct_rows;
     Coord granule, reach;
     for (int a = 0; a <= last_; ++a)
       granule[a] = a == last_                 ? V
@@ -67,13 +69,13 @@ class DirectRows final : public ConvMethod<T> {
                                               : 7,
       reach[a] = sweep_.axes[a].box_reach();
     Tiling tiling(sweep_, job_.batch, granule, reach);
-    // Every pair of outputs reads the source again, so it should stay in L1.
-    const Index budget = caches().l1 * 5 / 8 / Index(sizeof(T));
-    tiling.shrink(24 * V, [&](const Tiling& t) {
+    const Index budget = source_bytes() / Index(sizeof(T));
+    tiling.shrink(kRowVectors * V, [&](const Tiling& t) {
       const Index cells = t.source.volume() * job_.inputs, vectors = t.box_steps() / V;
       const bool has_halo = t.source.volume() > 2 * t.box_steps() * volume(last_ + 1, sweep_.of(&SweepAxis::stride));
-      const bool fits = cells <= (has_halo || vectors < 24 ? 4 : 1) * budget && t.target.volume() <= 4 * budget;
-      return fits && (balanced(t.boxes * job_.groups, threads_) || vectors < 48);
+      const bool fits = cells <= (has_halo || vectors < kRowVectors ? kMostBudgets : 1) * budget &&
+                        t.target.volume() <= kMostBudgets * budget;
+      return fits && (balanced(t.boxes * job_.groups, threads_) || vectors < kTaskVectors);
     });
     return tiling;
   }
@@ -162,12 +164,13 @@ class DirectRows final : public ConvMethod<T> {
 }  // namespace
 
 bool suits_direct_rows(const ConvJob& job) {
-  // Splitting a row by a long stride would mostly move cells that no tap reads.
-  return job.source.planar && job.target.planar && job.axes.back().stride <= 16 &&
-         job.axes.back().dilation * (job.axes.back().kernel - 1) <= 4096;
+  using namespace tuning::direct_rows;
+  return job.source.planar && job.target.planar && job.axes.back().stride <= kMostStride &&
+         job.axes.back().dilation * (job.axes.back().kernel - 1) <= kMostReach;
 }
 
 double direct_rows_cycles(const ConvJob& job, Index width) {
+  using namespace tuning::direct_rows;
   const Sweep sweep = sweep_of_rows(job);
   const SweepAxis& row = sweep.axes.back();
   double source_rows = job.batch, target_rows = job.batch, window_rows = job.batch;
@@ -179,16 +182,18 @@ double direct_rows_cycles(const ConvJob& job, Index width) {
   const double vectors = ceil_div(row.steps, width), weights = double(job.inputs) * job.outputs * job.taps;
   const auto moving = [&](Index phases, Index stride, Index steps) {
     const bool by_vectors = stride == 1 || (stride == 2 && steps >= width);
-    return phases * (by_vectors ? 4 + ceil_div(steps, width) * (stride == 1 ? 1.2 : 2.2) : 4 + 1.2 * steps);
+    return phases * (kRowCycles + (by_vectors ? ceil_div(steps, width) : steps) *
+                                      (by_vectors && stride > 1 ? kSplitCycles : kCopyCycles));
   };
-  // Loads along a row straddle cache lines, and the weights are whole vectors, which crowds the caches.
-  const double efficiency = sliding_axis(job, sweep) >= 0 ? 0.85 : job.outputs == 1 ? 0.45 : 0.88;
-  const double crowding = 1 + std::min(1.0, job.inputs / 256.0 + weights * kVectorBytes / caches().l2 / 2);
+  const double efficiency = sliding_axis(job, sweep) >= 0 ? kSlidingEfficiency
+                            : job.outputs == 1            ? kOneOutputEfficiency
+                                                          : kEfficiency;
+  const double slowdown = 1 + crowding(job.inputs, weights * kVectorBytes);
   const double reading = moving(row.box_stride(), row.stride, row.steps + row.box_reach() / row.box_stride());
   const double writing = row.pitch == 1 && row.steps >= width ? vectors : moving(row.pitch, row.pitch, row.steps);
-  return job.groups *
-         (window_rows * vectors * weights / 2 / efficiency * crowding + source_rows * job.inputs * reading +
-          target_rows * job.outputs * writing + 100 * job.batch + 4 * weights);
+  return job.groups * (window_rows * vectors * weights / tuning::kMultiplyAddsPerCycle / efficiency * slowdown +
+                       source_rows * job.inputs * reading + target_rows * job.outputs * writing +
+                       kImageCycles * job.batch + kWeightCycles * weights);
 }
 
 template <class T>

@@ -46,25 +46,32 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
   }
 
   void split_work(double cycles) {
+    using namespace tuning::weight_grad;
+    namespace staging = tuning::staging;
     const Index lanes = lanes_ == Lanes::boxes ? V : 1;
     const double steps = double(tiling_.boxes) * double(tiling_.box_steps()) / double(lanes);
     units_ = job_.units_per_task(lanes_, V), inputs_ = x_.slots.per_unit(), columns_ = dy_.slots.per_unit();
     if (units_ == 1) {
-      // Larger blocks stage each array fewer times; smaller ones give more tasks and smaller sums.
-      columns_ = std::min(columns_, round_up(even_piece(columns_, 512 / kVectorBytes), kTileColumns));
-      inputs_ = even_piece(inputs_, std::min(640 / (slot_channels_ * job_.taps), 256 / slot_channels_));
+      columns_ =
+          std::min(columns_, round_up(even_piece(columns_, tuning::product::kPanelBytes / kVectorBytes), kTileColumns));
+      inputs_ =
+          even_piece(inputs_, std::min(kBlockWeights / (slot_channels_ * job_.taps), kBlockInputs / slot_channels_));
     }
-    this->chunks = count_chunks(steps, std::max(384.0, steps * blocks().count() * 40000 / cycles), blocks().count());
+    this->chunks =
+        count_chunks(steps, std::max(kDirectSteps, steps * blocks().count() * kTaskCycles / cycles), blocks().count());
     const auto footprint = [&](const Tiling& t) {
       return units_ * (t.source.volume() * inputs_ + t.box_steps() * columns_);
     };
     const bool light = job_.inputs * columns_ <= 2 && units_ == 1;
-    const Index budget = std::max((light ? caches().l1 * 2 : caches().l2 / 2) / kVectorBytes, 4 * job_.taps * inputs_);
-    tiling_.shrink(job_.source.planar ? 48 : 4, [&](const Tiling& t) {
+    const Index cache = light ? staging::light_box_bytes() : staging::roomy_box_bytes();
+    const Index budget = std::max(cache / kVectorBytes, tuning::direct::kHaloWindows * job_.taps * inputs_);
+    tiling_.shrink(job_.source.planar ? staging::kPlanarRowSteps : staging::kRowSteps, [&](const Tiling& t) {
       const Index wanted = this->chunks * lanes;
-      return footprint(t) <= budget && (t.boxes % wanted == 0 || t.boxes >= 4 * wanted || t.box_steps() <= 16);
+      return footprint(t) <= budget &&
+             (t.boxes % wanted == 0 || t.boxes >= kDirectChunkBoxes * wanted || t.box_steps() <= kSmallestBoxSteps);
     });
-    const Index most = std::min({budget / footprint(tiling_), 256 / tiling_.box_steps(), tiling_.boxes / this->chunks});
+    const Index most =
+        std::min({budget / footprint(tiling_), kStackSteps / tiling_.box_steps(), tiling_.boxes / this->chunks});
     stack_ = lanes_ == Lanes::boxes ? V : even_piece(tiling_.boxes, most);
     this->chunks = std::min(this->chunks, ceil_div(tiling_.boxes, stack_));
   }

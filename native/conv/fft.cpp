@@ -7,7 +7,6 @@ namespace stridewise {
 namespace {
 
 constexpr int kMaxFftRank = 3;
-constexpr Index kMaxFftCells = 1 << 18;
 
 // How all passes cut the images into stacks of boxes, and where cells and taps lie in a tile.
 template <class T>
@@ -134,7 +133,8 @@ class FftWeightGrad final : public WeightGradMethod<T> {
   FftWeightGrad(const ConvJob& job, const FftDesign& design, int threads)
       : job_(job), tiles_(job, design), threads_(threads_for(design.cycles, threads)) {
     this->name = "fft";
-    this->chunks = std::min(tiles_.stacks, count_chunks(double(tiles_.stacks), 4, job.groups));
+    this->chunks =
+        std::min(tiles_.stacks, count_chunks(double(tiles_.stacks), tuning::weight_grad::kFftStacks, job.groups));
     this->may_spread_nan = true;
   }
 
@@ -183,14 +183,15 @@ class FftWeightGrad final : public WeightGradMethod<T> {
 
 std::optional<FftDesign> design_fft(const ConvJob& job, Index width) {
   const int rank = int(job.axes.size());
+  using namespace tuning::fft;
   const auto is_plain = [](const Axis& axis) { return axis.stride == 1 && axis.dilation == 1; };
-  if (job.inputs != 1 || job.outputs != 1 || job.taps == 1 || job.taps > kMaxFftCells || rank > kMaxFftRank ||
+  if (job.inputs != 1 || job.outputs != 1 || job.taps == 1 || job.taps > kMostCells || rank > kMaxFftRank ||
       !std::all_of(job.axes.begin(), job.axes.end(), is_plain))
     return std::nullopt;
   FftDesign best{job.sweep(), {}, HUGE_VAL};
   const double staging = staging_cycles(job.source, job.source_slots(Lanes::boxes, width));
   Coord doublings{};
-  std::fill_n(doublings.begin(), rank, 5);
+  std::fill_n(doublings.begin(), rank, kSizes);
   for_each_point(rank, doublings, [&](const Coord& doubled) {
     Coord sizes{};
     double boxes = job.batch, cells = 1, steps = 1, stages = 0;
@@ -200,11 +201,11 @@ std::optional<FftDesign> design_fft(const ConvJob& job, Index width) {
       boxes *= ceil_div(axis.steps, sizes[a] - axis.kernel + 1), cells *= sizes[a], steps *= sizes[a] - axis.kernel + 1;
       if (a > 0 || sizes[a] > 2) stages += std::bit_width(std::uint64_t(sizes[a])) / 2;
     }
-    const double crowding = 1 + 0.15 * std::log2(1 + 4 * cells * kVectorBytes / caches().l2);
-    const double transform = 2 * cells * stages * crowding, rows = (cells + steps) / double(sizes[rank - 1]);
-    const double stack = 2 * transform + (cells + steps) * (staging + 1) + 100 * rows + 1500;
+    const double crowding = 1 + kCrowdingFactor * std::log2(1 + cells * kVectorBytes / tuning::staging::box_bytes());
+    const double transform = kStageCycles * cells * stages * crowding, rows = (cells + steps) / double(sizes[rank - 1]);
+    const double stack = 2 * transform + (cells + steps) * (staging + 1) + kRowCycles * rows + kStackCycles;
     const double cycles = job.groups * std::ceil(boxes / width) * stack + ceil_div(job.groups, width) * 2 * transform;
-    if (sizes[0] > 1 && cells <= kMaxFftCells && cycles < best.cycles) best.sizes = sizes, best.cycles = cycles;
+    if (sizes[0] > 1 && cells <= kMostCells && cycles < best.cycles) best.sizes = sizes, best.cycles = cycles;
   });
   return best.cycles < HUGE_VAL ? std::optional(best) : std::nullopt;
 }

@@ -71,7 +71,7 @@ void Fourier<T>::run(ComplexTile<T> tile, std::size_t first) const {
   const auto apply = [&](const Stage& stage) {
     (stage.radix == 4 ? run_stage<4, Inverse> : run_stage<2, Inverse>)(stage, tile, cells);
   };
-  if (2 * cells * kVectorBytes <= caches().l1 / 2) {
+  if (2 * cells * kVectorBytes <= tuning::fft::block_bytes()) {
     for (std::size_t i = first; i < stages_.size(); ++i) apply(stages_[Inverse ? stages_.size() - 1 - i + first : i]);
     return;
   }

@@ -28,8 +28,8 @@ struct ConvJob {
 
   // Without its dilation the row of a plane is gathered a cell at a time, so any halo that fits the cache costs less.
   Index widest_row_reach(Lanes lanes, Index width) const {
-    const Index fitting = caches().l2 / 6 / kVectorBytes / source_slots(lanes, width).per_unit();
-    return std::max(kWidestRowReach, source.planar && lanes != Lanes::boxes ? fitting : 0);
+    const Index fitting = tuning::staging::halo_bytes() / kVectorBytes / source_slots(lanes, width).per_unit();
+    return std::max(tuning::staging::kWidestRowReach, source.planar && lanes != Lanes::boxes ? fitting : 0);
   }
 
   // Whether each channel has a filter of its own, and both arrays hold a vector or more of them side by side.
@@ -44,7 +44,9 @@ struct ConvJob {
   // A channels-last task takes enough units to cover a few cache lines of each cell.
   Index units_per_task(Lanes lanes, Index width) const {
     const Index bytes = std::min(inputs, outputs) * kVectorBytes / (lanes == Lanes::groups ? 1 : width);
-    return source.planar && target.planar ? 1 : even_piece(source_slots(lanes, width).units(), ceil_div(256, bytes));
+    return source.planar && target.planar
+               ? 1
+               : even_piece(source_slots(lanes, width).units(), ceil_div(tuning::staging::kCellBytes, bytes));
   }
 
   // For each lane of a slot of the target, where its weights start.
@@ -158,9 +160,10 @@ inline std::string describe_order(const std::vector<Index>& taps) {
 // summation. Where chunks of `least` make enough tasks for a large machine, it takes those; otherwise
 // longer ones, which cost less. Their number is a power of two, which common thread counts divide.
 inline Index count_chunks(double total, double least, Index blocks) {
-  const Index enough = Index(std::bit_ceil(std::uint64_t(ceil_div(64, blocks))));
+  using namespace tuning::weight_grad;
+  const Index enough = Index(std::bit_ceil(std::uint64_t(ceil_div(kManyTasks, blocks))));
   if (total >= least * double(enough)) return enough;
-  const double wanted = std::max(total / least / 3, std::min(total / least, 4.0 / double(blocks)));
+  const double wanted = std::max(total / least / kLongChunkFactor, std::min(total / least, kFewTasks / double(blocks)));
   return Index(std::bit_floor(std::uint64_t(std::max(wanted, 1.0))));
 }
 
@@ -186,6 +189,11 @@ struct GradientBlocks {
     });
   }
 };
+
+// The share by which weights that are whole vectors slow a product down.
+inline double crowding(Index channels, double weight_bytes) {
+  return std::min(1.0, channels / tuning::direct::kCrowdingChannels + weight_bytes / tuning::direct::crowding_bytes());
+}
 
 // The estimates are in cycles of one core, and never depend on the number of threads.
 double direct_cycles(const ConvJob&, Lanes, Index width);

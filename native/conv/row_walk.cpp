@@ -95,23 +95,24 @@ bool RowWalk<T>::applies(const ConvJob& job) {
   if (!job.is_depthwise_in_vectors(kLanes<T>)) return false;
   const Sweep sweep = undilated(job);
   const SweepAxis& row = sweep.axes.back();
-  return row.box_stride() <= 2 && row.has_adjacent_taps() && row.kernel <= kMaxRowTaps && job.taps <= 32;
+  return row.box_stride() <= 2 && row.has_adjacent_taps() && row.kernel <= kMaxRowTaps &&
+         job.taps <= tuning::depthwise::kMostTaps;
 }
 
 template <class T>
 RowWalk<T>::RowWalk(const ConvJob& job, bool gradient)
-    : blocks(std::max<Index>(1, job.groups * Index(sizeof(T)) / 1024)),
+    : blocks(std::max<Index>(1, job.groups * Index(sizeof(T)) / tuning::depthwise::kBlockBytes)),
       job_(job),
       sweep_(undilated(job)),
       last_(sweep_.rank() - 1),
       row_(sweep_.axes[last_]),
       cell_step_(row_.cell_step()),
       box_stride_(row_.box_stride()) {
-  const Index row_span = 512 * kWide * row_.interleave;
+  using namespace tuning::depthwise;
+  const Index row_span = kLineBlocks * kWide * row_.interleave;
   across_ = ceil_div(row_.steps, row_span), span_ = round_up(ceil_div(row_.steps, across_), kWide * row_.interleave);
-  // A lone row is cut finer, to give the threads something to share.
   const Index rows = job.batch * volume(last_, job.target.size);
-  if (rows * across_ < 64) span_ = std::min(span_, 16 * kWide * row_.interleave);
+  if (rows * across_ < kFewLines) span_ = std::min(span_, kShortLineBlocks * kWide * row_.interleave);
   across_ = ceil_div(row_.steps, span_), lines = rows * across_;
   for (const auto& taps : row_.phases) {
     for (const Tap& tap : taps) row_order.push_back(tap.index);
@@ -145,7 +146,8 @@ void RowWalk<T>::run(const Buffers& buffers, Span range, Span channels, Scratch&
                 {}};
   Index* const runs = scratch.take<Index>(most);
   std::fill_n(tables.zeros, channels.size(), T(0)), std::fill_n(tables.spare, channels.size(), T(0));
-  const bool is_far = (job_.source.elements + job_.target.elements) * Index(sizeof(T)) > 2 * caches().l2;
+  const bool is_far =
+      (job_.source.elements + job_.target.elements) * Index(sizeof(T)) > 2 * tuning::depthwise::far_bytes();
   RowBlock<T> block{.cells = tables.cells,
                     .outputs = tables.outputs,
                     .repeats = 1,

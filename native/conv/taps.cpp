@@ -7,7 +7,9 @@
 namespace stridewise {
 
 bool can_slide(const ConvJob& job, const SweepAxis& axis) {
-  return job.outputs <= 2 && axis.box_stride() <= 2 && axis.steps_in_class() >= 4 && axis.has_adjacent_taps();
+  using namespace tuning::direct;
+  return job.outputs <= kSlidingOutputs && axis.box_stride() <= 2 && axis.steps_in_class() >= kSlidingSteps &&
+         axis.has_adjacent_taps();
 }
 
 template <class T>
@@ -69,7 +71,8 @@ void TapTable<T>::add_part(Phase& phase, const std::vector<Index>& inputs, const
 template <class T>
 void TapTable<T>::pack(const ConvJob& job, const T* w, Span to, Span from, T* packed) const {
   constexpr Index V = kLanes<T>;
-  const Index batch = packing.empty() ? from.size() : std::min(from.size(), ceil_div(64, job.taps));
+  const Index batch =
+      packing.empty() ? from.size() : std::min(from.size(), ceil_div(tuning::packing::kRunVectors, job.taps));
   const Block buffer(packing.empty() ? 0 : batch * job.taps * kVectorBytes);
   for (Index first = from.begin; first < from.end; first += batch)
     for (Index slot = to.begin; slot < to.end; ++slot) {
@@ -88,11 +91,12 @@ void TapTable<T>::pack(const ConvJob& job, const T* w, Span to, Span from, T* pa
 
 template <class T>
 void TapTable<T>::pack_all(const ConvJob& job, const T* w, T* packed, int threads) const {
+  using namespace tuning::packing;
   const Index slots = slots_.count();
   // Transposed weights are read across their rows, so a task takes a block of both slots and inputs.
-  const Index inputs = even_piece(job.inputs, job.transposed ? ceil_div(64, job.taps) : job.inputs);
-  const Index batch = even_piece(slots, 2048 / (inputs * job.taps)), across = ceil_div(slots, batch);
-  parallel_for(across * ceil_div(job.inputs, inputs), threads_for(3.0 * slots * depth, threads), [&](Index task) {
+  const Index inputs = even_piece(job.inputs, job.transposed ? ceil_div(kRunVectors, job.taps) : job.inputs);
+  const Index batch = even_piece(slots, kTaskVectors / (inputs * job.taps)), across = ceil_div(slots, batch);
+  parallel_for(across * ceil_div(job.inputs, inputs), threads_for(kCycles * slots * depth, threads), [&](Index task) {
     const Span to = piece(task % across, batch, slots);
     pack(job, w, to, piece(task / across, inputs, job.inputs), packed + to.begin * depth * kLanes<T>);
   });

@@ -200,13 +200,15 @@ TransformChain<T>::TransformChain(Transform kind, const std::vector<TileShape>& 
 }
 
 double transform_cycles(Transform kind, const std::vector<TileShape>& shapes) {
+  using namespace tuning::winograd;
   double cells = 1, cycles = 0;
   for (const TileShape& shape : shapes) cells *= lengths(kind, shape).first;
   for (const TileShape& shape : shapes) {
     if (shape.points == 1) continue;
     const auto [in, out] = lengths(kind, shape);
     const bool dense = kind == Transform::weight || kind == Transform::weight_adjoint;
-    cycles += cells / in * (dense ? in * out * 0.6 + 2 : shape.points * (shape.points == 8 ? 1.9 : 1.5));
+    const double per_point = shape.points == 8 ? kEightPointCycles : kPointCycles;
+    cycles += cells / in * (dense ? in * out * kMatrixEntryCycles + kMatrixCycles : shape.points * per_point);
     cells = cells / in * out;
   }
   return cycles;

@@ -13,7 +13,7 @@ namespace {
 template <class T>
 class Winograd final : public ConvMethod<T> {
   static constexpr Index V = kLanes<T>;
-  static constexpr Index kBlockInPassing = 64;
+  static constexpr Index kBlockInPassing = tuning::winograd::kInputsInPassing;
   static constexpr Index kItems = TransformChain<T>::kMaxItems;
 
  public:
@@ -46,11 +46,12 @@ class Winograd final : public ConvMethod<T> {
   // [block of inputs][slot]
   void pack(const T* w, T* packed) const override {
     const Index slots = target_.slots.count();
-    parallel_for(this->packed_size / slot_size(), threads_for(3.0 * this->packed_size / V, threads_), [&](Index task) {
-      Scratch scratch;
-      pack_slot(w, task % slots, piece(task / slots, block_, job_.inputs), packed + task * slot_size(),
-                scratch.take<T>(packing_scratch()));
-    });
+    parallel_for(this->packed_size / slot_size(),
+                 threads_for(tuning::packing::kCycles * this->packed_size / V, threads_), [&](Index task) {
+                   Scratch scratch;
+                   pack_slot(w, task % slots, piece(task / slots, block_, job_.inputs), packed + task * slot_size(),
+                             scratch.take<T>(packing_scratch()));
+                 });
   }
 
   void run(const ConvBuffers<T>& buffers) const override {
@@ -87,27 +88,30 @@ class Winograd final : public ConvMethod<T> {
   }
 
   void split_work(const WinogradDesign& design) {
+    using namespace tuning::winograd;
     const Index slots = target_.slots.per_unit(), outputs = design.count(&TileShape::outputs);
-    chunk_slots_ = even_piece(slots, std::clamp<Index>(256 / kVectorBytes / slot_columns_, 1, kItems));
+    chunk_slots_ = even_piece(slots, std::clamp<Index>(kChunkBytes / kVectorBytes / slot_columns_, 1, kItems));
     const bool sparse = std::any_of(live_parts_.begin(), live_parts_.end(), [&](Span s) { return s.size() < parts_; });
     if (design.packs_in_passing) chunk_slots_ = std::min<Index>(slots, kTileColumns);
-    if (slot_columns_ == 1 || (sparse && slot_columns_ <= 8))
+    if (slot_columns_ == 1 || (sparse && slot_columns_ <= kSparseColumns))
       chunk_slots_ = std::min({round_up(chunk_slots_, kTileColumns), slots, kItems});
     // As many tiles as fit in L2 beside the weights; or where those do not fit, enough to repay fetching them.
     const Index tile_bytes = points_ * (parts_ * inputs_ + chunk_slots_ * slot_columns_) * kVectorBytes;
     const Index weight_bytes = column_size() * slots * slot_columns_ * Index(sizeof(T));
-    const Index fitting = (caches().l2 * 3 / 4 - weight_bytes) / (tile_bytes * 3 / 2);
-    const Index most = design.packs_in_passing ? kMostTilesInPassing
-                       : fitting >= 12         ? std::min<Index>(fitting, 96)
-                                               : std::clamp<Index>(4 * caches().l2 / tile_bytes, 18, 48);
-    tiling_.shrink(job_.source.planar || job_.target.planar ? 24 : 2, [&](const Tiling& t) {
+    const Index fitting = (task_bytes() - weight_bytes) / (tile_bytes * 3 / 2);
+    const Index most = design.packs_in_passing   ? kMostTilesInPassing
+                       : fitting >= kFewestTiles ? std::min<Index>(fitting, kMostTiles)
+                                                 : std::clamp<Index>(tuning::staging::far_bytes() / tile_bytes,
+                                                                     kFewestFarTiles, kMostFarTiles);
+    tiling_.shrink(job_.source.planar || job_.target.planar ? kPlanarRowSteps : kRowSteps, [&](const Tiling& t) {
       const Index tiles = t.box_steps() / outputs;
-      return tiles <= most && (balanced(t.boxes * job_.groups, threads_) || tiles < 24 || design.packs_in_passing);
+      return tiles <= most &&
+             (balanced(t.boxes * job_.groups, threads_) || tiles < kTaskTiles || design.packs_in_passing);
     });
     const Index box_tiles = tiling_.box_steps() / outputs;
     stack_ = even_piece(tiling_.boxes, most / box_tiles);
     const auto tasks = [&] { return ceil_div(tiling_.boxes, stack_) * job_.groups; };
-    while (!design.packs_in_passing && !balanced(tasks(), threads_) && (stack_ - 1) * box_tiles >= 12)
+    while (!design.packs_in_passing && !balanced(tasks(), threads_) && (stack_ - 1) * box_tiles >= kFewestTiles)
       stack_ = even_piece(tiling_.boxes, stack_ - 1);
     const Index blocks = balanced(tasks(), threads_) ? 1 : threads_ / std::gcd<Index>(tasks(), threads_);
     task_slots_ = round_up(ceil_div(slots, blocks), kTileColumns);

@@ -11,8 +11,6 @@
 
 namespace stridewise {
 
-constexpr Index kMostTilesInPassing = 48;
-
 struct WinogradDesign {
   Sweep sweep;
   std::vector<TileShape> shapes;

@@ -9,13 +9,10 @@ namespace {
 
 constexpr int kMaxTransformedAxes = 3;
 
-// How much a transform magnifies rounding errors, and what the product over the axes may be in float32.
+// How much a transform magnifies rounding errors, and what the product over the axes may be in each type.
 // The measurements behind them are in docs/kernels.md.
 double error_growth(Index points) { return points == 1 ? 1 : points == 4 ? 1.4 : points == 6 ? 3.5 : 9; }
-constexpr double kMaxErrorGrowth = 18;
-
-// A graph keeps its transformed weights for good, so beyond this size they may only be three times the plain ones.
-constexpr double kAlwaysKeptBytes = 10 << 20;
+constexpr double kMaxErrorGrowth = 18, kMaxDoubleErrorGrowth = 360;
 
 std::vector<Index> part_starts(const SweepAxis& axis, Index taps) {
   std::vector<Index> cells, starts;
@@ -83,44 +80,51 @@ std::vector<AxisOption> axis_options(const SweepAxis& axis, Index most_points) {
 
 double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, double live, Index width,
                 bool weight_grad, bool prepacked) {
+  using namespace tuning::winograd;
+  using tuning::weight_grad::kWinogradChannels, tuning::staging::box_bytes, tuning::staging::far_bytes;
   const Slots from = job.source_slots(Lanes::channels, width), to = job.target_slots(Lanes::channels, width);
   const Index phases = volume(design.sweep.rank(), design.sweep.phase_counts());
   const Index columns = to.per_unit() * ceil_div(phases, phases_per_vector(job, width));
   const double parts = design.parts(), points = design.count(&TileShape::points), depth = parts * job.inputs;
   const auto transform = [&](Transform kind, Index items) {
-    return transform_cycles(kind, design.shapes) * (items + 0.7) + 15;
+    return transform_cycles(kind, design.shapes) * (items + kTransformSetupItems) + kTransformSetupCycles;
   };
-  double cells = design.count(&TileShape::outputs), halo = 1.3;
+  double cells = design.count(&TileShape::outputs), halo = kHaloFactor;
   for (const SweepAxis& axis : design.sweep.axes) halo *= axis.box_stride();
-  const double gathered = design.sweep.axes.back().cell_step() > 1 ? 4 : 1;
+  const bool is_dilated = design.sweep.axes.back().cell_step() > 1;
   // A task takes one group, which with channels last may be only a sliver of each cell.
-  const bool is_narrow = job.groups > 1 && from.per_unit() * kVectorBytes < 128;
+  const bool is_narrow = job.groups > 1 && from.per_unit() * kVectorBytes < kSliverBytes;
   const auto staging = [&](const Layout& layout, const Slots& slots) {
-    return cells * slots.per_unit() * staging_cycles(layout, slots) * (layout.planar ? gathered : is_narrow ? 4 : 1);
+    const bool is_gathered = layout.planar ? is_dilated : is_narrow;
+    return cells * slots.per_unit() * staging_cycles(layout, slots) * (is_gathered ? kGatherFactor : 1);
   };
   double in = parts * transform(Transform::input, from.per_unit()) + halo * staging(job.source, from);
   double out = transform(weight_grad ? Transform::output_adjoint : Transform::output, columns) +
                phases * staging(job.target, to);
-  if (weight_grad) in *= ceil_div(job.outputs, 128), out *= ceil_div(design.parts() * job.inputs, 128);
+  if (weight_grad)
+    in *= ceil_div(job.outputs, kWinogradChannels), out *= ceil_div(design.parts() * job.inputs, kWinogradChannels);
   // The points pass through L2 or L3 on their way to and from the products.
   const double vectors = points * (parts * from.per_unit() + columns + 2);
-  const double moved = vectors * (vectors * kVectorBytes > caches().l2 / 4 ? 4 : 1.5);
+  const double moved = vectors * (vectors * kVectorBytes > box_bytes() ? kFarPointCycles : kNearPointCycles);
   if (phases > 1 && phases_per_vector(job, width) > 1) live = 1;
-  if (weight_grad && parts > 1) live *= 1.15;  // Parts crowd the inputs out of a block, so its products are smaller.
+  if (weight_grad && parts > 1) live *= kPartsFactor;
   const double bytes = points * depth * columns * kVectorBytes;
-  const double products =
-      live * points * depth * columns / 2 / product_efficiency(columns) * (bytes > 4.0 * caches().l2 ? 1.2 : 1.08);
-  const double weights = (weight_grad ? 2 : 1) * depth * columns *
-                         (prepacked ? 0 : transform_cycles(Transform::weight, design.shapes) + 3 * points);
+  const double products = live * points * depth * columns / tuning::kMultiplyAddsPerCycle /
+                          product_efficiency(columns) * (bytes > far_bytes() ? kFarWeightsFactor : kNearWeightsFactor);
+  const double weights =
+      (weight_grad ? 2 : 1) * depth * columns *
+      (prepacked ? 0 : transform_cycles(Transform::weight, design.shapes) + tuning::packing::kCycles * points);
   // With few tiles, the time goes to fetching the transformed weights. Those packed ahead of
   // time belong to a whole network, which no cache holds.
-  const double fetched = design.packs_in_passing ? 0 : live * bytes / (prepacked ? 4 : 10);
+  const double fetched =
+      design.packs_in_passing ? 0 : live * bytes / (prepacked ? kMemoryBytesPerCycle : kCacheBytesPerCycle);
   // Weights transformed for one call may also outgrow the share of L3 that can be counted on.
-  const double spilled = prepacked || design.packs_in_passing ? 0 : std::max(0.0, bytes - 16.0 * caches().l2) / 4;
-  const double stored = bytes / (design.packs_in_passing ? 40 : 20) + spilled;
+  const double spilled =
+      prepacked || design.packs_in_passing ? 0 : std::max(0.0, bytes - l3_share_bytes()) / kMemoryBytesPerCycle;
+  const double stored = bytes / (design.packs_in_passing ? kPassingBytesPerCycle : kStoredBytesPerCycle) + spilled;
   // In a network, the short products of a kernel in parts were measured not to hide that fetching.
   const double multiplied = prepacked && parts > 1 ? tiles * products + fetched : std::max(tiles * products, fetched);
-  return job.groups * (tiles * (in + out + moved) + multiplied + stored + weights) + 20000;
+  return job.groups * (tiles * (in + out + moved) + multiplied + stored + weights) + kSetupCycles;
 }
 
 }  // namespace
@@ -133,6 +137,8 @@ Sweep winograd_sweep(const ConvJob& job) {
 
 std::optional<WinogradDesign> design_winograd(const ConvJob& job, Index width, bool weight_grad, bool prepacked,
                                               Index most_points) {
+  using namespace tuning::packing;
+  using tuning::winograd::kMostTilesInPassing, tuning::winograd::passing_bytes;
   WinogradDesign design{winograd_sweep(job), {}, {}, 0};
   const int rank = design.sweep.rank();
   std::vector<std::vector<AxisOption>> options;
@@ -150,14 +156,13 @@ std::optional<WinogradDesign> design_winograd(const ConvJob& job, Index width, b
       design.shapes[a] = option.shape, design.starts[a] = option.starts;
       growth *= error_growth(option.shape.points), tiles *= option.tiles, live *= option.live;
     }
-    const double allowed = kMaxErrorGrowth * (width * 4 == kVectorBytes ? 1 : 20);
+    const double allowed = width == kLanes<float> ? kMaxErrorGrowth : kMaxDoubleErrorGrowth;
     if (growth == 1 || growth > allowed || design.parts() == 0) return;
     const double weights = double(design.count(&TileShape::points)) * job.inputs * job.outputs * kVectorBytes / width;
-    const double kept = weights * design.parts();
-    if (prepacked && kept > kAlwaysKeptBytes && design.count(&TileShape::points) * design.parts() > 3 * job.taps)
-      return;
+    const bool grows = design.count(&TileShape::points) * design.parts() > kLargeFormGrowth * job.taps;
+    if (prepacked && grows && weights * design.parts() > kLargeFormBytes) return;
     design.packs_in_passing =
-        !prepacked && !weight_grad && design.parts() == 1 && tiles <= kMostTilesInPassing && weights > 2 * caches().l2;
+        !prepacked && !weight_grad && design.parts() == 1 && tiles <= kMostTilesInPassing && weights > passing_bytes();
     design.cycles = estimate(job, design, tiles, live, width, weight_grad, prepacked);
     if (!best || design.cycles < best->cycles) best = design;
   });

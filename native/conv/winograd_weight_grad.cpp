@@ -42,22 +42,25 @@ class WinogradWeightGrad final : public WeightGradMethod<T> {
   GradientBlocks blocks() const { return {{job_.groups, 1}, {x_slots_, inputs_}, {dy_.slots.per_unit(), columns_}}; }
 
   void split_work(const WinogradDesign& design) {
+    using namespace tuning::weight_grad;
     const Index outputs = design.count(&TileShape::outputs);
     const double tiles = double(tiling_.boxes) * double(tiling_.box_steps() / outputs);
-    // Blocks of 128 channels transform each array few times. Smaller ones make up for a lack of chunks.
-    for (const Index channels : {128, 64}) {
+    // Smaller blocks make up for a lack of chunks.
+    for (const Index channels : {kWinogradChannels, kWinogradChannels / 2}) {
       inputs_ = even_piece(x_slots_, std::max<Index>(1, channels * 4 / kVectorBytes / parts_));
       columns_ = std::min(dy_.slots.per_unit(),
                           round_up(even_piece(dy_.slots.per_unit(), channels * 4 / kVectorBytes), kTileColumns));
       const Index count = blocks().count();
-      this->chunks = count_chunks(tiles, std::max(64.0, tiles * count * 40000 / design.cycles), count);
-      if (this->chunks * count >= 4) break;
+      this->chunks = count_chunks(tiles, std::max(kWinogradTiles, tiles * count * kTaskCycles / design.cycles), count);
+      if (this->chunks * count >= kFewTasks) break;
     }
     const Index tile_bytes = points_ * (parts_ * inputs_ + columns_) * kVectorBytes;
-    const Index most = std::clamp<Index>(caches().l2 / 2 / tile_bytes, 32, 128);
-    tiling_.shrink(job_.source.planar ? 24 : 2, [&](const Tiling& t) {
-      return t.box_steps() / outputs <= most && (t.boxes % this->chunks == 0 || t.boxes >= 3 * this->chunks);
-    });
+    const Index most = std::clamp<Index>(tuning::staging::roomy_box_bytes() / tile_bytes, kFewestTiles, kMostTiles);
+    tiling_.shrink(job_.source.planar ? tuning::winograd::kPlanarRowSteps : tuning::winograd::kRowSteps,
+                   [&](const Tiling& t) {
+                     return t.box_steps() / outputs <= most &&
+                            (t.boxes % this->chunks == 0 || t.boxes >= kWinogradChunkBoxes * this->chunks);
+                   });
     stack_ = even_piece(tiling_.boxes, std::min(most / (tiling_.box_steps() / outputs), tiling_.boxes / this->chunks));
     this->chunks = std::min(this->chunks, ceil_div(tiling_.boxes, stack_));
   }

@@ -16,12 +16,13 @@ class Pick final : public Kernel {
     for (const Index width : widths) input_bytes.push_back(rows * width);
     for (const Piece& piece : pieces) width_ += piece.count;
     output_bytes = {rows * width_};
-    threads_ = threads_for(double(rows) * (double(width_) / 8 + double(pieces.size())), threads);
+    threads_ =
+        threads_for(double(rows) * (double(width_) / tuning::copies::kBytesPerCycle + double(pieces.size())), threads);
   }
 
   void run(void* const* buffers) const override {
     // A task writes a block of the result, piece by piece: some short rows, or a part of a long one.
-    constexpr Index kTaskBytes = 16384;
+    using tuning::copies::kTaskBytes;
     const Index across = ceil_div(width_, kTaskBytes), height = even_piece(rows_, kTaskBytes / width_);
     parallel_for(across * ceil_div(rows_, height), threads_, [&](Index task) {
       const Span rows = piece(task / across, height, rows_), columns = piece(task % across, kTaskBytes, width_);
@@ -45,7 +46,7 @@ class Pick final : public Kernel {
     };
     if (bytes == 4)  // A single channel of channels-last images.
       each_row([](char* target, const char* source) SW_LAMBDA { std::memcpy(target, source, 4); });
-    else if (bytes >= kVectorBytes && bytes <= 1024)  // The call of memcpy would take as long as the copy.
+    else if (bytes >= kVectorBytes && bytes <= tuning::copies::kInlineBytes)
       each_row([&](char* target, const char* source) SW_LAMBDA {
         for_each_vector<char>(bytes, [&](Index i) SW_LAMBDA { store(target + i, in_register(load(source + i))); });
       });
@@ -69,10 +70,11 @@ class Copy final : public Kernel {
   }
 
   void run(void* const* buffers) const override {
-    constexpr Index kTaskBytes = 65536;
+    constexpr Index kTaskBytes = tuning::copies::kClearedTaskBytes;
     char *const from = static_cast<char*>(buffers[0]), *const to = static_cast<char*>(buffers[1]);
     if (has_gaps_)
-      parallel_for(ceil_div(target_.bytes, kTaskBytes), threads_for(double(target_.bytes) / 16, threads_),
+      parallel_for(ceil_div(target_.bytes, kTaskBytes),
+                   threads_for(double(target_.bytes) / tuning::copies::kClearedBytesPerCycle, threads_),
                    [&](Index task) {
                      const Span span = piece(task, kTaskBytes, target_.bytes);
                      std::memset(to + span.begin, 0, span.size());

@@ -5,7 +5,7 @@
 namespace stridewise {
 namespace {
 
-constexpr Index kTileElements = 8192, kWide = kLanes<double>;
+constexpr Index kWide = kLanes<double>;
 using Wide = Vec<double>;
 
 // One element, or a vector's worth of them, in float64.
@@ -112,15 +112,16 @@ class Sum final : public Kernel {
 }  // namespace
 
 Tiles::Tiles(const Grouping& grouping, int threads, bool whole_groups) : Grouping(grouping), threads_(threads) {
+  using namespace tuning::groups;
   run_piece_ = whole_groups ? run : even_piece(run, kTileElements);
   if (run > 1) {
     row_piece_ = even_piece(rows, kTileElements / run_piece_);
     kept_piece_ = even_piece(kept, kTileElements / (row_piece_ * run_piece_));
   } else {
-    // Whole cache lines of neighbouring groups, and enough rows for their partial sums to be few.
-    kept_piece_ = std::min(
-        kept, round_up(even_piece(kept, whole_groups ? std::clamp<Index>(kTileElements / rows, 32, 512) : 512), 16));
-    row_piece_ = whole_groups ? rows : even_piece(rows, std::clamp<Index>(kTileElements / kept_piece_, 128, 512));
+    const Index most = whole_groups ? std::clamp(kTileElements / rows, kFewestGroups, kMostGroups) : kMostGroups;
+    kept_piece_ = std::min(kept, round_up(even_piece(kept, most), tuning::kCacheLineBytes / sizeof(float)));
+    row_piece_ =
+        whole_groups ? rows : even_piece(rows, std::clamp(kTileElements / kept_piece_, kFewestRows, kMostRows));
   }
   row_pieces_ = ceil_div(rows, row_piece_), kept_pieces_ = ceil_div(kept, kept_piece_),
   run_pieces_ = ceil_div(run, run_piece_);
@@ -144,7 +145,7 @@ GroupSums::GroupSums(const Tiles& tiles, Summed what, const T* x, const T* dy, c
   const auto sum = what == Summed::values    ? sum_tile<Summed::values, T>
                    : what == Summed::moments ? sum_tile<Summed::moments, T>
                                              : sum_tile<Summed::products, T>;
-  tiles.for_each(0.4, [&](const Tile& tile) {
+  tiles.for_each(tuning::groups::kPassCycles, [&](const Tile& tile) {
     sum(tiles, tile, x, dy, centers, sums + tile.part * width, sums + tile.part * width + groups);
   });
   // Pairwise, so that float64 does not drift either.

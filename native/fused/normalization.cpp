@@ -90,7 +90,7 @@ class Normalize final : public Kernel {
     }
     const auto write = backward ? write_tile<true, T> : write_tile<false, T>;
     const Finish finish{epilogue_.get(), buffers + own_inputs_, arrays[own_inputs_]};
-    tiles_.for_each(by_tile ? 1 : 0.4, [&](const Tile& tile) {
+    tiles_.for_each(by_tile ? tuning::groups::kNormCycles : tuning::groups::kPassCycles, [&](const Tile& tile) {
       if (by_tile) {
         choose_pivots(x, tile.outer, tile.kept, pivots);
         sum_moments(tiles_, tile, x, pivots, pivots + groups, pivots + 2 * groups);

@@ -17,7 +17,7 @@ class Evaluator {
     for (const auto* arrays : {&program.operands, &program.results})
       for (const ProgramArray& array : *arrays) placements_.emplace_back(array, program.results[0].shape);
     room_ = kBuffer / std::ssize(placements_) / kSlack * kSlack;
-    chunk_ = std::min<Index>(room_ - kSlack, 4096 / sizeof(T)) / kBlock * kBlock;
+    chunk_ = std::min<Index>(room_ - kSlack, tuning::elementwise::kChunkBytes / sizeof(T)) / kBlock * kBlock;
     all_in_place_ = true;
     for (Index a = 0; a < std::ssize(placements_); ++a) all_in_place_ &= is_uniform(a) || lies_ready(a);
   }
@@ -129,8 +129,10 @@ class Evaluator {
 
 // Roughly the cycles that a vector takes.
 double cycles_of(const Program& program) {
-  double cycles = 1.5 * double(program.operands.size() + program.results.size());
-  for (const Instruction& instruction : program.instructions) cycles += sources_of(instruction.opcode) ? 0.5 : 10;
+  using namespace tuning::elementwise;
+  double cycles = kArrayCycles * double(program.operands.size() + program.results.size());
+  for (const Instruction& instruction : program.instructions)
+    cycles += sources_of(instruction.opcode) ? kInstructionCycles : kFunctionCycles;
   return cycles;
 }
 
@@ -154,8 +156,8 @@ class ProgramKernel final : public Kernel {
 
   void run(void* const* buffers) const override {
     const Index total = evaluator_.elements(),
-                size =
-                    round_up(even_piece(total, std::min<Index>(16384, ceil_div(total, threads_))), Machine<T>::kBlock);
+                most = std::min(tuning::threads::kTaskElements, ceil_div(total, threads_));
+    const Index size = round_up(even_piece(total, most), Machine<T>::kBlock);
     parallel_for(ceil_div(total, size), threads_, [&](Index task) {
       const Span span = piece(task, size, total);
       evaluator_.evaluate(buffers, {span.begin, span.size()});

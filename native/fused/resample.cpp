@@ -110,12 +110,13 @@ class Resample final : public Kernel {
     const Step<T>& step = steps_[banded_];
     // Neighbouring bands blend some cells twice, so they are not made too thin.
     const Index stretch = ceil_div(step.outputs, step.cells);
-    band_ = sliced_
-                ? round_up(ceil_div(kTaskElements, step.outputs), 16)
-                : round_up(even_piece(step.outputs, std::max(kTaskElements / widest_row_,
-                                                             std::ssize(step.taps) > step.outputs ? 8 * stretch : 1)),
-                           stretch);
-    threads_ = threads_for(double(input_bytes[0] + output_bytes[0]) / 8, threads);
+    band_ = sliced_ ? round_up(ceil_div(kTaskElements, step.outputs), 16)
+                    : round_up(even_piece(step.outputs, std::max(kTaskElements / widest_row_,
+                                                                 std::ssize(step.taps) > step.outputs
+                                                                     ? tuning::copies::kBandCells * stretch
+                                                                     : 1)),
+                               stretch);
+    threads_ = threads_for(double(input_bytes[0] + output_bytes[0]) / tuning::copies::kBytesPerCycle, threads);
   }
 
   void run(void* const* buffers) const override {
@@ -136,7 +137,7 @@ class Resample final : public Kernel {
   }
 
  private:
-  static constexpr Index kTaskElements = 16384;
+  static constexpr Index kTaskElements = tuning::threads::kTaskElements;
 
   void run_band(const T* x, Span band, T* y) const {
     const Span cells = steps_[banded_].cells_under(band);

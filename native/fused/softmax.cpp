@@ -31,7 +31,7 @@ class Softmax final : public Kernel {
   }
 
   void run(void* const* buffers) const override {
-    tiles_.for_each(3, [&](const Tile& tile) {
+    tiles_.for_each(tuning::groups::kSoftmaxCycles, [&](const Tile& tile) {
       const Index start = tiles_.offset(tile, 0, tile.kept.begin), groups = tile.kept.size();
       const Index padded = round_up(groups * tiles_.members(), Bundle<T>::kSize);
       Scratch scratch;

@@ -8,10 +8,6 @@
 namespace stridewise {
 namespace {
 
-// Beyond this a window's tile would crowd out the caches, and a sum along one axis could drift.
-constexpr double kMaxTiledCells = 1 << 16;
-constexpr Index kMaxTiledTaps = 2048;
-
 bool is_whole(const Axis& a) { return a.out == 1 && a.kernel == a.size && a.dilation == 1 && a.before == 0; }
 
 // Global pooling is over one long row.
@@ -36,33 +32,39 @@ Run adaptive_run(Index i, Index cells, Index bins) {
 }
 
 double walked_cycles(const PoolJob& job, Index width) {
+  using namespace tuning::walked_pool;
   const double windows = job.y.elements, taps = windows * job.window_cells(), targets = job.target().elements;
-  if (job.kind == Pooling::norm) return 20 * taps;
-  const double per_tap = job.kind == Pooling::indexed_max ? 2.2 : job.kind == Pooling::max ? 1.2 : 0.8;
+  if (job.kind == Pooling::norm) return kPowerCycles * taps;
+  const double per_tap = job.kind == Pooling::indexed_max ? kIndexedTapCycles
+                         : job.kind == Pooling::max       ? kMaxTapCycles
+                                                          : kSumTapCycles;
   const Axis& row = job.axes.back();
   // Backward, the cells of a row that only one window holds are computed once.
   const double shared =
       job.backward && job.kind == Pooling::average && row.stride >= row.kernel ? std::max<Index>(row.kernel, 1) : 1;
   if (job.has_channel_vectors(width))
-    return (taps * per_tap / shared + targets * 2) / width +
-           (job.backward ? windows + taps / 2 / shared : windows) / job.channels * 25;
+    return (taps * per_tap / shared + targets * kStoreCycles) / width +
+           (job.backward ? windows + taps / 2 / shared : windows) / job.channels * kWindowCycles;
   const bool along_row = job.x.planar && row.dilation == 1 && row.kernel >= width && job.kind != Pooling::indexed_max &&
                          (!job.backward || row.stride >= row.kernel);
-  return along_row ? taps / width + taps / row.kernel * 20 + 2 * job.backward * targets : 3 * taps + 12 * targets;
+  return along_row ? taps / width + taps / row.kernel * kRowCycles + kStoreCycles * job.backward * targets
+                   : kScalarTapCycles * taps + kScalarStoreCycles * targets;
 }
 
 double tiled_cycles(const PoolJob& job, Lanes lanes, Index width) {
+  using namespace tuning::tiled_pool;
   const Slots slots{lanes, width, job.channels, 1};
+  const double per_tap = job.kind == Pooling::indexed_max ? kIndexedTapCycles : kTapCycles;
   const double staging = staging_cycles(job.x, lanes == Lanes::boxes ? Slots{lanes, width, 1, job.channels} : slots);
-  double cells = job.x.elements, cycles = (job.x.elements + job.y.elements) * (staging + 1.5);
+  double cells = job.x.elements, cycles = (job.x.elements + job.y.elements) * (staging + kPassCycles);
   for (auto axis = job.axes.rbegin(); axis != job.axes.rend(); ++axis) {
     cells = cells / axis->size * axis->out;
-    cycles += cells *
-              (std::min<double>(axis->kernel, 12.0 * axis->stride) * (job.kind == Pooling::indexed_max ? 2 : 1.2) + 1);
+    cycles += cells * (std::min<double>(axis->kernel, kMostTapsPerStride * axis->stride) * per_tap + 1);
   }
   cycles /= job.channels;
-  if (lanes == Lanes::groups) return cycles * slots.units() + 600;
-  return cycles * job.channels / std::clamp<double>(job.y.elements / job.channels / 8.0, 1, width) + 5000;
+  if (lanes == Lanes::groups) return cycles * slots.units() + kGroupsSetupCycles;
+  const double boxes = double(job.y.elements / job.channels) / tuning::staging::kSmallestBoxSteps;
+  return cycles * job.channels / std::clamp<double>(boxes, 1, width) + kBoxesSetupCycles;
 }
 
 template <class T>
@@ -90,12 +92,12 @@ class Pool final : public Kernel {
   void consider_faster(const Options& options) {
     double cells = 1;
     for (const Axis& axis : job_.axes) {
-      if (axis.kernel == 0 || axis.kernel > kMaxTiledTaps) return;
+      if (axis.kernel == 0 || axis.kernel > tuning::tiled_pool::kMostTaps) return;
       // Backward, a tile holds every phase of the stride, and the whole span of a dilated window.
       cells *= job_.backward ? double(axis.stride + (axis.kernel - 1) * (axis.stride > 1 ? axis.dilation : 1))
                              : double(axis.kernel);
     }
-    if (cells > kMaxTiledCells || std::isinf(job_.p) || options.algorithm == "walked") return;
+    if (cells > tuning::tiled_pool::kMostCells || std::isinf(job_.p) || options.algorithm == "walked") return;
     double least = walked_cycles(job_, kLanes<T>);
     const auto wins = [&](const std::string& name, double cycles) {
       if (options.algorithm == name) cycles = 0;
@@ -188,8 +190,8 @@ KernelPtr plan_unpool(const PoolProblem& problem, Element index, bool accumulate
   const PoolJob job(problem, Pooling::indexed_max, true);
   const Index bytes = size_of(problem.element), lanes = kVectorBytes / bytes;
   const bool gathers = from_window && accumulate && size_of(index) == bytes && job.has_channel_vectors(lanes);
-  if (gathers &&
-      (job.window_cells() <= 1.5 * lanes + double(job.x.elements) / job.y.elements || options.algorithm == "walked"))
+  const double most_taps = tuning::unpool::kGatherTapsPerLane * lanes + double(job.x.elements) / job.y.elements;
+  if (gathers && (job.window_cells() <= most_taps || options.algorithm == "walked"))
     return plan(job, problem.element, {options.threads, options.exact, "walked"});
   return plan_scatter(problem, index, accumulate, from_window, options.threads);
 }

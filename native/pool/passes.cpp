@@ -73,9 +73,9 @@ bool is_faster_by_axes(const Sweep& sweep, const Tiling& tiling) {
   for (int a = sweep.rank() - 1; a >= 0; --a) {
     const double taps = double(sweep.axes[a].kernel) / std::ssize(sweep.axes[a].phases);
     cells = cells / tiling.source.cells[a] * tiling.target.cells[a];
-    together *= taps, apart += cells * (taps + 1.5);
+    together *= taps, apart += cells * (taps + tuning::tiled_pool::kPassCycles);
   }
-  return cells * (together + 1.5) > apart || together > 2 * kRadix;
+  return cells * (together + tuning::tiled_pool::kPassCycles) > apart || together > 2 * kRadix;
 }
 
 PoolPasses::PoolPasses(const Sweep& sweep, const Tiling& tiling, bool overlap, bool by_axes) {

@@ -27,14 +27,16 @@ class Rows final : public PoolMethod<T> {
         rows_(volume(last_, job.target().size)),
         planes_(job.batch * job.channels / depth_),
         stride_(job.backward ? 1 : row_.stride),
-        threads_(threads_for(2.0 * job.x.elements / V, threads)),
+        threads_(threads_for(tuning::row_pool::kCellCycles * job.x.elements / V, threads)),
         picks_later_(stride_ > (depth_ == 1 ? 2 : 1)) {
-    width_ = even_piece(target_width_, std::max({caches().l1 / 3 / Index(sizeof(T)) / depth_ / stride_,
-                                                 4 * cells_under(1) / stride_, 2 * V}));
+    using namespace tuning::row_pool;
+    width_ = even_piece(target_width_, std::max({block_bytes() / Index(sizeof(T)) / depth_ / stride_,
+                                                 kRowWindows * cells_under(1) / stride_, 2 * V}));
     pitch_ = round_up((cells_under(width_) + 1) * depth_, V) + 2 * kMargin;
     // Planes come first, since they share the stripes of their rows.
-    const Index rows_in_task = std::max<Index>(std::min(kMostElements / pitch_, rows_ * planes_ / (4 * threads_)), 1);
-    block_ = even_piece(rows_, caches().l1 / 3 / Index(sizeof(T)) / pitch_);
+    const Index rows_in_task =
+        std::max<Index>(std::min(kTaskElements / pitch_, rows_ * planes_ / (tuning::threads::kFewTasks * threads_)), 1);
+    block_ = even_piece(rows_, block_bytes() / Index(sizeof(T)) / pitch_);
     task_planes_ = depth_ > 1 ? 1 : even_piece(planes_, rows_in_task / block_);
     height_ = even_piece(rows_, std::max(rows_in_task / task_planes_, depth_ > 1 ? 1 : block_));
   }
@@ -52,7 +54,6 @@ class Rows final : public PoolMethod<T> {
   }
 
  private:
-  static constexpr Index kMostElements = 1 << 17;  // Of reduced rows, in one task.
   static constexpr Index kMargin = 2 * V;  // Beside a reduced row, so that a short stretch can be a whole vector.
 
   Index cells_under(Index targets) const { return (targets - 1) * stride_ + (row_.kernel - 1) * row_.dilation + 1; }
@@ -108,9 +109,11 @@ class Rows final : public PoolMethod<T> {
     T* const reduced = filled(block_ * pitch_, is_max ? -std::numeric_limits<T>::infinity() : 0, scratch) + kMargin;
     T* const spare = scratch.take<T>(spreads || picks_later_ ? block_ * pitch_ : 0);
 
-    const Index target_step = std::min<Index>(targets.size() * depth_ * sizeof(T) / ceil_div(count, V) + 1, 128);
+    const Index target_step =
+        std::min<Index>(targets.size() * depth_ * sizeof(T) / ceil_div(count, V) + 1, 2 * tuning::kCacheLineBytes);
     const Index source_step = std::min<Index>(
-        job_.source().elements / planes_ / rows_ * sizeof(T) / ceil_div(results, V) * spacing / stride_ + 1, 64);
+        job_.source().elements / planes_ / rows_ * sizeof(T) / ceil_div(results, V) * spacing / stride_ + 1,
+        tuning::kCacheLineBytes);
     bool finite = true;
     for (Index plane = planes.begin; plane < planes.end; ++plane)
       for (Index top = 0; top < rows.size(); top += block_) {
@@ -176,24 +179,28 @@ class Rows final : public PoolMethod<T> {
 bool suits_row_pool(const PoolJob& job, Index width) {
   const Axis& row = job.axes.back();
   const Index depth = job.x.stride[job.rank() - 1];
+  using namespace tuning::row_pool;
   const bool has_kind =
       job.kind == Pooling::average || job.kind == Pooling::max || (job.kind == Pooling::norm && job.p == 2);
   return has_kind && job.x.planar == job.y.planar && std::min(row.out, row.size) * depth >= width && row.before >= 0 &&
-         row.stride <= 16 && row.kernel <= 32 && row.kernel * row.dilation <= 256 && depth <= 4096 &&
-         job.window_cells() <= 64 * std::min(row.kernel, row.size);
+         row.stride <= kMostStride && row.kernel <= kMostTaps && row.kernel * row.dilation <= kMostReach &&
+         depth <= kMostChannels && job.window_cells() <= kMostWindowRows * std::min(row.kernel, row.size);
 }
 
 double row_pool_cycles(const PoolJob& job, Index width) {
+  using namespace tuning::row_pool;
   const Axis& row = job.axes.back();
   const Index depth = job.x.stride[job.rank() - 1], cells = job.target().size[job.rank() - 1];
-  const double rows = job.target().elements / cells / depth, per_tap = job.kind == Pooling::max ? 1.1 : 0.7;
+  const double rows = job.target().elements / cells / depth,
+               per_tap = job.kind == Pooling::max ? kMaxTapCycles : kSumTapCycles;
   double stripe = job.window_cells() / std::min(row.kernel, row.size);
   if (job.backward) stripe *= double(job.y.elements / row.out) / double(job.x.elements / row.size);
   const double down = ceil_div((job.backward ? row.out : row.size) * depth, width) * (stripe * per_tap + 1);
   const double along = ceil_div(row.size * depth, width) * (row.kernel * per_tap + 1);
   const bool copies = row.stride > (depth == 1 ? 2 : 1);
-  return rows * (down + along + (copies ? row.out * (ceil_div(depth, width) + (depth > 1 ? 2 : 0.6)) : 0) +
-                 (job.backward && row.stride > 1 ? 32 : 16));
+  const double picking = row.out * (ceil_div(depth, width) + (depth > 1 ? kPickCellCycles : kPickElementCycles));
+  return rows *
+         (down + along + (copies ? picking : 0) + (job.backward && row.stride > 1 ? kSpreadRowCycles : kRowCycles));
 }
 
 template <class T>

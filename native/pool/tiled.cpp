@@ -41,7 +41,6 @@ struct RangeCheck {
 template <class T>
 class Tiled final : public PoolMethod<T> {
   static constexpr Index V = kLanes<T>;
-  static constexpr int kNormThreads = 4;
   using Int = IntLike<T>;
 
  public:
@@ -51,10 +50,13 @@ class Tiled final : public PoolMethod<T> {
         slots_{lanes, V, job.channels, 1},
         threads_(useful(threads)),
         stack_(lanes == Lanes::boxes ? V : 1),
-        staged_(job.x.planar ? 1 : even_piece(slots_.units(), lanes == Lanes::boxes ? 16 : 256 / kVectorBytes)),
+        staged_(job.x.planar
+                    ? 1
+                    : even_piece(slots_.units(), lanes == Lanes::boxes ? tuning::tiled_pool::kBoxChannels
+                                                                       : tuning::staging::kCellBytes / kVectorBytes)),
         // The cells in a box decide whether a norm is computed again, and the passes decide the order of a sum.
         // So neither may depend on the threads.
-        tiling_(cut(job.kind == Pooling::norm ? useful(kNormThreads) : threads_)),
+        tiling_(cut(job.kind == Pooling::norm ? useful(tuning::tiled_pool::kNormThreads) : threads_)),
         passes_(sweep_, tiling_, is_max(), is_faster_by_axes(sweep_, is_max() ? tiling_ : cut(1))),
         source_{job.source(), tiling_.source, slots_},
         target_{job.target(), tiling_.target, slots_},
@@ -62,8 +64,8 @@ class Tiled final : public PoolMethod<T> {
         target_slot_(odd_lines<T>(tiling_.target.volume() * V)) {
     // Several rounds share a task, and with it the indices or divisors of its boxes.
     const Index rounds = ceil_div(slots_.units(), staged_),
-                spare = ceil_div(tiling_.boxes, stack_) * rounds / (8 * threads_);
-    task_slots_ = staged_ * even_piece(rounds, std::min<Index>(spare, 8));
+                spare = ceil_div(tiling_.boxes, stack_) * rounds / (tuning::threads::kSomeTasks * threads_);
+    task_slots_ = staged_ * even_piece(rounds, std::min<Index>(spare, tuning::tiled_pool::kTaskRounds));
   }
 
   bool run(const PoolBuffers<T>& buffers) const override {
@@ -81,16 +83,20 @@ class Tiled final : public PoolMethod<T> {
  private:
   bool is_max() const { return job_.kind == Pooling::max || job_.kind == Pooling::indexed_max; }
 
-  int useful(int threads) const { return threads_for(5.0 * (job_.x.elements + job_.y.elements) / V, threads); }
+  int useful(int threads) const {
+    return threads_for(tuning::tiled_pool::kCellCycles * (job_.x.elements + job_.y.elements) / V, threads);
+  }
 
   Tiling cut(int threads) const {
     Tiling tiling(sweep_, job_.batch);
-    const Index cache = (job_.x.planar ? 2 * caches().l1 : caches().l2 / 4) / kVectorBytes / staged_;
-    const Index budget = std::max(cache, 8 * Index(job_.window_cells()));
-    tiling.shrink(job_.x.planar ? 96 : 4, [&](const Tiling& t) {
-      const bool lanes_full = t.boxes % stack_ == 0 || t.boxes >= 8 * stack_;
+    using namespace tuning::staging;
+    const Index cache = (job_.x.planar ? light_box_bytes() : box_bytes()) / kVectorBytes / staged_;
+    const Index budget = std::max(cache, tuning::tiled_pool::kBoxWindows * Index(job_.window_cells()));
+    tiling.shrink(job_.x.planar ? tuning::tiled_pool::kPlanarRowSteps : kRowSteps, [&](const Tiling& t) {
+      const bool lanes_full = t.boxes % stack_ == 0 || t.boxes >= kFullLanesStacks * stack_;
       const bool spread = balanced(ceil_div(t.boxes, stack_) * ceil_div(slots_.units(), staged_), threads);
-      return t.source.volume() + t.target.volume() <= budget && ((lanes_full && spread) || t.box_steps() <= 8);
+      return t.source.volume() + t.target.volume() <= budget &&
+             ((lanes_full && spread) || t.box_steps() <= kSmallestBoxSteps);
     });
     return tiling;
   }

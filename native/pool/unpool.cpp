@@ -16,14 +16,15 @@ class Unpool final : public Kernel {
     for (std::size_t a = 1; a < problem.axes.size(); ++a) x_row_ *= problem.axes[a].size, y_row_ *= problem.axes[a].out;
     depth_ = problem.channels_last ? problem.channels : 1, planes_ = problem.batch * problem.channels / depth_;
     const Index x = planes_ * depth_ * outer_.size * x_row_, y = planes_ * depth_ * outer_.out * y_row_;
-    threads_ = threads_for(x / 4.0 + 2.0 * y, threads);
+    using namespace tuning::unpool;
+    threads_ = threads_for(x * kClearCycles + y * kScatterCycles, threads);
     // Where each index lies in its own window, a band of rows of x is filled from a band of y.
-    const Index wanted = (depth_ > 1 ? caches().l2 / 4 : caches().l1) / Index(sizeof(T));
+    const Index wanted = (depth_ > 1 ? tuning::staging::box_bytes() : caches().l1) / Index(sizeof(T));
     const Index overlap = std::max<Index>(0, (outer_.kernel - 1) * outer_.dilation + 1 - outer_.stride);
     banded_ = from_window && outer_.kernel > 0;
-    band_ = banded_
-                ? round_up(even_piece(outer_.size, std::max(wanted / (x_row_ * depth_), 12 * overlap)), outer_.stride)
-                : outer_.size;
+    band_ = banded_ ? round_up(even_piece(outer_.size, std::max(wanted / (x_row_ * depth_), kBandOverlaps * overlap)),
+                               outer_.stride)
+                    : outer_.size;
     task_planes_ = even_piece(planes_, wanted / (std::min(band_, outer_.size) * x_row_ * depth_));
     algorithm = "scatter";
     input_bytes = {y * Index(sizeof(T)), y * Index(sizeof(Int))}, output_bytes = {x * Index(sizeof(T))};

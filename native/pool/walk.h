@@ -44,12 +44,15 @@ class WindowWalk {
   // `job` must outlive it.
   WindowWalk(const PoolJob& job, bool by_vectors, int threads)
       : job_(job), last_(job.rank() - 1), vectors_(by_vectors) {
+    using namespace tuning::walked_pool;
     const Layout& target = job.target();
-    const double per_cell = 2 + job.window_cells() * job.y.elements / target.elements;
-    const double per_channel = per_cell * (vectors_ ? 1.0 / V : job.kind == Pooling::norm ? 20 : 0.5);
+    const double per_cell = kStoreCycles + job.window_cells() * job.y.elements / target.elements;
+    const double per_channel = per_cell * (vectors_                    ? 1.0 / V
+                                           : job.kind == Pooling::norm ? kPowerCycles
+                                                                       : kLeastTapCycles);
     threads_ = threads_for(per_channel * target.elements, threads);
-    // A task of some 30,000 cycles takes channels first, as far as they share cache lines, then cells, then rows.
-    double wanted = 30000 / per_channel;
+    // A task takes channels first, as far as they share cache lines, then cells, then rows.
+    double wanted = kTaskCycles / per_channel;
     const auto take = [&](Index total, double least, double most) {
       const Index taken = even_piece(total, Index(std::clamp(wanted, least, most)));
       wanted /= taken;
@@ -57,9 +60,9 @@ class WindowWalk {
     };
     rows_ = volume(last_, target.size);
     const Index cells = rows_ * target.size[last_];
-    channels_ =
-        job.x.planar ? take(job.channels, 1, cells == 1 ? 4096 : 16) : round_up(take(job.channels, 8 * V, 4096), V);
-    width_ = take(target.size[last_], 1, 4096), height_ = take(rows_, 1, 4096);
+    channels_ = job.x.planar ? take(job.channels, 1, cells == 1 ? kTaskSide : kTaskPlanes)
+                             : round_up(take(job.channels, kTaskVectors * V, kTaskSide), V);
+    width_ = take(target.size[last_], 1, kTaskSide), height_ = take(rows_, 1, kTaskSide);
   }
 
   // Calls `task(walk_with, channels)` on the threads. `walk_with(reduce)` then visits that task's windows.

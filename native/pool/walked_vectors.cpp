@@ -4,9 +4,6 @@
 namespace stridewise {
 namespace {
 
-// A gradient this large would only push its inputs out of the cache.
-constexpr Index kStreamedBytes = 8 << 20;
-
 template <int N>
 using Count = std::integral_constant<int, N>;
 
@@ -20,7 +17,7 @@ class WalkedVectors final : public PoolMethod<T> {
   WalkedVectors(const PoolJob& job, int threads) : job_(job), walk_(job_, true, threads) {}
 
   bool run(const Buffers& buffers) const override {
-    const bool streams = job_.backward && job_.x.elements * Index(sizeof(T)) >= kStreamedBytes &&
+    const bool streams = job_.backward && job_.x.elements * Index(sizeof(T)) >= tuning::walked_pool::kStreamedBytes &&
                          (reinterpret_cast<std::uintptr_t>(buffers.target) | job_.channels * sizeof(T)) % 64 == 0;
     walk_.run(buffers, [&](auto&& walk_with, Span channels) {
       walk_vectors(walk_with, channels, streams);

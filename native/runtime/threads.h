@@ -1,7 +1,7 @@
 // The thread pool. It starts lazily, spins briefly between jobs, sleeps, and restarts after fork.
 #pragma once
 
-#include "kernel.h"
+#include "tuning.h"
 
 namespace stridewise {
 
@@ -15,8 +15,7 @@ void parallel_for(Index tasks, int threads, const Task& task) {
 
 // How many of `threads` a job of about this many cycles keeps busy for longer than it takes to reach them.
 inline int threads_for(double cycles, int threads) {
-  // The second repays itself sooner, since it has half of the input in its cache from the job before.
-  const double worthwhile = (cycles + 16000) / 12000;
+  const double worthwhile = (cycles + tuning::threads::kHeadStartCycles) / tuning::threads::kCyclesEach;
   return worthwhile < 2 ? 1 : worthwhile < threads ? int(worthwhile) : threads;
 }
 

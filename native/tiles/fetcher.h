@@ -40,8 +40,8 @@ class Fetcher {
   }
 
  private:
-  static inline const Index kCapacity = caches().l2 / 128;  // More would displace what the task is working on.
-  static constexpr Index kMostAtOnce = 24;                  // About the misses that a core can have under way.
+  static inline const Index kCapacity = tuning::staging::prefetch_bytes() / tuning::kCacheLineBytes;
+  static constexpr Index kMostAtOnce = tuning::staging::kPrefetchLines;
 
   Index *lines_, *next_ = lines_, *end_ = lines_;
   Index share_ = 0;

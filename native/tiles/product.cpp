@@ -172,8 +172,7 @@ class TileColumn {
   Index height_ = 0, tall_ = 0, short_ = 0, step_ = 0;
 };
 
-// A panel of b is read by every tile below it, so it should stay in L1.
-const Index kDeepest = std::max<Index>(caches().l1 * 3 / 4 / (kTileColumns * kVectorBytes), kUnbrokenDepth);
+const Index kDeepest = std::max<Index>(tuning::product::block_bytes() / (kTileColumns * kVectorBytes), kUnbrokenDepth);
 
 template <class T, bool VectorA>
 void run_product(const Product<T>& p) {
@@ -192,8 +191,8 @@ void run_product(const Product<T>& p) {
   LongSum<T> sum(p.depth <= block ? 1 : ceil_div(p.depth, block));
   Index k = 0, done = 0;
   do {
-    const bool accumulates = sum.accumulates(done++, [&](auto&& visit) { p.for_each_sum(visit); }) ||
-                             (p.accumulate && k == 0),
+    const bool accumulates =
+                   sum.accumulates(done++, [&](auto&& visit) { p.for_each_sum(visit); }) || (p.accumulate && k == 0),
                finishes = k + block >= p.depth;
     for (Index j = 0; j < p.columns; j += tiles.columns) {
       if (width(p.columns - j) != tiles.columns) tiles = {p.rows, width(p.columns - j)};

@@ -83,6 +83,8 @@ template <class T>
 void slide(const Product<T>&, const Slide&);
 
 // The share of the processor's peak that a product with so many columns reaches.
-inline double product_efficiency(Index columns) { return columns == 1 ? 0.7 : 0.92; }
+inline double product_efficiency(Index columns) {
+  return columns == 1 ? tuning::product::kOneColumnEfficiency : tuning::product::kEfficiency;
+}
 
 }  // namespace stridewise

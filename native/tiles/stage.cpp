@@ -31,7 +31,7 @@ template <class T>
 void prefetch_planes(const Stage<T>& stage, const T* array, const Clip& clip, Index slot) {
   Index bytes = sizeof(T);
   for (int a = 0; a < stage.frame.rank; ++a) bytes += (clip.counts[a] - 1) * clip.strides[a] * Index(sizeof(T));
-  if (bytes > 2048 || bytes >= stage.layout.channel_stride * Index(sizeof(T))) return;
+  if (bytes > tuning::staging::kShortStretchBytes || bytes >= stage.layout.channel_stride * Index(sizeof(T))) return;
   const auto [channel, lanes] = stage.slots.at(slot);
   for (Index l = 0; l < lanes; ++l) {
     const Index first = clip.first + (channel + l * stage.slots.lane_step()) * stage.layout.channel_stride;
@@ -103,11 +103,13 @@ const char* name_of(Lanes lanes) {
 }
 
 double staging_cycles(const Layout& layout, const Slots& slots) {
-  const double wide = slots.width > 8 ? 1.7 : 1;
-  if (slots.lanes == Lanes::boxes) return wide * (layout.planar ? 4 : slots.channels < 4 ? 12 : 5);
-  if (layout.planar) return wide * 2.5;
+  using namespace tuning::staging;
+  const double wide = slots.width > 8 ? kWideFactor : 1;
+  if (slots.lanes == Lanes::boxes)
+    return wide * (layout.planar ? kPlanarBoxCycles : slots.channels < kThinChannels ? kThinBoxCycles : kBoxCycles);
+  if (layout.planar) return wide * kTransposeCycles;
   const Index depth = slots.lane_step();
-  return depth == 1 ? 1.5 : depth == 2 ? 2 : wide * (depth == 3 ? 10 : 3.5);
+  return depth == 1 ? kCopyCycles : depth == 2 ? kPairCycles : wide * (depth == 3 ? kTripleCycles : kApartCycles);
 }
 
 template <class T>
@@ -193,7 +195,7 @@ void Stage<T>::store(T* array, std::span<const Place> places, Span range, const 
 
 template <class T>
 void Stage<T>::list_lines(const T* array, std::span<const Place> places, Span range, Fetcher& fetcher) const {
-  if (layout.elements * Index(sizeof(T)) < 4 * caches().l2) return;  // It is near enough already.
+  if (layout.elements * Index(sizeof(T)) < tuning::staging::far_bytes()) return;
   const Span channels = slots.channels_of(range);
   const Index planes = layout.planar ? channels.size() : 1, depth = layout.planar ? 1 : channels.size();
   array += channels.begin * layout.channel_stride;

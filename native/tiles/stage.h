@@ -69,7 +69,9 @@ struct Stack {
 };
 
 // Whether threads that take `tasks` tasks of one size finish at about the same time.
-inline bool balanced(Index tasks, int threads) { return tasks % threads == 0 || tasks >= 12 * threads; }
+inline bool balanced(Index tasks, int threads) {
+  return tasks % threads == 0 || tasks >= tuning::threads::kBalancedTasks * threads;
+}
 
 // Moves blocks between an array and a tile. With lanes over boxes, `places` fill the lanes;
 // otherwise their blocks follow one another within each slot.

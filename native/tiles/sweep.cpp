@@ -88,7 +88,8 @@ bool Sweep::reads_padding() const {
 
 Sweep Sweep::without_wide_dilation(Index widest_row_reach) && {
   for (SweepAxis& axis : axes)
-    if (axis.high - axis.low > (&axis == &axes.back() ? widest_row_reach : 12)) axis.remove_dilation();
+    if (axis.high - axis.low > (&axis == &axes.back() ? widest_row_reach : tuning::staging::kWidestOuterReach))
+      axis.remove_dilation();
   return std::move(*this);
 }
 

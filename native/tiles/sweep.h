@@ -8,9 +8,6 @@
 
 namespace stridewise {
 
-// Dilation is removed from a row whose window reaches further than this.
-constexpr Index kWidestRowReach = 128;
-
 struct Tap {
   Index index;   // Along the kernel.
   Index offset;  // In the source.
@@ -52,7 +49,7 @@ struct Sweep {
   Coord phase_counts() const;
   bool reads_padding() const;
   // Removes dilation only where the halo that it adds to a box is the greater evil.
-  Sweep without_wide_dilation(Index widest_row_reach = kWidestRowReach) &&;
+  Sweep without_wide_dilation(Index widest_row_reach = tuning::staging::kWidestRowReach) &&;
 };
 
 // The same window over fewer axes: neighbours that the window does not act on become one.

@@ -1,0 +1,217 @@
+// Every number that a choice of algorithm, block size or thread count rests on, in a namespace for each method.
+//
+// A name ends in its unit. Cycles are those of one core, for a whole vector unless a comment says otherwise, and were
+// fitted to timings; a factor multiplies them. benchmarks/choices.py shows how well they choose. Sizes are in bytes
+// where they can be, so that they hold at any vector width, and are functions where they follow from a cache.
+#pragma once
+
+#include "runtime/memory.h"
+
+namespace stridewise::tuning {
+
+constexpr Index kCacheLineBytes = 64, kPageBytes = 4096;
+constexpr double kMultiplyAddsPerCycle = 2;
+
+namespace threads {
+constexpr double kCyclesEach = 12000;       // The work that repays reaching one more thread.
+constexpr double kHeadStartCycles = 16000;  // The second has half of the input in its cache from the job before.
+constexpr Index kBalancedTasks = 12;        // With so many for each thread, one left over hardly shows.
+constexpr Index kFewTasks = 4, kSomeTasks = 8, kManyTasks = 16;  // For each thread: more where a task starts cheaply.
+constexpr Index kTaskElements = 16384;                           // Of a pass that only streams through memory.
+}  // namespace threads
+
+namespace product {
+constexpr double kEfficiency = 0.92, kOneColumnEfficiency = 0.7;  // Of the peak. A lone column loads for each product.
+constexpr Index kShallowDepth = 48;  // A tile of fewer products is done before its target could be fetched.
+constexpr Index kPanelBytes = 512;   // Across the columns that share one staging of the rows.
+inline Index block_bytes() { return caches().l1 * 3 / 4; }  // Of b, which every tile below it reads again.
+}  // namespace product
+
+namespace staging {
+constexpr double kCopyCycles = 1.5, kTransposeCycles = 2.5;                  // From channels last, and from planes.
+constexpr double kPairCycles = 2, kTripleCycles = 10, kApartCycles = 3.5;    // Lanes 2, 3 or more elements apart.
+constexpr double kPlanarBoxCycles = 4, kBoxCycles = 5, kThinBoxCycles = 12;  // A box in each lane.
+constexpr Index kThinChannels = 4;          // Cells of fewer are gathered an element at a time.
+constexpr double kWideFactor = 1.7;         // Transposing over 8 lanes takes more shuffles.
+constexpr Index kCellBytes = 256;           // A channels-last task covers a few cache lines of each cell.
+constexpr Index kShortStretchBytes = 2048;  // It ends before the processor's own prefetcher has noticed it.
+constexpr Index kWidestRowReach = 128, kWidestOuterReach = 12;  // In cells. A wider dilation is removed.
+constexpr Index kPlanarRowSteps = 48, kRowSteps = 4;            // A box's row is cut shorter only as a last resort.
+constexpr Index kFullLanesStacks = 8;   // With so many stacks of boxes, a part-filled one hardly shows.
+constexpr Index kSmallestBoxSteps = 8;  // Boxes are not cut smaller to fill lanes or threads.
+constexpr Index kPrefetchLines = 24;    // About the misses that a core can have under way.
+inline Index prefetch_bytes() { return caches().l2 / 2; }  // More would displace what the task is working on.
+inline Index far_bytes() { return 4 * caches().l2; }       // A smaller array is near enough without prefetching.
+inline Index halo_bytes() { return caches().l2 / 6; }      // A dilated row's halo costs less than gathering up to here.
+// A box with its results: near L1 with little arithmetic on it, and larger where halos or short rows would tell.
+inline Index light_box_bytes() { return 2 * caches().l1; }
+inline Index box_bytes() { return caches().l2 / 4; }
+inline Index roomy_box_bytes() { return caches().l2 / 2; }
+}  // namespace staging
+
+namespace choice {
+constexpr double kWinogradFactor = 1.09, kFftFactor = 1.2;  // They round more, so they must win clearly.
+constexpr double kDepthwiseFactor = 0.9;                    // Against direct-groups, whose staging it saves.
+constexpr Index kFewestFftTaps = 64;                        // Fewer are always summed faster than transformed.
+}  // namespace choice
+
+// Weights that are packed ahead of time take the form that suits a standard image, so that new sizes share it.
+namespace packing {
+constexpr Index kTinyWindows = 4, kSmallWindows = 64, kMediumWindows = 256, kLargeWindows = 2304;  // Those images.
+constexpr Index kSmallFromWindows = 12, kMediumFromWindows = 72, kLargeFromWindows = 600;  // Which one stands in.
+constexpr Index kOneFormBytes = 1 << 20;     // From here on, weights that serve any size keep a single form.
+constexpr Index kLargeFormBytes = 10 << 20;  // A graph keeps a form for good, so one beyond this size...
+constexpr Index kLargeFormGrowth = 3;        // ...may only be so many times the plain weights.
+constexpr double kCycles = 3;
+constexpr Index kRunVectors = 64, kTaskVectors = 2048;  // Transposed at once, and packed by one task.
+inline Index heavy_bytes() { return caches().l2 / 2; }  // Lighter weights are packed again for each size.
+}  // namespace packing
+
+namespace direct {
+constexpr double kGatherFactor = 6;         // Staging a plane's row a cell at a time, without its dilation.
+constexpr double kPlaneCopyCycles = 2;      // Planes that are padded but not transposed.
+constexpr double kFarWeightsFactor = 1.12;  // Every task fetches weights that outgrow L2.
+constexpr double kVectorWeightsFactor = 1.1, kCrowdingChannels = 256;  // Weights as whole vectors crowd the caches.
+constexpr double kBoxesFactor = 1.1, kBoxesSetupCycles = 3000;         // Halos, and locating a box for each lane.
+constexpr Index kLargeKernelTaps = 25;                                 // Beyond this, halos want a roomy box.
+constexpr Index kHaloWindows = 4;  // A box has room for so many windows, whatever the cache.
+// Fewer steps in a box do not repay fetching the weights: heavy ones, those that outgrow a box, and others.
+constexpr Index kHeavyWeightsSteps = 96, kMediumWeightsSteps = 48, kLightWeightsSteps = 24;
+constexpr Index kMostBudgets = 16;                         // How far a box may outgrow its cache to have those steps.
+constexpr Index kSlidingOutputs = 2, kSlidingSteps = 4;    // At most and at least, for inputs to stay in registers.
+inline Index crowding_bytes() { return 2 * caches().l2; }  // Of such weights, which then double the time.
+}  // namespace direct
+
+namespace direct_rows {
+constexpr double kSlidingEfficiency = 0.85, kEfficiency = 0.88, kOneOutputEfficiency = 0.45;  // Loads straddle lines.
+constexpr double kRowCycles = 4, kCopyCycles = 1.2, kSplitCycles = 2.2;  // Starting a row; a move; one at stride 2.
+constexpr double kImageCycles = 100, kWeightCycles = 4;                  // Starting an image; packing a weight.
+constexpr Index kMostStride = 16, kMostReach = 4096;  // Beyond these, most cells that are moved meet no tap.
+constexpr Index kRowVectors = 24, kTaskVectors = 48;  // Boxes are not cut smaller for the cache, or for the threads.
+constexpr Index kMostBudgets = 4;                     // How far halos and results may outgrow `source_bytes`.
+inline Index source_bytes() { return caches().l1 * 5 / 8; }  // Every pair of outputs reads it again.
+inline Index target_bytes() { return caches().l1 / 4; }
+}  // namespace direct_rows
+
+namespace depthwise {
+constexpr Index kMostTaps = 32;      // Larger kernels do enough arithmetic to repay staging.
+constexpr Index kBlockBytes = 1024;  // Of each cell's channels in a task, so that their weights stay in L1.
+constexpr Index kLineBlocks = 512;   // Of outputs along a line, which bounds its table of pointers.
+constexpr Index kFewLines = 64, kShortLineBlocks = 16;  // Few lines are cut finer, for the threads to share.
+constexpr Index kCrowdingTaps = 9, kCrowdingSteps = 8;  // Only more than these can overfill a set of L1.
+constexpr Index kRingCellBytes = 128, kStripSteps = 32, kMostRingRows = 9;  // A ring of this size stays in L1.
+constexpr Index kBandRows = 32, kLeastBandRows = 6;                         // Each band copies its halo again.
+inline Index far_bytes() { return caches().l2; }  // Of each array. Smaller ones are not prefetched.
+}  // namespace depthwise
+
+// A gradient is summed in chunks that depend on the shapes alone. Each costs a partial sum of all the weights.
+namespace weight_grad {
+constexpr Index kManyTasks = 64, kFewTasks = 4;  // Enough for a large machine, and for a small one.
+constexpr double kLongChunkFactor = 3;           // Where there cannot be many, longer chunks cost less.
+constexpr double kTaskCycles = 40000;            // The least work in a task.
+constexpr double kDirectSteps = 384, kDepthwiseSteps = 48, kWinogradTiles = 64, kFftStacks = 4;  // The least chunks.
+constexpr Index kBlockWeights = 640, kBlockInputs = 256;    // Larger blocks stage less; smaller ones give more tasks.
+constexpr Index kStackSteps = 256, kSmallestBoxSteps = 16;  // The depth of one product, and the least box.
+constexpr Index kDirectChunkBoxes = 4, kWinogradChunkBoxes = 3;  // With so many in each, chunks are even enough.
+constexpr Index kWinogradChannels = 128;  // In a block, in float32. Each array is transformed once for each block.
+constexpr Index kFewestTiles = 32, kMostTiles = 128;  // The depth of Winograd's products.
+constexpr Index kSumElements = 1024;                  // Of the partial sums that one task adds up.
+}  // namespace weight_grad
+
+namespace winograd {
+constexpr double kPointCycles = 1.5, kEightPointCycles = 1.9;  // For each point of a transform of data.
+constexpr double kMatrixEntryCycles = 0.6, kMatrixCycles = 2;  // A transform of weights is a dense matrix.
+constexpr double kTransformSetupItems = 0.7, kTransformSetupCycles = 15, kSetupCycles = 20000;  // A tile's; a call's.
+constexpr double kHaloFactor = 1.3;                            // Cells that are staged for each output.
+constexpr double kGatherFactor = 4;                            // Staging dilated rows of planes, or slivers of cells...
+constexpr Index kSliverBytes = 2 * kCacheLineBytes;            // ...narrower than this.
+constexpr double kNearPointCycles = 1.5, kFarPointCycles = 4;  // To and from the products: within a box, or beyond.
+constexpr double kPartsFactor = 1.15;  // Parts crowd the inputs out of a gradient's block, so its products are smaller.
+constexpr double kNearWeightsFactor = 1.08, kFarWeightsFactor = 1.2;  // Short products, against `staging::far_bytes`.
+constexpr double kMemoryBytesPerCycle = 4, kCacheBytesPerCycle = 10;  // Fetching transformed weights.
+constexpr double kStoredBytesPerCycle = 20, kPassingBytesPerCycle = 40;  // Writing them for a call, or for one task.
+constexpr Index kMostTilesInPassing = 48, kInputsInPassing = 64;  // With few tiles, weights are used as they are made.
+constexpr Index kChunkBytes = 256;   // Across the columns that are multiplied, and then transformed back.
+constexpr Index kSparseColumns = 8;  // Up to here, phases that skip parts still fill a register tile together.
+constexpr Index kFewestTiles = 12, kMostTiles = 96;         // In a task whose weights fit L2 beside them...
+constexpr Index kFewestFarTiles = 18, kMostFarTiles = 48;   // ...and to repay fetching those that do not.
+constexpr Index kTaskTiles = 24;                            // Boxes are not cut smaller for the threads.
+constexpr Index kPlanarRowSteps = 24, kRowSteps = 2;        // As in `staging`.
+inline Index task_bytes() { return caches().l2 * 3 / 4; }   // The weights and the tiles.
+inline Index passing_bytes() { return 2 * caches().l2; }    // Smaller weights are cheap enough to store.
+inline Index l3_share_bytes() { return 16 * caches().l2; }  // What can be counted on.
+}  // namespace winograd
+
+namespace fft {
+constexpr Index kMostCells = 1 << 18;  // In a tile, which bounds the scratch.
+constexpr Index kSizes = 5;            // Powers of two that are tried on each axis, from the kernel's own.
+constexpr double kStageCycles = 2, kRowCycles = 100, kStackCycles = 1500;  // For each cell; to start a row; a stack.
+constexpr double kCrowdingFactor = 0.15;                // More for each doubling of a tile beyond `staging::box_bytes`.
+inline Index block_bytes() { return caches().l1 / 2; }  // A transform that fits runs all of its stages at once.
+}  // namespace fft
+
+namespace matmul {
+constexpr Index kBlockDepth = 256, kBlockRows = 288;  // Enough rows to repay packing a panel that stays in L2.
+constexpr Index kFewRows = 48, kFewestRows = 12;      // For the threads, columns are halved first below the one.
+}  // namespace matmul
+
+namespace walked_pool {
+constexpr double kSumTapCycles = 0.8, kMaxTapCycles = 1.2, kIndexedTapCycles = 2.2;  // Channels in vectors.
+constexpr double kStoreCycles = 2, kWindowCycles = 25;                               // The latter to clip a window.
+constexpr double kRowCycles = 20;                                                    // Reducing a vector along a row.
+constexpr double kScalarTapCycles = 3, kScalarStoreCycles = 12, kPowerCycles = 20;   // For one element.
+constexpr double kLeastTapCycles = 0.5, kTaskCycles = 30000;           // For cutting tasks; the former for one element.
+constexpr Index kTaskPlanes = 16, kTaskVectors = 8, kTaskSide = 4096;  // At most, at least, and at most on any axis.
+constexpr Index kStreamedBytes = 8 << 20;  // A gradient this large would only push its inputs out of the cache.
+}  // namespace walked_pool
+
+namespace tiled_pool {
+constexpr double kTapCycles = 1.2, kIndexedTapCycles = 2, kPassCycles = 1.5;  // The last to load and store a cell.
+constexpr double kMostTapsPerStride = 12;  // Longer windows are built from shorter ones.
+constexpr double kGroupsSetupCycles = 600, kBoxesSetupCycles = 5000, kCellCycles = 5;  // The last counts threads.
+constexpr Index kMostCells = 1 << 16, kMostTaps = 2048;  // Beyond, a tile crowds out the caches and a sum could drift.
+constexpr Index kBoxWindows = 8;                         // A box has room for so many, whatever the cache.
+constexpr Index kPlanarRowSteps = 96;                    // As in `staging`.
+constexpr Index kBoxChannels = 16, kTaskRounds = 8;      // Staged at once; and stagings that share their indices.
+constexpr int kNormThreads = 4;                          // A norm's boxes decide its bits, so they suit a fixed count.
+}  // namespace tiled_pool
+
+namespace row_pool {
+constexpr double kSumTapCycles = 0.7, kMaxTapCycles = 1.1, kCellCycles = 2;  // The last counts threads.
+constexpr double kPickCellCycles = 2, kPickElementCycles = 0.6;  // Taking the outputs of a long stride from a row.
+constexpr double kRowCycles = 16, kSpreadRowCycles = 32;         // To start a row, and one of a strided gradient.
+constexpr Index kMostStride = 16, kMostTaps = 32,
+                kMostReach = 256;                            // Every cell of a row is computed, a tap at a time.
+constexpr Index kMostChannels = 4096, kMostWindowRows = 64;  // These bound the scratch.
+constexpr Index kRowWindows = 4;                             // A piece of a row spans so many, whatever the cache.
+constexpr Index kTaskElements = 1 << 17;                     // Of reduced rows.
+inline Index block_bytes() { return caches().l1 / 3; }       // Reduced rows share L1 with the source and the target.
+}  // namespace row_pool
+
+namespace unpool {
+constexpr double kGatherTapsPerLane = 1.5;  // With no more overlap, each cell asks its windows whether it won.
+constexpr double kClearCycles = 0.25, kScatterCycles = 2;  // For one element.
+constexpr Index kBandOverlaps = 12;                        // Rows that two bands share are read twice.
+}  // namespace unpool
+
+namespace elementwise {
+constexpr double kArrayCycles = 1.5, kInstructionCycles = 0.5, kFunctionCycles = 10;
+constexpr Index kChunkBytes = 4096;  // Of each array in one pass through the buffers, which stay in L1.
+}  // namespace elementwise
+
+namespace groups {
+constexpr double kPassCycles = 0.4, kNormCycles = 1, kSoftmaxCycles = 3;  // For one element.
+constexpr Index kTileElements = 8192;                                     // A tile stays near L1 between its passes.
+constexpr Index kFewestGroups = 32, kMostGroups = 512;  // Side by side in a tile: whole cache lines, and few sums.
+constexpr Index kFewestRows = 128, kMostRows = 512;     // Enough for the partial sums to be few.
+}  // namespace groups
+
+namespace copies {
+constexpr double kBytesPerCycle = 8, kClearedBytesPerCycle = 16, kConvertCycles = 0.5;  // The last for one element.
+constexpr Index kTaskBytes = 16384, kClearedTaskBytes = 65536;
+constexpr Index kInlineBytes = 1024;  // Up to here, calling memcpy takes as long as the copy.
+constexpr Index kTransposedColumns = 128, kTransposedRows = 64;  // In a block, whose lines then stay in the cache.
+constexpr Index kBandCells = 8;  // Of a resampling, since neighbours blend some cells twice.
+}  // namespace copies
+
+}  // namespace stridewise::tuning
