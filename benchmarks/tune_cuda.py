@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import stridewise as sw
-from stridewise.backends.cuda import CudaBackend, cuda_backend, tiling
+from stridewise.backends.cuda import dense, lowerings, tiling
 from stridewise.core import op
-from stridewise.core.backend import ConvProblem
+from stridewise.ops.window.problems import ConvProblem
 
 PASSES = ("conv", "conv_input_grad", "conv_weight_grad")
 SPIN = 'extern "C" __global__ void spin() { for (long long end = clock64() + 400000; clock64() < end;); }'
@@ -25,8 +25,8 @@ def problems(workloads: Path, batch_factors: list[int]) -> Iterator[tuple[str, C
     import cupy
 
     found: list[ConvProblem] = []
-    planned = CudaBackend.conv_weight_grad
-    CudaBackend.conv_weight_grad = lambda self, problem: found.append(problem) or planned(self, problem)
+    planned = dense.conv_weight_grad
+    dense.conv_weight_grad = lambda xp, problem, count: found.append(problem) or planned(xp, problem, count)
     for entry in json.loads(workloads.read_text()):
         if "w" in entry and entry["w"][1] > 1:
             x, w = (cupy.zeros(entry[name], entry.get("dtype", "float32")) for name in "xw")
@@ -43,7 +43,7 @@ def prepared(problem: ConvProblem, name: str, choose: Callable[..., tuple[tiling
     import cupy
 
     model, tiling.choose = tiling.choose, choose
-    kernel = getattr(cuda_backend(), name)(problem, *([] if name == PASSES[2] else [False]))
+    kernel = getattr(dense, name)(cupy, problem, lowerings.processors(cupy, cupy.cuda.runtime.getDevice()))
     tiling.choose = model
     x, y, w = problem.x_shape, problem.y_shape, problem.w_shape
     arrays = [cupy.ones(shape, problem.dtype) for shape in ((x, w), (y, w), (x, y))[PASSES.index(name)]]

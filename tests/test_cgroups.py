@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stridewise.backends.cpu.native import cgroup_cores
+from stridewise.core.threads import cgroup_cores
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from stridewise.backends.cpu import cpu_backend
 from stridewise.backends.cpu.buffers import contiguous, copy_into
 from stridewise.core.settings import override
+from stridewise.ops.math.matmul import MatMul
 
 HALVES = [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]
 
@@ -58,7 +58,7 @@ def test_matrix_products_in_either_order_and_on_any_threads(dtype):
         results = []
         for threads, operands in enumerate(itertools.product(*((m, m.mT.copy().mT) for m in (a, b))), 1):
             with override(threads=threads):
-                results.append(cpu_backend().matmul(batch, rows, depth, columns, dtype)(*operands))
+                results.append(MatMul()(*operands))
         want = np.einsum("bik,bkj->bij", a, b, dtype=np.float64)
         np.testing.assert_allclose(results[0], want, rtol=0, atol=10 * depth * np.finfo(dtype).eps)
         assert all(np.array_equal(result, results[0]) for result in results)

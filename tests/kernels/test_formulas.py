@@ -12,13 +12,13 @@ from stridewise.backends.cpu import cpu_backend
 from stridewise.backends.cpu.lowerings import convolution as products
 from stridewise.backends.cpu.lowerings import fused
 from stridewise.backends.cpu.native import native, options
-from stridewise.core.backend import ConvProblem
 from stridewise.core.formula import FUSIBLE, Formula, Term, constant
 from stridewise.core.op import as_tuple
 from stridewise.core.values import spec_of
 from stridewise.core.window import Axis
 from stridewise.ops.math.fused import Fused, can_fuse
 from stridewise.ops.math.scalar_functions import FUNCTIONS
+from stridewise.ops.window.problems import ConvProblem
 
 FLOATS = [np.dtype(np.float32), np.dtype(np.float64)]
 ROUNDED = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf), "sigmoid": special.expit}

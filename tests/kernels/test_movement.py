@@ -5,6 +5,7 @@ import pytest
 
 import stridewise as sw
 from stridewise.backends.cpu import cpu_backend
+from stridewise.backends.cpu.lowerings.movement import copy_of_view
 from stridewise.core.values import spec_of
 from stridewise.ops.array.pad import Pad
 from stridewise.ops.array.reshape import BroadcastTo, Transpose
@@ -37,7 +38,7 @@ def test_copies_of_views(dtype):
         (Slice((1, 69, 0, 4), (3, 35, 1, 40), (2, -2, 1, 1)), x[1::2, ::-2, :, 4:44]),
         (BroadcastTo((2, 6, 70, 3, 50)), np.broadcast_to(x, (2, 6, 70, 3, 50))),
     ):
-        np.testing.assert_array_equal(op.copying_kernel(cpu_backend(), spec_of(x))(x), expected, strict=True)
+        np.testing.assert_array_equal(copy_of_view(op, spec_of(x))(x), expected, strict=True)
 
     widths = ((0, 1), (2, 0), (1, 1), (0, 0))
     np.testing.assert_array_equal(natively(Pad(widths), x), np.pad(x, widths), strict=True)

@@ -12,8 +12,10 @@ from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 
 
-class Executable:
+class Interpreter:
     """A program with its kernels prepared, under the settings in force, run one by one. Threads may share it."""
+
+    fallbacks: Sequence[str] = ()
 
     def __init__(self, program: Program, backend: Backend, weights: Weights) -> None:
         self.program, self.backend, self.weights = program, backend, weights

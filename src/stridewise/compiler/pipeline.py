@@ -1,29 +1,26 @@
-"""The order of the passes."""
+"""From a program to its executables: the passes in order, and the door to a device's own."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import TypeAlias
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeAlias
 
-from stridewise.backends.cpu.passes.copies import merge_picks, merge_views
-from stridewise.backends.cpu.passes.epilogues import absorb_biases
-from stridewise.backends.cpu.passes.fusion import fuse_elementwise
-from stridewise.backends.cpu.passes.layout import choose_layouts
-from stridewise.backends.cpu.passes.reshapes import postpone_reshapes
+from stridewise.builder.lowering import specialise
+from stridewise.compiler.execution import Interpreter
 from stridewise.compiler.passes.folding import expand_batch_norm, fold_padding, fold_scales, merge_scales
 from stridewise.compiler.passes.hoisting import mark_invariant, separate
 from stridewise.compiler.passes.norms import find_layer_norms
 from stridewise.compiler.passes.simplification import drop_broadcasts, share_pools, simplify
 from stridewise.compiler.program import Program
+from stridewise.compiler.weights import Store, Weights
+from stridewise.core.backend import Array, Backend
+from stridewise.core.caching import lazy
+from stridewise.core.dims import Shape
 from stridewise.core.op import Op
-from stridewise.ir.sizes import holds_unknown_size
-from stridewise.ops.array.casts import Cast
+from stridewise.core.settings import current_settings
 from stridewise.ops.array.pad import Pad
-from stridewise.ops.array.reshape import BroadcastTo, Reshape, Transpose
-from stridewise.ops.array.slicing import Concatenate, Slice
-from stridewise.ops.general import ViewOp
+from stridewise.ops.array.reshape import BroadcastTo
 from stridewise.ops.math.elementwise import Elementwise
-from stridewise.ops.math.matmul import MatMul
-from stridewise.ops.math.reduce import Reduce, SumTo
+from stridewise.ops.math.reduce import Reduce
 from stridewise.ops.nn.normalization import BatchNormFixed
 from stridewise.ops.window.conv import Conv, ConvTranspose
 from stridewise.ops.window.max_pool import MaxPool
@@ -41,43 +38,99 @@ _FOR_ANY_DEVICE: Passes = {
     expand_batch_norm: (BatchNormFixed,),
     merge_scales: (Elementwise,),
 }
-_FOR_THE_CPU: Passes = {
-    merge_picks: (Concatenate, Slice, Transpose),
-    merge_views: (ViewOp,),
-    postpone_reshapes: (Reshape,),
-    absorb_biases: (MatMul,),
-    fuse_elementwise: (Elementwise, Cast),
-}
 
 
-def for_any_size(program: Program, training: bool, on_cpu: bool) -> tuple[Program, Program]:
-    """The passes that rely on no unknown size, and so run once for all inputs. The results are as `separate` gives."""
-    program = _rewritten(mark_invariant(program, training), _FOR_ANY_DEVICE)
-    if not on_cpu:
+# What each back end keeps from one run to the next. Programs that are given the same one share that memory.
+Workspaces: TypeAlias = dict[Backend, Any]
+
+
+class Fallback(Exception):
+    """A plan does not hold for these sizes, so a plainer one must serve. The message gives the reason."""
+
+
+class Executable(Protocol):
+    """A program made ready for feeds of certain shapes. Threads may share it, and a kernel may call it."""
+
+    table_bytes: int
+    fallbacks: Sequence[str]  # Why each better plan was passed over.
+
+    def __call__(self, feeds: Sequence[Array]) -> list[Array]:
+        """The program's outputs, which belong to the caller."""
+
+
+def compile_program(
+    program: Program,
+    backend: Backend,
+    training: bool = False,
+    store: Store | None = None,
+    workspaces: Workspaces | None = None,
+) -> "Compilation":
+    """Run the passes that hold for feeds of every size, under the settings in force."""
+    kind: type[Compilation] = (current_settings().optimize and backend.compilation()) or Compilation
+    return kind(program, backend, training, store or Store(), {} if workspaces is None else workspaces)
+
+
+class Compilation:
+    """An optimised program, which makes an executable per size. A back end overrides `device_passes` and `plan`."""
+
+    def __init__(
+        self, written: Program, backend: Backend, training: bool, store: Store, workspaces: Workspaces
+    ) -> None:
+        self.backend, self.workspaces, self._written, self._store = backend, workspaces, written, store
+        self._settings = current_settings()
+        if self._settings.optimize:
+            self.program, derivation = self.device_passes(rewritten(mark_invariant(written, training), _FOR_ANY_DEVICE))
+            self.weights = Weights(derivation, backend, store, self._settings.exact)
+
+    def executable(self, shapes: Sequence[Shape]) -> Executable:
+        """For feeds of these shapes. The settings in force must be those that it was compiled under."""
+        fallbacks: list[str] = []
+        executable = None
+        if self._settings.optimize:
+            try:
+                executable = self.plan(shapes, fallbacks)
+            except Fallback as reason:
+                fallbacks.append(f"not optimised: {reason}")
+        if executable is None:
+            # This reports feeds that do not fit, by the user's own nodes and shapes.
+            program, weights = self._as_written
+            executable = Interpreter(specialise(program, self.fed(shapes)), self.backend, weights)
+        executable.fallbacks = fallbacks
+        return executable
+
+    def device_passes(self, program: Program) -> tuple[Program, Program]:
+        """The steps of a run, and those that derive its weights, as `separate` gives them."""
         return separate(program)
-    program, derivation = separate(choose_layouts(program))
-    return _rewritten(program, _FOR_THE_CPU), derivation
+
+    def plan(self, shapes: Sequence[Shape], fallbacks: list[str]) -> Executable:
+        """An executable of the optimised program. It raises `Fallback`, or notes one that it has dealt with itself."""
+        return Interpreter(self.specialised(shapes), self.backend, self.weights)
+
+    def specialised(self, shapes: Sequence[Shape]) -> Program:
+        """The optimised program with its sizes known."""
+        with shape_errors_fall_back():
+            return specialise(self.program, self.fed(shapes))
+
+    def fed(self, shapes: Sequence[Shape]) -> dict[Any, Shape]:
+        return {self._written.nodes[slot]: shape for slot, shape in zip(self._written.feeds, shapes, strict=True)}
+
+    @lazy
+    def _as_written(self) -> tuple[Program, Weights]:
+        program, derivation = separate(self._written)
+        return program, Weights(derivation, self.backend, self._store, self._settings.exact)
 
 
-def _rewritten(program: Program, passes: Passes) -> Program:
+@contextlib.contextmanager
+def shape_errors_fall_back() -> Iterator[None]:
+    """Round shape rules alone. What an optimised program refuses, the written one takes or explains better."""
+    try:
+        yield
+    except ValueError as error:
+        raise Fallback(str(error)) from error
+
+
+def rewritten(program: Program, passes: Passes) -> Program:
     for rewrite, needed in passes.items():
         if any(issubclass(kind, needed) for kind in {type(step.op) for step in program.steps}):
             program = rewrite(program)
     return program
-
-
-def gains_from_sizes(program: Program) -> bool:
-    """Whether known sizes might show that some step of a run is idle."""
-    of_sizes, gains = set(program.constants), False
-    for op, inputs, outputs in program.steps:
-        if of_sizes.issuperset(inputs):
-            of_sizes.update(outputs)
-        elif isinstance(op, BroadcastTo | Pad | SumTo):
-            gains = gains or holds_unknown_size(op)
-    return gains
-
-
-def for_one_size(program: Program) -> Program:
-    """Simplify a program again, now that its sizes are known."""
-    # Constants that follow from the sizes belong to one plan, and are not worth packing.
-    return replace(simplify(program), invariant=program.invariant)

@@ -1,33 +1,22 @@
-"""What a device offers to the ops: kernels prepared from resolved integers."""
+"""What a device offers to the ops: a table of lowerings, each of which turns an op into a kernel."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from types import ModuleType
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from stridewise.core.dims import known
-from stridewise.core.dtypes import DType, accumulator
-from stridewise.core.formula import Formula
-from stridewise.core.spec import Spec, join_shape
-from stridewise.core.taps import channels_first, columns_first, columns_shape, real_taps
-from stridewise.core.view import View
-from stridewise.core.window import Axis
+from stridewise.core.spec import Spec
 
 # An array on some device.
 Array: TypeAlias = Any
 
 HOST = "cpu"
 
-# What an average divides by: a window's cells inside the input, those inside the input and its
-# padding, all of its taps, or a fixed number.
-Divisor: TypeAlias = Literal["real", "padded", "kernel"] | float
-
-# Layer norm; then batch norm with the batch's statistics, with given ones, and the gradient of the former.
-Normalization: TypeAlias = Literal["layer", "batch", "fixed", "batch_grad"]
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 
 class Kernel(ABC):
@@ -56,169 +45,46 @@ class FunctionKernel(Kernel):
         return self.function(*inputs)
 
 
-class ConvProblem(NamedTuple):
-    """A convolution from x to y. Its gradients are described by the same problem."""
+class Lowerings:
+    """One device's lowerings, by the class of the op. A subclass takes that of its nearest base."""
 
-    batch: int
-    groups: int
-    x_channels: int  # In one group, as is y_channels.
-    y_channels: int
-    axes: tuple[Axis, ...]
-    channels_last: bool
-    dtype: DType  # Of the result; inputs are converted.
-    of_integers: bool = False  # Whether both factors are integers or bools. The sums must then be exact.
+    def __init__(self) -> None:
+        self._table: dict[type, Callable[..., Any]] = {}
 
-    @property
-    def x_shape(self) -> tuple[int, ...]:
-        return _shape(self, self.groups * self.x_channels, [axis.size for axis in self.axes])
+    def __call__(self, *kinds: type) -> Callable[[Lowering], Lowering]:
+        def enter(lowering: Lowering) -> Lowering:
+            if taken := self._table.keys() & kinds:
+                raise ValueError(f"there are two lowerings of {taken.pop().__name__}")
+            self._table.update(dict.fromkeys(kinds, lowering))
+            return lowering
 
-    @property
-    def y_shape(self) -> tuple[int, ...]:
-        return _shape(self, self.groups * self.y_channels, [axis.out for axis in self.axes])
+        return enter
 
-    @property
-    def w_shape(self) -> tuple[int, ...]:
-        return (self.groups * self.y_channels, self.x_channels, *(axis.kernel for axis in self.axes))
-
-
-class PoolProblem(NamedTuple):
-    """A pooling from x to y. Its gradient is described by the same problem."""
-
-    batch: int
-    channels: int
-    axes: tuple[Axis, ...]
-    channels_last: bool
-    dtype: DType
-
-    @property
-    def x_shape(self) -> tuple[int, ...]:
-        return _shape(self, self.channels, [axis.size for axis in self.axes])
-
-    @property
-    def y_shape(self) -> tuple[int, ...]:
-        return _shape(self, self.channels, [axis.out for axis in self.axes])
-
-
-def _shape(problem: ConvProblem | PoolProblem, channels: int, space: Sequence[int]) -> tuple[int, ...]:
-    return known(join_shape(problem.batch, channels, tuple(space), problem.channels_last))
+    def find(self, op: object) -> Callable[..., Any]:
+        """The op's lowering, or one that declines."""
+        for kind in type(op).__mro__:
+            if kind in self._table:
+                return self._table[kind]
+        return lambda *_: None
 
 
 class Backend(ABC):
-    """A device. Ops with no method here compute with `xp`, the device's NumPy-like module."""
+    """A device."""
 
     name: str
-    xp: ModuleType
+    xp: ModuleType  # Its NumPy-like module.
     device = HOST
 
-    def guarded(self, op: str, prepare: Callable[[], Kernel]) -> Kernel:
-        """The kernel that `prepare` gives, with whatever checks this device needs at every call."""
-        return prepare()
-
     @abstractmethod
-    def conv(self, problem: ConvProblem, biased: bool) -> Kernel:
-        """(x, w, [bias]) -> y"""
+    def kernel(self, op: Any, *inputs: Spec) -> Kernel:
+        """What the op's lowering gives, or `op.plain_kernel` if it declines. `infer` has accepted these known sizes."""
 
-    @abstractmethod
-    def conv_input_grad(self, problem: ConvProblem, biased: bool) -> Kernel:
-        """(dy, w, [bias]) -> dx"""
-
-    @abstractmethod
-    def conv_weight_grad(self, problem: ConvProblem) -> Kernel:
-        """(x, dy) -> dw"""
-
-    @abstractmethod
-    def matmul(self, batch: int, rows: int, depth: int, columns: int, dtype: DType) -> Kernel:
-        """(a[batch, rows, depth], b[batch, depth, columns]) -> c[batch, rows, columns], for a float dtype."""
-
-    @abstractmethod
-    def max_pool(self, problem: PoolProblem, index_dtype: DType | None) -> Kernel:
-        """x -> y, or with an index type, x -> (y, indices)"""
-
-    @abstractmethod
-    def unpool(self, problem: PoolProblem, accumulate: bool, from_window: bool) -> Kernel:
-        """(y, indices) -> x, skipping -1. `from_window` promises that each index lies in its own window.
-
-        Without that promise, an index out of range is a ValueError or, on a GPU, makes its channel NaN.
-        """
-
-    @abstractmethod
-    def avg_pool(self, problem: PoolProblem, divisor: Divisor) -> Kernel:
-        """x -> y"""
-
-    @abstractmethod
-    def avg_pool_grad(self, problem: PoolProblem, divisor: Divisor) -> Kernel:
-        """dy -> dx"""
-
-    @abstractmethod
-    def lp_pool(self, problem: PoolProblem, p: float) -> Kernel:
-        """x -> y"""
-
-    @abstractmethod
-    def lp_pool_grad(self, problem: PoolProblem, p: float) -> Kernel:
-        """(dy, y, x) -> dx"""
-
-    def im2col(self, problem: PoolProblem, fill: float) -> Kernel:
-        """x -> (N, C, *kernel, *out), or channels last (N, *out, *kernel, C), with `fill` for padding."""
-        xp, (batch, channels, axes, last, dtype) = self.xp, problem
-        kernel, out = tuple(axis.kernel for axis in axes), tuple(axis.out for axis in axes)
-
-        def gather(x: Array) -> Array:
-            result = xp.full(columns_shape(batch, channels, kernel, out, last), fill, dtype)
-            columns, image = columns_first(xp, result, last), channels_first(xp, x, last)
-            for tap in real_taps(axes) if result.size else ():
-                columns[..., *tap.position, *tap.outputs] = image[..., *tap.cells]
-            return result
-
-        return FunctionKernel(gather)
-
-    def col2im(self, problem: PoolProblem) -> Kernel:
-        """columns -> x, summing where windows overlap."""
-        xp, (batch, channels, axes, last, dtype) = self.xp, problem
-        shape = join_shape(batch, channels, tuple(axis.size for axis in axes), last)
-
-        def scatter(given: Array) -> Array:
-            result = xp.zeros(shape, accumulator(dtype))
-            columns, image = columns_first(xp, given, last), channels_first(xp, result, last)
-            with np.errstate(all="ignore"):
-                for tap in real_taps(axes) if result.size else ():
-                    image[..., *tap.cells] += columns[..., *tap.position, *tap.outputs]
-                return result.astype(dtype, copy=False)
-
-        return FunctionKernel(scatter)
-
-    # The kernels below are optional. Where a device gives None, the op computes with `xp`.
-
-    def scatter_add(self, outer: int, count: int, size: int, inner: int, dtype: DType) -> Kernel | None:
-        """(values[outer, count, inner], int64 positions[count]) -> sums[outer, size, inner], skipping -1, for floats"""
+    def compilation(self) -> Any:
+        """The device's subclass of `compiler.pipeline.Compilation`, if it has passes and executables of its own."""
         return None
 
-    def fused(self, formula: Formula, dtype: DType, operands: Sequence[Spec], results: Sequence[Spec]) -> Kernel | None:
-        """(*operands) -> results, computed in `dtype`"""
-        return None
-
-    def total(self, x: Spec, axes: Sequence[int], mean: bool, result: Spec) -> Kernel | None:
-        """x -> its sum or its mean over `axes`, which does not drift"""
-        return None
-
-    def softmax(self, result: Spec, axis: int, log: bool) -> Kernel | None:
-        """x -> y"""
-        return None
-
-    def normalize(self, kind: Normalization, axes: Sequence[int], eps: float, results: Sequence[Spec]) -> Kernel | None:
-        """The normalisation over `axes`, with the inputs and results of the op that `kind` stands for."""
-        return None
-
-    def resample(self, x: Spec, blends: Sequence[tuple[int, Array, Array]], result: Spec) -> Kernel | None:
-        """x -> y, by one (axis, cells, weights) after another: output o sums weights[o] * x[cells[o]]."""
-        return None
-
-    def concatenate(self, parts: Sequence[Spec], axis: int, result: Spec) -> Kernel | None:
-        """(*parts) -> y"""
-        return None
-
-    def copy(self, x: Spec, source: View, result: Spec, target: View) -> Kernel | None:
-        """x -> y, whose `target` takes the `source` of x, and whose other elements are zero"""
-        return None
+    def copy(self, array: Array) -> Array:
+        return array.copy()
 
 
 # Filled by stridewise.backends, keyed by the top-level package that defines a device's array type.

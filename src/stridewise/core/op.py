@@ -46,8 +46,8 @@ _kernels: dict[tuple[Any, ...], Kernel] = {}
 class Op:
     """An operation with its attributes fixed. Subclasses are declared with `register`.
 
-    An op gives `infer`, one of `prepare` and `compute`, and `grad`. Its inputs are arrays or nodes;
-    the public function round it has already parsed and converted what the user passed.
+    An op gives `infer`, `compute` and `grad`. A device may lower it to a kernel in place of `compute`.
+    Its inputs are arrays or nodes; the public function round it has already converted what the user passed.
     """
 
     name: ClassVar[str]
@@ -67,9 +67,9 @@ class Op:
         """The result's spec from the inputs' specs; a plain tuple if there are several. Sizes may be unknown."""
         raise NotImplementedError
 
-    def prepare(self, backend: Backend, *inputs: Any) -> Kernel:
-        """The kernel for inputs of these specs, which `infer` has accepted and whose sizes are known."""
-        return FunctionKernel(functools.partial(self.compute, backend.xp))
+    def plain_kernel(self, xp: ModuleType, *inputs: Spec) -> Kernel:
+        """`compute` as a kernel, for a device whose lowering declines or that has none."""
+        return FunctionKernel(functools.partial(self.compute, xp))
 
     def compute(self, xp: ModuleType, *inputs: Any) -> Any:
         """The result, computed with the device's NumPy-like module."""
@@ -126,14 +126,14 @@ class Op:
         return kernel.into(out, *inputs)
 
     def kernel_for(self, backend: Backend, inputs: Sequence[Spec]) -> Kernel:
-        """Check inputs of known sizes, and prepare for them."""
+        """Check inputs of known sizes, and make a kernel for them."""
         for spec in as_tuple(inferred_specs(self, *inputs)):
             if math.prod(size or 1 for size in known(spec.shape)) * spec.dtype.itemsize > MAX_RESULT_BYTES:
                 raise ValueError(
                     f"{self.name}: the result would have shape {spec.shape}, which is over the limit of "
                     f"{MAX_RESULT_BYTES >> 40} TiB; check the sizes, stride and padding"
                 )
-        return backend.guarded(self.label, lambda: self.prepare(backend, *inputs))
+        return backend.kernel(self, *inputs)
 
     def _record(self, inputs: Sequence[Value], out: Array | None) -> Any:
         if out is not None:

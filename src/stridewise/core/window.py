@@ -22,6 +22,10 @@ Rounding: TypeAlias = Literal["floor", "ceil", "cover"]
 
 PADDING_WORDS = ("valid", "same", "same_lower", "full", "causal")
 
+# What an average divides by: a window's cells inside the input, those inside the input and its
+# padding, all of its taps, or a fixed number.
+Divisor: TypeAlias = Literal["real", "padded", "kernel"] | float
+
 
 class Axis(NamedTuple):
     """One spatial axis in plain integers: tap t of output o reads o*stride - before + t*dilation.

@@ -9,13 +9,12 @@ from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis, SizeArgument
-from stridewise.core.backend import Divisor
 from stridewise.core.dims import Shape, differ, product
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value
 from stridewise.core.op import Op
 from stridewise.core.values import as_value
-from stridewise.core.window import Bins
+from stridewise.core.window import Bins, Divisor
 from stridewise.dialects import windows
 from stridewise.dialects._shared import at_rank, check_near, of_rank, optional, transposed_size
 from stridewise.ops.array.casts import narrowed, widened

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stridewise.core import arguments
-from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel
-from stridewise.core.dims import Dim, Shape, Size, known, maximum
+from stridewise.core.backend import Array, FunctionKernel, Kernel
+from stridewise.core.dims import Dim, Shape, Size, maximum
 from stridewise.core.dtypes import FLOAT32, DType, is_inexact, native_order
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value
@@ -34,14 +34,8 @@ class GeneralOp(Op):
     As in the native kernels, overflow and invalid operations give inf and NaN without a warning.
     """
 
-    def device_kernel(self, backend: Backend, *inputs: Any) -> Kernel | None:
-        """The device's own kernel, if it has one for these specs. Otherwise the op uses `compute`."""
-        return None
-
-    def prepare(self, backend: Backend, *inputs: Any) -> Kernel:
-        if kernel := self.device_kernel(backend, *inputs):
-            return kernel
-        return FunctionKernel(functools.partial(self._computed, backend.xp, inferred_specs(self, *inputs)))
+    def plain_kernel(self, xp: ModuleType, *inputs: Spec) -> Kernel:
+        return FunctionKernel(functools.partial(self._computed, xp, inferred_specs(self, *inputs)))
 
     @np.errstate(all="ignore")
     def _computed(self, xp: ModuleType, inferred: Spec | tuple[Spec, ...], *arrays: Array) -> Any:
@@ -63,11 +57,6 @@ class ViewOp(MovementOp):
 
     def view(self, whole: View) -> View:
         raise NotImplementedError
-
-    def copying_kernel(self, backend: Backend, x: Spec) -> Kernel | None:
-        """A kernel that writes the result into an array of its own, if the device has one."""
-        source = self.view(View.whole(known(x.shape)))
-        return backend.copy(x, source, Spec(source.shape, x.dtype), View.whole(source.shape))
 
 
 def parse_axis(op: str, axis: Any, ndim: int) -> int:

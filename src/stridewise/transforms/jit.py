@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
-from stridewise.backends.cpu.plans.arena import Arenas
 from stridewise.builder.conversion import as_array, cast
 from stridewise.builder.graph_builder import GraphBuilder
 from stridewise.builder.nodes import GraphNode
 from stridewise.compiler.ownership import overlaps_another
+from stridewise.compiler.pipeline import Workspaces
 from stridewise.compiler.runner import Runner
 from stridewise.core.aliasing import Region, stands_for_scalar
 from stridewise.core.dtypes import native_order
@@ -73,7 +73,8 @@ def jit(f: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
 class Jitted(Transformed):
     def __init__(self, f: Callable[..., Any]) -> None:
         super().__init__(f)
-        self._arenas, self._snapshots = Arenas(), Snapshots()
+        self._workspaces: Workspaces = {}
+        self._snapshots = Snapshots()
         self._traces: Callable[..., dict[Hashable, Trace]] = functools.lru_cache(MAX_TRACES)(lambda *signature: {})
         while isinstance(f, Transformed):
             f = f.f
@@ -131,7 +132,7 @@ class Jitted(Transformed):
             raise ClosesOverTracedValue
         returned = [graph.lift(leaf) if _is_array(leaf) else _plain_result(leaf) for leaf in returned]
         outputs = graph.find([leaf for leaf in (*returned, *written) if isinstance(leaf, GraphNode)], "jit")
-        graph.runner = Runner(graph.updates, self._arenas)  # One working memory serves every signature.
+        graph.runner = Runner(graph.updates, self._workspaces)  # One working memory serves every signature.
         return Trace(graph, placeholders, outputs, returned, result_structure, writes, contents)
 
 

@@ -6,8 +6,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from stridewise.backends.cpu import buffers
-from stridewise.core.backend import Array
+from stridewise.core.backend import BACKENDS, Array, array_package
 from stridewise.core.caching import lazy
 
 # Below this, a copy costs less than finding out that none is needed.
@@ -30,16 +29,9 @@ class Snapshots:
         key = array.ctypes.data if on_host else id(array), array.shape, array.strides, array.dtype
         copy = self._copies.get(key)
         if copy is None or not _same_bits(_unstretched(copy), _unstretched(array)):
-            copy = _host_copy(_unstretched(array)) if on_host else _unstretched(array).copy()
+            copy = BACKENDS["numpy" if on_host else array_package(array)]().copy(_unstretched(array))
             copy = self._copies[key] = copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape)
         return copy
-
-
-def _host_copy(array: Array) -> Array:
-    """A copy in the same order, in recycled memory: page faults would take longer than the copying."""
-    axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-    ordered = array.transpose(axes)
-    return buffers.copy_into(buffers.empty(ordered.shape, array.dtype), ordered).transpose(np.argsort(axes))
 
 
 def _is_read_only(array: Any) -> bool:

@@ -5,9 +5,10 @@ from types import ModuleType
 
 from stridewise.backends.cuda.launch import struct
 from stridewise.backends.cuda.windows import Launcher
-from stridewise.core.backend import Array, FunctionKernel, Kernel, PoolProblem
+from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dtypes import accumulator
 from stridewise.core.taps import columns_shape
+from stridewise.ops.window.problems import PoolProblem
 
 
 def im2col(xp: ModuleType, problem: PoolProblem, fill: float) -> Kernel:

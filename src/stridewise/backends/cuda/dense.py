@@ -9,9 +9,10 @@ from typing import NamedTuple
 from stridewise.backends.cuda import tiling
 from stridewise.backends.cuda.launch import count_blocks, index_type, part_adder, raw_kernel, struct
 from stridewise.backends.cuda.sources import Unit, compiled_rank, declare
-from stridewise.core.backend import Array, ConvProblem, FunctionKernel, Kernel
+from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dtypes import DType, accumulator
 from stridewise.core.window import Axis
+from stridewise.ops.window.problems import ConvProblem
 
 
 class Digit(NamedTuple):

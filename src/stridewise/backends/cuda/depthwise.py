@@ -5,8 +5,9 @@ from types import ModuleType
 
 from stridewise.backends.cuda.launch import BLOCK_THREADS, count_blocks, part_adder
 from stridewise.backends.cuda.windows import Extent, Launcher
-from stridewise.core.backend import Array, ConvProblem, FunctionKernel, Kernel, PoolProblem
+from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dtypes import accumulator
+from stridewise.ops.window.problems import ConvProblem, PoolProblem
 
 # A weight gradient is dealt out to about this many blocks, which fill the largest cards,
 WANTED_BLOCKS = 2048

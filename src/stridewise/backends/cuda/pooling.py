@@ -8,9 +8,10 @@ import numpy as np
 
 from stridewise.backends.cuda.sources import UINT64
 from stridewise.backends.cuda.windows import Extent, Launcher
-from stridewise.core.backend import Array, Divisor, FunctionKernel, Kernel, PoolProblem
+from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dtypes import INT32, INT64, DType, accumulator, is_float
-from stridewise.core.window import Axis
+from stridewise.core.window import Axis, Divisor
+from stridewise.ops.window.problems import PoolProblem
 
 # One thread sums a whole window. Windows of more cells than this are averaged an axis at a time, on more threads.
 LARGE_WINDOW = 1024

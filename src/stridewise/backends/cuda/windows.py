@@ -11,9 +11,10 @@ import numpy as np
 from stridewise.backends.cuda import launch
 from stridewise.backends.cuda.launch import BLOCK_THREADS, count_blocks, index_type, raw_kernel, struct
 from stridewise.backends.cuda.sources import Unit, compiled_rank, declare
-from stridewise.core.backend import Array, PoolProblem
+from stridewise.core.backend import Array
 from stridewise.core.dtypes import INT32, INT64, DType
 from stridewise.core.window import Axis
+from stridewise.ops.window.problems import PoolProblem
 
 MAX_BLOCKS = 1 << 20  # Past this, each thread takes several tiles.
 

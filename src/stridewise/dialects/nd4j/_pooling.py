@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from stridewise.core import arguments
-from stridewise.core.backend import Divisor
 from stridewise.core.dims import product
 from stridewise.core.dtypes import INT32, INT64, native_order
 from stridewise.core.node import Value
-from stridewise.core.window import Window
+from stridewise.core.window import Divisor, Window
 from stridewise.dialects._shared import gradients
 from stridewise.dialects.nd4j._request import Request, named, planned, pool_window
 from stridewise.ops.array.creation import converted, positions

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
-from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel
+from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known, shapes_differ
 from stridewise.core.dtypes import FLOAT64, INT64, is_float
 from stridewise.core.node import Node, Value, implements
@@ -42,7 +42,7 @@ class Gather(MovementOp):
             _check_ranges(self.axis, x.shape, indices, self.from_end)
             return self._pick(xp, x, indices)
         # An error would have to wait for the device. CuPy wraps every index, so none reads out of bounds.
-        picked, valid = self._pick(xp, x, indices), _in_ranges(x.shape[self.axis :], indices, self.from_end)
+        picked, valid = self._pick(xp, x, indices), in_ranges(x.shape[self.axis :], indices, self.from_end)
         xp.copyto(picked, math.nan, where=~valid[..., *[None] * (x.ndim - self.axis - len(indices))])
         return picked
 
@@ -69,24 +69,6 @@ class ScatterAdd(GeneralOp):
         if shapes_differ(dy.shape, expected := _gathered_shape(self.axis, self.shape, indices)):
             raise ValueError(f"scatter_add: got values of shape {dy.shape}, but the indices select {expected}")
         return Spec(self.shape, dy.dtype)
-
-    def prepare(self, backend: Backend, dy: Spec, *indices: Spec) -> Kernel:
-        shape, end = known(self.shape), self.axis + len(indices)
-        outer, sizes, inner = math.prod(shape[: self.axis]), shape[self.axis : end], math.prod(shape[end:])
-        count = math.prod(known(broadcast_shapes(self.name, *(index.shape for index in indices))))
-        has_sums = is_float(dy.dtype) and 0 not in shape
-        kernel = backend.scatter_add(outer, count, math.prod(sizes), inner, dy.dtype) if has_sums else None
-        if kernel is None:
-            return super().prepare(backend, dy, *indices)
-
-        def run(values: Array, *arrays: Array) -> Array:
-            flat: Array = 0
-            for index, size in zip(arrays, sizes, strict=True):
-                flat = flat * size + index.astype(INT64) % size
-            places = backend.xp.where(_in_ranges(sizes, arrays, True), flat, -1)
-            return kernel(values.reshape(outer, count, inner), places.ravel()).reshape(shape)
-
-        return FunctionKernel(run, kernel.algorithm)
 
     def compute(self, xp: ModuleType, dy: Array, *indices: Array) -> Array:
         shape, end = known(self.shape), self.axis + len(indices)
@@ -137,7 +119,7 @@ def _check_ranges(axis: int, shape: tuple[int, ...], indices: Sequence[Array], f
             raise OutOfRangeError(f"gather: index {bad} is out of range for an axis of size {size} in shape {shape}")
 
 
-def _in_ranges(sizes: Sequence[int], indices: Sequence[Array], from_end: bool) -> Array:
+def in_ranges(sizes: Sequence[int], indices: Sequence[Array], from_end: bool) -> Array:
     """Where all the indices, broadcast together, are in range."""
     valid: Array = True
     for index, size in zip(indices, sizes, strict=False):

@@ -1,6 +1,5 @@
 """Padding, as `numpy.pad` does it."""
 
-import math
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -8,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from stridewise.core import arguments
-from stridewise.core.backend import Array, Backend, Kernel
-from stridewise.core.dims import Size, known
-from stridewise.core.dtypes import FLOAT32, FLOAT64, is_float
+from stridewise.core.backend import Array
+from stridewise.core.dims import Size
+from stridewise.core.dtypes import is_float
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
-from stridewise.core.view import View
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.creation import full_like, positions
 from stridewise.ops.array.gather import ScatterAdd
@@ -25,9 +23,6 @@ from stridewise.ops.general import BOOL, MovementOp, is_negative, parse_size, re
 from stridewise.ops.math.elementwise import where
 
 MODES = ("constant", "reflect", "symmetric", "edge", "wrap")
-
-# A longer axis takes more time to plan, cell by cell, than NumPy takes to pad it.
-_LONGEST_TABLE = 4096
 
 
 @register("pad")
@@ -46,25 +41,6 @@ class Pad(MovementOp):
         if self.mode != "constant" and any(size == 0 and pair != (0, 0) for size, pair in axes):
             raise ValueError(f"pad: mode {self.mode!r} cannot extend an empty axis of shape {x.shape}")
         return Spec(tuple(before + size + after for size, (before, after) in axes), x.dtype)
-
-    def device_kernel(self, backend: Backend, x: Spec) -> Kernel | None:
-        if self.mode != "constant":
-            return self._gathering_kernel(backend, x)
-        if self.value != 0 or math.copysign(1, self.value) < 0:
-            return None
-        y, starts = self.infer(x), known(tuple(before for before, _ in self.widths))
-        inside = View.whole(known(y.shape)).sliced(starts, known(x.shape), (1,) * x.ndim)
-        return backend.copy(x, View.whole(inside.shape), y, inside)
-
-    def _gathering_kernel(self, backend: Backend, x: Spec) -> Kernel | None:
-        """Each padded cell copies one cell of x, which is a resampling with weights of 1."""
-        y, axes = self.infer(x), [axis for axis in reversed(range(x.ndim)) if self.widths[axis] != (0, 0)]
-        if not axes or x.dtype not in (FLOAT32, FLOAT64) or 0 in x.shape:
-            return None
-        if any(int(y.shape[axis]) > _LONGEST_TABLE for axis in axes):
-            return None
-        cells = [Pad((self.widths[a],), self.mode).compute(np, np.arange(int(x.shape[a])))[:, None] for a in axes]
-        return backend.resample(x, [(a, c, np.ones(c.shape)) for a, c in zip(axes, cells, strict=True)], y)
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         axes = list(zip(x.shape, self.widths, strict=True))

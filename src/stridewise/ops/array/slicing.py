@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.core import arguments
-from stridewise.core.backend import Array, Backend, Kernel
+from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Shape, Size, differ, known, maximum, minimum, never_negative, shapes_differ
 from stridewise.core.dtypes import parse_dtype
 from stridewise.core.node import Value, implements
@@ -73,10 +73,6 @@ class SliceGrad(MovementOp):
         _check_spans(self.starts, dy.shape, self.steps, self.shape)
         return Spec(self.shape, dy.dtype)
 
-    def device_kernel(self, backend: Backend, dy: Spec) -> Kernel | None:
-        target = View.whole(known(self.shape)).sliced(known(self.starts), known(dy.shape), self.steps)
-        return backend.copy(dy, View.whole(target.shape), self.infer(dy), target)
-
     def compute(self, xp: ModuleType, dy: Array) -> Array:
         dx = xp.zeros(self.shape, dy.dtype)
         dx[_slices(self.starts, dy.shape, self.steps)] = dy
@@ -103,9 +99,6 @@ class Concatenate(MovementOp):
         columns = list(zip(*(part.shape for part in parts), strict=True))
         shape = tuple(next((size for size in sizes if isinstance(size, int)), sizes[0]) for sizes in columns)
         return Spec(replaced(shape, self.axis, sum(columns[self.axis])), check_same_dtype(self.name, *parts))
-
-    def device_kernel(self, backend: Backend, *parts: Spec) -> Kernel | None:
-        return backend.concatenate(parts, self.axis, self.infer(*parts))
 
     def compute(self, xp: ModuleType, *parts: Array) -> Array:
         return xp.concatenate(parts, axis=self.axis)

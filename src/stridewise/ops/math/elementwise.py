@@ -1,7 +1,6 @@
 """Elementwise functions with broadcasting, as one op keyed by the function's name."""
 
 import functools
-import math
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -9,22 +8,16 @@ from typing import Any
 import numpy as np
 
 from stridewise.core import arguments
-from stridewise.core.backend import Array, Backend, Kernel
-from stridewise.core.dims import known
+from stridewise.core.backend import Array
 from stridewise.core.dtypes import FLOAT32, FLOAT64, DType, float_result, is_float, is_inexact
-from stridewise.core.formula import FUSIBLE, Formula, Term
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
-from stridewise.core.op import as_tuple, inferred_specs, register
+from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.ops.array.casts import cast, narrowed, widened
 from stridewise.ops.array.creation import as_operand, converted
 from stridewise.ops.general import BOOL, GeneralOp, broadcast_shapes, check_same_dtype, common_dtype
 from stridewise.ops.math.scalar_functions import FUNCTIONS
-
-# From here on, the device's threads and recycled memory repay the planning of a kernel.
-# NumPy has no erf, so that pays at any size; but in float64 the plain one is a last place closer.
-_MANY_ELEMENTS = 1 << 15
 
 _KINDS = {"any": "biuf", "compare": "biuf", "number": "iuf", "float": "f", "bits": "biu", "bool": "b"}
 _ROUNDINGS = ("floor", "ceil", "trunc")
@@ -62,15 +55,6 @@ class Elementwise(GeneralOp):
         if ("f" if is_float(dtype) else dtype.kind) not in _KINDS[domain]:
             raise TypeError(f"{name}: is not defined for {dtype}; convert with astype first")
         return Spec(broadcast_shapes(name, *(x.shape for x in operands)), BOOL if domain == "compare" else dtype)
-
-    def device_kernel(self, backend: Backend, *operands: Spec) -> Kernel | None:
-        (result,), dtype, count = as_tuple(inferred_specs(self, *operands)), operands[-1].dtype, len(operands)
-        if self.function not in FUSIBLE or dtype not in (FLOAT32, FLOAT64):
-            return None
-        if math.prod(known(result.shape)) < _MANY_ELEMENTS and (self.function, dtype) != ("erf", FLOAT32):
-            return None
-        formula = Formula((Term(self.function, tuple(range(count))),), (count,))
-        return backend.fused(formula, dtype, operands, [result])
 
     def compute(self, xp: ModuleType, *operands: Array) -> Array:
         if operands[-1].itemsize == 2 and is_float(operands[-1].dtype) and self.function != "where":

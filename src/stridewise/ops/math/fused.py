@@ -5,7 +5,7 @@ import math
 from types import ModuleType
 from typing import Any
 
-from stridewise.core.backend import Array, Backend, Kernel
+from stridewise.core.backend import Array
 from stridewise.core.dims import known
 from stridewise.core.dtypes import FLOAT32, FLOAT64, DType
 from stridewise.core.formula import FUSIBLE, Formula
@@ -44,9 +44,6 @@ class Fused(GeneralOp):
         shape = broadcast_shapes(self.name, *(x.shape for x in operands))
         results = tuple(Spec(shape, dtypes[value]) for value in self.formula.results)
         return results if len(results) > 1 else results[0]
-
-    def device_kernel(self, backend: Backend, *operands: Spec) -> Kernel | None:
-        return backend.fused(self.formula, self.dtype, operands, as_tuple(self.infer(*operands)))
 
     def compute(self, xp: ModuleType, *operands: Array) -> Any:
         values = list(operands)

@@ -5,15 +5,17 @@ Each is an op, since a gradient that went back through the guards would take twi
 
 import math
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel
+from stridewise.core.backend import Array
 from stridewise.core.formula import Formula, Term, constant
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
+from stridewise.core.values import spec_of
 from stridewise.ops.general import GeneralOp, check_same_dtype
 from stridewise.ops.math.elementwise import elementwise, where
 from stridewise.ops.math.fused import Fused
@@ -28,15 +30,15 @@ class Composite(GeneralOp):
         raise NotImplementedError
 
     def infer(self, a: Spec, b: Spec) -> Spec | tuple[Spec, ...]:
-        return self._fused(a, b).infer(a, b)
+        return self.fused(a, b).infer(a, b)
 
-    def prepare(self, backend: Backend, a: Spec, b: Spec) -> Kernel:
-        return self._fused(a, b).prepare(backend, a, b)
+    def compute(self, xp: ModuleType, a: Array, b: Array) -> Array:
+        return self.fused(spec_of(a), spec_of(b)).compute(xp, a, b)
 
     def flops(self, a: Spec, b: Spec) -> int:
-        return self._fused(a, b).flops(a, b)
+        return self.fused(a, b).flops(a, b)
 
-    def _fused(self, a: Spec, b: Spec) -> Fused:
+    def fused(self, a: Spec, b: Spec) -> Fused:
         terms: list[Term] = []
 
         def numbered(term: Term) -> int:
@@ -87,17 +89,9 @@ class LogProbabilities(GeneralOp):
     def infer(self, x: Spec) -> Spec:
         return Softmax(self.axis, log=True).infer(x)
 
-    def prepare(self, backend: Backend, x: Spec) -> Kernel:
-        log_softmax, first_class = Softmax(self.axis, log=True).prepare(backend, x), (slice(None),) * self.axis + (0,)
-
-        def compute(logits: Array) -> Array:
-            logs = log_softmax(logits)
-            # Such a row is all NaN, so one class tells. Looking would wait for a GPU.
-            if not logs.size or (backend.xp is np and not np.isnan(logs[first_class]).any()):
-                return logs
-            return self.continued(logs, logits)
-
-        return FunctionKernel(compute, log_softmax.algorithm)
+    def compute(self, xp: ModuleType, logits: Array) -> Array:
+        logs = Softmax(self.axis, log=True)(logits)
+        return self.continued(logs, logits) if logs.size else logs
 
     @np.errstate(all="ignore")
     def continued(self, logs: Value, logits: Value) -> Value:

@@ -1,14 +1,14 @@
 """Matrix products. Those of floats run on the back end's own kernel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from stridewise.core import arguments
-from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel
+from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dims import Size, differ, known, product, shapes_differ
 from stridewise.core.dtypes import is_float
 from stridewise.core.node import Value, implements
@@ -40,18 +40,19 @@ class MatMul(GeneralOp):
         batch = broadcast_shapes("matmul, on the batch axes", a.shape[:-2], b.shape[:-2])
         return Spec((*batch, rows, columns), check_same_dtype(self.name, a, b))
 
-    def prepare(self, backend: Backend, a: Spec, b: Spec) -> Kernel:
-        result, xp = self.infer(a, b), backend.xp
-        if not is_float(result.dtype):
-            return super().prepare(backend, a, b)
+    def as_stack(self, xp: ModuleType, a: Spec, b: Spec, multiplier: Callable[..., Kernel]) -> Kernel | None:
+        """For floats, a kernel round `multiplier(count, rows, depth, columns, dtype)`, which multiplies two stacks."""
+        result = self.infer(a, b)
         *batch, rows, columns = shape = known(result.shape)
         depth = int(_matrix(a, self.transpose_a)[1])
+        if not is_float(result.dtype):
+            return None
         if 0 in (*shape, depth):
             return FunctionKernel(lambda a, b: xp.zeros(shape, result.dtype))
         # With one matrix b, the batch is only more rows.
         folded = product(b.shape[:-2]) == 1
         count, rows = (1, math.prod(batch) * rows) if folded else (math.prod(batch), rows)
-        kernel = backend.matmul(count, rows, depth, columns, result.dtype)
+        kernel = multiplier(count, rows, depth, columns, result.dtype)
 
         def run(a: Array, b: Array) -> Array:
             a, b = self._transposed(a, b)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.core import arguments
-from stridewise.core.backend import Array, Backend, Kernel
+from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, Size, known, product
 from stridewise.core.dtypes import FLOAT64, INT64, DType, float_result, is_float, is_inexact, parse_dtype
 from stridewise.core.node import Value, implements
@@ -55,11 +55,6 @@ class Reduce(GeneralOp):
         if self.function in ("max", "min"):
             return Spec(shape, x.dtype)
         return Spec(shape, float_result(x.dtype) if self.function == "mean" else _total_dtype(x.dtype))
-
-    def device_kernel(self, backend: Backend, x: Spec) -> Kernel | None:
-        if self.function not in ("sum", "mean"):
-            return None
-        return backend.total(x, self.axes, self.function == "mean", self.infer(x))
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         if self.function in ("max", "min"):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
-from stridewise.core.backend import Array, Backend, Kernel
+from stridewise.core.backend import Array
 from stridewise.core.dims import known
 from stridewise.core.dtypes import accumulator, float_result
 from stridewise.core.node import Value
@@ -35,9 +35,6 @@ class Softmax(GeneralOp):
     def infer(self, x: Spec) -> Spec:
         check_axes(self.name, (self.axis,), x)
         return Spec(x.shape, float_result(x.dtype))
-
-    def device_kernel(self, backend: Backend, x: Spec) -> Kernel | None:
-        return backend.softmax(self.infer(x), self.axis, self.log)
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         if x.size == 0:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
-from stridewise.core.backend import Array, Backend, Kernel
+from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known, shapes_differ
 from stridewise.core.dtypes import DType, accumulator, float_result
 from stridewise.core.node import Value
@@ -67,9 +67,6 @@ class BatchNorm(ChannelOp):
         statistic = Spec(self.channels(x, scale=scale, bias=bias), accumulator(dtype))
         return Spec(x.shape, dtype), statistic, statistic
 
-    def device_kernel(self, backend: Backend, x: Spec, *vectors: Spec) -> Kernel | None:
-        return backend.normalize("batch", self.axes(x), self.eps, self.infer(x, *vectors))
-
     def compute(self, xp: ModuleType, x: Array, scale: Array, bias: Array) -> tuple[Array, ...]:
         dtype = accumulator(_result_dtype(x, scale, bias))
         y, center, variance = _centred(xp, x, self.axes(x), dtype)
@@ -105,9 +102,6 @@ class BatchNormGrad(ChannelOp):
         dtype = _result_dtype(dy, x, scale)
         vector = Spec(self.channels(x, scale=scale, mean=center, variance=variance), accumulator(dtype))
         return Spec(x.shape, dtype), vector, vector
-
-    def device_kernel(self, backend: Backend, dy: Spec, *others: Spec) -> Kernel | None:
-        return backend.normalize("batch_grad", self.axes(dy), self.eps, self.infer(dy, *others))
 
     def compute(self, xp: ModuleType, dy: Array, x: Array, *vectors: Array) -> tuple[Array, ...]:
         dtype, axes = accumulator(_result_dtype(dy, x, vectors[0])), self.axes(x)
@@ -158,9 +152,6 @@ class BatchNormFixed(ChannelOp):
         self.channels(x, scale=scale, bias=bias, mean=center, variance=variance)
         return Spec(x.shape, _result_dtype(x, scale, bias, center, variance))
 
-    def device_kernel(self, backend: Backend, x: Spec, *vectors: Spec) -> Kernel | None:
-        return backend.normalize("fixed", self.axes(x), self.eps, [self.infer(x, *vectors)])
-
     def compute(self, xp: ModuleType, x: Array, *vectors: Array) -> Array:
         dtype, shape = accumulator(_result_dtype(x, *vectors)), kept_shape(x.shape, self.axes(x))
         scale, bias, center, variance = (vector.astype(dtype).reshape(shape) for vector in vectors)
@@ -194,9 +185,6 @@ class LayerNorm(GeneralOp):
     def infer(self, x: Spec) -> Spec:
         check_axes(self.name, self.axes, x)
         return Spec(x.shape, float_result(x.dtype))
-
-    def device_kernel(self, backend: Backend, x: Spec) -> Kernel | None:
-        return backend.normalize("layer", self.axes, self.eps, [self.infer(x)])
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         y, _, variance = _centred(xp, x, self.axes, accumulator(float_result(x.dtype)))

@@ -7,14 +7,14 @@ from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis, SizeArgument
-from stridewise.core.backend import Array, Backend, Divisor, Kernel
+from stridewise.core.backend import Array
 from stridewise.core.dims import Shape
 from stridewise.core.dtypes import float_result
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
-from stridewise.core.window import Bins, PaddingArgument, Window
+from stridewise.core.window import Bins, Divisor, PaddingArgument, Window
 from stridewise.ops.window.pooling import PoolOp, parse_bins, parse_window
 
 
@@ -28,9 +28,6 @@ class AvgPool(PoolOp):
 
     def infer(self, x: Spec) -> Spec:
         return Spec(self.pooled_shape(x.shape), float_result(x.dtype))
-
-    def prepare(self, backend: Backend, x: Spec) -> Kernel:
-        return backend.avg_pool(self.problem(x.shape, float_result(x.dtype)), self.divisor)
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
         return [AvgPoolGrad(self.window, self.space(x.shape), self.channels_last, self.divisor)(dy)]
@@ -50,9 +47,6 @@ class AvgPoolGrad(PoolOp):
 
     def infer(self, dy: Spec) -> Spec:
         return Spec(self.unpooled_shape(dy.shape, self.size), float_result(dy.dtype))
-
-    def prepare(self, backend: Backend, dy: Spec) -> Kernel:
-        return backend.avg_pool_grad(self.problem(*self.infer(dy)), self.divisor)
 
     def grad(self, wanted: Sequence[bool], ddx: Value, dx: Value, dy: Value) -> list[Value | None]:
         return [AvgPool(self.window, self.channels_last, self.divisor)(ddx)]

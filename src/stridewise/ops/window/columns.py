@@ -1,19 +1,21 @@
 """im2col, which lays every window out in full, and its adjoint col2im."""
 
 from collections.abc import Sequence
+from types import ModuleType
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis, SizeArgument
-from stridewise.core.backend import Array, Backend, Kernel
+from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, shapes_differ
-from stridewise.core.dtypes import float_result
+from stridewise.core.dtypes import accumulator, float_result
 from stridewise.core.node import Value
-from stridewise.core.op import register
+from stridewise.core.op import as_tuple, inferred_specs, register
 from stridewise.core.spec import Spec, join_shape, split_shape
-from stridewise.core.taps import columns_shape
-from stridewise.core.values import as_value
+from stridewise.core.taps import channels_first, columns_first, columns_shape, real_taps
+from stridewise.core.values import as_value, spec_of
 from stridewise.core.window import PaddingArgument, Window
 from stridewise.ops.window.pooling import PoolOp, parse_sliding_window
 
@@ -29,8 +31,12 @@ class Im2col(PoolOp):
     def infer(self, x: Spec) -> Spec:
         return Spec(_columns_shape(self, x.shape), float_result(x.dtype))
 
-    def prepare(self, backend: Backend, x: Spec) -> Kernel:
-        return backend.im2col(self.problem(x.shape, float_result(x.dtype)), self.fill)
+    def compute(self, xp: ModuleType, x: Array) -> Array:
+        result = xp.full(_columns_shape(self, x.shape), self.fill, float_result(x.dtype))
+        columns, image = columns_first(xp, result, self.channels_last), channels_first(xp, x, self.channels_last)
+        for tap in real_taps(self.window.resolve(image.shape[2:])) if result.size else ():
+            columns[..., *tap.position, *tap.outputs] = image[..., *tap.cells]
+        return result
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
         return [Col2im(self.window, self.space(x.shape), self.channels_last)(dy)]
@@ -54,8 +60,14 @@ class Col2im(PoolOp):
             )
         return Spec(x, float_result(columns.dtype))
 
-    def prepare(self, backend: Backend, columns: Spec) -> Kernel:
-        return backend.col2im(self.problem(*self.infer(columns)))
+    @np.errstate(all="ignore")
+    def compute(self, xp: ModuleType, given: Array) -> Array:
+        shape, dtype = as_tuple(inferred_specs(self, spec_of(given)))[0]
+        result = xp.zeros(shape, accumulator(dtype))
+        columns, image = columns_first(xp, given, self.channels_last), channels_first(xp, result, self.channels_last)
+        for tap in real_taps(self.window.resolve(self.size)) if result.size else ():
+            image[..., *tap.cells] += columns[..., *tap.position, *tap.outputs]
+        return result.astype(dtype, copy=False)
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, columns: Value) -> list[Value | None]:
         return [Im2col(self.window, self.channels_last)(dy)]

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis, SizeArgument
-from stridewise.core.backend import Array, Backend, ConvProblem, Kernel
+from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, Size, differ, known, shapes_differ
 from stridewise.core.dtypes import float_result, is_inexact
 from stridewise.core.messages import quoted
@@ -21,6 +22,7 @@ from stridewise.core.window import PaddingArgument, Window
 from stridewise.ops.array.pad import pad
 from stridewise.ops.math.reduce import sum_
 from stridewise.ops.window.pooling import parse_sliding_window
+from stridewise.ops.window.problems import ConvProblem
 
 PADDING_MODES = ("zeros", "reflect", "edge", "wrap")
 
@@ -46,8 +48,8 @@ class Conv(Op):
         shape = join_shape(batch, w.shape[0], self.window.output(space, self.name), self.channels_last)
         return Spec(shape, float_result(*(spec.dtype for spec in (x, w, *bias))))
 
-    def prepare(self, backend: Backend, x: Spec, w: Spec, *bias: Spec) -> Kernel:
-        return backend.conv(conv_problem(self, x.shape, w.shape, self.infer(x, w, *bias), x, w), bool(bias))
+    def problem(self, x: Spec, w: Spec, *bias: Spec) -> ConvProblem:
+        return _problem(self, x.shape, w.shape, self.infer(x, w, *bias), x, w)
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value, w: Value, *bias: Value) -> list[Value | None]:
         return [
@@ -86,9 +88,9 @@ class ConvTranspose(Op):
         shape = join_shape(batch, w.shape[1] * self.groups, self.size, self.channels_last)
         return Spec(shape, float_result(*(spec.dtype for spec in (y, w, *bias))))
 
-    def prepare(self, backend: Backend, y: Spec, w: Spec, *bias: Spec) -> Kernel:
+    def problem(self, y: Spec, w: Spec, *bias: Spec) -> ConvProblem:
         x = self.infer(y, w, *bias)
-        return backend.conv_input_grad(conv_problem(self, x.shape, w.shape, x, y, w), bool(bias))
+        return _problem(self, x.shape, w.shape, x, y, w)
 
     def grad(self, wanted: Sequence[bool], dx: Value, x: Value, y: Value, w: Value, *bias: Value) -> list[Value | None]:
         return [
@@ -124,9 +126,9 @@ class ConvWeightGrad(Op):
             )
         return Spec((filters, channels // self.groups, *self.window.kernel), float_result(x.dtype, dy.dtype))
 
-    def prepare(self, backend: Backend, x: Spec, dy: Spec) -> Kernel:
+    def problem(self, x: Spec, dy: Spec) -> ConvProblem:
         dw = self.infer(x, dy)
-        return backend.conv_weight_grad(conv_problem(self, x.shape, dw.shape, dw, x, dy))
+        return _problem(self, x.shape, dw.shape, dw, x, dy)
 
     def grad(self, wanted: Sequence[bool], ddw: Value, dw: Value, x: Value, dy: Value) -> list[Value | None]:
         return [
@@ -323,7 +325,15 @@ def _layout_hint(op: ConvOp, x: Spec, channels: Size) -> str:
     return f". Did you mean channels_last={not op.channels_last}?" if fits else ""
 
 
-def conv_problem(op: ConvOp, x: Shape, w: Shape, result: Spec, *factors: Spec) -> ConvProblem:
+def only_bias(xp: ModuleType, op: ConvOp, result: Spec, _a: Array, _b: Array, bias: Array | None = None) -> Array:
+    """The result where an image is empty, so that there is nothing to sum."""
+    filled = xp.zeros(result.shape, result.dtype)
+    if bias is not None and filled.size:
+        filled[...] = bias if op.channels_last else bias.reshape(-1, *(1,) * op.window.rank)
+    return filled
+
+
+def _problem(op: ConvOp, x: Shape, w: Shape, result: Spec, *factors: Spec) -> ConvProblem:
     batch, _, space = split_shape(x, op.channels_last)
     filters, depth = known(w[:2])
     sizes = int(batch), op.groups, depth, filters // op.groups

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis
-from stridewise.core.backend import Array, Backend, Kernel
+from stridewise.core.backend import Array
 from stridewise.core.dims import Shape
 from stridewise.core.dtypes import float_result
 from stridewise.core.node import Value
@@ -33,9 +33,6 @@ class LpPool(PoolOp):
     def infer(self, x: Spec) -> Spec:
         return Spec(self.pooled_shape(x.shape), float_result(x.dtype))
 
-    def prepare(self, backend: Backend, x: Spec) -> Kernel:
-        return backend.lp_pool(self.problem(x.shape, float_result(x.dtype)), self.p)
-
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
         if self.p == math.inf:
             largest = MaxPool(self.window, self.channels_last)
@@ -56,9 +53,6 @@ class LpPoolGrad(PoolOp):
 
     def infer(self, dy: Spec, y: Spec, x: Spec) -> Spec:
         return Spec(self.unpooled_shape(dy.shape, self.space(x.shape)), float_result(dy.dtype, y.dtype, x.dtype))
-
-    def prepare(self, backend: Backend, dy: Spec, y: Spec, x: Spec) -> Kernel:
-        return backend.lp_pool_grad(self.problem(*self.infer(dy, y, x)), self.p)
 
     def grad(self, wanted: Sequence[bool], ddx: Value, dx: Value, dy: Value, y: Value, x: Value) -> list[Value | None]:
         p, magnitude = self.p, np.abs(x)

@@ -7,11 +7,11 @@ from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis, SizeArgument
-from stridewise.core.backend import Array, Backend, Kernel
+from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, product
 from stridewise.core.dtypes import INT32, INT64
 from stridewise.core.node import Value
-from stridewise.core.op import Op, as_tuple, register
+from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
 from stridewise.core.window import Bins, PaddingArgument, Window
@@ -40,10 +40,6 @@ class MaxPool(PoolOp):
         cells = product(self.space(x.shape))
         narrow = self.indices == "compact" and x.dtype.itemsize <= 4 and isinstance(cells, int) and cells < 2**31
         return y, Spec(y.shape, INT32 if narrow else INT64)
-
-    def prepare(self, backend: Backend, x: Spec) -> Kernel:
-        _, *indices = as_tuple(self.infer(x))
-        return backend.max_pool(self.problem(x.shape, x.dtype), indices[0].dtype if indices else None)
 
     def for_gradient(self) -> Op:
         return self if self.indices else MaxPool(self.window, self.channels_last, "compact", self.padding_ties)

@@ -5,12 +5,12 @@ from typing import Any
 
 from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis, SizeArgument
-from stridewise.core.backend import PoolProblem
 from stridewise.core.dims import Shape, known, shapes_differ
 from stridewise.core.dtypes import DType
 from stridewise.core.op import Op
 from stridewise.core.spec import Spec, join_shape, split_shape
 from stridewise.core.window import Bins, PaddingArgument, Window
+from stridewise.ops.window.problems import PoolProblem
 
 
 class PoolOp(Op):

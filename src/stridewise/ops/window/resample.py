@@ -1,24 +1,21 @@
 """Separable resampling of any axes, its adjoint, and `upsample`."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import fields
-from types import ModuleType
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis
-from stridewise.core.backend import Array, Backend, FunctionKernel, Kernel, PoolProblem
+from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, Size, known
-from stridewise.core.dtypes import DType, accumulator, float_result
+from stridewise.core.dtypes import float_result
 from stridewise.core.node import Value
 from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec, spatial_axes
 from stridewise.core.values import as_value
-from stridewise.core.window import Bins
 from stridewise.ops.window import interpolation
 from stridewise.ops.window.interpolation import Blend
 
@@ -61,37 +58,26 @@ class Resample(Op):
             raise ValueError(f"{self.name}: shape {source} is empty, so it cannot be resampled to {target}")
         return Spec(shape, float_result(x.dtype))
 
-    def prepare(self, backend: Backend, x: Spec) -> Kernel:
+    def blends(self, x: Spec) -> list[tuple[int, Blend]]:
+        """Each axis that changes, with its blend, in the order in which to apply them. Nothing may be empty."""
         y = self.infer(x)
-        if 0 in x.shape or 0 in y.shape:
-            return FunctionKernel(lambda _: backend.xp.zeros(y.shape, y.dtype))
         source, target = map(known, (y.shape, x.shape) if self.is_adjoint else (x.shape, y.shape))
         blends = {axis: self._blend(i, source[axis], target[axis]) for i, axis in enumerate(self.axes)}
-        factors = {axis: _repeats(blend, source[axis]) for axis, blend in blends.items()}
 
         def urgency(axis: int) -> tuple[float, int]:
             # Shrinking first leaves less for the other axes to do. Inner axes are slow, and get the smaller array.
             ratio = int(y.shape[axis]) / int(x.shape[axis])
             return ratio, axis if ratio < 1 else -axis
 
-        steps = [
+        return [
             (axis, blends[axis].transposed(source[axis]) if self.is_adjoint else blends[axis])
             for axis in sorted(self.axes, key=urgency)
-            if factors[axis] != 1
+            if _repeats(blends[axis], source[axis]) != 1
         ]
-        if steps and (kernel := backend.resample(x, [(axis, *blend) for axis, blend in steps], y)):
-            return kernel
-        if steps and all(factors.values()):
-            return _block_kernel(backend, source, target, y.dtype, self.is_adjoint)
 
-        def run(array: Array) -> Array:
-            result = array.astype(accumulator(y.dtype), order="C", copy=not steps)
-            with np.errstate(all="ignore"):
-                for axis, blend in steps:
-                    result = _apply(backend.xp, blend, result, axis)
-                return result.astype(y.dtype, copy=False)
-
-        return FunctionKernel(run, table_bytes=sum(table.nbytes for blend in blends.values() for table in blend))
+    def only_repeats(self, source: Sequence[int], target: Sequence[int]) -> bool:
+        """Whether resampling an array of shape `source` repeats each cell alike."""
+        return all(_repeats(self._blend(i, source[a], target[a]), source[a]) for i, a in enumerate(self.axes))
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
         attributes = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -149,30 +135,3 @@ def _repeats(blend: Blend, cells: int) -> int:
         return 0
     own = blend.cells == (np.arange(len(blend.cells)) // factor)[:, None]
     return factor if np.all(own | (blend.weights == 0)) and np.all(blend.weights.sum(axis=1) == 1) else 0
-
-
-def _block_kernel(backend: Backend, small: Sequence[int], large: Sequence[int], dtype: DType, sums: bool) -> Kernel:
-    """Repeating cells is the gradient of summing blocks, and the device has fast kernels for both."""
-    changed = [axis for axis, (n, m) in enumerate(zip(small, large, strict=True)) if n != m]
-    start, stop = changed[0], changed[-1] + 1
-    leading, trailing = math.prod(small[:start]), math.prod(small[stop:])
-    axes = Bins(tuple(small[start:stop])).resolve(tuple(large[start:stop]))
-    given, result = (large, small) if sums else (small, large)
-    if trailing > 1:
-        problem, shape = PoolProblem(leading, trailing, axes, True, dtype), (leading, *given[start:stop], trailing)
-    else:
-        problem, shape = PoolProblem(1, leading, axes, False, dtype), (1, leading, *given[start:stop])
-    kernel = (backend.avg_pool if sums else backend.avg_pool_grad)(problem, 1.0)
-    return FunctionKernel(lambda array: kernel(array.reshape(shape)).reshape(result), kernel.algorithm)
-
-
-def _apply(xp: ModuleType, blend: Blend, x: Array, axis: int) -> Array:
-    total: Any = None
-    for cells, weights in zip(blend.cells.T, blend.weights.T, strict=True):
-        term = xp.take(x, xp.asarray(cells), axis)
-        if np.any(weights != 1):
-            term *= xp.asarray(weights, x.dtype).reshape(-1, *[1] * (x.ndim - axis - 1))
-            # A cell of no weight must not pass on its NaN or inf.
-            xp.moveaxis(term, axis, 0)[xp.asarray(np.flatnonzero(weights == 0))] = 0
-        total = term if total is None else xp.add(total, term, out=total)
-    return total

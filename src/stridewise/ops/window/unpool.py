@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.arguments import SizeArgument
-from stridewise.core.backend import Array, Backend, Kernel, PoolProblem
+from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known, shapes_differ
 from stridewise.core.dtypes import float_result
 from stridewise.core.node import Value
@@ -17,6 +17,7 @@ from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec, join_shape, split_shape
 from stridewise.core.values import as_value
 from stridewise.core.window import Bins, Window
+from stridewise.ops.window.problems import PoolProblem
 
 
 @register("max_unpool")
@@ -43,11 +44,10 @@ class Unpool(Op):
             raise ValueError(f"max_unpool: x has shape {y.shape}, which no pooling of spatial shape {self.size} gives")
         return Spec(join_shape(batch, channels, self.size, self.channels_last), float_result(y.dtype))
 
-    def prepare(self, backend: Backend, y: Spec, indices: Spec) -> Kernel:
+    def problem(self, y: Spec) -> PoolProblem:
         batch, channels, space = split_shape(y.shape, self.channels_last)
         axes = (self.window or Bins(space)).resolve(self.size)
-        problem = PoolProblem(int(batch), int(channels), axes, self.channels_last, float_result(y.dtype))
-        return backend.unpool(problem, self.repeats == "add", self.window is not None)
+        return PoolProblem(int(batch), int(channels), axes, self.channels_last, float_result(y.dtype))
 
     def grad(self, wanted: Sequence[bool], dx: Value, x: Value, y: Value, indices: Value) -> list[Value | None]:
         if self.repeats == "last":

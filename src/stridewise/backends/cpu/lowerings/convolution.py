@@ -8,17 +8,23 @@ from typing import Any
 import numpy as np
 
 from stridewise.backends.cpu.buffers import NativeKernel, contiguous, element
+from stridewise.backends.cpu.lowerings import lowers
 from stridewise.backends.cpu.native import native, options, threads
-from stridewise.core.backend import Array, ConvProblem, FunctionKernel, Kernel
+from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dims import known
 from stridewise.core.dtypes import FLOAT64, DType, accumulator
 from stridewise.core.spec import Spec
+from stridewise.ops.math.matmul import MatMul
+from stridewise.ops.window.conv import Conv, ConvTranspose, ConvWeightGrad
+from stridewise.ops.window.problems import ConvProblem
 
 # Up to this size of a sum, the fast algorithms' error in float64, 1e-12 of it, stays well below a half.
 _LARGEST_ROUNDED_SUM = 2**38
 
 
-def conv(problem: ConvProblem, biased: bool, transposed: bool) -> Kernel:
+@lowers(Conv, ConvTranspose)
+def conv(op: Conv | ConvTranspose, *inputs: Spec) -> Kernel:
+    problem, biased, transposed = op.problem(*inputs), len(inputs) > 2, isinstance(op, ConvTranspose)
     result = Spec(problem.x_shape if transposed else problem.y_shape, problem.dtype)
     bias_shape = (-1,) if problem.channels_last else (-1, *(1,) * len(problem.axes))
     if _is_empty(problem):
@@ -38,7 +44,9 @@ def conv(problem: ConvProblem, biased: bool, transposed: bool) -> Kernel:
     return FunctionKernel(add_bias, sums.algorithm) if biased else sums
 
 
-def conv_weight_grad(problem: ConvProblem) -> Kernel:
+@lowers(ConvWeightGrad)
+def conv_weight_grad(op: ConvWeightGrad, x: Spec, dy: Spec) -> Kernel:
+    problem = op.problem(x, dy)
     result = Spec(problem.w_shape, problem.dtype)
     if _is_empty(problem):
         return FunctionKernel(lambda _x, _dy: _filled(result, 0))
@@ -48,10 +56,13 @@ def conv_weight_grad(problem: ConvProblem) -> Kernel:
     return _kernel(native.plan_conv_weight_grad(native_problem(problem), options()), 2, result)
 
 
-def matmul(batch: int, rows: int, depth: int, columns: int, dtype: DType) -> Kernel:
+@lowers(MatMul)
+def matmul(op: MatMul, a: Spec, b: Spec) -> Kernel | None:
+    return op.as_stack(np, a, b, _multiplier)
+
+
+def _multiplier(batch: int, rows: int, depth: int, columns: int, dtype: DType) -> Kernel:
     result = Spec((batch, rows, columns), dtype)
-    if 0 in (batch, rows, depth, columns):
-        return FunctionKernel(lambda _a, _b: _filled(result, 0))
     planned_with = options()
 
     @functools.cache

@@ -1,20 +1,55 @@
 """Formulas as native programs: a pass of their own, or the epilogue of a convolution."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from stridewise.backends.cpu.buffers import NativeKernel, element
+from stridewise.backends.cpu.lowerings import lowers
 from stridewise.backends.cpu.lowerings.assembler import Assembly, Rounding, assemble
 from stridewise.backends.cpu.native import native, options
+from stridewise.core.backend import Kernel
 from stridewise.core.deferred import Deferred
-from stridewise.core.dtypes import DType
-from stridewise.core.formula import Formula
+from stridewise.core.dims import known
+from stridewise.core.dtypes import FLOAT32, FLOAT64, DType
+from stridewise.core.formula import FUSIBLE, Formula, Term
+from stridewise.core.op import as_tuple, inferred_specs
 from stridewise.core.settings import current_settings
 from stridewise.core.spec import Spec
+from stridewise.ops.math.elementwise import Elementwise
+from stridewise.ops.math.fused import Fused
+from stridewise.ops.math.log_space import Composite
+
+# From here on, the device's threads and recycled memory repay the planning of a kernel.
+# NumPy has no erf, so that pays at any size; but in float64 the plain one is a last place closer.
+_MANY_ELEMENTS = 1 << 15
 
 
-def fused(formula: Formula, dtype: DType, operands: Sequence[Spec], results: Sequence[Spec]) -> NativeKernel | None:
+@lowers(Elementwise)
+def elementwise(op: Elementwise, *operands: Spec) -> NativeKernel | None:
+    (result,), dtype, count = as_tuple(inferred_specs(op, *operands)), operands[-1].dtype, len(operands)
+    if op.function not in FUSIBLE or dtype not in (FLOAT32, FLOAT64):
+        return None
+    if math.prod(known(result.shape)) < _MANY_ELEMENTS and (op.function, dtype) != ("erf", FLOAT32):
+        return None
+    return _kernel(Formula((Term(op.function, tuple(range(count))),), (count,)), dtype, operands, [result])
+
+
+@lowers(Composite)
+def composite(op: Composite, a: Spec, b: Spec) -> Kernel:
+    formula = op.fused(a, b)
+    return fused(formula, a, b) or formula.plain_kernel(np, a, b)
+
+
+@lowers(Fused)
+def fused(op: Fused, *operands: Spec) -> NativeKernel | None:
+    return _kernel(op.formula, op.dtype, operands, as_tuple(op.infer(*operands)))
+
+
+def _kernel(formula: Formula, dtype: DType, operands: Sequence[Spec], results: Sequence[Spec]) -> NativeKernel | None:
     program = _program(formula, dtype, operands, results, "contracted")
     if program is None:
         return None

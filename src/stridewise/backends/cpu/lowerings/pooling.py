@@ -6,13 +6,20 @@ from typing import Any
 import numpy as np
 
 from stridewise.backends.cpu.buffers import NativeKernel, element
+from stridewise.backends.cpu.lowerings import lowers
 from stridewise.backends.cpu.lowerings import reductions as groups
 from stridewise.backends.cpu.native import native, options
-from stridewise.core.backend import Array, Divisor, FunctionKernel, Kernel, PoolProblem
+from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, accumulator, is_float
+from stridewise.core.op import as_tuple
 from stridewise.core.settings import current_settings
 from stridewise.core.spec import Spec
 from stridewise.core.window import Axis
+from stridewise.ops.window.avg_pool import AvgPool, AvgPoolGrad
+from stridewise.ops.window.lp_pool import LpPool, LpPoolGrad
+from stridewise.ops.window.max_pool import MaxPool
+from stridewise.ops.window.problems import PoolProblem
+from stridewise.ops.window.unpool import Unpool
 
 _SIGN_BIT = np.uint64(1 << 63)
 
@@ -20,7 +27,9 @@ _SIGN_BIT = np.uint64(1 << 63)
 _SMALL_IMAGE = 256
 
 
-def max_pool(problem: PoolProblem, index_dtype: DType | None) -> Kernel:
+@lowers(MaxPool)
+def max_pool(op: MaxPool, x: Spec) -> Kernel:
+    problem, index_dtype = op.problem(x.shape, x.dtype), as_tuple(op.infer(x))[1].dtype if op.indices else None
     dtype, shape = problem.dtype, problem.y_shape
     lowest = -np.inf if is_float(dtype) else 0 if dtype.kind == "b" else np.iinfo(dtype).min
     if 0 in problem.x_shape:
@@ -52,7 +61,9 @@ def max_pool(problem: PoolProblem, index_dtype: DType | None) -> Kernel:
     return FunctionKernel(pool_integers, kernel.algorithm)
 
 
-def unpool(problem: PoolProblem, accumulate: bool, from_window: bool) -> Kernel:
+@lowers(Unpool)
+def unpool(op: Unpool, y: Spec, indices: Spec) -> Kernel:
+    problem, accumulate, from_window = op.problem(y), op.repeats == "add", op.window is not None
     if 0 in problem.x_shape or 0 in problem.y_shape:
         return _zeros(problem.x_shape, problem.dtype)
     dtype, cells = accumulator(problem.dtype), math.prod(axis.size for axis in problem.axes)
@@ -76,7 +87,10 @@ def unpool(problem: PoolProblem, accumulate: bool, from_window: bool) -> Kernel:
     return FunctionKernel(check_then_unpool, kernel.algorithm)
 
 
-def avg_pool(problem: PoolProblem, divisor: Divisor, backward: bool) -> Kernel:
+@lowers(AvgPool, AvgPoolGrad)
+def avg_pool(op: AvgPool | AvgPoolGrad, given: Spec) -> Kernel:
+    result, divisor, backward = op.infer(given), op.divisor, isinstance(op, AvgPoolGrad)
+    problem = op.problem((result if backward else given).shape, result.dtype)
     is_mean = isinstance(divisor, str) and not backward and all(map(_is_one_whole_window, problem.axes))
     is_large = math.prod(axis.size for axis in problem.axes) > _SMALL_IMAGE
     if is_mean and is_large and problem.channels_last and not current_settings().algorithm:
@@ -92,8 +106,10 @@ def avg_pool(problem: PoolProblem, divisor: Divisor, backward: bool) -> Kernel:
     return _float_kernel(problem, backward, native.plan_avg_pool, counted, float(constant))
 
 
-def lp_pool(problem: PoolProblem, p: float, backward: bool) -> Kernel:
-    return _float_kernel(problem, backward, native.plan_lp_pool, p)
+@lowers(LpPool, LpPoolGrad)
+def lp_pool(op: LpPool | LpPoolGrad, *inputs: Spec) -> Kernel:
+    problem = op.problem(inputs[-1].shape, op.infer(*inputs).dtype)
+    return _float_kernel(problem, isinstance(op, LpPoolGrad), native.plan_lp_pool, op.p)
 
 
 def _is_one_whole_window(axis: Axis) -> bool:

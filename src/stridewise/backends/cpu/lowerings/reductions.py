@@ -5,15 +5,30 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from stridewise.backends.cpu.buffers import NativeKernel, element
+from stridewise.backends.cpu.lowerings import lowers
 from stridewise.backends.cpu.lowerings.fused import epilogue
 from stridewise.backends.cpu.native import native, options
-from stridewise.core.backend import Normalization
+from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.deferred import Deferred
 from stridewise.core.dims import Shape
 from stridewise.core.dtypes import accumulator, is_float
 from stridewise.core.formula import Formula
+from stridewise.core.op import as_tuple
 from stridewise.core.spec import Spec
+from stridewise.ops.math.log_space import LogProbabilities
+from stridewise.ops.math.reduce import Reduce
+from stridewise.ops.nn.activations import Softmax
+from stridewise.ops.nn.normalization import BatchNorm, BatchNormFixed, BatchNormGrad, LayerNorm
+
+_NORMALIZATIONS = {LayerNorm: "layer", BatchNorm: "batch", BatchNormFixed: "fixed", BatchNormGrad: "batch_grad"}
+
+
+@lowers(Reduce)
+def reduce(op: Reduce, x: Spec) -> NativeKernel | None:
+    return total(x, op.axes, op.function == "mean", op.infer(x)) if op.function in ("sum", "mean") else None
 
 
 def total(x: Spec, axes: Sequence[int], mean: bool, result: Spec) -> NativeKernel | None:
@@ -32,30 +47,42 @@ def later_total(x: Spec, axes: Sequence[int], mean: bool) -> Deferred | None:
     return Deferred(native.plan_sum, grouping, mean, Deferred(options))
 
 
-def softmax(result: Spec, axis: int, log: bool) -> NativeKernel | None:
-    if (grouping := _grouping(result, (axis,))) is None:
+@lowers(Softmax)
+def softmax(op: Softmax, x: Spec) -> NativeKernel | None:
+    result = op.infer(x)
+    if (grouping := _grouping(result, (op.axis,))) is None:
         return None
     dtype = accumulator(result.dtype)
-    return NativeKernel(native.plan_softmax(grouping, log, options()), [dtype], [result], [dtype])
+    return NativeKernel(native.plan_softmax(grouping, op.log, options()), [dtype], [result], [dtype])
 
 
-def normalize(
-    kind: Normalization,
-    axes: Sequence[int],
-    eps: float,
-    results: Sequence[Spec],
-    formula: Formula | None = None,
-    operands: Sequence[Spec] = (),
-) -> NativeKernel | None:
+@lowers(LogProbabilities)
+def log_probabilities(op: LogProbabilities, x: Spec) -> Kernel | None:
+    log_softmax, first_class = softmax(Softmax(op.axis, log=True), x), (slice(None),) * op.axis + (0,)
+    if log_softmax is None:
+        return None
+
+    def run(logits: Array) -> Array:
+        logs = log_softmax(logits)
+        # A row whose largest is infinite comes out all NaN, so one class tells.
+        return op.continued(logs, logits) if np.isnan(logs[first_class]).any() else logs
+
+    return FunctionKernel(run, log_softmax.algorithm)
+
+
+@lowers(*_NORMALIZATIONS)
+def normalize(op: Any, *inputs: Spec, formula: Formula | None = None, operands: Sequence[Spec] = ()) -> Kernel | None:
     """`formula` is an epilogue: of the first result, and then `operands`."""
-    if (grouping := _grouping(results[0], axes)) is None:
+    results = as_tuple(op.infer(*inputs))
+    if (grouping := _grouping(results[0], op.axes if isinstance(op, LayerNorm) else op.axes(inputs[0]))) is None:
         return None
     dtype = accumulator(results[0].dtype)
     finish = epilogue(formula, [results[0], *operands]) if formula else None
     if formula and not finish:
         return None
-    plan = native.plan_normalization(grouping, native.Normalization[kind], eps, finish, options())
-    dtypes = [dtype] * (len(plan.input_bytes) - len(operands)) + [operand.dtype for operand in operands]
+    kind = native.Normalization[_NORMALIZATIONS[type(op)]]
+    plan = native.plan_normalization(grouping, kind, op.eps, finish, options())
+    dtypes = [dtype] * len(inputs) + [operand.dtype for operand in operands]
     return NativeKernel(plan, dtypes, results, [dtype] * len(results))
 
 

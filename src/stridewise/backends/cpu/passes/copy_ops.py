@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass
 from types import ModuleType
 
-from stridewise.backends.cpu.lowerings import movement
-from stridewise.core.backend import Array, Backend, Kernel
+from stridewise.backends.cpu.lowerings import lowers, movement
+from stridewise.core.backend import Array, Kernel
 from stridewise.core.dims import known, shapes_differ
 from stridewise.core.op import as_tuple
 from stridewise.core.spec import Spec
@@ -36,9 +36,6 @@ class Pick(MovementOp):
         if any(shapes_differ(part.shape[: self.lead], rows) for part in parts):
             raise ValueError(f"pick: the parts must all have a shape that starts with {rows}")
         return Spec((*rows, *self.tail), parts[0].dtype)
-
-    def device_kernel(self, backend: Backend, *parts: Spec) -> Kernel | None:
-        return movement.pick(parts, self.lead, self.pieces, self.infer(*parts))
 
     def compute(self, xp: ModuleType, *parts: Array) -> Array:
         lead = parts[0].shape[: self.lead]
@@ -71,3 +68,8 @@ class Views(ViewOp):
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         return functools.reduce(lambda array, op: op.compute(xp, array), self.ops, x)
+
+
+@lowers(Pick)
+def _pick(op: Pick, *parts: Spec) -> Kernel | None:
+    return movement.pick(parts, op.lead, op.pieces, op.infer(*parts))

@@ -8,9 +8,9 @@ from types import ModuleType
 
 import numpy as np
 
-from stridewise.backends.cpu.lowerings import placed
+from stridewise.backends.cpu.lowerings import lowers, placed
 from stridewise.backends.cpu.lowerings import reductions as groups
-from stridewise.core.backend import Array, Backend, Kernel
+from stridewise.core.backend import Array, Kernel
 from stridewise.core.dims import Dim, product
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec, join_shape, split_shape
@@ -191,17 +191,6 @@ class FinishedNorm(Op):
         (y,) = as_tuple(self.epilogue.infer(y, *inputs[self.arity :]))
         return (y, *statistics) if statistics else y
 
-    def prepare(self, backend: Backend, *inputs: Spec) -> Kernel:
-        op, results, kernel = self.op, as_tuple(self.infer(*inputs)), None
-        # A size that was unknown may turn out to be 1, and be broadcast by the epilogue.
-        if results[0] == inputs[0]:
-            finish = self.epilogue.formula, inputs[self.arity :]
-            if isinstance(op, BatchNorm):
-                kernel = groups.normalize("batch", op.axes(inputs[0]), op.eps, results, *finish)
-            else:
-                kernel = groups.normalize("layer", op.axes, op.eps, results, *finish)
-        return kernel or super().prepare(backend, *inputs)
-
     def compute(self, xp: ModuleType, *inputs: Array) -> Array | tuple[Array, ...]:
         y, *statistics = as_tuple(self.op(*inputs[: self.arity]))
         y = self.epilogue(y, *inputs[self.arity :])
@@ -209,6 +198,14 @@ class FinishedNorm(Op):
 
     def flops(self, *inputs: Spec) -> int:
         return self.op.flops(*inputs[: self.arity]) + self.epilogue.flops(inputs[0], *inputs[self.arity :])
+
+
+@lowers(FinishedNorm)
+def _finished_norm(op: FinishedNorm, *inputs: Spec) -> Kernel | None:
+    # A size that was unknown may turn out to be 1, and be broadcast by the epilogue.
+    if as_tuple(op.infer(*inputs))[0] != inputs[0]:
+        return None
+    return groups.normalize(op.op, *inputs[: op.arity], formula=op.epilogue.formula, operands=inputs[op.arity :])
 
 
 def _relaid(spec: Spec, is_last: bool, to_last: bool) -> Spec:

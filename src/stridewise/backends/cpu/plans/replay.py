@@ -49,6 +49,8 @@ class Sized(NamedTuple):
 class Replay:
     """A schedule for feeds of certain shapes. Threads may share it."""
 
+    fallbacks: Sequence[str] = ()
+
     def __init__(self, schedule: Schedule, sized: Sized, weights: Weights, arenas: Arenas) -> None:
         self.schedule, self.sized, self._weights, self._arenas = schedule, sized, weights, arenas
         # Sizes that pack the weights in the same way share one binding.

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from stridewise.backends.cpu.buffers import NativeKernel
 from stridewise.backends.cpu.lowerings.fused import later_fused
+from stridewise.backends.cpu.lowerings.movement import copy_of_view
 from stridewise.backends.cpu.lowerings.reductions import later_total
 from stridewise.backends.cpu.passes.product_ops import Product
 from stridewise.backends.cpu.plans.arena import Arenas
@@ -140,8 +141,8 @@ def _direct_plan(op: Op, given: tuple[Spec, ...], results: tuple[Spec, ...]) -> 
 
 def _worker(backend: Backend, op: Op, given: tuple[Spec, ...], results: tuple[Spec, ...], writes: bool) -> object:
     """The native plan, if that reads and writes the step's values as they are."""
-    kernel: Kernel | None = op.copying_kernel(backend, *given) if writes and isinstance(op, ViewOp) else None
-    kernel = kernel or op.prepare(backend, *given)
+    kernel: Kernel | None = copy_of_view(op, *given) if writes and isinstance(op, ViewOp) else None
+    kernel = kernel or backend.kernel(op, *given)
     dtypes = tuple([spec.dtype for spec in (*given, *results)])
     if isinstance(kernel, NativeKernel) and dtypes == kernel.input_dtypes + kernel.computed:
         return kernel.plan
