@@ -1,24 +1,13 @@
 """From what a user feeds or assigns to an array of a node's dtype."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType, is_float
 from stridewise.core.messages import quoted
-from stridewise.core.node import Node
-from stridewise.core.values import as_value
-
-if TYPE_CHECKING:
-    from stridewise.builder.nodes import GraphNode
-
-
-def as_array(op: str, name: str, value: Any) -> Array:
-    if isinstance(value, Node):
-        raise TypeError(f"{op}: {name} must be an array, but is the node {value!r}; evaluate it first")
-    return as_value(op, name, value)
+from stridewise.ir.sizes import Fed
 
 
 def cast(what: str, array: Array, dtype: DType) -> Array:
@@ -37,14 +26,10 @@ def cast(what: str, array: Array, dtype: DType) -> Array:
     return converted
 
 
-def cast_feeds(feeds: Mapping["GraphNode", Array]) -> dict["GraphNode", Array]:
+def cast_feeds(feeds: Mapping[Fed, Array]) -> dict[Fed, Array]:
     return {node: cast(f"the feed for {quoted(node.name)}", array, node.dtype) for node, array in feeds.items()}
 
 
 def private_copy(what: str, array: Array, dtype: DType) -> Array:
     converted = cast(what, array, dtype)
     return converted.copy(order="C") if converted is array or not converted.flags.c_contiguous else converted
-
-
-def to_host(array: Array) -> Array:
-    return np.asarray(array) if isinstance(array, np.ndarray | np.generic) else array.get()

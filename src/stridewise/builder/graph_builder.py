@@ -7,24 +7,26 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
-from stridewise.builder.conversion import as_array, cast_feeds, private_copy
-from stridewise.builder.gradients import add_gradients
+import numpy as np
+
+from stridewise.builder.conversion import cast_feeds, private_copy
 from stridewise.builder.names import Names, UnknownName, checked_name, listing, suggestion
 from stridewise.builder.nodes import GraphNode, Kind, Update
-from stridewise.builder.summary import Summary, summarise, survey
+from stridewise.builder.summary import Summary, Survey, summarise, survey
 from stridewise.compiler.cell import Cell
 from stridewise.compiler.runner import Runner
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.caching import lazy
-from stridewise.core.dims import Dim, Size, symbol
+from stridewise.core.dims import Dim, Shape, Size, shapes_differ, symbol
 from stridewise.core.dtypes import is_differentiable, native_order, parse_dtype
 from stridewise.core.messages import quoted
 from stridewise.core.node import Call, Node, Recorder, Value
 from stridewise.core.op import Op, as_tuple, inferred_specs
 from stridewise.core.spec import Spec
-from stridewise.core.values import spec_of
+from stridewise.core.values import as_array, spec_of
 from stridewise.ir.sizes import symbols_in
+from stridewise.transforms.backprop import backpropagate
 
 MAX_SIZE = 2**48
 
@@ -152,12 +154,34 @@ class GraphBuilder(Recorder):
         """
         results, targets = self.find(of, "gradients"), self.find(wrt, "gradients")
         is_one = upstream is None or isinstance(of, NodeOrName)
-        return add_gradients(self, results, targets, [upstream] * len(results) if is_one else list(upstream))
+        upstream = [upstream] * len(results) if is_one else list(upstream)
+        for node in (*results, *targets):
+            if not is_differentiable(node.dtype):
+                raise TypeError(f"gradients: {node!r} is not a float, so it has no gradient; leave it out, or cast it")
+        if len(upstream) != len(results):
+            raise ValueError(
+                f"gradients: upstream has {len(upstream)} entries, but needs one for each of {len(results)}"
+            )
+        with self.all_or_nothing(), self.scope("gradients"):
+            first_new = len(self.calls)
+            seeds = [(node, self._seed(node, given)) for node, given in zip(results, upstream, strict=True)]
+            found = backpropagate(seeds, targets)
+            unclaimed = {node for call in self.calls[first_new:] for node in call.results}
+            # Each gradient is a new node, so that naming one renames nothing else.
+            gradients: list[Any] = []
+            for target, gradient in zip(targets, found, strict=True):
+                if gradient is None:
+                    gradient = np.zeros_like(target)
+                elif not isinstance(gradient, Node) or gradient not in unclaimed:
+                    gradient = np.copy(self.lift(gradient))
+                unclaimed.discard(gradient)
+                gradients.append(gradient)
+        return gradients
 
     def summary(self, shapes: Mapping[Any, Sequence[int]] | None = None) -> Summary:
         """A table of the nodes, as a string. `shapes` gives placeholders' shapes, for counting flops."""
         given = {self._placeholder(key, "summary"): tuple(shape) for key, shape in (shapes or {}).items()}
-        return summarise(survey(self, given))
+        return summarise(self.survey(given))
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
@@ -185,6 +209,12 @@ class GraphBuilder(Recorder):
     def constant_value(self, node: Node) -> Array | None:
         is_constant = isinstance(node, GraphNode) and node.kind == "constant" and node not in self.feedable
         return node.value if is_constant else None  # type: ignore[attr-defined]
+
+    def leaves(self) -> list[GraphNode]:
+        return [call.results[0] for call in self.calls if call.op is None]
+
+    def survey(self, shapes: Mapping[GraphNode, Shape]) -> Survey:
+        return survey(self.calls, [*self.outputs, *self.unread()], self.updates, self.training, shapes)
 
     def add_leaf(self, kind: Kind, name: str | None, spec: Spec, cell: Cell | None = None) -> GraphNode:
         call = Call(None)
@@ -248,8 +278,17 @@ class GraphBuilder(Recorder):
     def forget_plans(self) -> None:
         vars(self).pop("runner", None)
 
+    def _seed(self, node: GraphNode, upstream: Any) -> Any:
+        if upstream is None:
+            return np.ones_like(node)
+        is_node = isinstance(upstream, str | Node)
+        seed = self.find(upstream, "gradients")[0] if is_node else as_array("gradients", "upstream", upstream)
+        if shapes_differ(seed.shape, node.shape):
+            raise ValueError(f"gradients: upstream has shape {seed.shape}, but must have the shape of {node!r}")
+        return self.lift(seed)
+
     def _leaves(self, kind: Kind) -> dict[str, GraphNode]:
-        return {node.name: node for call in self.calls if (node := call.results[0]).kind == kind}
+        return {node.name: node for node in self.leaves() if node.kind == kind}
 
     def _size(self, op: str, size: Any, stem: str) -> Size:
         if isinstance(size, Dim):

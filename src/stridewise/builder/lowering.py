@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from stridewise.builder.mode import SELECTIONS, ancestors, live_inputs
 from stridewise.builder.names import listing
 from stridewise.builder.nodes import GraphNode
-from stridewise.compiler.program import Program, Step
+from stridewise.compiler.program import Program
 from stridewise.core.dims import Shape, shapes_differ
 from stridewise.core.messages import quoted, shortened
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
+from stridewise.ir.function import Step
 from stridewise.ir.sizes import Substitution, bind_sizes, holds_unknown_size, symbol_name, symbols_in
 
 

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, TypeAlias
+from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 
-from stridewise.builder.conversion import as_array, private_copy
+from stridewise.builder.conversion import private_copy
 from stridewise.compiler.cell import Cell
 from stridewise.core.backend import Array, device_of
 from stridewise.core.dtypes import is_differentiable
 from stridewise.core.messages import quoted, shortened
 from stridewise.core.node import Call, Node
 from stridewise.core.spec import Spec
-
-if TYPE_CHECKING:
-    from stridewise.builder.graph_builder import GraphBuilder
+from stridewise.core.values import as_array
 
 # Optimisers train variables. State changes by the graph's updates, as running statistics do.
 Kind: TypeAlias = Literal["placeholder", "variable", "constant", "state", "result"]
@@ -28,22 +26,23 @@ class GraphNode(Node):
     _name: str  # The graph's `Names` sets this, and `is_named`.
     is_named: bool  # False while the name is an automatic one.
 
-    def __init__(self, graph: GraphBuilder, call: Call, index: int, spec: Spec, kind: Kind, cell: Cell | None) -> None:
+    def __init__(self, graph: Any, call: Call, index: int, spec: Spec, kind: Kind, cell: Cell | None) -> None:
         super().__init__(graph, call, index, spec)
         self._name, self._kind, self.cell = "", kind, cell
 
-    @property  # type: ignore[override]
-    def recorder(self) -> GraphBuilder:
+    @property
+    def recorder(self) -> Any:
         """The graph, or once nobody else holds that, its twin."""
         graph = self._twin._original()
         return self._twin if graph is None else graph
 
     @recorder.setter
     def recorder(self, graph: Any) -> None:
-        self._twin: GraphBuilder = graph._twin
+        self._twin: Any = graph._twin
 
     @property
-    def graph(self) -> GraphBuilder:
+    def graph(self) -> Any:
+        """The `Graph` that holds this node."""
         return self.recorder
 
     @property

@@ -4,16 +4,13 @@ import html
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from stridewise.builder.mode import ancestors
-from stridewise.builder.nodes import GraphNode
+from stridewise.builder.nodes import GraphNode, Update
 from stridewise.core.dims import Shape, known
 from stridewise.core.node import Call
 from stridewise.ir.sizes import Substitution, bind_sizes, symbol_name
-
-if TYPE_CHECKING:
-    from stridewise.builder.graph_builder import GraphBuilder
 
 HEADINGS = ("name", "op", "shape", "dtype", "parameters", "flops", "inputs")
 NUMERIC = ("parameters", "flops")
@@ -86,19 +83,25 @@ class Survey(NamedTuple):
     assumes_batch: bool
 
 
-def survey(graph: "GraphBuilder", shapes: Mapping[GraphNode, Shape]) -> Survey:
-    """Flops are those of the graph's mode, and of a batch of 1 unless `shapes` says otherwise."""
-    nodes, ends = list(graph.nodes.values()), [*graph.outputs, *graph.unread()]
+def survey(
+    calls: Sequence[Call],
+    ends: Sequence[GraphNode],
+    updates: Sequence[Update],
+    training: bool,
+    shapes: Mapping[GraphNode, Shape],
+) -> Survey:
+    """Flops are those of `ends` in this mode, and of a batch of 1 unless `shapes` says otherwise."""
+    nodes = [node for call in calls for node in call.results]
     given = bind_sizes(shapes)
-    batches = (symbol_name(node.shape[0]) for node in graph.placeholders.values() if node.ndim)
+    batches = (symbol_name(node.shape[0]) for node in nodes if node.kind == "placeholder" and node.ndim)
     assumed = {name: 1 for name in batches if name and name not in given}
     with_given, with_all = Substitution(given), Substitution(assumed | given)
-    flops = {call: _flops(call, with_all) for call in graph.calls if call.op is not None}
+    flops = {call: _flops(call, with_all) for call in calls if call.op is not None}
 
-    live = ancestors(ends, graph.training)
-    bookkeeping = set(ancestors([update.value for update in graph.updates], training=True))
-    bookkeeping -= {*live, *ancestors(ends, not graph.training)} if bookkeeping else set()
-    read = {node for call in graph.calls for node in call.inputs}
+    live = ancestors(ends, training)
+    bookkeeping = set(ancestors([update.value for update in updates], training=True))
+    bookkeeping -= {*live, *ancestors(ends, not training)} if bookkeeping else set()
+    read = {node for call in calls for node in call.inputs}
     hidden = {node for call in bookkeeping if call.op is not None for node in call.results if not node.is_named}
     entries = [
         Entry(node, with_given(node.shape), 0 if node.index else flops.get(node.call, 0))
@@ -113,7 +116,7 @@ def survey(graph: "GraphBuilder", shapes: Mapping[GraphNode, Shape]) -> Survey:
     counts = [flops[call] for call in live if call in flops]
     total = None if None in counts else sum(count or 0 for count in counts)
     other = elements["constant"] + elements["state"]
-    return Survey(entries, len(flops), len(hidden), elements["variable"], other, graph.training, total, bool(assumed))
+    return Survey(entries, len(flops), len(hidden), elements["variable"], other, training, total, bool(assumed))
 
 
 def summarise(facts: Survey, how_to_give_sizes: str = "summary({name: shape})") -> Summary:

@@ -9,7 +9,7 @@ import argparse
 from typing import Any
 
 from stridewise.builder.names import listing
-from stridewise.builder.summary import HEADINGS, NUMERIC, Entry, summarise, survey
+from stridewise.builder.summary import HEADINGS, NUMERIC, Entry, summarise
 from stridewise.cli import models
 from stridewise.cli.graph_picture import draw_graph
 from stridewise.cli.options import check_target
@@ -27,7 +27,7 @@ def execute(options: argparse.Namespace) -> int:
     graph = models.load_model(options.model)
     inputs, outputs = list(graph.placeholders.values()), graph.default_outputs()
     shapes = models.given_shapes(graph, options.shape, inputs)
-    facts = survey(graph, shapes)
+    facts = graph.survey(shapes)
     if options.draw is not None:
         check_target(options.draw, [options.model], SUFFIXES)
         draw_graph(facts.entries, outputs).save(options.draw)

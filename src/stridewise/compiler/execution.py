@@ -4,12 +4,13 @@ import functools
 from collections.abc import Sequence
 
 from stridewise.compiler.ownership import owned
-from stridewise.compiler.program import Program, dead_after
+from stridewise.compiler.program import Program
 from stridewise.compiler.weights import Weights
 from stridewise.core.backend import Array, Backend, Kernel, backend_on, on_device
 from stridewise.core.caching import lazy
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
+from stridewise.ir.function import dead_after
 
 
 class Interpreter:

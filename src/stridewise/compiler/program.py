@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from stridewise.builder.nodes import GraphNode
 from stridewise.compiler.cell import Cell
@@ -13,12 +12,7 @@ from stridewise.core.backend import Array
 from stridewise.core.dims import Shape
 from stridewise.core.op import Op, inferred_specs
 from stridewise.core.spec import Spec
-
-
-class Step(NamedTuple):
-    op: Op
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
+from stridewise.ir.function import Step
 
 
 @dataclass
@@ -66,22 +60,3 @@ class Program:
     def reads(self) -> Counter[int]:
         """How often each slot is read. Being an output counts as a read."""
         return Counter([slot for step in self.steps for slot in step.inputs] + self.outputs)
-
-
-def needed_steps(steps: list[Step], wanted: Iterable[int]) -> list[Step]:
-    """Those of `steps` that the slots `wanted` depend on."""
-    live, kept = set(wanted), []
-    for step in reversed(steps):
-        if not live.isdisjoint(step.outputs):
-            live.update(step.inputs)
-            kept.append(step)
-    return kept[::-1]
-
-
-def dead_after(steps: list[Step], kept: Iterable[int]) -> list[list[int]]:
-    """For each step, the slots that nothing reads after it, other than those `kept`."""
-    last_use = {slot: number for number, step in enumerate(steps) for slot in (*step.inputs, *step.outputs)}
-    dead: list[list[int]] = [[] for _ in steps]
-    for slot in sorted(last_use.keys() - kept):
-        dead[last_use[slot]].append(slot)
-    return dead

@@ -7,9 +7,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from stridewise.compiler.cell import Cell
-from stridewise.compiler.program import Program, dead_after, needed_steps
+from stridewise.compiler.program import Program
 from stridewise.core.backend import Array, Backend, on_device
 from stridewise.core.op import as_tuple
+from stridewise.ir.function import dead_after, needed_steps
 
 # Constants up to this size are told apart by their contents, and are folded while a program is optimised.
 SMALL_CONSTANT = 256

@@ -7,7 +7,7 @@ import itertools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # An array or a node. Ops take and return either.
 Value: TypeAlias = Any
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 
 # NumPy's ufuncs and functions, and `operator.getitem`, with what each does on nodes. The ops fill it.
 NUMPY_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
@@ -41,12 +41,13 @@ _WRITING = (np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_
 _BUILD_INSTEAD = "build a new value with np.where or np.concatenate"
 
 _next_order = itertools.count().__next__
+_next_level = itertools.count(1).__next__  # Graphs are level 0.
 
 
-def implements(*numpy_functions: Callable[..., Any]) -> Callable[[Function], Function]:
+def implements(*numpy_functions: Callable[..., Any]) -> Callable[[Implementation], Implementation]:
     """Make the decorated function what `numpy_functions` do when they are given a node."""
 
-    def enrol(function: Function) -> Function:
+    def enrol(function: Implementation) -> Implementation:
         NUMPY_FUNCTIONS.update(dict.fromkeys(numpy_functions, function))
         return function
 
@@ -54,7 +55,7 @@ def implements(*numpy_functions: Callable[..., Any]) -> Callable[[Function], Fun
 
 
 class Recorder(ABC):
-    """A graph or a gradient's tape. Of the recorders among an op's inputs, the highest level records."""
+    """A graph, a trace or a gradient's tape. Of the recorders among an op's inputs, the highest level records."""
 
     level: int
     rebinds = True  # Whether `a += b` is just `a = a + b`. In a traced function it means what it does in NumPy.
@@ -74,6 +75,32 @@ class Recorder(ABC):
     def constant_value(self, node: Node) -> Any:
         """The array that `node` holds if it is a constant, and otherwise None."""
         return None
+
+    def leaves(self) -> Sequence[Node]:
+        """The nodes that it keeps and that no op computes."""
+        return ()
+
+
+class ScopedRecorder(Recorder):
+    """It records during one `with` block. One that starts later is nested deeper, and so records first."""
+
+    rebinds = False
+
+    def __init__(self) -> None:
+        self.level, self.finished = _next_level(), False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: Any) -> None:
+        self.finished = True
+        # On `array[0] = node`, NumPy buries the node's refusal under an error about sequences.
+        if type(error) is ValueError and isinstance(error.__cause__, NotConcrete):
+            raise error.__cause__.with_traceback(traceback) from None
+
+
+class NotConcrete(TypeError):
+    """A node was asked to become a number or a plain array."""
 
 
 class Call:
@@ -244,7 +271,7 @@ class Node(NDArrayOperatorsMixin):
             reason, fix = "it has no value until its graph runs", "evaluate it first"
         else:
             reason, fix = "its gradient would be lost", "take its value with sw.stop_gradient"
-        raise TypeError(
+        raise NotConcrete(
             f"{self!r} cannot become {kind}, since {reason}; use stridewise's ops and NumPy's functions on it "
             f"directly (np.stack or np.where in place of assignment to elements), or {fix}"
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.core.backend import BACKENDS, array_package, on_device
+from stridewise.core.backend import BACKENDS, Array, array_package, on_device
 from stridewise.core.dtypes import is_supported, native_order
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, unwrapped
@@ -55,3 +55,13 @@ def on_device_of(value: Value, like: Value) -> Value:
 
 def spec_of(value: Value) -> Spec:
     return value.spec if isinstance(value, Node) else Spec(value.shape, native_order(value.dtype))
+
+
+def as_array(op: str, name: str, value: Any) -> Array:
+    if isinstance(value, Node):
+        raise TypeError(f"{op}: {name} must be an array, but is the node {value!r}; evaluate it first")
+    return as_value(op, name, value)
+
+
+def to_host(array: Array) -> Array:
+    return np.asarray(array) if isinstance(array, np.ndarray | np.generic) else array.get()

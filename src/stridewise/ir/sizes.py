@@ -1,13 +1,25 @@
-"""Finding a graph's unknown sizes from the shapes of its feeds, and putting them into ops."""
+"""Finding unknown sizes from the shapes of feeds, and putting them into ops."""
 
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
-from stridewise.builder.nodes import GraphNode
 from stridewise.core.dims import Dim, Factor, Shape, Size, factors_in, substitute
+from stridewise.core.dtypes import DType
 from stridewise.core.messages import quoted
+
+
+class Placeholder(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> DType: ...
+
+
+Fed = TypeVar("Fed", bound=Placeholder)
 
 
 def symbol_name(size: Size) -> str | None:
@@ -22,14 +34,14 @@ def symbols_in(*sizes: Size) -> set[str]:
     return {factor.text for size in sizes for factor in factors_in(size) if factor.kind == "symbol"}
 
 
-def bind_sizes(shapes: Mapping[GraphNode, Shape]) -> dict[str, Size]:
+def bind_sizes(shapes: Mapping[Fed, Shape]) -> dict[str, Size]:
     """The value of each symbol, from the shapes fed to placeholders. A shape that does not fit is an error."""
     sizes: dict[str, Size] = {}
-    source: dict[str, GraphNode] = {}
+    source: dict[str, Placeholder] = {}
     for node, shape in shapes.items():
-        if len(shape) != node.ndim:
+        if len(shape) != len(node.shape):
             fix = "add the batch axis, as in array[None]" if _fits(node.shape[1:], shape) else "reshape the array"
-            raise _misshapen(node, shape, f"that is {node.ndim} axes, not {len(shape)}; {fix}")
+            raise _misshapen(node, shape, f"that is {len(node.shape)} axes, not {len(shape)}; {fix}")
         for declared, size in zip(node.shape, shape, strict=True):
             if (name := symbol_name(declared)) and name not in sizes:
                 sizes[name], source[name] = size, node
@@ -95,7 +107,7 @@ def _fits(declared: Shape, shape: Shape) -> bool:
     )
 
 
-def _misshapen(node: GraphNode, shape: Shape, reason: str) -> ValueError:
+def _misshapen(node: Placeholder, shape: Shape, reason: str) -> ValueError:
     return ValueError(
         f"the feed for {quoted(node.name)} has shape {shape}, but the placeholder is {node.shape}: {reason}"
     )

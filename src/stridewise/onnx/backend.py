@@ -8,10 +8,11 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from stridewise.builder.conversion import as_array, cast
+from stridewise.builder.conversion import cast
 from stridewise.builder.names import listing
 from stridewise.core.backend import Array
 from stridewise.core.messages import quoted
+from stridewise.core.values import as_array
 from stridewise.graph import Graph
 from stridewise.onnx.errors import explained
 from stridewise.onnx.loading import build, check_supported

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import onnx
 
 import stridewise
-from stridewise.builder.conversion import to_host
 from stridewise.builder.graph_builder import GraphBuilder, Nodes
 from stridewise.builder.mode import SELECTIONS, ancestors, live_inputs
 from stridewise.builder.nodes import GraphNode
 from stridewise.core.op import as_tuple
+from stridewise.core.values import to_host
 from stridewise.ir.sizes import symbol_name
 from stridewise.onnx.errors import explained
 from stridewise.onnx.exports.writer import OPSET, Emitted, Inexpressible, Tensor, Writer

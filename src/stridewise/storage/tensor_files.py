@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise.builder.conversion import to_host
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import native_order, parse_dtype
 from stridewise.core.messages import quoted
+from stridewise.core.values import to_host
 from stridewise.storage.files import FilePath, checked_path, write_atomically
 
 MAX_HEADER_BYTES = 100_000_000  # The format allows no longer header.

@@ -4,13 +4,12 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from stridewise.builder.conversion import as_array
 from stridewise.builder.graph_builder import GraphBuilder
 from stridewise.builder.names import listing
 from stridewise.builder.nodes import GraphNode
 from stridewise.core.backend import Array
 from stridewise.core.messages import quoted
-from stridewise.core.values import spec_of
+from stridewise.core.values import as_array, spec_of
 from stridewise.storage.files import FilePath
 from stridewise.storage.graphs import Attachment, checking, load_graph, save_graph
 from stridewise.train.history import History

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stridewise.builder.conversion import to_host
 from stridewise.builder.graph_builder import GraphBuilder
 from stridewise.builder.lowering import lower
 from stridewise.builder.mode import SELECTIONS, ancestors, live_inputs, triggered
@@ -17,6 +16,7 @@ from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_float
 from stridewise.core.messages import quoted
 from stridewise.core.op import as_tuple
+from stridewise.core.values import to_host
 from stridewise.ops.nn.dropout import DropoutMask
 from stridewise.train.batches import Batch
 from stridewise.train.ranks import Ranks

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
-from stridewise.builder.conversion import as_array
 from stridewise.core import arguments
 from stridewise.core.backend import Array, common_device, devices_of
 from stridewise.core.dtypes import FLOAT64, accumulator, is_differentiable, native_order
 from stridewise.core.settings import current_settings
+from stridewise.core.values import as_array
 from stridewise.train.checks import bounded
 from stridewise.train.one_pass import Traced, in_one_pass, is_traceable
 from stridewise.train.schedules import Schedule, as_schedule

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from stridewise.builder.conversion import to_host
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import accumulator
 from stridewise.core.messages import quoted
 from stridewise.core.settings import config, current_settings
 from stridewise.core.threads import default_threads
+from stridewise.core.values import to_host
 
 Result = TypeVar("Result")
 

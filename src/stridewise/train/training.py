@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.builder.conversion import to_host
 from stridewise.builder.graph_builder import GraphBuilder
 from stridewise.builder.nodes import GraphNode
 from stridewise.core.backend import HOST, Array, device_of
 from stridewise.core.messages import quoted
+from stridewise.core.values import to_host
 from stridewise.storage.files import FilePath
 from stridewise.train.batches import ArrayBatches, Batch, Batches
 from stridewise.train.checkpoints import Position, check_resumable, read_checkpoint, stored_nodes, write_checkpoint

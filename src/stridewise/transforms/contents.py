@@ -15,11 +15,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from stridewise.builder.conversion import to_host
-from stridewise.builder.graph_builder import GraphBuilder
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_supported
-from stridewise.core.node import Node
+from stridewise.core.node import Node, Recorder
+from stridewise.core.values import to_host
 from stridewise.transforms.snapshots import SMALL_BYTES, Snapshots
 from stridewise.transforms.transformed import Transformed
 
@@ -105,8 +104,8 @@ def _opener(kind: type) -> Callable[[Any], Opened] | None:
         return lambda value: (value, _settings(value), None)
     if issubclass(kind, Transformed):
         return lambda value: (value, [value.f], None)
-    if issubclass(kind, GraphBuilder):
-        return lambda value: (value, [call.results[0] for call in value.calls if call.op is None], None)
+    if issubclass(kind, Recorder):
+        return lambda value: (value, list(value.leaves()), None)
     if issubclass(kind, Node):
         return lambda value: ((cell := getattr(value, "cell", None)) and (cell, cell.version), [], None)
     if issubclass(kind, np.random.BitGenerator):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
-from stridewise.builder.conversion import as_array, cast
+from stridewise.builder.conversion import cast
 from stridewise.builder.graph_builder import GraphBuilder
 from stridewise.builder.nodes import GraphNode
 from stridewise.compiler.ownership import overlaps_another
@@ -18,6 +18,7 @@ from stridewise.core.aliasing import Region, stands_for_scalar
 from stridewise.core.dtypes import native_order
 from stridewise.core.node import Node, alias_of, current
 from stridewise.core.spec import Spec
+from stridewise.core.values import as_array
 from stridewise.transforms.contents import Contents, is_hashable, is_opaque, spelling
 from stridewise.transforms.snapshots import Snapshots
 from stridewise.transforms.tape import Traced

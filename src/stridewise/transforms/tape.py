@@ -1,19 +1,15 @@
 """Recording ops while they compute, for one call of `vjp`."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from stridewise.core.dtypes import is_differentiable
-from stridewise.core.node import Call, Node, Recorder, Value, current, detached
+from stridewise.core.node import Call, Node, ScopedRecorder, Value, current, detached
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.values import on_device_of, spec_of
 from stridewise.transforms.snapshots import Snapshots
-
-# Graphs are level 0. A tape that starts later is nested deeper, and so records first.
-_next_level = itertools.count(1).__next__
 
 
 class Traced(Node):
@@ -38,21 +34,12 @@ class Traced(Node):
         return f"Traced({latest.primal!r})"
 
 
-class Tape(Recorder):
+class Tape(ScopedRecorder):
     """Nodes point to their inputs and the tape to nothing, so values are freed with the pullback."""
 
-    rebinds = False
-
     def __init__(self) -> None:
-        self.level = _next_level()
-        self.finished = False
+        super().__init__()
         self._snapshots = Snapshots()
-
-    def __enter__(self) -> "Tape":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.finished = True
 
     def watch(self, primal: Value) -> Traced:
         return Traced(self, Call(None), 0, detached(primal))

@@ -11,11 +11,12 @@ import numpy as np
 from stridewise.compiler.passes.folded_norm import FoldedNorm
 from stridewise.compiler.passes.hoisting import invariant_slots
 from stridewise.compiler.passes.simplification import prune
-from stridewise.compiler.program import Program, Step
+from stridewise.compiler.program import Program
 from stridewise.core.dims import Shape, known
 from stridewise.core.dtypes import FLOAT32, FLOAT64
 from stridewise.core.op import Op
 from stridewise.core.spec import Spec, spatial_axes
+from stridewise.ir.function import Step
 from stridewise.ops.array.pad import Pad
 from stridewise.ops.array.reshape import BroadcastTo, Reshape
 from stridewise.ops.math.elementwise import Elementwise

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from stridewise.compiler.passes.simplification import size_if_known
-from stridewise.compiler.program import Program, Step
+from stridewise.compiler.program import Program
+from stridewise.ir.function import Step
 from stridewise.ir.sizes import holds_unknown_size
 from stridewise.ops.window.conv import ConvWeightGrad
 

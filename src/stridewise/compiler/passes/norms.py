@@ -4,8 +4,9 @@ import math
 
 from stridewise.compiler.passes.folding import ADD, DIVIDE, MULTIPLY, SUBTRACT, has_one_native_float
 from stridewise.compiler.passes.simplification import prune, scalar
-from stridewise.compiler.program import Program, Step
+from stridewise.compiler.program import Program
 from stridewise.core.op import Op
+from stridewise.ir.function import Step
 from stridewise.ops.math.elementwise import Elementwise
 from stridewise.ops.math.reduce import Reduce
 from stridewise.ops.nn.normalization import LayerNorm

@@ -7,13 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from stridewise.compiler.program import Program, Step, needed_steps
+from stridewise.compiler.program import Program
 from stridewise.compiler.weights import SMALL_CONSTANT, contents
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim
 from stridewise.core.dtypes import FLOAT32, FLOAT64
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
+from stridewise.ir.function import Step, needed_steps
 from stridewise.ir.sizes import holds_unknown_size
 from stridewise.ops.array.casts import Cast, StopGradient
 from stridewise.ops.array.pad import Pad

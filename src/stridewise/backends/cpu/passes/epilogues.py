@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from stridewise.backends.cpu.passes.product_ops import DenseMatMul, FinishedNorm, PlacedConv, Product
 from stridewise.compiler.passes.folding import ADD, has_one_native_float
-from stridewise.compiler.program import Program, Step
+from stridewise.compiler.program import Program
 from stridewise.core.dims import Dim, Shape
 from stridewise.core.formula import Formula
 from stridewise.core.spec import Spec
+from stridewise.ir.function import Step
 from stridewise.ops.math.fused import Fused
 from stridewise.ops.math.matmul import MatMul
 from stridewise.ops.nn.normalization import BatchNorm, LayerNorm

@@ -3,9 +3,10 @@
 import itertools
 
 from stridewise.compiler.passes.simplification import scalar
-from stridewise.compiler.program import Program, Step
+from stridewise.compiler.program import Program
 from stridewise.core.dtypes import FLOAT32, FLOAT64, DType
 from stridewise.core.formula import Formula, Term, constant
+from stridewise.ir.function import Step
 from stridewise.ops.array.casts import Cast
 from stridewise.ops.general import BOOL
 from stridewise.ops.math.elementwise import Elementwise

@@ -12,10 +12,11 @@ from stridewise.backends.cpu.passes.product_ops import PlacedConv
 from stridewise.compiler.passes.folding import has_one_native_float
 from stridewise.compiler.passes.hoisting import invariant_slots
 from stridewise.compiler.passes.simplification import prune
-from stridewise.compiler.program import Program, Step
+from stridewise.compiler.program import Program
 from stridewise.core.dims import Shape, Size
 from stridewise.core.op import Op
 from stridewise.core.spec import Spec
+from stridewise.ir.function import Step
 from stridewise.ops.array.casts import Cast
 from stridewise.ops.array.pad import Pad
 from stridewise.ops.array.reshape import BroadcastTo, Reshape, Transpose

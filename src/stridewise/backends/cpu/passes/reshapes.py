@@ -3,9 +3,10 @@
 from stridewise.backends.cpu.passes.product_ops import Product
 from stridewise.compiler.passes.folding import reshaped
 from stridewise.compiler.passes.simplification import prune
-from stridewise.compiler.program import Program, Step
+from stridewise.compiler.program import Program
 from stridewise.core.dims import Shape
 from stridewise.core.spec import Spec
+from stridewise.ir.function import Step
 from stridewise.ops.array.reshape import Reshape
 from stridewise.ops.math.elementwise import Elementwise
 from stridewise.ops.math.matmul import MatMul

@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from stridewise.compiler.program import Program, Step, dead_after
+from stridewise.compiler.program import Program
+from stridewise.ir.function import Step, dead_after
 from stridewise.ops.math.fused import Fused
 
 # The key of the arena among a run's arrays, which are otherwise by slot.

@@ -15,7 +15,7 @@ from stridewise.backends.cpu.plans.recipe import Recipe
 from stridewise.backends.cpu.plans.replay import Replay, Sized, Worker
 from stridewise.backends.cpu.plans.schedule import Schedule
 from stridewise.compiler.passes.simplification import constant_results, size_if_known
-from stridewise.compiler.program import Program, Step
+from stridewise.compiler.program import Program
 from stridewise.compiler.weights import Weights
 from stridewise.core.backend import Backend, Kernel
 from stridewise.core.deferred import Deferred
@@ -24,6 +24,7 @@ from stridewise.core.dtypes import FLOAT32, FLOAT64
 from stridewise.core.op import MAX_RESULT_BYTES, Op, as_tuple
 from stridewise.core.spec import Spec, spatial_axes
 from stridewise.core.window import Bins
+from stridewise.ir.function import Step
 from stridewise.ops.array.reshape import Reshape
 from stridewise.ops.general import ViewOp
 from stridewise.ops.math.fused import Fused

@@ -1,0 +1,108 @@
+"""A closed computation as a value, and the one interpreter of it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stridewise.core.caching import lazy
+from stridewise.core.dims import shapes_differ
+from stridewise.core.node import Value
+from stridewise.core.op import Op, as_tuple
+from stridewise.core.spec import Spec
+
+
+class Step(NamedTuple):
+    """An op that reads some slots and writes others."""
+
+    op: Op
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Function:
+    """Steps over numbered slots. It holds no array: all that it reads is an input. Its sizes may be unknown.
+
+    Functions of the same structure are equal, so one can key a cache or be an op's attribute.
+    """
+
+    specs: tuple[Spec, ...]  # By slot.
+    inputs: tuple[int, ...]
+    steps: tuple[Step, ...]  # Writers come before readers.
+    outputs: tuple[int, ...]  # Any slot, even an input's, and perhaps twice.
+    names: tuple[str, ...] = field(default=(), compare=False, repr=False)  # By slot, for errors and profiles.
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @lazy
+    def _hash(self) -> int:
+        return hash((self.specs, self.inputs, self.steps, self.outputs))
+
+    @lazy
+    def _dead(self) -> list[list[int]]:
+        return dead_after(self.steps, self.outputs)
+
+
+def evaluate(
+    function: Function, inputs: Sequence[Value], apply: Callable[[Step, list[Value]], Value] | None = None
+) -> list[Value]:
+    """The outputs, by calling each op in turn. On nodes, their recorder thereby copies, exports or differentiates.
+
+    `apply(step, operands)` stands in for the call of each op. A value is let go after its last use.
+    """
+    values = dict(zip(function.inputs, inputs, strict=True))
+    for step, dead in zip(function.steps, function._dead, strict=True):
+        operands = [values[slot] for slot in step.inputs]
+        values.update(zip(step.outputs, as_tuple(apply(step, operands) if apply else step.op(*operands)), strict=True))
+        for slot in dead:
+            del values[slot]
+    return [values[slot] for slot in function.outputs]
+
+
+def verify(function: Function) -> None:
+    """Raise ValueError unless each slot is written once, before it is read, with the spec that its op infers."""
+    written: set[int] = set()
+
+    def write(slots: Sequence[int]) -> None:
+        for slot in slots:
+            if slot in written or not 0 <= slot < len(function.specs):
+                raise ValueError(f"slot {slot} is written twice, or has no spec")
+            written.add(slot)
+
+    def read(slots: Sequence[int]) -> list[Spec]:
+        if missing := set(slots) - written:
+            raise ValueError(f"slot {min(missing)} is read before it is written")
+        return [function.specs[slot] for slot in slots]
+
+    write(function.inputs)
+    for op, inputs, outputs in function.steps:
+        inferred = as_tuple(op.infer(*read(inputs)))
+        write(outputs)
+        declared = read(outputs)
+        if len(inferred) != len(declared) or any(map(_differ, inferred, declared)):
+            raise ValueError(f"{op.label} gives {list(inferred)}, but the slots {outputs} are {declared}")
+    read(function.outputs)
+
+
+def _differ(a: Spec, b: Spec) -> bool:
+    return a.dtype != b.dtype or shapes_differ(a.shape, b.shape)
+
+
+def needed_steps(steps: Sequence[Step], wanted: Iterable[int]) -> list[Step]:
+    """Those of `steps` that the slots `wanted` depend on."""
+    live, kept = set(wanted), []
+    for step in reversed(steps):
+        if not live.isdisjoint(step.outputs):
+            live.update(step.inputs)
+            kept.append(step)
+    return kept[::-1]
+
+
+def dead_after(steps: Sequence[Step], kept: Iterable[int]) -> list[list[int]]:
+    """For each step, the slots that nothing reads after it, other than those `kept`."""
+    last_use = {slot: number for number, step in enumerate(steps) for slot in (*step.inputs, *step.outputs)}
+    dead: list[list[int]] = [[] for _ in steps]
+    for slot in sorted(last_use.keys() - kept):
+        dead[last_use[slot]].append(slot)
+    return dead
