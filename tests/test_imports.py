@@ -51,7 +51,8 @@ IMPORTS = {
 
 
 def layer(module):
-    return f"{module}.".split(".")[1]
+    # The release's pickles fix where this alias of `graph` lies.
+    return "graph" if module == "stridewise.train.graph" else f"{module}.".split(".")[1]
 
 
 def circles(imports):

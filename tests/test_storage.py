@@ -424,3 +424,13 @@ def test_a_read_only_file_is_kept(path, monkeypatch):
 def test_a_number_is_no_path():
     with pytest.raises(TypeError, match="PathLike"):
         sw.load(999)
+
+
+def test_a_pickle_that_names_the_releases_module_loads():
+    g = model()
+    pickled = pickle.dumps(g, protocol=2)
+    assert b"cstridewise.graph\n_rebuilt\n" in pickled
+    twin = pickle.loads(pickled.replace(b"cstridewise.graph\n", b"cstridewise.train.graph\n"))
+    assert type(twin) is sw.Graph
+    assert list(twin) == list(g)
+    assert_array_equal(twin["conv/weight"].value, g["conv/weight"].value)

@@ -1,8 +1,5 @@
-"""Where the pickles of release 0.1.0 look for the function that rebuilds a graph."""
+"""Where the pickles of release 0.1.0 look for a graph. It belongs to that layer, and nothing else imports it."""
 
-import importlib
-from typing import Any
+from stridewise.graph import Graph, _rebuilt
 
-
-def _rebuilt(*arguments: Any) -> Any:
-    return importlib.import_module("stridewise.graph")._rebuilt(*arguments)
+__all__ = ["Graph", "_rebuilt"]

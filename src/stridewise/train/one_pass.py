@@ -1,75 +1,91 @@
 """Running an optimiser's arithmetic as one formula, so that each array is read once and none is temporary."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from abc import abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from stridewise.core.backend import Array
+from stridewise.core.dtypes import DType
 from stridewise.core.formula import Formula, Term
+from stridewise.core.node import Value
 from stridewise.core.op import as_tuple
+from stridewise.core.settings import current_settings
+from stridewise.core.spec import Spec
+from stridewise.ir.function import Step, evaluate
+from stridewise.ir.tracing import trace
+from stridewise.ops.array.casts import Cast
 from stridewise.ops.math.fused import Fused
+from stridewise.train.optimizer import Optimizer, Slots
+from stridewise.transforms.trees import flatten
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def traceable(function: Function) -> Function:
-    """Promise that `function` treats its arrays only with operators and the functions that a formula can hold."""
-    function.is_traceable = True  # type: ignore[attr-defined]
-    return function
+# Below this many elements, NumPy's temporaries stay in the cache, and a parameter is not worth a kernel.
+_ONE_PASS_SIZE = 1 << 16
+_MAX_FORMULAS = 64
 
 
-def is_traceable(function: Callable[..., Any]) -> bool:
-    return getattr(function, "is_traceable", False)
+class _FusedStep(NamedTuple):
+    op: Fused  # (value, gradient, *slots, *rates, *constants) -> (value, *slots)
+    constants: list[Array]
+    slots: list[str]  # The names of those that it gives.
 
 
-def in_one_pass(function: Callable[..., Sequence[Any]], arrays: Sequence[Array]) -> tuple[Array, ...]:
-    """The results of `function` on arrays of one shape and float type.
-
-    Python numbers become operands, so a rate that changes with every step needs no new kernel.
-    """
-    operands, steps = list(arrays), list[tuple[str, list[int]]]()
-    results = function(*(Traced(operands, steps, number) for number in range(len(arrays))))
-
-    def value(number: int) -> int:
-        return number if number >= 0 else len(operands) + ~number
-
-    terms = tuple([Term(name, tuple(map(value, sources))) for name, sources in steps])
-    formula = Formula(terms, tuple([value(result.number) for result in results]))
-    return as_tuple(Fused(formula, arrays[0].dtype)(*operands))
+_formulas: dict[Hashable, _FusedStep] = {}
 
 
-def _operators(name: str) -> tuple[Callable[..., "Traced"], Callable[..., "Traced"]]:
-    return lambda self, other: self.apply(name, self, other), lambda self, other: self.apply(name, other, self)
+class OnePassOptimizer(Optimizer):
+    """A rule in two parts: the numbers that change with the step, and elementwise arithmetic that is traced once."""
 
+    def _rates(self, slots: Slots, step: int, lr: float) -> Sequence[float]:
+        return [lr]
 
-class Traced:
-    """Stands for operand `number` or, if that is negative, for the result of step `~number`."""
+    @abstractmethod
+    def _change(self, gradient: Value, slots: Slots, rates: Sequence[Value]) -> Value:
+        """As `rule`, with only the functions that a formula can hold."""
 
-    __slots__ = ("number", "operands", "steps")
+    def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
+        return self._change(gradient, slots, self._rates(slots, step, lr))
 
-    def __init__(self, operands: list[Array], steps: list[tuple[str, list[int]]], number: int) -> None:
-        self.operands, self.steps, self.number = operands, steps, number
+    def _stepped(self, value: Array, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
+        is_large = isinstance(value, np.ndarray) and value.size >= _ONE_PASS_SIZE
+        has_own_rule = getattr(self.rule, "__func__", None) is not OnePassOptimizer.rule
+        if not is_large or has_own_rule or not current_settings().optimize:
+            return super()._stepped(value, gradient, slots, step, lr)
+        rates = [np.asarray(rate, value.dtype) for rate in (self._shrinkage(lr), *self._rates(slots, step, lr))]
+        given = {name: slot.astype(value.dtype, copy=False) for name, slot in slots.items() if slot.ndim}
+        key = type(self), value.dtype, tuple(given), self._hyperparameters()
+        if (fused := _formulas.get(key)) is None:
+            if len(_formulas) >= _MAX_FORMULAS:
+                _formulas.clear()
+            fused = _formulas[key] = self._fused(value.dtype, list(given), len(rates))
+        moved, *remembered = as_tuple(fused.op(value, gradient, *given.values(), *rates, *fused.constants))
+        slots.update(zip(fused.slots, remembered, strict=True))
+        return moved
 
-    def apply(self, name: str, *values: Any) -> "Traced":
-        sources = []
-        for value in values:
-            if type(value) is not Traced:
-                self.operands.append(np.asarray(value, self.operands[0].dtype))
-            sources.append(value.number if type(value) is Traced else len(self.operands) - 1)
-        self.steps.append((name, sources))
-        return Traced(self.operands, self.steps, -len(self.steps))
+    def _hyperparameters(self) -> tuple[float, ...]:
+        """The numbers that a trace fixes, any of which a user may assign between steps."""
+        leaves, _ = flatten([value for name, value in vars(self).items() if name not in ("lr", "state")])
+        return tuple([float(x) for x in leaves if isinstance(x, (int, float)) or getattr(x, "ndim", None) == 0])
 
-    __add__, __radd__ = _operators("add")
-    __sub__, __rsub__ = _operators("subtract")
-    __mul__, __rmul__ = _operators("multiply")
-    __truediv__, __rtruediv__ = _operators("divide")
+    def _fused(self, dtype: DType, names: Sequence[str], rates: int) -> _FusedStep:
+        slots: Slots = {}
 
-    def __abs__(self) -> "Traced":
-        return self.apply("absolute", self)
+        def stepped(value: Value, gradient: Value, *rest: Value) -> list[Value]:
+            slots.update(zip(names, rest, strict=False))
+            shrinkage, *rates = rest[len(names) :]
+            change = self._change(self._penalised(value, gradient), slots, rates)
+            return [self._shrunk(value, shrinkage) - change, *slots.values()]
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *values: Any) -> "Traced":
-        return self.apply(ufunc.__name__, *values)
+        function, captured = trace(stepped, [Spec((), dtype)] * (2 + len(names) + rates))
+        terms: list[Term] = []
 
-    def copy(self) -> "Traced":
-        return self  # Every result of a formula is a new array.
+        def number(step: Step, sources: list[int]) -> int:
+            if isinstance(step.op, Cast):
+                return sources[0]  # A formula has one type, and each of its results is a new array.
+            terms.append(Term(step.op.label, tuple(sources)))
+            return len(function.inputs) + len(terms) - 1
+
+        results = evaluate(function, range(len(function.inputs)), number)
+        constants = [array.astype(dtype) for array in captured]
+        return _FusedStep(Fused(Formula(tuple(terms), tuple(results)), dtype), constants, list(slots))

@@ -9,18 +9,13 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array, common_device, devices_of
 from stridewise.core.dtypes import FLOAT64, accumulator, is_differentiable, native_order
-from stridewise.core.settings import current_settings
 from stridewise.core.values import as_array
 from stridewise.train.checks import bounded
-from stridewise.train.one_pass import Traced, in_one_pass, is_traceable
 from stridewise.train.schedules import Schedule, as_schedule
 from stridewise.transforms.trees import flatten
 
 # What a rule remembers of one parameter. A slot that is absent has its starting value.
 Slots: TypeAlias = dict[str, Array]
-
-# Below this many elements, tracing a step takes longer than NumPy takes to compute it.
-_ONE_PASS_SIZE = 1 << 16
 
 
 class Options(TypedDict, total=False):
@@ -140,29 +135,20 @@ class Optimizer(ABC):
 
     def _moved(self, param: Array, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
         value = param.astype(gradient.dtype, copy=False)
-        fusible = isinstance(value, np.ndarray) and is_traceable(self.rule) and current_settings().optimize
-        stepped = self._stepped_in_one_pass if fusible and value.size >= _ONE_PASS_SIZE else self._stepped
-        return np.asarray(stepped(value, gradient, slots, step, lr), native_order(param.dtype), like=param)
-
-    def _stepped_in_one_pass(self, value: Array, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
-        given = {name: slot.astype(value.dtype, copy=False) for name, slot in slots.items() if slot.ndim}
-        made: list[str] = []
-
-        def stepped(value: Array, gradient: Array, *traced: Array) -> list[Array]:
-            slots.update(zip(given, traced, strict=True))
-            moved = self._stepped(value, gradient, slots, step, lr)
-            made.extend(name for name, slot in slots.items() if isinstance(slot, Traced))
-            return [moved, *(slots[name] for name in made)]
-
-        moved, *remembered = in_one_pass(stepped, [value, gradient, *given.values()])
-        slots.update(zip(made, remembered, strict=True))
-        return moved
+        return np.asarray(self._stepped(value, gradient, slots, step, lr), native_order(param.dtype), like=param)
 
     def _stepped(self, value: Array, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
+        return self._shrunk(value, self._shrinkage(lr)) - self.rule(self._penalised(value, gradient), slots, step, lr)
+
+    def _penalised(self, value: Array, gradient: Array) -> Array:
         if self.l1:
             gradient = gradient + self.l1 * np.sign(value)
         if l2 := self.l2 + (0 if self.decoupled_weight_decay else self.weight_decay):
             gradient = gradient + l2 * value
-        if self.decoupled_weight_decay and self.weight_decay:
-            value = value * (1 - lr * self.weight_decay)
-        return value - self.rule(gradient, slots, step, lr)
+        return gradient
+
+    def _shrinkage(self, lr: float) -> float:
+        return 1 - lr * self.weight_decay
+
+    def _shrunk(self, value: Array, shrinkage: Array) -> Array:
+        return value * shrinkage if self.decoupled_weight_decay and self.weight_decay else value

@@ -1,6 +1,7 @@
 """The optimisers. Their defaults and their steps are PyTorch's; `Optimizer` lists the options that all take."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -9,14 +10,14 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.messages import quoted
 from stridewise.train.checks import bounded
-from stridewise.train.one_pass import traceable
-from stridewise.train.optimizer import Optimizer, Options, Slots
+from stridewise.train.one_pass import OnePassOptimizer
+from stridewise.train.optimizer import Options, Slots
 from stridewise.train.schedules import Schedule
 
 Betas = tuple[float, float]
 
 
-class SGD(Optimizer):
+class SGD(OnePassOptimizer):
     """Gradient descent, with optional momentum."""
 
     def __init__(
@@ -35,8 +36,8 @@ class SGD(Optimizer):
         if self.nesterov and (self.dampening or not self.momentum):
             raise ValueError(f"{self.name}: Nesterov's method needs a momentum above 0, and no dampening")
 
-    @traceable
-    def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
+    def _change(self, gradient: Array, slots: Slots, rates: Sequence[Array]) -> Array:
+        lr = rates[0]
         if not self.momentum:
             return lr * gradient
         if "velocity" in slots:
@@ -54,7 +55,7 @@ class Nesterov(SGD):
         super().__init__(lr, momentum, nesterov=True, **options)
 
 
-class _Moments(Optimizer):
+class _Moments(OnePassOptimizer):
     """An optimiser with running averages of the gradient and of its size."""
 
     def __init__(self, lr: float | Schedule, betas: Betas, eps: float, **options: Unpack[Options]) -> None:
@@ -64,9 +65,13 @@ class _Moments(Optimizer):
         self.betas = tuple(bounded(self.name, "each of betas", beta, below=1) for beta in betas)
         self.eps = bounded(self.name, "eps", eps)
 
-    def _unbiased_root(self, squares: Array, step: int) -> Array:
+    def _rates(self, slots: Slots, step: int, lr: float) -> Sequence[float]:
+        """The rate, and the root of the squares' bias. Both correct for averages that start at zero."""
+        return lr / (1 - self.betas[0] ** step), math.sqrt(1 - self.betas[1] ** step)
+
+    def _unbiased_root(self, squares: Array, bias: Array) -> Array:
         root = np.sqrt(squares)
-        root /= math.sqrt(1 - self.betas[1] ** step)
+        root /= bias
         root += self.eps
         return root
 
@@ -86,13 +91,13 @@ class Adam(_Moments):
         super().__init__(lr, betas, eps, **options)
         self.amsgrad = arguments.flag(self.name, "amsgrad", amsgrad)
 
-    @traceable
-    def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
+    def _change(self, gradient: Array, slots: Slots, rates: Sequence[Array]) -> Array:
+        lr, bias = rates
         mean = _average(slots, "mean", gradient, self.betas[0])
         squares = _average(slots, "squares", np.square(gradient), self.betas[1])
         if self.amsgrad:
             squares = slots["peak"] = np.maximum(slots.get("peak", 0.0), squares)
-        return mean * (lr / (1 - self.betas[0] ** step)) / self._unbiased_root(squares, step)
+        return mean * lr / self._unbiased_root(squares, bias)
 
 
 class AdamW(Adam):
@@ -121,11 +126,11 @@ class AdaMax(_Moments):
     ) -> None:
         super().__init__(lr, betas, eps, **options)
 
-    @traceable
-    def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
+    def _change(self, gradient: Array, slots: Slots, rates: Sequence[Array]) -> Array:
+        lr = rates[0]
         mean = _average(slots, "mean", gradient, self.betas[0])
         slots["peak"] = np.maximum(self.betas[1] * slots.get("peak", 0.0), abs(gradient) + self.eps)
-        return mean * (lr / (1 - self.betas[0] ** step)) / slots["peak"]
+        return mean * lr / slots["peak"]
 
 
 class Nadam(_Moments):
@@ -143,18 +148,20 @@ class Nadam(_Moments):
         super().__init__(lr, betas, eps, **options)
         self.momentum_decay = bounded(self.name, "momentum_decay", momentum_decay)
 
-    @traceable
-    def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
+    def _rates(self, slots: Slots, step: int, lr: float) -> Sequence[float]:
         now, then = (self.betas[0] * (1 - 0.5 * 0.96 ** (t * self.momentum_decay)) for t in (step, step + 1))
         product = float(slots.get("momentum_product", 1.0)) * now
         slots["momentum_product"] = np.asarray(product)
+        return lr * (1 - now) / (1 - product), lr * then / (1 - product * then), math.sqrt(1 - self.betas[1] ** step)
+
+    def _change(self, gradient: Array, slots: Slots, rates: Sequence[Array]) -> Array:
+        of_gradient, of_mean, bias = rates
         mean = _average(slots, "mean", gradient, self.betas[0])
         squares = _average(slots, "squares", np.square(gradient), self.betas[1])
-        direction = gradient * (lr * (1 - now) / (1 - product)) + mean * (lr * then / (1 - product * then))
-        return direction / self._unbiased_root(squares, step)
+        return (gradient * of_gradient + mean * of_mean) / self._unbiased_root(squares, bias)
 
 
-class AdaGrad(Optimizer):
+class AdaGrad(OnePassOptimizer):
     """Divides the gradient by the root of the sum of all its squares so far."""
 
     def __init__(
@@ -170,13 +177,16 @@ class AdaGrad(Optimizer):
         self.lr_decay, self.eps = bounded(self.name, "lr_decay", lr_decay), bounded(self.name, "eps", eps)
         self.initial_accumulator_value = bounded(self.name, "initial_accumulator_value", initial_accumulator_value)
 
-    @traceable
-    def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
+    def _rates(self, slots: Slots, step: int, lr: float) -> Sequence[float]:
+        return [lr / (1 + (step - 1) * self.lr_decay)]
+
+    def _change(self, gradient: Array, slots: Slots, rates: Sequence[Array]) -> Array:
+        lr = rates[0]
         slots["squares"] = slots.get("squares", self.initial_accumulator_value) + np.square(gradient)
-        return gradient * (lr / (1 + (step - 1) * self.lr_decay)) / (np.sqrt(slots["squares"]) + self.eps)
+        return gradient * lr / (np.sqrt(slots["squares"]) + self.eps)
 
 
-class AdaDelta(Optimizer):
+class AdaDelta(OnePassOptimizer):
     """Scales the gradient by the size of recent steps over the size of recent gradients."""
 
     def __init__(
@@ -185,15 +195,15 @@ class AdaDelta(Optimizer):
         super().__init__(lr, **options)
         self.rho, self.eps = bounded(self.name, "rho", rho, at_most=1), bounded(self.name, "eps", eps)
 
-    @traceable
-    def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
+    def _change(self, gradient: Array, slots: Slots, rates: Sequence[Array]) -> Array:
+        lr = rates[0]
         squares = _average(slots, "squares", np.square(gradient), self.rho)
         change = gradient * np.sqrt((slots.get("change_squares", 0.0) + self.eps) / (squares + self.eps))
         _average(slots, "change_squares", np.square(change), self.rho)
         return lr * change
 
 
-class RMSProp(Optimizer):
+class RMSProp(OnePassOptimizer):
     """Divides the gradient by the root of its average square or, if `centered`, of its variance."""
 
     def __init__(
@@ -211,11 +221,11 @@ class RMSProp(Optimizer):
         self.momentum = bounded(self.name, "momentum", momentum)
         self.centered = arguments.flag(self.name, "centered", centered)
 
-    @traceable
-    def rule(self, gradient: Array, slots: Slots, step: int, lr: float) -> Array:
+    def _change(self, gradient: Array, slots: Slots, rates: Sequence[Array]) -> Array:
+        lr = rates[0]
         squares = _average(slots, "squares", np.square(gradient), self.alpha)
         if self.centered:
-            # Rounding can take the variance of an invariant gradient below zero.
+            # Rounding can take the variance of a steady gradient below zero.
             squares = np.maximum(squares - np.square(_average(slots, "mean", gradient, self.alpha)), 0)
         change = gradient / (np.sqrt(squares) + self.eps)
         if self.momentum:
