@@ -93,7 +93,7 @@ def test_nodes_outlive_the_graph_object_and_its_plans_do_not():
     x = g.placeholder("x", (None,))
     y = np.cumsum(x * g.variable("w", np.float32(2)))
     feeds = {x: np.ones(3, np.float32)}
-    plan = weakref.ref(g.runner.plan_for([y], feeds, False).executable)
+    plan = weakref.ref(g.runner.executable([y], feeds, False))
     assert y.graph is g and plan()
     gc.disable()
     try:

@@ -240,7 +240,7 @@ def test_plans_are_bounded_and_die_with_the_graph():
     for width in range(1, MAX_PLANS + 9):
         feeds = {case.x: normal(1, 8, 3, width)}
         y.eval(feeds)
-        plans.append(weakref.ref(case.graph.runner.plan_for([y], feeds, False).executable))
+        plans.append(weakref.ref(case.graph.runner.executable([y], feeds, False)))
     gc.collect()
     assert sum(plan() is not None for plan in plans) == MAX_PLANS
     del case, y, feeds

@@ -8,10 +8,12 @@ import stridewise as sw
 from stridewise.backends.cpu.passes import copies, fusion, layout, reshapes
 from stridewise.backends.cpu.passes import epilogues as products
 from stridewise.backends.cpu.plans.profiling import profile
-from stridewise.builder.lowering import specialise, transcribe
+from stridewise.builder.lowering import lower, stored_in
 from stridewise.compiler.passes import folding, hoisting, norms, simplification
+from stridewise.compiler.program import Computation, Program, specialise
 from stridewise.core.op import as_tuple
 from stridewise.core.values import spec_of
+from stridewise.ir.function import evaluate, verify
 
 PASSES = [
     simplification.simplify,
@@ -31,16 +33,18 @@ PASSES = [
 ]
 
 
-def interpret(program, x, array):
+def interpret(program, array):
     """The outputs, one op at a time, checking that each slot is written once and has its spec."""
-    program = specialise(program, {x: array.shape})
-    values = {program.feeds[0]: array} | program.constants | {s: cell.array for s, cell in program.variables.items()}
-    for op, inputs, outputs in program.steps:
-        assert values.keys().isdisjoint(outputs)
-        results = as_tuple(op(*[values[slot] for slot in inputs]))
-        assert [spec_of(result) for result in results] == [program.specs[slot] for slot in outputs]
-        values.update(zip(outputs, results, strict=True))
-    return [values[slot] for slot in program.outputs]
+    program = specialise(program, [array.shape])
+    given = {program.feeds[0]: array} | program.constants | {s: cell.array for s, cell in program.variables.items()}
+
+    def checked(step, operands):
+        results = as_tuple(step.op(*operands))
+        assert [spec_of(result) for result in results] == [program.specs[slot] for slot in step.outputs]
+        return results
+
+    verify(function := program.function(given))
+    return evaluate(function, list(given.values()), checked)
 
 
 def test_each_pass_keeps_results_and_gradients():
@@ -49,15 +53,15 @@ def test_each_pass_keeps_results_and_gradients():
         net = Network(seed, fixed=seed % 3 == 0)
         x, array = net.images[0], net.feeds()["x"]
         for outputs in (net.outputs, net.gradients()):
-            program = transcribe(outputs, [x], training=False)[0]
-            program.invariant = hoisting.mark_invariant(program, training=False).invariant | program.variables.keys()
-            steps, expected = program.steps.copy(), interpret(program, x, array)
+            function, leaves, _ = lower(outputs, [x], training=False)
+            program = hoisting.mark_invariant(Program.of(Computation(function, stored_in(leaves))), trains=False)
+            steps, expected = program.steps.copy(), interpret(program, array)
             for rewrite in PASSES:
                 rewritten = rewrite(program)
                 assert program.steps == steps
                 if rewritten.steps != steps:
                     rewrote.add(rewrite)
-                    assert_same(interpret(rewritten, x, array), expected)
+                    assert_same(interpret(rewritten, array), expected)
     assert rewrote == set(PASSES)
 
 

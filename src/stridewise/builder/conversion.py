@@ -1,13 +1,9 @@
 """From what a user feeds or assigns to an array of a node's dtype."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType, is_float
-from stridewise.core.messages import quoted
-from stridewise.ir.sizes import Fed
 
 
 def cast(what: str, array: Array, dtype: DType) -> Array:
@@ -24,10 +20,6 @@ def cast(what: str, array: Array, dtype: DType) -> Array:
             "convert the array yourself, or declare another dtype"
         )
     return converted
-
-
-def cast_feeds(feeds: Mapping[Fed, Array]) -> dict[Fed, Array]:
-    return {node: cast(f"the feed for {quoted(node.name)}", array, node.dtype) for node, array in feeds.items()}
 
 
 def private_copy(what: str, array: Array, dtype: DType) -> Array:

@@ -9,18 +9,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from stridewise.builder.conversion import cast_feeds, private_copy
-from stridewise.builder.names import Names, UnknownName, checked_name, listing, suggestion
-from stridewise.builder.nodes import GraphNode, Kind, Update
+from stridewise.builder.conversion import private_copy
+from stridewise.builder.lowering import GraphRunner
+from stridewise.builder.names import Names, UnknownName, checked_name, suggestion
+from stridewise.builder.nodes import GraphNode, Kind, Update, cast_feeds
 from stridewise.builder.summary import Summary, Survey, summarise, survey
 from stridewise.compiler.cell import Cell
-from stridewise.compiler.runner import Runner
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.caching import lazy
 from stridewise.core.dims import Dim, Shape, Size, shapes_differ, symbol
 from stridewise.core.dtypes import is_differentiable, native_order, parse_dtype
-from stridewise.core.messages import quoted
+from stridewise.core.messages import listing, quoted
 from stridewise.core.node import Call, Node, Recorder, Value
 from stridewise.core.op import Op, as_tuple, inferred_specs
 from stridewise.core.spec import Spec
@@ -272,8 +272,8 @@ class GraphBuilder(Recorder):
             raise
 
     @lazy
-    def runner(self) -> Runner:
-        return Runner(self.updates)
+    def runner(self) -> GraphRunner:
+        return GraphRunner(self.updates)
 
     def forget_plans(self) -> None:
         vars(self).pop("runner", None)

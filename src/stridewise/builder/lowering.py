@@ -1,110 +1,95 @@
-"""From some nodes of a graph to a program, and from that to the program for feeds of given shapes."""
+"""From some nodes of a graph to a `Function`, and running that."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from stridewise.builder.mode import SELECTIONS, ancestors, live_inputs
-from stridewise.builder.names import listing
-from stridewise.builder.nodes import GraphNode
-from stridewise.compiler.program import Program
-from stridewise.core.dims import Shape, shapes_differ
-from stridewise.core.messages import quoted, shortened
-from stridewise.core.op import Op, as_tuple
-from stridewise.core.spec import Spec
-from stridewise.ir.function import Step
-from stridewise.ir.sizes import Substitution, bind_sizes, holds_unknown_size, symbol_name, symbols_in
-
-
-def lower(
-    outputs: Sequence[GraphNode], shapes: Mapping[GraphNode, Shape], training: bool
-) -> tuple[Program, dict[GraphNode, int]]:
-    """The program for `outputs`, and the slot of each node in it.
-
-    It takes one feed for each placeholder in `shapes`, in that order, even where only the shape is used.
-    """
-    program, slots = transcribe(outputs, list(shapes), training)
-    return specialise(program, shapes), slots
+from stridewise.builder.mode import chosen_input, triggered
+from stridewise.builder.nodes import GraphNode, Update
+from stridewise.compiler.cell import Cell
+from stridewise.compiler.pipeline import Executable
+from stridewise.compiler.program import Computation, Program, UnboundSize, specialise
+from stridewise.compiler.runner import MAX_PLANS, Runner
+from stridewise.core.backend import Array
+from stridewise.core.messages import listing, quoted, shortened
+from stridewise.ir.function import Function
+from stridewise.ir.sizes import symbol_name
+from stridewise.ir.tracing import Extracted, extract
+from stridewise.ops.window.conv import ConvWeightGrad
 
 
-def transcribe(
-    outputs: Sequence[GraphNode], fed: Sequence[GraphNode], training: bool
-) -> tuple[Program, dict[GraphNode, int]]:
-    """The program for `outputs` with the sizes that the graph declares, and the slot of each node in it."""
-    calls = ancestors(outputs, training)
-    program = Program()
-    slots: dict[GraphNode, int] = {}
-
-    def new_slot(node: GraphNode) -> int:
-        slot = slots[node] = program.new_slot(node.spec)
-        program.nodes[slot] = node
-        return slot
-
-    program.feeds = [new_slot(node) for node in fed]
-    leaves = [call.results[0] for call in calls if call.op is None and call.results[0] not in slots]
-    _require_feeds([leaf for leaf in leaves if leaf.kind == "placeholder"], outputs)
-    for leaf in leaves:
-        if leaf.cell is not None and leaf.kind == "constant":
-            program.constants[new_slot(leaf)] = leaf.cell.array
-        elif leaf.cell is not None:
-            program.variables[new_slot(leaf)] = leaf.cell
-    for call in calls:
-        if isinstance(call.op, SELECTIONS):
-            slots[call.results[0]] = slots[live_inputs(call, training)[0]]
-        elif call.op is not None:
-            inputs = tuple([slots[node] for node in call.inputs])
-            program.steps.append(Step(call.op, inputs, tuple([new_slot(node) for node in call.results])))
-    program.outputs = [slots[node] for node in outputs]
-    return program, slots
-
-
-def specialise(program: Program, shapes: Mapping[GraphNode, Shape]) -> Program:
-    """`program` with every size known, from the shapes of its feeds. This makes the checks that had to wait."""
-    substitution = Substitution(bind_sizes(shapes))
-    result = program.with_steps()
-    declared, specs = program.specs, result.specs
-    for slot, shape in zip(program.feeds, shapes.values(), strict=True):
-        specs[slot] = Spec(shape, specs[slot].dtype)
-    for step in program.steps:
-        given = [specs[slot] for slot in step.inputs]
-        if holds_unknown_size(step.op):
-            step = step._replace(op=_with_sizes(step.op, program.nodes[step.outputs[0]], substitution))
-        elif given == [declared[slot] for slot in step.inputs]:
-            result.steps.append(step)
-            continue
-        result.steps.append(step)
-        try:
-            inferred = as_tuple(step.op.infer(*given))
-        except ValueError as error:
-            name = program.nodes[step.outputs[0]].name
-            raise ValueError(f"node {quoted(name)} cannot be computed from feeds of these shapes: {error}") from None
-        for slot, spec in zip(step.outputs, inferred, strict=True):
-            specs[slot] = spec
-            # Later nodes have the declared sizes in their attributes, and would silently go wrong.
-            if (expected := substitution(declared[slot].shape)) != spec.shape and shapes_differ(expected, spec.shape):
-                raise ValueError(
-                    f"node {quoted(program.nodes[slot].name)} was built with shape {declared[slot].shape}, which is "
-                    f"{expected} for these feeds, but comes out as {spec.shape}; where unknown sizes meet, feed "
-                    "equal ones or declare one as 1"
-                )
-    return result
-
-
-def _with_sizes(op: Op, node: GraphNode, substitution: Substitution) -> Op:
-    substitution.unbound.clear()
-    sized: Op = substitution(op)
-    if substitution.unbound:
-        unbound, placeholders = symbols_in(*substitution.unbound), node.graph.placeholders.values()
-        setters = [other for other in placeholders if unbound & set(map(symbol_name, other.shape))]
-        raise ValueError(
-            f"node {quoted(node.name)} depends on the size {listing(sorted(unbound))}, which no feed "
-            f"gives; add a feed for one of these placeholders: {listing([other.name for other in setters])}"
-        )
-    return sized
-
-
-def _require_feeds(missing: Sequence[GraphNode], outputs: Sequence[GraphNode]) -> None:
-    if missing:
+def lower(outputs: Sequence[GraphNode], fed: Iterable[GraphNode], training: bool) -> Extracted:
+    """The function for `outputs` in one mode. It takes each of `fed`, needed or not, and then the stored arrays."""
+    lowered = extract(list(fed), outputs, functools.partial(chosen_input, training))
+    if missing := [leaf for leaf in lowered.leaves if leaf.kind == "placeholder"]:
         wanted = ", ".join(f"{quoted(node.name)} ({node.dtype} {node.shape})" for node in missing)
         raise ValueError(
             f"no feed for placeholder {shortened(wanted)}, which {listing([node.name for node in outputs])} cannot "
             f"do without; add it to the feeds, as in {{{quoted(missing[0].name)}: array}}"
         )
+    return lowered
+
+
+def stored_in(leaves: Iterable[GraphNode]) -> list[Array | Cell]:
+    """What a `Computation` takes for these."""
+    return [leaf.cell.array if leaf.kind == "constant" else leaf.cell for leaf in leaves if leaf.cell]
+
+
+def lower_for_feeds(
+    outputs: Sequence[GraphNode], feeds: Mapping[GraphNode, Array], training: bool
+) -> tuple[Function, list[GraphNode]]:
+    """The function and the leaves of `lower`, with every size known. Feeds that do not fit are refused."""
+    function, leaves, _ = lower(outputs, feeds, training)
+    try:
+        program = specialise(Program.of(Computation(function, stored_in(leaves))), [x.shape for x in feeds.values()])
+    except UnboundSize as error:
+        placeholders = outputs[0].graph.placeholders.items()
+        setters = [name for name, node in placeholders if error.symbols & set(map(symbol_name, node.shape))]
+        raise ValueError(f"{error}; add a feed for one of these placeholders: {listing(setters)}") from None
+    return dataclasses.replace(function, specs=tuple(program.specs), steps=tuple(program.steps)), leaves
+
+
+class Run(NamedTuple):
+    computation: Computation  # It gives the outputs, and then a value for each update.
+    updates: Sequence[Update]
+
+
+class GraphRunner:
+    """What one graph has compiled. The graph takes a new runner when a constant, a kind or its updates change."""
+
+    def __init__(self, updates: Sequence[Update]) -> None:
+        self.compiled = Runner()
+        self._run_for = functools.lru_cache(MAX_PLANS)(functools.partial(_run_for, updates))
+
+    def __call__(self, outputs: Sequence[GraphNode], feeds: Mapping[GraphNode, Array], training: bool) -> list[Array]:
+        """The values of `outputs`. Each feed already has its placeholder's dtype."""
+        computation, updates = self._run_for(tuple(outputs), tuple(feeds), training)
+        try:
+            results = self.compiled(computation, list(feeds.values()))
+        except ValueError:
+            # If the feeds are at fault, say so with what the graph knows, and with its names as they are now.
+            try:
+                lower_for_feeds([*outputs, *(update.value for update in updates)], feeds, training)
+            except ValueError as error:
+                raise error from None
+            raise
+        if not updates:
+            return results
+        for update, value in zip(updates, results[len(outputs) :], strict=True):
+            update.state.take_over(value)
+        return results[: len(outputs)]
+
+    def executable(self, outputs: Sequence[GraphNode], feeds: Mapping[GraphNode, Array], training: bool) -> Executable:
+        computation, _ = self._run_for(tuple(outputs), tuple(feeds), training)
+        return self.compiled.executable(computation, list(feeds.values()))
+
+
+def _run_for(
+    updates: Sequence[Update], outputs: tuple[GraphNode, ...], fed: tuple[GraphNode, ...], training: bool
+) -> Run:
+    updates = triggered(updates, outputs) if training else []
+    function, leaves, _ = lower([*outputs, *(update.value for update in updates)], fed, training)
+    # Whoever runs a kernel's gradient is about to assign it. A saved graph keeps no other sign of its gradients.
+    trains = training or any(isinstance(step.op, ConvWeightGrad) for step in function.steps)
+    return Run(Computation(function, stored_in(leaves), trains), updates)

@@ -1,5 +1,6 @@
 """Training and inference mode: the op that chooses by it, and walks that follow only the chosen side."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any
@@ -11,6 +12,7 @@ from stridewise.core.dims import shapes_differ
 from stridewise.core.node import Call, Value
 from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec
+from stridewise.ir.tracing import needed_calls
 from stridewise.ops.array.casts import Unrounded
 
 
@@ -37,26 +39,21 @@ class ByMode(Op):
         return 0
 
 
-# A run takes the one live input of these for their result.
-SELECTIONS = (ByMode, Unrounded)
+def chosen_input(training: bool, call: Call) -> GraphNode | None:
+    """The input that a run takes for the call's result, if the op only chooses one."""
+    if isinstance(call.op, (ByMode, Unrounded)):
+        chosen: GraphNode = call.inputs[0 if training and isinstance(call.op, ByMode) else 1]
+        return chosen
+    return None
 
 
 def live_inputs(call: Call, training: bool) -> Sequence[GraphNode]:
-    if isinstance(call.op, ByMode):
-        return call.inputs[:1] if training else call.inputs[1:]
-    return call.inputs[1:] if isinstance(call.op, Unrounded) else call.inputs
+    return call.inputs if (chosen := chosen_input(training, call)) is None else [chosen]
 
 
 def ancestors(nodes: Iterable[GraphNode], training: bool) -> list[Call]:
     """The calls, leaves included, that `nodes` need in this mode. Inputs come before their readers."""
-    found = {node.call for node in nodes}
-    stack = list(found)
-    while stack:
-        for node in live_inputs(stack.pop(), training):
-            if node.call not in found:
-                found.add(node.call)
-                stack.append(node.call)
-    return sorted(found, key=lambda call: call.order)
+    return needed_calls(nodes, functools.partial(chosen_input, training))
 
 
 def triggered(updates: Sequence[Update], outputs: Iterable[GraphNode]) -> list[Update]:

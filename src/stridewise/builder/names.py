@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from stridewise.builder.nodes import GraphNode
 from stridewise.core.messages import MAX_QUOTED, quoted
 
-MAX_LISTED = 8
 MAX_SEARCHED = 5000
 
 
@@ -95,12 +94,6 @@ def checked_name(name: str) -> str:
     if not name:
         raise ValueError("a name cannot be empty")
     return str(name)
-
-
-def listing(names: Collection[str]) -> str:
-    """A few names for an error message."""
-    shown = ", ".join(map(quoted, itertools.islice(names, MAX_LISTED))) or "none"
-    return shown if len(names) <= MAX_LISTED else f"{shown} and {len(names) - MAX_LISTED} more"
 
 
 def suggestion(name: str, names: Collection[str]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 
-from stridewise.builder.conversion import private_copy
+from stridewise.builder.conversion import cast, private_copy
 from stridewise.compiler.cell import Cell
 from stridewise.core.backend import Array, device_of
 from stridewise.core.dtypes import is_differentiable
@@ -128,3 +128,7 @@ class Update(NamedTuple):
     state: GraphNode
     value: GraphNode
     trigger: GraphNode
+
+
+def cast_feeds(feeds: Mapping[GraphNode, Array]) -> dict[GraphNode, Array]:
+    return {node: cast(f"the feed for {quoted(node.name)}", array, node.dtype) for node, array in feeds.items()}

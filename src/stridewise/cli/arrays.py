@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stridewise.builder.names import listing
 from stridewise.builder.nodes import GraphNode
 from stridewise.cli.models import placeholder
 from stridewise.cli.options import suffix
 from stridewise.cli.terminal import counted, tell
 from stridewise.core.backend import Array
+from stridewise.core.messages import listing
 from stridewise.graph import Graph
 from stridewise.storage.files import write_atomically
 

@@ -9,10 +9,10 @@ examples:
 
 import argparse
 
-from stridewise.builder.names import listing
 from stridewise.cli import models
 from stridewise.cli.options import check_target
 from stridewise.cli.terminal import print_json, tell, wrapped
+from stridewise.core.messages import listing
 from stridewise.graph import Graph
 
 

@@ -4,11 +4,12 @@ import argparse
 from collections.abc import Sequence
 
 from stridewise.builder.mode import ancestors
-from stridewise.builder.names import listing, suggestion
+from stridewise.builder.names import suggestion
 from stridewise.builder.nodes import GraphNode
 from stridewise.builder.summary import shape_text
 from stridewise.cli.options import integers, suffix
 from stridewise.core.dims import Shape
+from stridewise.core.messages import listing
 from stridewise.graph import Graph, load
 
 

@@ -17,8 +17,7 @@ import numpy as np
 
 from stridewise.backends.cpu import native
 from stridewise.backends.cpu.plans.profiling import StepProfile, profile
-from stridewise.builder.conversion import cast_feeds
-from stridewise.builder.nodes import GraphNode
+from stridewise.builder.nodes import GraphNode, cast_feeds
 from stridewise.cli import arrays, models
 from stridewise.cli.options import add_settings, positive
 from stridewise.cli.terminal import counted, print_json, table, wrapped

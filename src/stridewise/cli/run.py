@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.builder.names import listing
 from stridewise.builder.summary import shape_text
 from stridewise.cli import arrays, models
 from stridewise.cli.options import add_settings, check_target, suffix
 from stridewise.cli.terminal import json_number, print_json, table, terminal_width, wrapped
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_float
+from stridewise.core.messages import listing
 from stridewise.core.settings import config
 
 MOST_SHOWN_VALUES = 32

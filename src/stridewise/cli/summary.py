@@ -8,13 +8,13 @@ examples:
 import argparse
 from typing import Any
 
-from stridewise.builder.names import listing
 from stridewise.builder.summary import HEADINGS, NUMERIC, Entry, summarise
 from stridewise.cli import models
 from stridewise.cli.graph_picture import draw_graph
 from stridewise.cli.options import check_target
 from stridewise.cli.pictures import SUFFIXES
 from stridewise.cli.terminal import json_shape, print_json, table, wrapped
+from stridewise.core.messages import listing
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

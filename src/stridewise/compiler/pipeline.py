@@ -4,13 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from stridewise.builder.lowering import specialise
 from stridewise.compiler.execution import Interpreter
 from stridewise.compiler.passes.folding import expand_batch_norm, fold_padding, fold_scales, merge_scales
 from stridewise.compiler.passes.hoisting import mark_invariant, separate
 from stridewise.compiler.passes.norms import find_layer_norms
 from stridewise.compiler.passes.simplification import drop_broadcasts, share_pools, simplify
-from stridewise.compiler.program import Program
+from stridewise.compiler.program import Program, specialise
 from stridewise.compiler.weights import Store, Weights
 from stridewise.core.backend import Array, Backend
 from stridewise.core.caching import lazy
@@ -94,7 +93,7 @@ class Compilation:
         if executable is None:
             # This reports feeds that do not fit, by the user's own nodes and shapes.
             program, weights = self._as_written
-            executable = Interpreter(specialise(program, self.fed(shapes)), self.backend, weights)
+            executable = Interpreter(specialise(program, shapes), self.backend, weights)
         executable.fallbacks = fallbacks
         return executable
 
@@ -109,10 +108,7 @@ class Compilation:
     def specialised(self, shapes: Sequence[Shape]) -> Program:
         """The optimised program with its sizes known."""
         with shape_errors_fall_back():
-            return specialise(self.program, self.fed(shapes))
-
-    def fed(self, shapes: Sequence[Shape]) -> dict[Any, Shape]:
-        return {self._written.nodes[slot]: shape for slot, shape in zip(self._written.feeds, shapes, strict=True)}
+            return specialise(self.program, shapes)
 
     @lazy
     def _as_written(self) -> tuple[Program, Weights]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -9,8 +10,7 @@ import numpy as np
 from stridewise.compiler.cell import Cell
 from stridewise.compiler.program import Program
 from stridewise.core.backend import Array, Backend, on_device
-from stridewise.core.op import as_tuple
-from stridewise.ir.function import dead_after, needed_steps
+from stridewise.ir.function import evaluate, needed_steps
 
 # Constants up to this size are told apart by their contents, and are folded while a program is optimised.
 SMALL_CONSTANT = 256
@@ -45,6 +45,11 @@ class Store:
         self.bindings: dict[Hashable, _Binding] = {}
         self._numbers: dict[Hashable, int] = {}
         self._fresh = itertools.count()
+        self._identified: dict[int, Array] = {}
+
+    def identity(self, array: Array) -> int:
+        self._identified[id(array)] = array  # While it lives, no other array has its id.
+        return id(array)
 
     def number(self, *recipe: Hashable) -> int:
         return self._numbers.setdefault(recipe, next(self._fresh))
@@ -61,8 +66,7 @@ class Weights:
         self._program, self._xp, self._store, self._bindings = program, backend.xp, store.weights, store.bindings
         numbers = {slot: store.number(cell, backend) for slot, cell in program.variables.items()}
         for slot, array in program.constants.items():
-            # A larger constant is a node's own array, which lives as long as the store.
-            numbers[slot] = store.number(contents(array) or program.nodes[slot], backend)
+            numbers[slot] = store.number(contents(array) or store.identity(array), backend)
         for op, inputs, outputs in program.steps:
             sources = tuple([numbers[slot] for slot in inputs])
             numbers.update({slot: store.number(op, sources, index, exact) for index, slot in enumerate(outputs)})
@@ -109,15 +113,11 @@ class Weights:
 
     def _compute(self, wanted: set[int]) -> dict[int, Array]:
         program, xp = self._program, self._xp
-        steps = needed_steps(program.steps, wanted)
+        needed = replace(program, steps=needed_steps(program.steps, wanted), outputs=list(wanted))
         leaves = program.constants | {slot: cell.array for slot, cell in program.variables.items()}
-        read = wanted.union(*(step.inputs for step in steps))
-        values = {slot: on_device(xp, leaves[slot]) for slot in read & leaves.keys()}
-        for (op, inputs, outputs), dead in zip(steps, dead_after(steps, wanted), strict=True):
-            values.update(zip(outputs, as_tuple(op(*[values[slot] for slot in inputs])), strict=True))
-            for slot in dead:
-                del values[slot]
-        return {slot: _sealed(xp.asarray(values[slot], order="C")) for slot in wanted}
+        inputs = needed.reads().keys() & leaves.keys()
+        arrays = evaluate(needed.function(inputs), [on_device(xp, leaves[slot]) for slot in inputs])
+        return {slot: _sealed(xp.asarray(array, order="C")) for slot, array in zip(needed.outputs, arrays, strict=True)}
 
 
 def contents(array: Array) -> Hashable | None:

@@ -1,8 +1,11 @@
 """Quoting what a user gave in an error message, at a bounded length whatever its size."""
 
+import itertools
 import reprlib
+from collections.abc import Collection
 from typing import Any
 
+MAX_LISTED = 8
 MAX_QUOTED = 300
 
 _CUT = "..."
@@ -33,3 +36,9 @@ def shortened(text: str, width: int = MAX_QUOTED) -> str:
         return text
     head = (width - len(_CUT)) // 2
     return text[:head] + _CUT + text[len(text) - (width - len(_CUT) - head) :]
+
+
+def listing(names: Collection[str]) -> str:
+    """A few names for an error message."""
+    shown = ", ".join(map(quoted, itertools.islice(names, MAX_LISTED))) or "none"
+    return shown if len(names) <= MAX_LISTED else f"{shown} and {len(names) - MAX_LISTED} more"

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any, Protocol, TypeVar
 
 from stridewise.core.dims import Dim, Factor, Shape, Size, factors_in, substitute
-from stridewise.core.dtypes import DType
 from stridewise.core.messages import quoted
 
 
@@ -15,8 +14,6 @@ class Placeholder(Protocol):
     def name(self) -> str: ...
     @property
     def shape(self) -> Shape: ...
-    @property
-    def dtype(self) -> DType: ...
 
 
 Fed = TypeVar("Fed", bound=Placeholder)

@@ -119,7 +119,7 @@ def extract(
 
     A call for which `chosen` gives one of its inputs makes no step, and its result is that input.
     """
-    calls = ancestors(outputs, chosen, set(inputs))
+    calls = needed_calls(outputs, chosen, set(inputs))
     leaves = [call.results[0] for call in calls if call.op is None]
     nodes: list[Any] = [*inputs, *leaves]
     slots, steps = {node: slot for slot, node in enumerate(nodes)}, []
@@ -142,7 +142,9 @@ def extract(
     return Extracted(function, leaves, slots)
 
 
-def ancestors(nodes: Iterable[Node], chosen: Callable[[Call], Node | None], given: Container[Node] = ()) -> list[Call]:
+def needed_calls(
+    nodes: Iterable[Node], chosen: Callable[[Call], Node | None], given: Container[Node] = ()
+) -> list[Call]:
     """The calls, leaves included, that `nodes` need beside those `given`. Inputs come before their readers."""
     found, stack = set(), list(nodes)
     while stack:

@@ -9,9 +9,8 @@ import onnx
 from onnx.backend import base
 
 from stridewise.builder.conversion import cast
-from stridewise.builder.names import listing
 from stridewise.core.backend import Array
-from stridewise.core.messages import quoted
+from stridewise.core.messages import listing, quoted
 from stridewise.core.values import as_array
 from stridewise.graph import Graph
 from stridewise.onnx.errors import explained

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 import onnx
 
 from stridewise.builder.graph_builder import GraphBuilder
-from stridewise.builder.names import listing
 from stridewise.builder.nodes import GraphNode
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_float
-from stridewise.core.messages import quoted, shortened
+from stridewise.core.messages import listing, quoted, shortened
 from stridewise.graph import Graph
 from stridewise.onnx.batches import Rebatcher, batch_changes, with_batch
 from stridewise.onnx.errors import explained

@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from stridewise.builder.names import listing
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType
+from stridewise.core.messages import listing
 from stridewise.onnx.functions import Functions, Scope
 from stridewise.onnx.operators.registry import translation_for
 from stridewise.onnx.schemas import STANDARD_DOMAINS, attribute_type, standard_opset

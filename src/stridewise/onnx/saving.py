@@ -7,10 +7,11 @@ import onnx
 
 import stridewise
 from stridewise.builder.graph_builder import GraphBuilder, Nodes
-from stridewise.builder.mode import SELECTIONS, ancestors, live_inputs
+from stridewise.builder.lowering import lower
 from stridewise.builder.nodes import GraphNode
 from stridewise.core.op import as_tuple
 from stridewise.core.values import to_host
+from stridewise.ir.function import Step, evaluate
 from stridewise.ir.sizes import symbol_name
 from stridewise.onnx.errors import explained
 from stridewise.onnx.exports.writer import OPSET, Emitted, Inexpressible, Tensor, Writer
@@ -76,29 +77,36 @@ def _model(graph: GraphBuilder, outputs: Nodes | None) -> bytes:
 
 def _written(graph: GraphBuilder, results: Sequence[GraphNode]) -> tuple[Writer, dict[str, str]]:
     """A writer that holds `results`, and the graph's name for each of its labels that has one."""
-    writer, calls = Writer(graph.names.nodes), ancestors(results, training=False)
+    writer, placeholders = Writer(graph.names.nodes), list(graph.placeholders.values())
+    function, leaves, _ = lower(results, placeholders, training=False)
     # An unknown size is read from the first tensor that has it, which should be one that is needed anyway.
-    needed = [call.results[0] for call in calls if call.results[0].kind == "placeholder"]
-    tensors = {node: writer.tensor(node.name, node.spec) for node in (*needed, *graph.placeholders.values())}
+    read = {slot for step in function.steps for slot in step.inputs}.union(function.outputs)
+    for slot in sorted(range(len(placeholders)), key=lambda slot: slot not in read):
+        writer.tensor(placeholders[slot].name, placeholders[slot].spec)
+    inputs = [writer.tensor(node.name, node.spec) for node in placeholders]
+    inputs += [writer.stored(leaf.name, leaf.value) for leaf in leaves]
     names: dict[str, str] = {}
-    refusals, wanted = [], set(results)
-    for call in calls:
-        first = call.results[0]
-        if call.op is None:
-            if first.cell is not None:
-                tensors[first] = writer.stored(first.name, first.cell.array)
-            continue
-        inputs = [tensors[node] for node in live_inputs(call, training=False)]
+    refusals, wanted = [], {node.name for node in results}
+
+    def named(tensor: Tensor, name: str) -> Tensor:
+        if tensor.label in names or tensor.label in graph or tensor.label in writer.arrays:
+            if name not in wanted or names.get(tensor.label, tensor.label) == name:
+                return tensor
+            tensor = writer.emit("Identity", tensor)
+        names[tensor.label] = name
+        return tensor
+
+    def write(step: Step, operands: list[Tensor]) -> tuple[Tensor, ...]:
         try:
-            written = inputs if isinstance(call.op, SELECTIONS) else as_tuple(writer.record(call.op, inputs))
+            written = zip(as_tuple(writer.record(step.op, operands)), step.outputs, strict=True)
+            return tuple(named(tensor, function.names[slot]) for tensor, slot in written)
         except Inexpressible as reason:
-            refusals.append(f"{first.name!r} ({reason})")
-            written = [Tensor(writer, node.name, node.spec) for node in call.results]
-        for node, tensor in zip(call.results, written, strict=True):
-            is_taken = tensor.label in names or tensor.label in graph or tensor.label in writer.arrays
-            tensors[node] = writer.emit("Identity", tensor) if is_taken and node in wanted else tensor
-            if not is_taken or node in wanted:
-                names[tensors[node].label] = node.name
+            refusals.append(f"{function.names[step.outputs[0]]!r} ({reason})")
+            return tuple(Tensor(writer, function.names[slot], function.specs[slot]) for slot in step.outputs)
+
+    for node, tensor in zip(results, evaluate(function, inputs, write), strict=True):
+        if not refusals:
+            named(tensor, node.name)
     if refusals:
         raise ValueError(f"these nodes cannot be expressed: {'; '.join(refusals)}")
     return writer, names

@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from stridewise.builder.graph_builder import GraphBuilder
-from stridewise.builder.mode import SELECTIONS, ancestors, live_inputs
+from stridewise.builder.lowering import lower
+from stridewise.builder.mode import ancestors
 from stridewise.builder.nodes import GraphNode
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import FLOAT64, DType, is_float
+from stridewise.core.node import Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
+from stridewise.ir.function import Step, evaluate
 from stridewise.ops.array.casts import StopGradient
 from stridewise.testing.gradients import Check
 from stridewise.transforms.backprop import calls_between
@@ -31,22 +34,28 @@ class Twin:
         self.graph, self.wrt = GraphBuilder(), wrt
         self.feeds: dict[GraphNode, Array] = {}
         # Even a placeholder that the losses do not read may give them a size.
-        twins = {node: self._fed(node, array) for node, array in values.items() if node.kind == "placeholder"}
-        self.handles = {node: twins[node] for node in wrt if node in twins}
-        for call in ancestors([*losses, *wrt], training):
-            inputs, first = [twins[node] for node in live_inputs(call, training)], call.results[0]
-            if call.op is None or isinstance(call.op, StopGradient):
-                twins[first] = twins[first] if first in twins else self._fed(first, values[first])
+        fed = [node for node in values if node.kind == "placeholder"]
+        function, leaves, slots = lower([*losses, *wrt], fed, training)
+        nodes = {slot: node for node, slot in reversed(slots.items())}
+        twins = {node: self._fed(node, values[node]) for node in (*fed, *leaves)}
+        self.handles = {
+            node: twins[node] if node in twins else self._fed(node, np.zeros_like(values[node])) for node in wrt
+        }
+
+        def moved(slot: int, value: Value) -> Value:
+            for node, handle in self.handles.items():
+                if slots[node] == slot and node not in twins:
+                    value = value + handle
+            return value
+
+        def apply(step: Step, operands: list[Value]) -> Value:
+            if isinstance(step.op, StopGradient):
+                results = self._fed(nodes[step.outputs[0]], values[nodes[step.outputs[0]]])
             else:
-                results = inputs if isinstance(call.op, SELECTIONS) else as_tuple(_in_float64(call.op)(*inputs))
-                twins.update(zip(call.results, results, strict=True))
-            for node in call.results:
-                if any(node is target for target in wrt):
-                    self.handles[node] = (
-                        twins[node] if call.op is None else self._fed(node, np.zeros_like(values[node]))
-                    )
-                    twins[node] = twins[node] if call.op is None else twins[node] + self.handles[node]
-        self.losses = [twins[node] for node in losses]
+                results = _in_float64(step.op)(*operands)
+            return tuple(map(moved, step.outputs, as_tuple(results)))
+
+        self.losses = evaluate(function, list(map(moved, function.inputs, twins.values())), apply)[: len(losses)]
 
     def _fed(self, like: GraphNode, array: Array) -> GraphNode:
         node = self.graph.add_leaf("placeholder", None, Spec(like.shape, _wide(like.dtype)))

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.builder.conversion import cast_feeds
 from stridewise.builder.graph_builder import Nodes
-from stridewise.builder.lowering import lower
+from stridewise.builder.lowering import lower_for_feeds
 from stridewise.builder.mode import ancestors, live_inputs
-from stridewise.builder.nodes import GraphNode
+from stridewise.builder.nodes import GraphNode, cast_feeds
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_differentiable
@@ -19,6 +18,7 @@ from stridewise.core.messages import quoted
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.values import spec_of
 from stridewise.graph import Graph, load
+from stridewise.ir.function import Step, evaluate
 from stridewise.storage.graphs import describe
 from stridewise.testing.expectations import Close, Expectation, complaint
 from stridewise.testing.gradients import Check
@@ -133,23 +133,22 @@ def _gradient_case(
 
 
 def _run_op_by_op(nodes: Sequence[GraphNode], fed: Values, training: bool) -> Values:
-    """The values of `nodes` and of all that they need, without any optimisation, watching each op."""
-    program, slots = lower(nodes, {node: array.shape for node, array in fed.items()}, training)
-    given = {slots[node]: array for node, array in fed.items()} | program.constants
-    given |= {slot: cell.array for slot, cell in program.variables.items()}
-    arrays = {slot: _scratch_copy(array) for slot, array in given.items()}
-    names = {slot: node.name for node, slot in reversed(slots.items())}
-    for op, inputs, outputs in program.steps:
-        where = f"node {quoted(names[outputs[0]])}: {op.name}"
-        before = [arrays[slot].tobytes() for slot in inputs]
-        results = as_tuple(op(*(arrays[slot] for slot in inputs)))
-        for slot, contents in zip(inputs, before, strict=True):
-            if arrays[slot].tobytes() != contents:
-                raise AssertionError(f"{where} changed its input {quoted(names[slot])}")
-        if (computed := list(map(spec_of, results))) != (declared := [program.specs[slot] for slot in outputs]):
+    """The values of `nodes`, without any optimisation, watching each op."""
+    function, leaves = lower_for_feeds(nodes, fed, training)
+
+    def watched(step: Step, operands: list[Array]) -> tuple[Array, ...]:
+        where = f"node {quoted(function.names[step.outputs[0]])}: {step.op.name}"
+        before = [array.tobytes() for array in operands]
+        results = as_tuple(step.op(*operands))
+        for slot, array, contents in zip(step.inputs, operands, before, strict=True):
+            if array.tobytes() != contents:
+                raise AssertionError(f"{where} changed its input {quoted(function.names[slot])}")
+        if (computed := list(map(spec_of, results))) != (declared := [function.specs[slot] for slot in step.outputs]):
             raise AssertionError(f"{where} gave {computed}, but its shape rule gives {declared}")
-        arrays.update(zip(outputs, results, strict=True))
-    return {node: arrays[slot] for node, slot in slots.items()}
+        return results
+
+    inputs = [_scratch_copy(array) for array in (*fed.values(), *(leaf.value for leaf in leaves))]
+    return dict(zip(nodes, evaluate(function, inputs, watched), strict=True))
 
 
 def _scratch_copy(array: Array) -> Array:

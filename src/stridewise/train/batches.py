@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from stridewise.builder.conversion import cast_feeds
 from stridewise.builder.graph_builder import GraphBuilder
-from stridewise.builder.nodes import GraphNode
+from stridewise.builder.nodes import GraphNode, cast_feeds
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim
 from stridewise.ir.sizes import bind_sizes

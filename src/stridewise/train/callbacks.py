@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from stridewise.builder.names import listing
 from stridewise.core import arguments
-from stridewise.core.messages import quoted
+from stridewise.core.messages import listing, quoted
 from stridewise.storage.files import FilePath
 from stridewise.storage.graphs import check_graph_path
 from stridewise.train.checkpoints import stored_nodes

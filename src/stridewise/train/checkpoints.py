@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stridewise.builder.graph_builder import GraphBuilder
-from stridewise.builder.names import listing
 from stridewise.builder.nodes import GraphNode
 from stridewise.core.backend import Array
-from stridewise.core.messages import quoted
+from stridewise.core.messages import listing, quoted
 from stridewise.core.values import as_array, spec_of
 from stridewise.storage.files import FilePath
 from stridewise.storage.graphs import Attachment, checking, load_graph, save_graph

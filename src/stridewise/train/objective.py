@@ -2,21 +2,25 @@
 
 import math
 import zlib
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from stridewise.builder.graph_builder import GraphBuilder
-from stridewise.builder.lowering import lower
-from stridewise.builder.mode import SELECTIONS, ancestors, live_inputs, triggered
+from stridewise.builder.lowering import lower, lower_for_feeds, stored_in
+from stridewise.builder.mode import ancestors, triggered
 from stridewise.builder.nodes import GraphNode
+from stridewise.compiler.program import Computation
 from stridewise.compiler.runner import Runner
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_float
 from stridewise.core.messages import quoted
+from stridewise.core.node import Value
 from stridewise.core.op import as_tuple
 from stridewise.core.values import to_host
+from stridewise.ir.function import Step, evaluate
+from stridewise.ir.tracing import trace
 from stridewise.ops.nn.dropout import DropoutMask
 from stridewise.train.batches import Batch
 from stridewise.train.ranks import Ranks
@@ -31,7 +35,7 @@ class Outcome(NamedTuple):
 
 
 class Objective:
-    """Gradients are built in a private copy of the graph, so that training adds nothing to the user's."""
+    """Gradients are traced apart from the graph, so that training adds nothing to it."""
 
     def __init__(self, graph: GraphBuilder, loss: GraphNode, metrics: Sequence[GraphNode], ranks: Ranks) -> None:
         if not is_float(loss.dtype):
@@ -39,41 +43,26 @@ class Objective:
         self.graph, self.figures, self.ranks = graph, [loss, *metrics], ranks
         # Whether the loss sums over the batch or averages. It is None until known, and only matters between ranks.
         self._is_sum: bool | None = None if ranks.size > 1 else False
-        self._built_for: Runner
-        self._inference: tuple[GraphBuilder, dict[GraphNode, GraphNode]] | None  # Fed the totals.
-        self._build()
+        self._reset()
 
     def on_training_batch(self, batch: Batch) -> Outcome:
-        if self._built_for is not self.graph.runner:
-            self._build()  # A callback has frozen a variable or assigned a constant.
+        self._follow_graph()
         if self._is_sum is None:
             self._check_same_examples(batch)
             self._is_sum = self.ranks.from_first(lambda: self._find_whether_sum(batch))
         part, share = self._own_part(batch)
         figures, own_gradients, states = self._run(part, batch)
-        gradients = self.ranks.summed(own_gradients, self._loss_weight(share))
-        return Outcome(
-            self._combined(figures, share),
-            dict(zip(self._trained, gradients, strict=True)),
-            dict(zip(self._states, states, strict=True)),
-        )
+        gradients = self.ranks.summed(list(own_gradients.values()), self._loss_weight(share))
+        return Outcome(self._combined(figures, share), dict(zip(own_gradients, gradients, strict=True)), states)
 
     def on_validation_batch(self, batch: Batch) -> list[float]:
+        self._follow_graph()
         part, share = self._own_part(batch)
-        if self._built_for is not self.graph.runner:
-            self._build()
-        if not (totals := self._totals[False]):
-            return self._combined(self.graph.runner(self.figures, part.feeds(), False), share).tolist()
-        if self._inference is None:
-            copy = GraphBuilder()
-            self._inference = copy, _copy_in_mode(self.graph, self.figures, copy, self.ranks.rank, False, totals)
-        copy, twins = self._inference
-        feeds = {twins[node]: array for node, array in self._feeds(part, batch, False).items()}
-        return self._combined(copy.runner([twins[node] for node in self.figures], feeds, False), share).tolist()
+        return self._combined(self.graph.runner(self.figures, self._feeds(part, batch, False), False), share).tolist()
 
     def check_feeds(self, batch: Batch, training: bool) -> None:
         """Refuse bad feeds before any epoch has run, and in terms of the user's own nodes."""
-        lower(self.figures, {node: array.shape for node, array in batch.feeds().items()}, training)
+        lower_for_feeds(self.figures, batch.feeds(), training)
 
     def _check_same_examples(self, batch: Batch) -> None:
         feeds = batch.feeds()
@@ -90,7 +79,7 @@ class Objective:
         # Dropout gives the repeats other masks.
         is_noisy = any(isinstance(call.op, DropoutMask) for call in ancestors(self.figures[:1], training=False))
         if not once:
-            once, twice = (sum(float(abs(dx).sum()) for dx in self._run(b, b)[1]) for b in batches)
+            once, twice = (sum(float(abs(dx).sum()) for dx in self._run(b, b)[1].values()) for b in batches)
             is_noisy = True
         if not once or not math.isfinite(growth := twice / once):
             return None  # This batch moves nothing, or stops training.
@@ -101,11 +90,15 @@ class Objective:
             )
         return growth > math.sqrt(2)
 
-    def _run(self, part: Batch, whole: Batch) -> tuple[list[Array], list[Array], list[Array]]:
+    def _run(self, part: Batch, whole: Batch) -> tuple[list[Array], dict[GraphNode, Array], dict[GraphNode, Array]]:
         """The figures, the gradients and the new states in training mode. Nothing is assigned."""
-        feeds = {self._twins[node]: array for node, array in self._feeds(part, whole, True).items()}
-        results = iter(self._copy.runner(self._outputs, feeds, True))
-        return [next(results) for _ in self.figures], [next(results) for _ in self._trained], list(results)
+        feeds = self._feeds(part, whole, True)
+        if (fed := tuple(feeds)) not in self._steps:
+            self._steps[fed] = self._training_step(fed)
+        computation, trained = self._steps[fed]
+        results = iter(self._runner(computation, list(feeds.values())))
+        figures, states = [next(results) for _ in self.figures], {u.state: next(results) for u in self._updates}
+        return figures, dict(zip(trained, results, strict=True)), states
 
     def _feeds(self, part: Batch, whole: Batch, training: bool) -> dict[GraphNode, Array]:
         """The part's feeds, and the whole's totals. A sum is scaled to the part, as the sums that it divides are."""
@@ -129,52 +122,40 @@ class Objective:
         weighted = [loss.sum() * self._loss_weight(share), *(metric.mean() * share for metric in metrics)]
         return self.ranks.summed([np.stack(weighted)])[0]
 
-    def _build(self) -> None:
-        graph, copy = self.graph, GraphBuilder()
-        updates = triggered(graph.updates, self.figures)
-        wanted = [*self.figures, *(update.value for update in updates)]
-        is_shared = self.ranks.size > 1
+    def _follow_graph(self) -> None:
+        if self._built_for is not self.graph.runner:
+            self._reset()  # A callback has frozen a variable or assigned a constant.
+
+    def _reset(self) -> None:
+        graph, is_shared = self.graph, self.ranks.size > 1
+        self._built_for, self._updates = graph.runner, triggered(graph.updates, self.figures)
         self._totals = {mode: batch_totals(graph, self.figures, mode) if is_shared else {} for mode in (True, False)}
-        self._inference = None
-        twins = _copy_in_mode(graph, wanted, copy, self.ranks.rank, True, self._totals[True])
-        loss, variables = twins[self.figures[0]], [node for node in twins if node.kind == "variable"]
-        with copy.scope("gradients"):
-            found = backpropagate([(loss, np.ones_like(loss))], [twins[node] for node in variables])
-        gradients = {node: copy.lift(dx) for node, dx in zip(variables, found, strict=True) if dx is not None}
-        if not gradients:
+        self._runner = Runner()
+        self._steps: dict[tuple[GraphNode, ...], tuple[Computation, list[GraphNode]]] = {}
+
+    def _training_step(self, fed: Sequence[GraphNode]) -> tuple[Computation, list[GraphNode]]:
+        """What gives the figures, the new states and the gradients, and the variables that have one."""
+        forward, leaves, _ = lower([*self.figures, *(update.value for update in self._updates)], fed, True)
+        trained: list[GraphNode] = []
+
+        def apply(step: Step, operands: list[Value]) -> Value:
+            if self.ranks.rank and isinstance(step.op, DropoutMask):
+                operands.append(np.asarray(self.ranks.rank))
+            results = as_tuple(step.op.for_gradient()(*operands))
+            return tuple(result.named(forward.names[slot]) for slot, result in zip(step.outputs, results, strict=False))
+
+        def with_gradients(*inputs: Value) -> list[Value]:
+            outputs = evaluate(forward, inputs, apply)
+            variables = {leaf: x for leaf, x in zip(leaves, inputs[len(fed) :], strict=True) if leaf.kind == "variable"}
+            found = backpropagate([(outputs[0], np.ones_like(outputs[0]))], list(variables.values()))
+            gradients = {leaf: dx for leaf, dx in zip(variables, found, strict=True) if dx is not None}
+            trained.extend(gradients)
+            return [*outputs, *gradients.values()]
+
+        function, captured = trace(with_gradients, [forward.specs[slot] for slot in forward.inputs], forward.names)
+        if not trained:
             raise ValueError(
                 f"fit: the loss {quoted(self.figures[0].name)} has no gradient for any variable, so there is nothing "
                 "to train; make weights with graph.variable or sw.layers, or unfreeze some"
             )
-        self._built_for, self._copy, self._twins = graph.runner, copy, twins
-        self._trained, self._states = list(gradients), [update.state for update in updates]
-        self._outputs = [*map(twins.__getitem__, self.figures), *gradients.values(), *(twins[u.value] for u in updates)]
-
-
-def _copy_in_mode(
-    graph: GraphBuilder,
-    outputs: Sequence[GraphNode],
-    copy: GraphBuilder,
-    rank: int,
-    training: bool,
-    fed: Container[GraphNode],
-) -> dict[GraphNode, GraphNode]:
-    """Record in `copy` what `outputs` need in one mode, on the same stored arrays. It gives each node's twin.
-
-    The twins of the nodes in `fed` are placeholders.
-    """
-    twins = {node: copy.add_leaf(node.kind, node.name, node.spec) for node in graph.placeholders.values()}
-    for call in ancestors(outputs, training):
-        first, inputs = call.results[0], [twins[node] for node in live_inputs(call, training)]
-        if first in fed:
-            twins[first] = copy.add_leaf("placeholder", first.name, first.spec)
-        elif isinstance(call.op, SELECTIONS):
-            twins[first] = inputs[0]
-        elif call.op is not None:
-            if rank and isinstance(call.op, DropoutMask):
-                inputs.append(copy.lift(np.asarray(rank)))
-            made = as_tuple(copy.record(call.op.for_gradient() if training else call.op, inputs))
-            twins.update((node, twin.named(node.name)) for node, twin in zip(call.results, made, strict=False))
-        elif first.cell is not None:
-            twins[first] = copy.add_leaf(first.kind, first.name, first.spec, first.cell)
-    return twins
+        return Computation(function, [*stored_in(leaves), *captured], trains=True), trained

@@ -1,4 +1,4 @@
-"""Tracing a function into a graph, and replaying that."""
+"""Tracing a function and running it compiled."""
 
 import dataclasses
 import functools
@@ -8,27 +8,28 @@ from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
-from stridewise.builder.conversion import cast
-from stridewise.builder.graph_builder import GraphBuilder
-from stridewise.builder.nodes import GraphNode
 from stridewise.compiler.ownership import overlaps_another
 from stridewise.compiler.pipeline import Workspaces
+from stridewise.compiler.program import Computation
 from stridewise.compiler.runner import Runner
 from stridewise.core.aliasing import Region, stands_for_scalar
 from stridewise.core.dtypes import native_order
-from stridewise.core.node import Node, alias_of, current
+from stridewise.core.node import Node, Value, alias_of
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_array
+from stridewise.core.values import as_array, as_value, spec_of
+from stridewise.ir.tracing import trace
 from stridewise.transforms.contents import Contents, is_hashable, is_opaque, spelling
 from stridewise.transforms.snapshots import Snapshots
 from stridewise.transforms.tape import Traced
 from stridewise.transforms.transformed import Transformed
-from stridewise.transforms.trees import Structure, flatten
+from stridewise.transforms.trees import LEAF, Structure, flatten
 
 MAX_TRACES = 32
 MAX_STATES = 4  # For one signature, how many states of its objects keep their traces.
 
 _ARRAY_PROTOCOLS = ("__array__", "__dlpack__", "__array_interface__", "__array_struct__")
+
+_COMPUTED = object()
 
 Parameters = ParamSpec("Parameters")
 
@@ -42,26 +43,17 @@ class Write(NamedTuple):
     region: Region
 
 
-class Trace(NamedTuple):
-    graph: GraphBuilder
-    placeholders: list[GraphNode]
-    outputs: list[GraphNode]  # The nodes among `returned`, and then a value for each of `writes`.
-    returned: list[Any]  # The leaves of the result.
+class Compiled(NamedTuple):
+    runner: Runner
+    computation: Computation  # It gives the arrays among `returned`, and then a value for each of `writes`.
+    returned: list[Any]  # The leaves of the result, with `_COMPUTED` for each array.
     structure: Structure
     writes: list[Write]
     contents: Contents | None  # What the objects among the arguments held.
 
 
-class TracingGraph(GraphBuilder):
-    rebinds = False
-
-
-class ClosesOverTracedValue(Exception):
-    """The function reads a value that an enclosing `vjp` follows, so a replay would lose its gradient."""
-
-
 def jit(f: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
-    """A function that computes what `f` does, by tracing `f` once per signature and replaying the graph.
+    """A function that computes what `f` does, by tracing `f` once per signature and compiling that.
 
     The signature is the nesting of the arguments, each array's shape and dtype, and the value of all
     else: Python numbers, and what objects hold. Arrays that `f` closes over are copied when it is traced.
@@ -76,7 +68,7 @@ class Jitted(Transformed):
         super().__init__(f)
         self._workspaces: Workspaces = {}
         self._snapshots = Snapshots()
-        self._traces: Callable[..., dict[Hashable, Trace]] = functools.lru_cache(MAX_TRACES)(lambda *signature: {})
+        self._traces: Callable[..., dict[Hashable, Compiled]] = functools.lru_cache(MAX_TRACES)(lambda *signature: {})
         while isinstance(f, Transformed):
             f = f.f
         self._holders = () if is_opaque(f) else (f,)  # A model, or its method, is an argument too.
@@ -84,7 +76,7 @@ class Jitted(Transformed):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = flatten((args, kwargs))
         if _tracing.get() or any(isinstance(leaf, Node) for leaf in leaves):
-            return self.f(*args, **kwargs)  # Whatever is recording already must see the ops.
+            return self.f(*args, **kwargs)  # Whatever is recording already traces through `f`.
         arrays, holders, signature = [], [*self._holders], list[Any]()
         for leaf in leaves:
             if type(leaf) is np.ndarray or _is_array(leaf):
@@ -100,48 +92,58 @@ class Jitted(Transformed):
         if contents and contents.arrays:
             signature += map(id, holders)  # Two unhashable models of one type must not displace each other.
         traces = self._traces(structure, *signature)
-        trace = traces.get(contents and contents.key)
-        if trace is None or not _same_arrays(trace.contents, contents):
+        compiled = traces.get(contents and contents.key)
+        if compiled is None or not _same_arrays(compiled.contents, contents):
             # Replaced weights do not come back, and their traces are large.
             if len(traces) >= MAX_STATES or not all(_same_arrays(old.contents, contents) for old in [*traces.values()]):
                 traces.clear()
-            try:
-                trace = traces[contents and contents.key] = self._trace(structure, leaves, arrays, contents)
-            except ClosesOverTracedValue:
+            if (compiled := self._compile(structure, leaves, arrays, contents)) is None:
                 return self.f(*args, **kwargs)
-        if trace.writes and any(overlaps_another(arrays[write.argument], arrays) for write in trace.writes):
+            traces[contents and contents.key] = compiled
+        if compiled.writes and any(overlaps_another(arrays[write.argument], arrays) for write in compiled.writes):
             return self.f(*args, **kwargs)  # The trace takes the arguments to be separate arrays.
-        return _replay(trace, arrays)
+        return _run(compiled, arrays)
 
-    def _trace(self, structure: Structure, given: list[Any], arrays: list[Any], contents: Contents | None) -> Trace:
-        graph, leaves, placeholders = TracingGraph(), given.copy(), list[GraphNode]()
+    def _compile(
+        self, structure: Structure, given: list[Any], arrays: list[Any], contents: Contents | None
+    ) -> Compiled | None:
+        """None if `f` reads a node of an enclosing `vjp` or graph, which must see the ops."""
+        positions = [position for position, leaf in enumerate(given) if _is_array(leaf)]
+        returned, writes, result_structure = list[Any](), list[Write](), LEAF
+
+        def flat_f(*inputs: Node) -> list[Value]:
+            nonlocal result_structure
+            leaves = given.copy()
+            for position, node in zip(positions, inputs, strict=True):
+                node.is_scalar, alias_of(node).memory.values = stands_for_scalar(given[position]), {}
+                leaves[position] = node
+            args, kwargs = structure.build(leaves)
+            results, result_structure = flatten(self.f(*args, **kwargs))
+            outputs = []
+            for leaf in results:
+                if is_computed := isinstance(leaf, Node) or _is_array(leaf):
+                    outputs.append(as_value("jit", "a result", leaf))
+                returned.append(_COMPUTED if is_computed else _plain_result(leaf))
+            writes[:], written = _writes(inputs)
+            return outputs + written
+
         paths = [*structure.children[0].paths("args"), *structure.children[1].paths("kwargs")]
-        for position, array in zip([n for n, leaf in enumerate(given) if _is_array(leaf)], arrays, strict=True):
-            node = graph.add_leaf("placeholder", paths[position], Spec(array.shape, native_order(array.dtype)))
-            node.is_scalar, alias_of(node).memory.values = stands_for_scalar(given[position]), {}
-            leaves[position] = node
-            placeholders.append(node)
-        args, kwargs = structure.build(leaves)
         token = _tracing.set(True)
         try:
-            returned, result_structure = flatten(self.f(*args, **kwargs))
+            function, captured = trace(flat_f, list(map(spec_of, arrays)), [paths[n] for n in positions])
         finally:
             _tracing.reset(token)
-        returned = list(map(current, returned))
-        writes, written = _writes(placeholders)
-        if any(isinstance(leaf, Node) and not isinstance(leaf, GraphNode) for leaf in (*returned, *written)):
-            raise ClosesOverTracedValue
-        returned = [graph.lift(leaf) if _is_array(leaf) else _plain_result(leaf) for leaf in returned]
-        outputs = graph.find([leaf for leaf in (*returned, *written) if isinstance(leaf, GraphNode)], "jit")
-        graph.runner = Runner(graph.updates, self._workspaces)  # One working memory serves every signature.
-        return Trace(graph, placeholders, outputs, returned, result_structure, writes, contents)
+        if any(isinstance(value, Node) for value in captured):
+            return None
+        runner = Runner(self._workspaces)  # One working memory serves every signature.
+        return Compiled(runner, Computation(function, captured), returned, result_structure, writes, contents)
 
 
-def _replay(trace: Trace, arrays: Sequence[Any]) -> Any:
-    feeds = {node: cast("jit", array, node.dtype) for node, array in zip(trace.placeholders, arrays, strict=True)}
-    values = iter(trace.graph.runner(trace.outputs, feeds, False))
-    result = trace.structure.build([next(values) if isinstance(leaf, Node) else leaf for leaf in trace.returned])
-    for argument, region in trace.writes:
+def _run(compiled: Compiled, arrays: Sequence[Any]) -> Any:
+    feeds = [array if array.dtype.isnative else array.astype(native_order(array.dtype)) for array in arrays]
+    values = iter(compiled.runner(compiled.computation, feeds))
+    result = compiled.structure.build([next(values) if leaf is _COMPUTED else leaf for leaf in compiled.returned])
+    for argument, region in compiled.writes:
         target, is_exact = region.within(arrays[argument])
         if not is_exact:
             raise TypeError(
@@ -154,10 +156,10 @@ def _replay(trace: Trace, arrays: Sequence[Any]) -> Any:
     return result
 
 
-def _writes(placeholders: Sequence[GraphNode]) -> tuple[list[Write], list[Node]]:
+def _writes(inputs: Sequence[Node]) -> tuple[list[Write], list[Node]]:
     """The changes that the function made to its arguments, and their values."""
     writes, values = [], []
-    for number, node in enumerate(placeholders):
+    for number, node in enumerate(inputs):
         for region, value in (alias_of(node).memory.values or {}).items():
             while isinstance(value, Traced) and value.recorder.finished:
                 value = value.primal

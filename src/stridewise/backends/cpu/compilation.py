@@ -17,7 +17,7 @@ from stridewise.compiler.pipeline import Compilation, Executable, Passes, rewrit
 from stridewise.compiler.program import Program
 from stridewise.core.caching import lazy
 from stridewise.core.dims import Shape
-from stridewise.ir.sizes import bind_sizes, holds_unknown_size
+from stridewise.ir.sizes import holds_unknown_size
 from stridewise.ops.array.casts import Cast
 from stridewise.ops.array.pad import Pad
 from stridewise.ops.array.reshape import BroadcastTo, Reshape, Transpose
@@ -46,7 +46,7 @@ class CpuCompilation(Compilation):
         with contextlib.suppress(ValueError):
             # A template of fixed sizes holds its kernels, which must go when the plan does.
             if template := self._shared if self._any_size else self._template(self.program):
-                return template.replay(bind_sizes(self.fed(shapes)))
+                return template.replay(self.program.sizes(shapes))
         program = self.specialised(shapes)
         if gains_from_sizes(self.program):
             # Constants that follow from the sizes belong to one plan, and are not worth packing.

@@ -6,15 +6,13 @@ from stridewise.compiler.passes.simplification import size_if_known
 from stridewise.compiler.program import Program
 from stridewise.ir.function import Step
 from stridewise.ir.sizes import holds_unknown_size
-from stridewise.ops.window.conv import ConvWeightGrad
 
 # A result may be kept between runs if it has no more elements than this, or than twice its inputs.
 _ALWAYS_KEPT = 1 << 16
 
 
-def mark_invariant(program: Program, training: bool) -> Program:
+def mark_invariant(program: Program, trains: bool) -> Program:
     """Constants are invariant. So are variables, unless this is a training step, after which they all change."""
-    trains = training or any(isinstance(step.op, ConvWeightGrad) for step in program.steps)
     return replace(program, invariant={*program.constants, *(() if trains else program.variables)})
 
 

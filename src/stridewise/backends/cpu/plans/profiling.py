@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from stridewise.backends.cpu.plans.replay import Replay
-from stridewise.builder.lowering import specialise
 from stridewise.builder.nodes import GraphNode
+from stridewise.compiler.program import specialise
 from stridewise.core.backend import Array
 from stridewise.core.dims import known
 from stridewise.core.settings import override
@@ -26,16 +26,16 @@ def profile(
 ) -> list[StepProfile]:
     """Time the steps that compute `outputs` on the CPU, from feeds of their placeholders' dtypes. No state changes."""
     with override(optimize=True):
-        replay = outputs[0].graph.runner.plan_for(outputs, feeds, training).executable
+        replay = outputs[0].graph.runner.executable(outputs, feeds, training)
         if not isinstance(replay, Replay):
             raise ValueError("profile: only a run on the CPU, with no empty images or matrices, can be timed")
         _, *timings = (replay.seconds(list(feeds.values())) for _ in range(runs + 1))
-    program, found = specialise(replay.schedule.program, {node: array.shape for node, array in feeds.items()}), []
+    program, found = specialise(replay.schedule.program, [array.shape for array in feeds.values()]), []
     columns = zip(replay.schedule.numbers, replay.sized.workers, zip(*timings, strict=True), strict=True)
     for number, worker, seconds in columns:
         op, inputs, (result, *_) = program.steps[number]
         specs = [program.specs[slot] for slot in inputs]
         shape = known(program.specs[result].shape)
-        names = program.nodes[result].name, op.label, worker.algorithm
+        names = program.names[result], op.label, worker.algorithm
         found.append(StepProfile(*names, shape, op.flops(*specs), statistics.median(seconds)))
     return found
