@@ -27,7 +27,7 @@ from stridewise.ops.window.unpool import max_unpool
 from stridewise.transforms.gradients import grad, value_and_grad, vjp
 
 if TYPE_CHECKING:
-    from stridewise import callbacks, dialects, layers, optim, testing
+    from stridewise import callbacks, dialects, extend, layers, optim, testing
     from stridewise import onnx as onnx
     from stridewise.graph import Graph, load
     from stridewise.transforms.jit import jit
@@ -71,6 +71,7 @@ __all__ = [
     "dropout",
     "embedding",
     "erf",
+    "extend",
     "gelu",
     "grad",
     "grey_dilation",

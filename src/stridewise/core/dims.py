@@ -255,6 +255,11 @@ def shapes_differ(a: Shape, b: Shape) -> bool:
     return len(a) != len(b) or any(map(differ, a, b))
 
 
+def within(sizes: Iterable[Size], least: int = 0, most: int = 2**63 - 1) -> bool:
+    """Whether the known sizes are in this range. Unknown ones are checked once they are known."""
+    return all(least <= size <= most for size in sizes if isinstance(size, int))
+
+
 def known(shape: Iterable[Size]) -> tuple[int, ...]:
     """`shape` as ints, where the caller needs every size to be known."""
     return tuple(map(int, shape))

@@ -26,6 +26,7 @@ from stridewise.core.backend import (
 from stridewise.core.caching import TABLES
 from stridewise.core.dims import known
 from stridewise.core.dtypes import native_order
+from stridewise.core.facts import ALL_INPUTS, Facts
 from stridewise.core.node import Node, Value, current
 from stridewise.core.settings import current_settings
 from stridewise.core.spec import Spec
@@ -43,7 +44,7 @@ _level = operator.attrgetter("level")
 _kernels: dict[tuple[Any, ...], Kernel] = {}
 
 
-class Op:
+class Op(Facts):
     """An operation with its attributes fixed. Subclasses are declared with `register`.
 
     An op gives `infer`, `compute` and `grad`. A device may lower it to a kernel in place of `compute`.
@@ -86,7 +87,7 @@ class Op:
 
     def grad_reads_inputs(self) -> bool:
         """False if `grad` needs only the inputs' shapes, which saves a tape from copying plain arrays."""
-        return True
+        return ALL_INPUTS not in self.linear_in
 
     def for_gradient(self) -> Op:
         """The op to run when a gradient will follow: itself, or one that adds to its sole result for `grad`."""

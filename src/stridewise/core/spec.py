@@ -26,3 +26,8 @@ def join_shape(batch: Size, channels: Size, space: Shape, channels_last: bool) -
 
 def spatial_axes(ndim: int, channels_last: bool) -> tuple[int, ...]:
     return tuple(range(1, ndim - 1) if channels_last else range(2, ndim))
+
+
+def channels_last_order(ndim: int) -> tuple[int, ...]:
+    """The transposition from channels first to channels last."""
+    return (0, *range(2, ndim), 1)

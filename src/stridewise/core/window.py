@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 from stridewise.core import arguments
-from stridewise.core.dims import Shape, Size, ceil_div, known, maximum, minimum
+from stridewise.core.arguments import MAX_ARGUMENT, MAX_RANK
+from stridewise.core.dims import Shape, Size, ceil_div, known, maximum, minimum, within
+from stridewise.core.facts import Reach, Valid
 from stridewise.core.messages import quoted
 
 Pairs: TypeAlias = tuple[tuple[Size, Size], ...]
@@ -25,6 +27,23 @@ PADDING_WORDS = ("valid", "same", "same_lower", "full", "causal")
 # What an average divides by: a window's cells inside the input, those inside the input and its
 # padding, all of its taps, or a fixed number.
 Divisor: TypeAlias = Literal["real", "padded", "kernel"] | float
+
+# A fitted window adds up to a stride and a span to the padding that was given.
+_MAX_PADDING = 4 * MAX_ARGUMENT
+
+_HAS_AXES = Valid(f"have from 1 to {MAX_RANK} axes", lambda entries, _: 0 < len(entries) <= MAX_RANK)
+_POSITIVE = Valid("hold sizes from 1 up", lambda sizes, _: within(sizes, 1))
+_STEPS = Valid(
+    f"have one entry for each axis of the kernel, and no entry below 1 or above {MAX_ARGUMENT}",
+    lambda entries, window: len(entries) == window.rank and within(entries, 1, MAX_ARGUMENT),
+)
+_SPAN = Valid(f"give a span of at most {MAX_ARGUMENT} cells", lambda _, window: max(window.span) - 1 <= MAX_ARGUMENT)
+_PAIRS = Valid(
+    f"have one pair for each axis of the kernel, of at most {_MAX_PADDING} cells",
+    lambda pairs, window: (
+        isinstance(pairs, str) or (len(pairs) == window.rank and within(sum(pairs, ()), -_MAX_PADDING, _MAX_PADDING))
+    ),
+)
 
 
 class Axis(NamedTuple):
@@ -46,10 +65,10 @@ class Axis(NamedTuple):
 class Window:
     """A sliding window. Its padding may be negative, which skips cells of the input."""
 
-    kernel: tuple[int, ...]
-    stride: tuple[int, ...]
-    dilation: tuple[int, ...]
-    padding: Pairs | SizedPadding
+    kernel: Annotated[tuple[int, ...], _HAS_AXES, _STEPS]
+    stride: Annotated[tuple[int, ...], _STEPS]
+    dilation: Annotated[tuple[int, ...], _STEPS, _SPAN]
+    padding: Annotated[Pairs | SizedPadding, _PAIRS]
     rounding: Rounding = "floor"
 
     @classmethod
@@ -69,10 +88,8 @@ class Window:
         dilation = arguments.per_axis(op, "dilation", dilation, rank)
         rounding: Rounding = "ceil" if arguments.flag(op, "ceil_mode", ceil_mode) else "floor"
         reach = [(k - 1) * d for k, d in zip(kernel, dilation, strict=True)]
-        if max(reach, default=0) > arguments.MAX_ARGUMENT:
-            raise ValueError(
-                f"{op}: kernel {kernel} at dilation {dilation} spans more than {arguments.MAX_ARGUMENT} cells"
-            )
+        if max(reach, default=0) > MAX_ARGUMENT:
+            raise ValueError(f"{op}: kernel {kernel} at dilation {dilation} spans more than {MAX_ARGUMENT} cells")
         if not isinstance(padding, str):
             return cls(kernel, stride, dilation, _parse_pairs(op, padding, rank), rounding)
         word = arguments.choice(op, "padding", padding, PADDING_WORDS)
@@ -97,8 +114,13 @@ class Window:
             return self.padding
         return tuple(map(self._split, self._overhang(size, self._counts(size))))
 
+    def reach(self, size: Shape) -> list[Reach]:
+        axes = zip(self.pads(size), self.span, self.stride, strict=True)
+        return [Reach(before, span - 1 - before, stride) for (before, _), span, stride in axes]
+
     def output(self, size: Shape, op: str = "window") -> Shape:
         """The number of windows along each axis of an input of `size`."""
+        _check_rank(op, size, self.rank)
         counts = self._counts(size)
         for axis, count in enumerate(counts):
             if isinstance(count, int) and count < 1:
@@ -160,13 +182,14 @@ class Window:
 class Bins:
     """Adaptive windows: of m bins over n cells, bin o covers floor(o*n/m) up to ceil((o+1)*n/m)."""
 
-    count: Shape
+    count: Annotated[Shape, _HAS_AXES, _POSITIVE]
 
     @property
     def rank(self) -> int:
         return len(self.count)
 
     def output(self, size: Shape, op: str = "bins") -> Shape:
+        _check_rank(op, size, self.rank)
         if 0 in size:
             raise ValueError(f"{op}: the input's spatial shape {size} is empty, so there is nothing to pool")
         return self.count
@@ -177,6 +200,11 @@ class Bins:
             Axis(n, m, 0, 1, 1, 0, 0) if n % m else Axis(n, m, n // m, n // m, 1, 0, 0)
             for n, m in zip(known(size), known(self.count), strict=True)
         )
+
+
+def _check_rank(op: str, size: Shape, rank: int) -> None:
+    if len(size) != rank:
+        raise ValueError(f"{op}: the spatial size {size} must have one entry for each of the window's {rank} axes")
 
 
 def _parse_pairs(op: str, padding: Any, rank: int) -> Pairs:

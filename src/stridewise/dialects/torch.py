@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -268,7 +268,7 @@ def _index_each(results: Any, index: Any) -> Value:
     return tuple(result[index] for result in results) if isinstance(results, tuple) else results[index]
 
 
-def _index_type(name: str, return_indices: Any) -> str | None:
+def _index_type(name: str, return_indices: Any) -> Literal["int64"] | None:
     return "int64" if arguments.flag(name, "return_indices", return_indices) else None
 
 

@@ -12,6 +12,7 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dims import Dim, Shape, Size, maximum
 from stridewise.core.dtypes import FLOAT32, DType, is_inexact, native_order
+from stridewise.core.facts import ALL_INPUTS
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value
 from stridewise.core.op import Op, inferred_specs
@@ -54,6 +55,8 @@ class MovementOp(GeneralOp):
 
 class ViewOp(MovementOp):
     """An op whose result is a strided view of its one input."""
+
+    linear_in = (ALL_INPUTS,)
 
     def view(self, whole: View) -> View:
         raise NotImplementedError

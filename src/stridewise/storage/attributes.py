@@ -6,15 +6,15 @@ import math
 import types
 import typing
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
 from stridewise.core.dims import Dim, Factor, Size, as_size, factors_in, float_quotient, maximum, product, symbol, total
 from stridewise.core.dtypes import parse_dtype
+from stridewise.core.facts import Valid
 from stridewise.core.messages import quoted
 from stridewise.core.op import OPS, Op
-from stridewise.storage.limits import check_record
 
 # The factors that sizes refer to by number. Written out in place, they could double with each layer of a network.
 Shared: TypeAlias = dict[Factor, int]
@@ -135,7 +135,7 @@ def _is_record(cls: Any) -> bool:
 @functools.cache
 def _field_types(cls: Any) -> dict[str, Any]:
     names = cls._fields if hasattr(cls, "_fields") else [field.name for field in dataclasses.fields(cls)]
-    hints = typing.get_type_hints(cls)
+    hints = typing.get_type_hints(cls, include_extras=True)
     return {name: hints.get(name, Any) for name in names}
 
 
@@ -167,7 +167,10 @@ def _decode_fields(cls: type, encoded: dict[str, Any], records: dict[str, type],
         if not _conforms(value, _field_types(cls)[name]):
             raise ValueError(f"{cls.__name__} cannot have {name}={quoted(value)}")
     record = cls(**fields)
-    check_record(record)
+    for name, hint in _field_types(cls).items():
+        for note in getattr(hint, "__metadata__", ()):
+            if isinstance(note, Valid) and not note.holds(value := getattr(record, name), record):
+                raise ValueError(f"{cls.__name__} has {name}={quoted(value)}, but it must {note.must}")
     return record
 
 
@@ -175,6 +178,8 @@ def _conforms(value: Any, hint: Any) -> bool:
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
         return any(_conforms(value, part) for part in parts)
+    if origin is Annotated:
+        return _conforms(value, parts[0])
     if origin is Literal:
         return value in parts
     if origin is tuple:

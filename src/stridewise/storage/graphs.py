@@ -10,14 +10,13 @@ from stridewise.builder.graph_builder import GraphBuilder
 from stridewise.builder.nodes import GraphNode
 from stridewise.compiler.cell import Cell
 from stridewise.core.backend import Array
-from stridewise.core.dims import Dim, Size
+from stridewise.core.dims import Dim, Size, within
 from stridewise.core.dtypes import is_differentiable, parse_dtype
 from stridewise.core.messages import MAX_QUOTED, quoted, shortened
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.storage.attributes import Shared, decode, decode_op, decode_shared, encode, encode_op, encode_shared
 from stridewise.storage.files import FilePath, writable_path
-from stridewise.storage.limits import is_possible_shape
 from stridewise.storage.tensor_files import compact_json, read_tensors, verify_checksums, write_tensors
 
 FORMAT = "stridewise"
@@ -127,7 +126,7 @@ def rebuild(graph: GraphBuilder, structure: dict[str, Any], tensors: dict[str, A
             (op,) = _pick(ops, [entry["op"]], "op")
             results = as_tuple(graph.record(op, _pick(nodes, entry["inputs"], "earlier node")))
             for result in results:
-                if not is_possible_shape(result.shape):
+                if not within(result.shape):
                     raise ValueError(f"{op.name} would give the shape {result.shape}")
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:
             raise ValueError(f"node {quoted(entry['names'][0])}: {error}") from error
@@ -156,7 +155,7 @@ def _rebuild_leaf(
 ) -> GraphNode:
     kind, name = entry["kind"], entry["name"]
     spec = Spec(decode(list(entry["shape"]), {}, shared), parse_dtype(f"node {quoted(name)}", str(entry["dtype"])))
-    if not all(type(size) in (int, Dim) for size in spec.shape) or not is_possible_shape(spec.shape):
+    if not all(type(size) in (int, Dim) for size in spec.shape) or not within(spec.shape):
         raise ValueError(f"node {quoted(name)} has the shape {spec.shape}")
     if kind == "placeholder":
         return graph.add_leaf(kind, name, spec)

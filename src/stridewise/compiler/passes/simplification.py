@@ -16,16 +16,11 @@ from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.ir.function import Step, needed_steps
 from stridewise.ir.sizes import holds_unknown_size
-from stridewise.ops.array.casts import Cast, StopGradient
 from stridewise.ops.array.pad import Pad
-from stridewise.ops.array.reshape import BroadcastTo, Reshape
-from stridewise.ops.array.slicing import Concatenate
+from stridewise.ops.array.reshape import BroadcastTo
 from stridewise.ops.math.elementwise import Elementwise
 from stridewise.ops.math.reduce import Reduce, SumTo
 from stridewise.ops.window.max_pool import MaxPool
-
-# These give their first input unchanged whenever their result has its spec.
-_IDLE = (BroadcastTo, Cast, Concatenate, Pad, Reshape, StopGradient, SumTo)
 
 
 def prune(program: Program) -> Program:
@@ -132,15 +127,8 @@ def _plainer(program: Program, step: Step) -> Step:
 
 def _unchanged_input(program: Program, step: Step) -> int | None:
     op, inputs, outputs = step
-    function = op.function if isinstance(op, Elementwise) else None
-    is_idle = isinstance(op, _IDLE) and len(inputs) == 1
-    if is_idle or (function in ("multiply", "divide") and scalar(program, inputs[1]) == 1):
-        kept = inputs[0]
-    elif function == "multiply" and scalar(program, inputs[0]) == 1:
-        kept = inputs[1]
-    else:
-        return None
-    return kept if program.specs[kept] == program.specs[outputs[0]] else None
+    kept = op.unchanged_input(*[scalar(program, slot) for slot in inputs])
+    return inputs[kept] if kept is not None and program.specs[inputs[kept]] == program.specs[outputs[0]] else None
 
 
 def _is_small_constant(program: Program, step: Step) -> bool:

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import DType, accumulator, float_result, parse_dtype
+from stridewise.core.dtypes import DType, accumulator, float_result, is_inexact, parse_dtype
+from stridewise.core.facts import ALL_INPUTS, Groups, sole_input
 from stridewise.core.node import Node, Value, current, implements, unwrapped
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -22,8 +23,15 @@ class Cast(MovementOp):
 
     dtype: DType
 
+    is_elementwise = True
+    unchanged_input = sole_input
+
     def infer(self, x: Spec) -> Spec:
         return Spec(x.shape, parse_dtype(self.name, self.dtype))
+
+    @property
+    def linear_in(self) -> Groups:
+        return (ALL_INPUTS,) if is_inexact(self.dtype) else ()
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         return x.astype(self.dtype)
@@ -44,6 +52,8 @@ class Rounded(Cast):
 class Unrounded(MovementOp):
     """(x rounded, x) -> x. The gradient goes through the first, which a run does not compute for this."""
 
+    is_elementwise = True
+
     def infer(self, rounded: Spec, x: Spec) -> Spec:
         return x
 
@@ -57,6 +67,9 @@ class Unrounded(MovementOp):
 @register("stop_gradient")
 class StopGradient(MovementOp):
     """x -> x"""
+
+    is_elementwise = True
+    unchanged_input = sole_input
 
     def infer(self, x: Spec) -> Spec:
         return x

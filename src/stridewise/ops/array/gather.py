@@ -12,6 +12,9 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known, shapes_differ
 from stridewise.core.dtypes import FLOAT64, INT64, is_float
+from stridewise.core.facts import (
+    AxisMap,
+)
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -34,8 +37,16 @@ class Gather(MovementOp):
     axis: int
     from_end: bool = True
 
+    linear_in = ((0,),)
+
     def infer(self, x: Spec, *indices: Spec) -> Spec:
         return Spec(_gathered_shape(self.axis, x.shape, indices), x.dtype)
+
+    def axis_map(self, x: Spec, *indices: Spec) -> AxisMap:
+        result, trailing = tuple(range(self.infer(x, *indices).ndim)), x.ndim - self.axis - len(indices)
+        end = len(result) - trailing
+        table = (*result[: self.axis], *[None] * len(indices), *result[end:])
+        return AxisMap((table, *(result[end - index.ndim : end] for index in indices)), (result,))
 
     def compute(self, xp: ModuleType, x: Array, *indices: Array) -> Array:
         if xp is np or not is_float(x.dtype) or not x.size:
@@ -64,6 +75,8 @@ class ScatterAdd(GeneralOp):
 
     axis: int
     shape: Shape
+
+    linear_in = ((0,),)
 
     def infer(self, dy: Spec, *indices: Spec) -> Spec:
         if shapes_differ(dy.shape, expected := _gathered_shape(self.axis, self.shape, indices)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Size
 from stridewise.core.dtypes import is_float
+from stridewise.core.facts import ALL_INPUTS, AxisMap, Groups, Reach, per_axis, sole_input
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
@@ -29,9 +30,11 @@ MODES = ("constant", "reflect", "symmetric", "edge", "wrap")
 class Pad(MovementOp):
     """x -> x with (before, after) more cells on each axis. `value` fills them in the "constant" mode."""
 
-    widths: tuple[tuple[Size, Size], ...]
+    widths: Annotated[tuple[tuple[Size, Size], ...], per_axis((0, 0))]
     mode: str = "constant"
     value: int | float = 0
+
+    unchanged_input = sole_input
 
     def infer(self, x: Spec) -> Spec:
         arguments.choice(self.name, "mode", self.mode, MODES)
@@ -41,6 +44,18 @@ class Pad(MovementOp):
         if self.mode != "constant" and any(size == 0 and pair != (0, 0) for size, pair in axes):
             raise ValueError(f"pad: mode {self.mode!r} cannot extend an empty axis of shape {x.shape}")
         return Spec(tuple(before + size + after for size, (before, after) in axes), x.dtype)
+
+    @property
+    def linear_in(self) -> Groups:
+        return (ALL_INPUTS,) if self.value == 0 else ()
+
+    def axis_map(self, x: Spec) -> AxisMap:
+        return self.aligned([x], {axis: self._reach(*pair) for axis, pair in enumerate(self.widths) if pair != (0, 0)})
+
+    def _reach(self, before: Size, after: Size) -> Reach | None:
+        if self.mode == "constant":
+            return Reach(before, -before)
+        return None if self.mode == "wrap" else Reach(before + 2 * after, before)  # As far as a mirror reads.
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         axes = list(zip(x.shape, self.widths, strict=True))

@@ -1,5 +1,7 @@
 """Views that rearrange axes: reshaping, transposing and broadcasting."""
 
+import itertools
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from types import ModuleType
@@ -10,6 +12,12 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Shape, Size, differ, known, product
+from stridewise.core.facts import (
+    ALL_INPUTS,
+    AxisMap,
+    FullShape,
+    sole_input,
+)
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
@@ -38,12 +46,24 @@ class Reshape(MovementOp):
 
     shape: Shape
 
+    linear_in = (ALL_INPUTS,)
+    unchanged_input = sole_input
+
     def infer(self, x: Spec) -> Spec:
         if any(map(is_negative, self.shape)) or differ(product(x.shape), product(self.shape)):
             raise ValueError(
                 f"reshape: the {product(x.shape)} elements of shape {x.shape} do not fit {quoted(self.shape)}"
             )
         return Spec(self.shape, x.dtype)
+
+    def axis_map(self, x: Spec) -> AxisMap:
+        kept = {}
+        for sources, targets in axis_runs(x.shape, self.shape):
+            match [a for a in sources if x.shape[a] != 1], [a for a in targets if self.shape[a] != 1]:
+                case [source], [target]:
+                    kept[target] = source
+        labels = tuple(axis if axis in kept.values() else None for axis in range(x.ndim))
+        return AxisMap((labels,), (tuple(map(kept.get, range(len(self.shape)))),))
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         return x.reshape(self.shape)
@@ -63,6 +83,9 @@ class Transpose(ViewOp):
             raise ValueError(f"transpose: axes {self.axes} must name each axis of shape {x.shape} once")
         return Spec(tuple(x.shape[axis] for axis in self.axes), x.dtype)
 
+    def axis_map(self, x: Spec) -> AxisMap:
+        return AxisMap((tuple(range(x.ndim)),), (self.axes,))
+
     def view(self, whole: View) -> View:
         return whole.transposed(self.axes)
 
@@ -77,12 +100,17 @@ class Transpose(ViewOp):
 class BroadcastTo(ViewOp):
     """x -> x stretched to `shape`"""
 
-    shape: Shape
+    shape: FullShape
+
+    unchanged_input = sole_input
 
     def infer(self, x: Spec) -> Spec:
         if any(map(is_negative, self.shape)) or not can_broadcast(x.shape, self.shape):
             raise ValueError(f"broadcast_to: shape {x.shape} cannot be broadcast to {quoted(self.shape)}")
         return Spec(self.shape, x.dtype)
+
+    def axis_map(self, x: Spec) -> AxisMap:
+        return self.broadcasting(x)
 
     def view(self, whole: View) -> View:
         return whole.stretched(known(self.shape))
@@ -92,6 +120,17 @@ class BroadcastTo(ViewOp):
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
         return [dy]
+
+
+def axis_runs(source: Shape, target: Shape) -> list[tuple[range, range]]:
+    """The shortest runs of axes of one shape that hold the same elements as runs of the other."""
+    ends: list[dict[Any, int]] = [
+        {total: end for end, total in enumerate(itertools.accumulate(shape, operator.mul, initial=1))}
+        for shape in (source, target)
+    ]
+    shared: list[Size] = [] if 0 in source else [total for total in ends[0] if total in ends[1]]
+    cuts = [(0, 0), *((ends[0][total], ends[1][total]) for total in shared), (len(source), len(target))]
+    return [(range(a[0], b[0]), range(a[1], b[1])) for a, b in itertools.pairwise(cuts) if a != b]
 
 
 @implements(np.reshape)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -11,6 +11,15 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Shape, Size, differ, known, maximum, minimum, never_negative, shapes_differ
 from stridewise.core.dtypes import parse_dtype
+from stridewise.core.facts import (
+    ALL_INPUTS,
+    AxisMap,
+    FullShape,
+    Reach,
+    WholeAxis,
+    per_axis,
+    sole_input,
+)
 from stridewise.core.node import Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -43,13 +52,16 @@ Span = tuple[Size, Size, int]
 class Slice(ViewOp):
     """x -> along each axis, `sizes` elements from `starts`, `steps` apart. An empty slice may start anywhere."""
 
-    starts: Shape
-    sizes: Shape
-    steps: tuple[int, ...]
+    starts: Annotated[Shape, per_axis(0)]
+    sizes: FullShape
+    steps: Annotated[tuple[int, ...], per_axis(1)]
 
     def infer(self, x: Spec) -> Spec:
         _check_spans(self.starts, self.sizes, self.steps, x.shape)
         return Spec(self.sizes, x.dtype)
+
+    def axis_map(self, x: Spec) -> AxisMap:
+        return self.aligned([x], dict(enumerate(map(_reach, self.starts, self.steps))))
 
     def view(self, whole: View) -> View:
         return whole.sliced(known(self.starts), known(self.sizes), self.steps)
@@ -65,13 +77,18 @@ class Slice(ViewOp):
 class SliceGrad(MovementOp):
     """dy -> zeros of `shape`, with dy in the slice that has these `starts` and `steps`"""
 
-    starts: Shape
-    shape: Shape
-    steps: tuple[int, ...]
+    starts: Annotated[Shape, per_axis(0)]
+    shape: FullShape
+    steps: Annotated[tuple[int, ...], per_axis(1)]
+
+    linear_in = (ALL_INPUTS,)
 
     def infer(self, dy: Spec) -> Spec:
         _check_spans(self.starts, dy.shape, self.steps, self.shape)
         return Spec(self.shape, dy.dtype)
+
+    def axis_map(self, dy: Spec) -> AxisMap:
+        return self.aligned([dy], dict(enumerate(r and r.adjoint() for r in map(_reach, self.starts, self.steps))))
 
     def compute(self, xp: ModuleType, dy: Array) -> Array:
         dx = xp.zeros(self.shape, dy.dtype)
@@ -86,7 +103,10 @@ class SliceGrad(MovementOp):
 class Concatenate(MovementOp):
     """(*parts) of one dtype -> the parts joined along `axis`"""
 
-    axis: int
+    axis: WholeAxis
+
+    linear_in = (ALL_INPUTS,)
+    unchanged_input = sole_input
 
     def infer(self, *parts: Spec) -> Spec:
         first = parts[0]
@@ -108,8 +128,9 @@ class Concatenate(MovementOp):
         spans = zip(wanted, itertools.accumulate(sizes, initial=0), sizes, strict=False)
         return [slice_axis(dy, self.axis, start, size) if is_wanted else None for is_wanted, start, size in spans]
 
-    def grad_reads_inputs(self) -> bool:
-        return False
+
+def _reach(start: Size, step: int) -> Reach | None:
+    return Reach(-start, start, step) if step > 0 else None
 
 
 def _check_spans(starts: Shape, sizes: Shape, steps: tuple[int, ...], shape: Shape) -> None:

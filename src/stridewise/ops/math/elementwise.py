@@ -10,6 +10,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import FLOAT32, FLOAT64, DType, float_result, is_float, is_inexact
+from stridewise.core.facts import ALL_INPUTS, Groups
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
@@ -23,6 +24,12 @@ _KINDS = {"any": "biuf", "compare": "biuf", "number": "iuf", "float": "f", "bits
 _ROUNDINGS = ("floor", "ceil", "trunc")
 _COUNTING = ("floor_divide", "remainder", "fmod", "power", "square", "left_shift", "right_shift")
 _KEEPING_FLOATS = {name for name, function in FUNCTIONS.items() if function.domain != "bool" and name != "where"}
+_LINEAR_IN: dict[str, Groups] = {
+    **dict.fromkeys(("add", "subtract", "negative"), (ALL_INPUTS,)),
+    "multiply": ((0,), (1,)),
+    "divide": ((0,),),
+    "where": ((1, 2),),
+}
 # One spelling for each function of bools, so that passes and exporters meet fewer cases.
 _ON_BOOLS = {
     **dict.fromkeys(("bitwise_and", "multiply", "minimum"), "logical_and"),
@@ -41,6 +48,8 @@ class Elementwise(GeneralOp):
 
     function: str
 
+    is_elementwise = True
+
     @property
     def label(self) -> str:
         return self.function
@@ -56,6 +65,15 @@ class Elementwise(GeneralOp):
             raise TypeError(f"{name}: is not defined for {dtype}; convert with astype first")
         return Spec(broadcast_shapes(name, *(x.shape for x in operands)), BOOL if domain == "compare" else dtype)
 
+    @property
+    def linear_in(self) -> Groups:
+        return _LINEAR_IN.get(self.function, ())
+
+    def unchanged_input(self, *numbers: float | None) -> int | None:
+        if self.function in ("multiply", "divide") and numbers[1] == 1:
+            return 0
+        return 1 if self.function == "multiply" and numbers[0] == 1 else None
+
     def compute(self, xp: ModuleType, *operands: Array) -> Array:
         if operands[-1].itemsize == 2 and is_float(operands[-1].dtype) and self.function != "where":
             operands = tuple(x.astype(FLOAT32) for x in operands)
@@ -66,9 +84,6 @@ class Elementwise(GeneralOp):
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, *operands: Value) -> list[Value | None]:
         rules = zip(FUNCTIONS[self.function].rules, wanted, strict=True)
         return [rule(dy, y, *operands) if rule and is_wanted else None for rule, is_wanted in rules]
-
-    def grad_reads_inputs(self) -> bool:
-        return self.function not in ("add", "subtract")
 
 
 _op = functools.cache(Elementwise)

@@ -11,6 +11,9 @@ from typing import Any
 import numpy as np
 
 from stridewise.core.backend import Array
+from stridewise.core.facts import (
+    WholeAxis,
+)
 from stridewise.core.formula import Formula, Term, constant
 from stridewise.core.node import Value
 from stridewise.core.op import register
@@ -24,6 +27,8 @@ from stridewise.ops.nn.activations import Softmax, sigmoid
 
 class Composite(GeneralOp):
     """(a, b) -> an expression in elementwise primitives, computed in one pass. Both are float32 or both float64."""
+
+    is_elementwise = True
 
     def expression(self, apply: Callable[..., Any], a: Any, b: Any, /) -> Any:
         """The result, built with `apply(primitive, *operands)`. An operand may be a Python float."""
@@ -84,7 +89,7 @@ class SigmoidCrossEntropy(Composite):
 class LogProbabilities(GeneralOp):
     """logits -> their log-softmax along `axis`, continued to the rows whose largest is infinite"""
 
-    axis: int
+    axis: WholeAxis
 
     def infer(self, x: Spec) -> Spec:
         return Softmax(self.axis, log=True).infer(x)

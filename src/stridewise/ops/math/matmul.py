@@ -11,6 +11,9 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dims import Size, differ, known, product, shapes_differ
 from stridewise.core.dtypes import is_float
+from stridewise.core.facts import (
+    AxisMap,
+)
 from stridewise.core.node import Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -28,6 +31,8 @@ class MatMul(GeneralOp):
     transpose_a: bool = False
     transpose_b: bool = False
 
+    linear_in = ((0,), (1,))
+
     def infer(self, a: Spec, b: Spec) -> Spec:
         if a.ndim < 2 or b.ndim < 2:
             raise ValueError(f"matmul: needs matrices, but got shapes {a.shape} and {b.shape}")
@@ -39,6 +44,11 @@ class MatMul(GeneralOp):
             )
         batch = broadcast_shapes("matmul, on the batch axes", a.shape[:-2], b.shape[:-2])
         return Spec((*batch, rows, columns), check_same_dtype(self.name, a, b))
+
+    def axis_map(self, a: Spec, b: Spec) -> AxisMap:
+        rows = (None, -2) if self.transpose_a else (-2, None)
+        columns = (-1, None) if self.transpose_b else (None, -1)
+        return self.broadcasting(a, b)._replace(inputs=((*range(-a.ndim, -2), *rows), (*range(-b.ndim, -2), *columns)))
 
     def as_stack(self, xp: ModuleType, a: Spec, b: Spec, multiplier: Callable[..., Kernel]) -> Kernel | None:
         """For floats, a kernel round `multiplier(count, rows, depth, columns, dtype)`, which multiplies two stacks."""

@@ -11,6 +11,15 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, Size, known, product
 from stridewise.core.dtypes import FLOAT64, INT64, DType, float_result, is_float, is_inexact, parse_dtype
+from stridewise.core.facts import (
+    ALL_INPUTS,
+    AxisMap,
+    FullShape,
+    Groups,
+    WholeAxes,
+    WholeAxis,
+    sole_input,
+)
 from stridewise.core.node import Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -41,7 +50,7 @@ class Reduce(GeneralOp):
     """
 
     function: str
-    axes: tuple[int, ...]
+    axes: WholeAxes
     keepdims: bool = False
     allow_empty: bool = False
 
@@ -55,6 +64,10 @@ class Reduce(GeneralOp):
         if self.function in ("max", "min"):
             return Spec(shape, x.dtype)
         return Spec(shape, float_result(x.dtype) if self.function == "mean" else _total_dtype(x.dtype))
+
+    @property
+    def linear_in(self) -> Groups:
+        return (ALL_INPUTS,) if self.function in ("sum", "mean") else ()
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         if self.function in ("max", "min"):
@@ -93,7 +106,7 @@ class ArgReduce(GeneralOp):
     """x -> the first position of its extreme along `axis`, for "argmax" or "argmin". NaN wins."""
 
     function: str
-    axis: int
+    axis: WholeAxis
     keepdims: bool = False
 
     @property
@@ -115,12 +128,18 @@ class ArgReduce(GeneralOp):
 class SumTo(GeneralOp):
     """x -> x summed over the axes on which `shape`, of the same rank, turns out to be 1"""
 
-    shape: Shape
+    shape: FullShape
+
+    linear_in = (ALL_INPUTS,)
+    unchanged_input = sole_input
 
     def infer(self, x: Spec) -> Spec:
         if len(self.shape) != x.ndim or not can_broadcast(self.shape, x.shape):
             raise ValueError(f"sum_to: shape {x.shape} is not a broadcast of {self.shape}")
         return Spec(self.shape, x.dtype)
+
+    def axis_map(self, x: Spec) -> AxisMap:
+        return self.aligned([x], {axis: None for axis, size in enumerate(self.shape) if size != x.shape[axis]})
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         axes = tuple(axis for axis, size in enumerate(self.shape) if size != x.shape[axis])
@@ -134,7 +153,9 @@ class SumTo(GeneralOp):
 class Cumsum(GeneralOp):
     """x -> its running sum along `axis`"""
 
-    axis: int
+    axis: WholeAxis
+
+    linear_in = (ALL_INPUTS,)
 
     def infer(self, x: Spec) -> Spec:
         check_axes(self.name, (self.axis,), x)

@@ -11,6 +11,9 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import known
 from stridewise.core.dtypes import accumulator, float_result
+from stridewise.core.facts import (
+    WholeAxis,
+)
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -25,7 +28,7 @@ from stridewise.ops.math.reduce import float64_sum, sum_
 class Softmax(GeneralOp):
     """x -> its softmax along `axis`, or with `log`, the logarithm of that"""
 
-    axis: int
+    axis: WholeAxis
     log: bool = False
 
     @property

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from numbers import Integral
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array
+from stridewise.core.facts import between
 from stridewise.core.messages import quoted
 from stridewise.core.node import Value
 from stridewise.core.op import register
@@ -31,7 +32,7 @@ class DropoutMask(GeneralOp):
     Element i, in row-major order, depends only on i and on the seeds' integers, in their order.
     """
 
-    rate: float
+    rate: Annotated[float, between(0, 1)]
 
     def infer(self, x: Spec, *seeds: Spec) -> Spec:
         if any(seed.dtype.kind not in "iu" for seed in seeds):

@@ -12,6 +12,9 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import known, maximum, product, shapes_differ
 from stridewise.core.dtypes import INT64, DType, accumulator, float_result, is_float
+from stridewise.core.facts import (
+    WholeAxis,
+)
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -33,7 +36,7 @@ Reduction: TypeAlias = Literal["none", "sum", "mean_by_weight", "mean_by_nonzero
 class CrossEntropy(GeneralOp):
     """(logits, labels) -> minus the log-softmax along `axis` at each integer label"""
 
-    axis: int
+    axis: WholeAxis
 
     def infer(self, logits: Spec, labels: Spec) -> Spec:
         check_axes(self.name, (self.axis,), logits)

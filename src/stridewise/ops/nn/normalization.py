@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +12,12 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known, shapes_differ
 from stridewise.core.dtypes import DType, accumulator, float_result
+from stridewise.core.facts import (
+    AxisMap,
+    ChannelsLast,
+    Valid,
+    WholeAxes,
+)
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -21,6 +27,8 @@ from stridewise.ops.array.reshape import broadcast_to, reshape, transpose
 from stridewise.ops.general import Axes, GeneralOp, check_axes, common_dtype, parse_axes
 from stridewise.ops.math.elementwise import elementwise
 from stridewise.ops.math.reduce import count, float64_mean, float64_sum, kept_shape, mean, sum_
+
+_Eps: TypeAlias = Annotated[float, Valid("be finite and at least 0", lambda eps, _: 0 <= eps < math.inf)]
 
 
 class ChannelOp(GeneralOp):
@@ -54,13 +62,16 @@ class ChannelOp(GeneralOp):
     def flops(self, x: Spec, *others: Spec) -> int:
         return 7 * math.prod(known(x.shape))
 
+    def axis_map(self, *inputs: Spec) -> AxisMap:
+        return self.aligned(inputs, dict.fromkeys(self.axes(inputs[0])))
+
 
 @register("batch_norm")
 class BatchNorm(ChannelOp):
     """(x, scale, bias) -> (y, mean, variance), with the batch's statistics in the type that is computed in"""
 
-    eps: float = 1e-5
-    channels_last: bool = False
+    eps: _Eps = 1e-05
+    channels_last: ChannelsLast = False
 
     def infer(self, x: Spec, scale: Spec, bias: Spec) -> tuple[Spec, ...]:
         dtype = _result_dtype(x, scale, bias)
@@ -93,8 +104,10 @@ class BatchNorm(ChannelOp):
 class BatchNormGrad(ChannelOp):
     """(dy, x, scale, mean, variance) -> (dx, dscale, dbias), where the statistics are those of x"""
 
-    eps: float = 1e-5
-    channels_last: bool = False
+    eps: _Eps = 1e-05
+    channels_last: ChannelsLast = False
+
+    linear_in = ((0,),)
 
     def infer(self, dy: Spec, x: Spec, scale: Spec, center: Spec, variance: Spec) -> tuple[Spec, ...]:
         if shapes_differ(dy.shape, x.shape):
@@ -145,12 +158,17 @@ class BatchNormGrad(ChannelOp):
 class BatchNormFixed(ChannelOp):
     """(x, scale, bias, mean, variance) -> y"""
 
-    eps: float = 1e-5
-    channels_last: bool = False
+    eps: _Eps = 1e-05
+    channels_last: ChannelsLast = False
+
+    linear_in = ((1, 2), (0, 2, 3))
 
     def infer(self, x: Spec, scale: Spec, bias: Spec, center: Spec, variance: Spec) -> Spec:
         self.channels(x, scale=scale, bias=bias, mean=center, variance=variance)
         return Spec(x.shape, _result_dtype(x, scale, bias, center, variance))
+
+    def axis_map(self, *inputs: Spec) -> AxisMap:
+        return self.aligned(inputs, {}, *super().axis_map(*inputs).inputs[1:])
 
     def compute(self, xp: ModuleType, x: Array, *vectors: Array) -> Array:
         dtype, shape = accumulator(_result_dtype(x, *vectors)), kept_shape(x.shape, self.axes(x))
@@ -179,8 +197,8 @@ class BatchNormFixed(ChannelOp):
 class LayerNorm(GeneralOp):
     """x -> (x - mean) / sqrt(variance + eps), over the sorted `axes`"""
 
-    axes: tuple[int, ...]
-    eps: float = 1e-5
+    axes: WholeAxes
+    eps: _Eps = 1e-05
 
     def infer(self, x: Spec) -> Spec:
         check_axes(self.name, self.axes, x)

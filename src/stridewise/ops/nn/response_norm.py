@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Annotated, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,20 +10,25 @@ from numpy.typing import ArrayLike
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import accumulator, float_result
+from stridewise.core.facts import ALL_INPUTS, WholeAxis, between
 from stridewise.core.node import Value
 from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
 from stridewise.ops.array.casts import widened
 
+_Channels: TypeAlias = Annotated[int, between(0, arguments.MAX_ARGUMENT)]
+
 
 @register("neighbour_sum")
 class NeighbourSum(Op):
     """x -> for each position c along `axis`, the sum from c - before to c + after, clipped to the axis."""
 
-    before: int
-    after: int
-    axis: int = 1
+    before: _Channels
+    after: _Channels
+    axis: WholeAxis = 1
+
+    linear_in = (ALL_INPUTS,)
 
     def infer(self, x: Spec) -> Spec:
         return _along_channels(self.name, x, self.axis)
@@ -48,12 +54,12 @@ class LocalResponseNorm(Op):
     `alpha` is used as it is, not divided by the width.
     """
 
-    before: int
-    after: int
+    before: _Channels
+    after: _Channels
     alpha: float
     beta: float
     bias: float
-    axis: int = 1
+    axis: WholeAxis = 1
 
     def infer(self, x: Spec) -> Spec:
         return _along_channels(self.name, x, self.axis)

@@ -1,7 +1,8 @@
 """Average pooling and its adjoint, which spreads each value over its window."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from numpy.typing import ArrayLike
 
@@ -10,6 +11,11 @@ from stridewise.core.arguments import PerAxis, SizeArgument
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape
 from stridewise.core.dtypes import float_result
+from stridewise.core.facts import (
+    ALL_INPUTS,
+    ChannelsLast,
+    Valid,
+)
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -17,14 +23,19 @@ from stridewise.core.values import as_value
 from stridewise.core.window import Bins, Divisor, PaddingArgument, Window
 from stridewise.ops.window.pooling import PoolOp, parse_bins, parse_window
 
+_NOT_ZERO = Valid("be finite and not 0", lambda divisor, _: isinstance(divisor, str) or 0 < abs(divisor) < math.inf)
+
 
 @register("avg_pool")
 class AvgPool(PoolOp):
     """x -> y. A divisor of 1.0 gives window sums."""
 
     window: Window | Bins
-    channels_last: bool = False
-    divisor: Divisor = "real"
+    channels_last: ChannelsLast = False
+    divisor: Annotated[Divisor, _NOT_ZERO] = "real"
+
+    linear_in = (ALL_INPUTS,)
+    axis_map = PoolOp.sliding
 
     def infer(self, x: Spec) -> Spec:
         return Spec(self.pooled_shape(x.shape), float_result(x.dtype))
@@ -42,8 +53,10 @@ class AvgPoolGrad(PoolOp):
 
     window: Window | Bins
     size: Shape
-    channels_last: bool = False
-    divisor: Divisor = "real"
+    channels_last: ChannelsLast = False
+    divisor: Annotated[Divisor, _NOT_ZERO] = "real"
+
+    linear_in = (ALL_INPUTS,)
 
     def infer(self, dy: Spec) -> Spec:
         return Spec(self.unpooled_shape(dy.shape, self.size), float_result(dy.dtype))

@@ -11,6 +11,7 @@ from stridewise.core.arguments import PerAxis, SizeArgument
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, shapes_differ
 from stridewise.core.dtypes import accumulator, float_result
+from stridewise.core.facts import ALL_INPUTS, Groups
 from stridewise.core.node import Value
 from stridewise.core.op import as_tuple, inferred_specs, register
 from stridewise.core.spec import Spec, join_shape, split_shape
@@ -31,6 +32,10 @@ class Im2col(PoolOp):
     def infer(self, x: Spec) -> Spec:
         return Spec(_columns_shape(self, x.shape), float_result(x.dtype))
 
+    @property
+    def linear_in(self) -> Groups:
+        return (ALL_INPUTS,) if self.fill == 0 else ()
+
     def compute(self, xp: ModuleType, x: Array) -> Array:
         result = xp.full(_columns_shape(self, x.shape), self.fill, float_result(x.dtype))
         columns, image = columns_first(xp, result, self.channels_last), channels_first(xp, x, self.channels_last)
@@ -49,6 +54,8 @@ class Col2im(PoolOp):
     window: Window
     size: Shape
     channels_last: bool = False
+
+    linear_in = (ALL_INPUTS,)
 
     def infer(self, columns: Spec) -> Spec:
         batch, channels, _ = split_shape(columns.shape, self.channels_last)

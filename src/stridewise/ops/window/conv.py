@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 from numpy.typing import ArrayLike
 
@@ -13,6 +13,7 @@ from stridewise.core.arguments import PerAxis, SizeArgument
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, Size, differ, known, shapes_differ
 from stridewise.core.dtypes import float_result, is_inexact
+from stridewise.core.facts import AxisMap, Reach, between
 from stridewise.core.messages import quoted
 from stridewise.core.node import Value
 from stridewise.core.op import Op, register
@@ -26,14 +27,18 @@ from stridewise.ops.window.problems import ConvProblem
 
 PADDING_MODES = ("zeros", "reflect", "edge", "wrap")
 
+_Count: TypeAlias = Annotated[int, between(1, arguments.MAX_ARGUMENT)]
+
 
 @register("conv")
 class Conv(Op):
     """(x, w, [bias]) -> y"""
 
     window: Window
-    groups: int = 1
+    groups: _Count = 1
     channels_last: bool = False
+
+    linear_in = ((0, 2), (1, 2))
 
     def infer(self, x: Spec, w: Spec, *bias: Spec) -> Spec:
         _check_weights(self, x, w)
@@ -47,6 +52,9 @@ class Conv(Op):
         _check_bias(self, bias, w.shape[0])
         shape = join_shape(batch, w.shape[0], self.window.output(space, self.name), self.channels_last)
         return Spec(shape, float_result(*(spec.dtype for spec in (x, w, *bias))))
+
+    def axis_map(self, x: Spec, *weights: Spec) -> AxisMap:
+        return _axis_map(self, self.window.reach(split_shape(x.shape, self.channels_last)[2]), weights, 0)
 
     def problem(self, x: Spec, w: Spec, *bias: Spec) -> ConvProblem:
         return _problem(self, x.shape, w.shape, self.infer(x, w, *bias), x, w)
@@ -68,8 +76,10 @@ class ConvTranspose(Op):
 
     window: Window
     size: Shape
-    groups: int = 1
+    groups: _Count = 1
     channels_last: bool = False
+
+    linear_in = ((0, 2), (1, 2))
 
     def infer(self, y: Spec, w: Spec, *bias: Spec) -> Spec:
         _check_weights(self, y, w)
@@ -87,6 +97,9 @@ class ConvTranspose(Op):
         _check_bias(self, bias, w.shape[1] * self.groups)
         shape = join_shape(batch, w.shape[1] * self.groups, self.size, self.channels_last)
         return Spec(shape, float_result(*(spec.dtype for spec in (y, w, *bias))))
+
+    def axis_map(self, y: Spec, *weights: Spec) -> AxisMap:
+        return _axis_map(self, [reach.adjoint() for reach in self.window.reach(self.size)], weights, 1)
 
     def problem(self, y: Spec, w: Spec, *bias: Spec) -> ConvProblem:
         x = self.infer(y, w, *bias)
@@ -108,8 +121,10 @@ class ConvWeightGrad(Op):
     """(x, dy) -> dw"""
 
     window: Window
-    groups: int = 1
+    groups: _Count = 1
     channels_last: bool = False
+
+    linear_in = ((0,), (1,))
 
     def infer(self, x: Spec, dy: Spec) -> Spec:
         if dy.ndim != x.ndim:
@@ -298,6 +313,15 @@ def _pad_first(op: Conv, x: Value, mode: Any) -> tuple[Conv, Value]:
     pads = op.window.pads(split_shape(x.shape, op.channels_last)[2])
     widths: Any = ((0, 0), *pads, (0, 0)) if op.channels_last else ((0, 0), (0, 0), *pads)
     return replace(op, window=replace(op.window, padding=((0, 0),) * len(pads))), pad(x, widths, mode)
+
+
+def _axis_map(op: ConvOp, reach: list[Reach], weights: Sequence[Spec], filter_axis: int) -> AxisMap:
+    """Without groups, the result's channels line up with the bias, and with the `filter_axis` of the weights."""
+    ndim = op.window.rank + 2
+    space, filters = spatial_axes(ndim, op.channels_last), -1 if op.groups == 1 else None
+    x, y = ((0, *space, label) if op.channels_last else (0, label, *space) for label in (None, filters))
+    w = tuple(filters if axis == filter_axis else None for axis in range(ndim))
+    return AxisMap((x, w, *[(filters,) for _ in weights[1:]]), (y,), dict(zip(space, reach, strict=True)))
 
 
 def _check_weights(op: ConvOp, x: Spec, w: Spec) -> None:

@@ -7,6 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from stridewise.core.facts import (
+    Reach,
+)
+
 Floats: TypeAlias = NDArray[np.floating[Any]]
 
 MODES = ("nearest", "linear", "cubic")
@@ -50,6 +54,18 @@ class Blend(NamedTuple):
         adjoint = Blend(np.zeros(shape, np.intp), np.zeros(shape))
         adjoint.cells[rows, slots], adjoint.weights[rows, slots] = outputs, self.weights[outputs, taps]
         return adjoint
+
+
+def reach(stride: int, factor: int, mode: str, coordinates: str, antialias: bool) -> Reach | None:
+    """What an output reads, where `stride` cells give `factor` outputs. Aligned corners depend on the whole size."""
+    if stride == factor:
+        return Reach()
+    if coordinates == "align_corners":
+        return None
+    # In units of half a cell over `factor`: how far output 0 lies from cell 0, and where the weights have ended.
+    shift = {"asymmetric": 0, "half_pixel_unshifted": stride}.get(coordinates, stride - factor)
+    radius = (4 if mode == "cubic" else 2) * (max(stride, factor) if antialias else factor)
+    return Reach((radius - shift - 1) // 2, (radius + shift - 1) // 2, stride, factor)
 
 
 def across(first: float, last: float, outputs: int, size: int) -> Floats:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,8 +10,12 @@ from numpy.typing import ArrayLike
 from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis
 from stridewise.core.backend import Array
-from stridewise.core.dims import Shape
+from stridewise.core.dims import Shape, shapes_differ
 from stridewise.core.dtypes import float_result
+from stridewise.core.facts import (
+    ChannelsLast,
+    Valid,
+)
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -21,14 +25,18 @@ from stridewise.ops.window.avg_pool import AvgPool, AvgPoolGrad
 from stridewise.ops.window.max_pool import MaxPool
 from stridewise.ops.window.pooling import PoolOp, parse_window
 
+_Power: TypeAlias = Annotated[float, Valid("be positive", lambda p, _: p > 0)]
+
 
 @register("lp_pool")
 class LpPool(PoolOp):
     """x -> y, for p above 0 and up to infinity."""
 
     window: Window | Bins
-    channels_last: bool = False
-    p: float = 2.0
+    channels_last: ChannelsLast = False
+    p: _Power = 2.0
+
+    axis_map = PoolOp.sliding
 
     def infer(self, x: Spec) -> Spec:
         return Spec(self.pooled_shape(x.shape), float_result(x.dtype))
@@ -48,11 +56,15 @@ class LpPoolGrad(PoolOp):
     """(dy, y, x) -> dx: over the windows of each cell, the sum of dy * sign(x) * (|x| / y)^(p - 1)."""
 
     window: Window | Bins
-    channels_last: bool = False
-    p: float = 2.0
+    channels_last: ChannelsLast = False
+    p: _Power = 2.0
+
+    linear_in = ((0,),)
 
     def infer(self, dy: Spec, y: Spec, x: Spec) -> Spec:
-        return Spec(self.unpooled_shape(dy.shape, self.space(x.shape)), float_result(dy.dtype, y.dtype, x.dtype))
+        if any(shapes_differ(pooled.shape, self.pooled_shape(x.shape)) for pooled in (dy, y)):
+            raise ValueError(f"lp_pool_grad: dy {dy.shape} and y {y.shape} must have the pooled shape of x {x.shape}")
+        return Spec(x.shape, float_result(dy.dtype, y.dtype, x.dtype))
 
     def grad(self, wanted: Sequence[bool], ddx: Value, dx: Value, dy: Value, y: Value, x: Value) -> list[Value | None]:
         p, magnitude = self.p, np.abs(x)

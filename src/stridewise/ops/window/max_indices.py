@@ -7,6 +7,7 @@ import numpy as np
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, ceil_div
 from stridewise.core.dtypes import INT64
+from stridewise.core.facts import ChannelsLast
 from stridewise.core.op import register
 from stridewise.core.spec import Spec, spatial_axes
 from stridewise.core.window import Bins, Window
@@ -19,7 +20,7 @@ class PaddedIndices(PoolOp):
 
     window: Window | Bins
     size: Shape
-    channels_last: bool = False
+    channels_last: ChannelsLast = False
 
     def infer(self, indices: Spec, y: Spec) -> Spec:
         self.unpooled_shape(y.shape, self.size)
@@ -44,7 +45,7 @@ class TapIndices(PoolOp):
 
     window: Window
     size: Shape
-    channels_last: bool = False
+    channels_last: ChannelsLast = False
 
     def infer(self, indices: Spec, y: Spec) -> Spec:
         return Spec(self.pooled_shape(self.unpooled_shape(y.shape, self.size)), INT64)

@@ -1,7 +1,7 @@
 """Max pooling. Its gradient is `Unpool` at the indices that the forward pass found."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
@@ -10,6 +10,7 @@ from stridewise.core.arguments import PerAxis, SizeArgument
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, product
 from stridewise.core.dtypes import INT32, INT64
+from stridewise.core.facts import AxisMap, ChannelsLast
 from stridewise.core.node import Value
 from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec
@@ -29,8 +30,8 @@ class MaxPool(PoolOp):
     """
 
     window: Window | Bins
-    channels_last: bool = False
-    indices: str | None = None
+    channels_last: ChannelsLast = False
+    indices: Literal["int64", "compact"] | None = None
     padding_ties: bool = False
 
     def infer(self, x: Spec) -> Spec | tuple[Spec, ...]:
@@ -40,6 +41,10 @@ class MaxPool(PoolOp):
         cells = product(self.space(x.shape))
         narrow = self.indices == "compact" and x.dtype.itemsize <= 4 and isinstance(cells, int) and cells < 2**31
         return y, Spec(y.shape, INT32 if narrow else INT64)
+
+    def axis_map(self, x: Spec) -> AxisMap:
+        # An index counts from the start of the whole image.
+        return super().axis_map(x) if self.indices else self.sliding(x)
 
     def for_gradient(self) -> Op:
         return self if self.indices else MaxPool(self.window, self.channels_last, "compact", self.padding_ties)
@@ -99,5 +104,5 @@ def _parse(
     )
 
 
-def _indices(name: str, return_indices: Any) -> str | None:
+def _indices(name: str, return_indices: Any) -> Literal["int64"] | None:
     return "int64" if arguments.flag(name, "return_indices", return_indices) else None

@@ -14,6 +14,9 @@ from stridewise.core.arguments import PerAxis
 from stridewise.core.backend import Array
 from stridewise.core.dims import shapes_differ
 from stridewise.core.dtypes import INT64, accumulator, float_result
+from stridewise.core.facts import (
+    AxisMap,
+)
 from stridewise.core.node import Value
 from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec, split_shape
@@ -51,6 +54,12 @@ class GreyDilation(PoolOp):
             )
         y = Spec(shape, float_result(x.dtype, structure.dtype))
         return (y, Spec(shape, INT64), Spec(shape, INT64)) if self.indices else y
+
+    def axis_map(self, x: Spec, structure: Spec) -> AxisMap:
+        if self.indices:
+            return super().axis_map(x, structure)
+        (image, _), results, reach = self.sliding(x, structure)
+        return AxisMap((image, (image[-1 if self.channels_last else 1], *[None] * self.window.rank)), results, reach)
 
     def compute(self, xp: ModuleType, x: Array, structure: Array) -> Any:
         dtype, last = float_result(x.dtype, structure.dtype), self.channels_last

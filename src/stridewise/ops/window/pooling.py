@@ -7,8 +7,9 @@ from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis, SizeArgument
 from stridewise.core.dims import Shape, known, shapes_differ
 from stridewise.core.dtypes import DType
+from stridewise.core.facts import AxisMap
 from stridewise.core.op import Op
-from stridewise.core.spec import Spec, join_shape, split_shape
+from stridewise.core.spec import Spec, join_shape, spatial_axes, split_shape
 from stridewise.core.window import Bins, PaddingArgument, Window
 from stridewise.ops.window.problems import PoolProblem
 
@@ -43,6 +44,11 @@ class PoolOp(Op):
         if isinstance(self.window, Bins):
             return math.prod(known(x.shape))
         return math.prod(known(self.pooled_shape(x.shape))) * math.prod(self.window.kernel)
+
+    def sliding(self, x: Spec, *others: Spec) -> AxisMap:
+        """The axis map of a window that slides over x. Bins lie where the whole size puts them."""
+        reach = self.window.reach(self.space(x.shape)) if isinstance(self.window, Window) else [None] * self.window.rank
+        return self.aligned((x, *others), dict(zip(spatial_axes(x.ndim, self.channels_last), reach, strict=True)))
 
 
 def parse_window(

@@ -1,8 +1,9 @@
 """Separable resampling of any axes, its adjoint, and `upsample`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,14 +11,24 @@ from numpy.typing import ArrayLike
 from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis
 from stridewise.core.backend import Array
-from stridewise.core.dims import Shape, Size, known
+from stridewise.core.dims import Dim, Shape, Size, known
 from stridewise.core.dtypes import float_result
+from stridewise.core.facts import ALL_INPUTS, AxisMap, AxisRole, Reach, Valid
 from stridewise.core.node import Value
 from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec, spatial_axes
 from stridewise.core.values import as_value
 from stridewise.ops.window import interpolation
 from stridewise.ops.window.interpolation import Blend
+
+_FACTORS = Valid(
+    f"have one factor from 1/{arguments.MAX_ARGUMENT} to {arguments.MAX_ARGUMENT} for each axis",
+    lambda scale, op: scale is None or (len(scale) == len(op.axes) and all(map(_is_factor, scale))),
+)
+_PAIRS = Valid(
+    "have one finite pair for each axis",
+    lambda pairs, op: pairs is None or (len(pairs) == len(op.axes) and all(map(math.isfinite, sum(pairs, ())))),
+)
 
 
 @register("resample")
@@ -32,18 +43,20 @@ class Resample(Op):
     to the last. It overrides `coordinates`, and an output that falls outside the input is 0.
     """
 
-    axes: tuple[int, ...]
+    axes: Annotated[tuple[int, ...], AxisRole(lambda axes, order: tuple(map(order.place, axes)))]
     size: Shape
     mode: str = "nearest"
     coordinates: str = "half_pixel"
     rounding: str = "half_down"
-    scale: tuple[float | tuple[Size, Size], ...] | None = None
-    cubic_coefficient: float = -0.75
+    scale: Annotated[tuple[float | tuple[Size, Size], ...] | None, _FACTORS] = None
+    cubic_coefficient: Annotated[float, Valid("be finite", lambda value, _: math.isfinite(value))] = -0.75
     exclude_outside: bool = False
     antialias: bool = False
-    region: tuple[tuple[float, float], ...] | None = None
+    region: Annotated[tuple[tuple[float, float], ...] | None, _PAIRS] = None
 
     is_adjoint: ClassVar[bool] = False
+
+    linear_in = (ALL_INPUTS,)
 
     def infer(self, x: Spec) -> Spec:
         arguments.choice(self.name, "mode", self.mode, interpolation.MODES)
@@ -57,6 +70,16 @@ class Resample(Op):
         if any(source[axis] == 0 and target[axis] != 0 for axis in self.axes):
             raise ValueError(f"{self.name}: shape {source} is empty, so it cannot be resampled to {target}")
         return Spec(shape, float_result(x.dtype))
+
+    def axis_map(self, x: Spec) -> AxisMap:
+        reach: dict[int, Reach | None] = dict.fromkeys(self.axes)
+        # The adjoint gathers at each end all that the taps past it have read.
+        if self.region is None and not self.is_adjoint:
+            for position, axis in enumerate(self.axes):
+                ratio = _ratio(x.shape[axis], self.size[position])
+                if ratio and (self.scale is None or self.scale[position] == ratio[1] / ratio[0]):
+                    reach[axis] = interpolation.reach(*ratio, self.mode, self.coordinates, self.antialias)
+        return self.aligned([x], reach)
 
     def blends(self, x: Spec) -> list[tuple[int, Blend]]:
         """Each axis that changes, with its blend, in the order in which to apply them. Nothing may be empty."""
@@ -126,6 +149,21 @@ def upsample(
         raise ValueError(f"upsample: x has shape {image.shape}, so the result would have a spatial size below 1")
     size = tuple(image.shape[axis] * times for axis, times in zip(axes, factors, strict=True))
     return Resample(axes, size, arguments.choice("upsample", "mode", mode, ("nearest", "linear")))(image, out=out)
+
+
+def _is_factor(scale: float | tuple[Size, Size]) -> bool:
+    most = arguments.MAX_ARGUMENT
+    return isinstance(scale[0], Dim) if isinstance(scale, tuple) else 1 / most <= scale <= most
+
+
+def _ratio(cells: Size, outputs: Size) -> tuple[int, int] | None:
+    """The two in lowest terms, if they keep one ratio."""
+    if 0 in (cells, outputs):
+        return None
+    if isinstance(cells, int) and isinstance(outputs, int):
+        return cells // math.gcd(cells, outputs), outputs // math.gcd(cells, outputs)
+    factor = outputs // cells
+    return (1, factor) if isinstance(factor, int) and factor * cells == outputs else None
 
 
 def _repeats(blend: Blend, cells: int) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +13,10 @@ from stridewise.core.arguments import SizeArgument
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known, shapes_differ
 from stridewise.core.dtypes import float_result
+from stridewise.core.facts import (
+    ChannelsLast,
+    Groups,
+)
 from stridewise.core.node import Value
 from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec, join_shape, split_shape
@@ -30,8 +35,8 @@ class Unpool(Op):
     """
 
     size: Shape
-    channels_last: bool = False
-    repeats: str = "last"
+    channels_last: ChannelsLast = False
+    repeats: Literal["add", "last", "last_shared"] = "last"
     window: Window | Bins | None = None
 
     def infer(self, y: Spec, indices: Spec) -> Spec:
@@ -43,6 +48,10 @@ class Unpool(Op):
         if len(space) != len(self.size) or (self.window and shapes_differ(self.window.output(self.size), space)):
             raise ValueError(f"max_unpool: x has shape {y.shape}, which no pooling of spatial shape {self.size} gives")
         return Spec(join_shape(batch, channels, self.size, self.channels_last), float_result(y.dtype))
+
+    @property
+    def linear_in(self) -> Groups:
+        return () if self.repeats == "last_shared" else ((0,),)  # That one's gradient is not its adjoint.
 
     def problem(self, y: Spec) -> PoolProblem:
         batch, channels, space = split_shape(y.shape, self.channels_last)
@@ -59,12 +68,13 @@ class Unpool(Op):
 class Pick(Op):
     """(x, indices) -> the cells of x at those flat positions within each channel, and 0 at -1."""
 
-    channels_last: bool = False
+    channels_last: ChannelsLast = False
+
+    linear_in = ((0,),)
 
     def infer(self, x: Spec, indices: Spec) -> Spec:
-        if indices.dtype.kind not in "iu" or shapes_differ(
-            *(split_shape(spec.shape, self.channels_last)[:2] for spec in (x, indices))
-        ):
+        planes = (split_shape(spec.shape, self.channels_last)[:2] for spec in (x, indices))
+        if indices.dtype.kind not in "iu" or indices.ndim != x.ndim or shapes_differ(*planes):
             raise ValueError(f"pick: indices of {indices.dtype} {indices.shape} do not point into shape {x.shape}")
         return Spec(indices.shape, x.dtype)
 
@@ -84,7 +94,7 @@ class Pick(Op):
 class LastIndices(Op):
     """Indices with -1 in place of each one that comes again later in its channel."""
 
-    channels_last: bool = False
+    channels_last: ChannelsLast = False
 
     def infer(self, indices: Spec) -> Spec:
         return Spec(indices.shape, np.dtype(np.int64))

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from stridewise.backends.cpu.passes.copy_ops import Pick, Views
-from stridewise.backends.cpu.passes.layout import axis_runs
 from stridewise.compiler.passes.folding import has_one_native_float
 from stridewise.compiler.passes.simplification import prune
 from stridewise.compiler.program import Program
@@ -15,7 +14,7 @@ from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Shape, known
 from stridewise.core.op import Op
 from stridewise.ir.function import Step
-from stridewise.ops.array.reshape import Reshape, Transpose
+from stridewise.ops.array.reshape import Reshape, Transpose, axis_runs
 from stridewise.ops.array.slicing import Concatenate, Slice
 from stridewise.ops.general import ViewOp
 

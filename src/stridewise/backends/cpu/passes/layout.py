@@ -13,28 +13,15 @@ from stridewise.compiler.passes.folding import has_one_native_float
 from stridewise.compiler.passes.hoisting import invariant_slots
 from stridewise.compiler.passes.simplification import prune
 from stridewise.compiler.program import Program
-from stridewise.core.dims import Shape, Size
+from stridewise.core.dims import Shape
+from stridewise.core.facts import AxisOrder
 from stridewise.core.op import Op
-from stridewise.core.spec import Spec
+from stridewise.core.spec import Spec, channels_last_order
 from stridewise.ir.function import Step
-from stridewise.ops.array.casts import Cast
-from stridewise.ops.array.pad import Pad
-from stridewise.ops.array.reshape import BroadcastTo, Reshape, Transpose
-from stridewise.ops.array.slicing import Concatenate, Slice, SliceGrad
-from stridewise.ops.math.elementwise import Elementwise
+from stridewise.ops.array.reshape import Reshape, Transpose, axis_runs
 from stridewise.ops.math.matmul import MatMul
-from stridewise.ops.math.reduce import Reduce, SumTo
-from stridewise.ops.nn.activations import Softmax
 from stridewise.ops.nn.dropout import DropoutMask
-from stridewise.ops.nn.normalization import ChannelOp, LayerNorm
-from stridewise.ops.nn.response_norm import LocalResponseNorm
-from stridewise.ops.window.avg_pool import AvgPool, AvgPoolGrad
 from stridewise.ops.window.conv import Conv, ConvTranspose, ConvWeightGrad
-from stridewise.ops.window.lp_pool import LpPool, LpPoolGrad
-from stridewise.ops.window.max_indices import PaddedIndices
-from stridewise.ops.window.max_pool import MaxPool
-from stridewise.ops.window.resample import Resample
-from stridewise.ops.window.unpool import Unpool
 
 # A value is held in an order: what lies in memory is `value.transpose(order)`.
 Order: TypeAlias = tuple[int, ...]
@@ -43,19 +30,6 @@ Entry = TypeVar("Entry")
 
 # With fewer channels than this, vectors along the row are fuller than vectors across channels.
 MIN_CHANNELS_LAST = 8
-
-# Ops that work in either layout, on images of one rank and on vectors.
-_IMAGE_OPS = (AvgPool, AvgPoolGrad, ChannelOp, LpPool, LpPoolGrad, MaxPool, PaddedIndices, Unpool)
-
-# Ops that work in any order, with their attributes that hold one entry for each axis.
-_PER_AXIS: dict[type[Op], tuple[str, ...]] = {
-    Cast: (),
-    Pad: ("widths",),
-    Slice: ("starts", "sizes", "steps"),
-    SliceGrad: ("starts", "shape", "steps"),
-    SumTo: ("shape",),
-    BroadcastTo: ("shape",),
-}
 
 
 def choose_layouts(program: Program) -> Program:
@@ -83,24 +57,15 @@ class _Layouts:
             self.add_conv(step, op)
         elif self.held.keys().isdisjoint(step.inputs):
             self.result.steps.append(step)
-        elif isinstance(op, Elementwise | Concatenate):
-            order = self.favourite(step)
-            self.write(step, replace(op, axis=order.index(op.axis)) if isinstance(op, Concatenate) else op, order)
-        elif isinstance(op, _IMAGE_OPS) and not op.channels_last and self.has_image_last(step):
-            self.write(step, replace(op, channels_last=True), _last(len(order)))  # type: ignore[type-var]
         elif isinstance(op, DropoutMask):
             # It reads only the shape of its first input, which a reshape gives for nothing.
             shaped = self.result.add(Reshape(self.specs[first].shape), self.fetch(first, order))
             self.emit(step, op, [shaped, *map(self.fetch, step.inputs[1:])], ())
         elif isinstance(op, Reshape):
             self.add_reshape(step)
-        elif isinstance(op, Reduce):
-            kept = [axis for axis in order if op.keepdims or axis not in op.axes]
-            op = replace(op, axes=tuple(sorted(map(order.index, op.axes))))
-            self.emit(step, op, [self.fetch(first, order)], tuple(map(sorted(kept).index, kept)))
         elif isinstance(op, MatMul):
             self.add_matmul(step, op)
-        elif self.specs[step.outputs[0]].ndim == len(order) and (moved := _in_order(op, order)):
+        elif (order := self.favourite(step)) != _plain(len(order)) and (moved := op.for_axes(AxisOrder(order))):
             self.write(step, moved, order)
         else:
             self.result.steps.append(step._replace(inputs=tuple(map(self.fetch, step.inputs))))
@@ -138,37 +103,36 @@ class _Layouts:
         self.result.steps.append(Step(op, tuple(inputs), tuple(outputs)))
 
     def write(self, step: Step, op: Op, order: Order) -> None:
-        """The same, with the inputs in that order too. A vector for each channel, or a number, stays as it is."""
-        stretches = isinstance(op, Elementwise) and order != _plain(len(order))
-        inputs = []
-        for slot in step.inputs:
-            shape = self.specs[slot].shape
-            is_single = shape.count(1) == len(shape)
-            moves = len(shape) == len(order) or (stretches and not is_single)
-            is_number = stretches and is_single and slot not in self.held
-            inputs.append(self.fetch(slot, order if moves and not is_number else None))
-        self.emit(step, op, inputs, order)
+        """The same, with the inputs in that order too, as far as they have its axes. A number stays as it is."""
+        specs, orders = [self.specs[slot] for slot in step.inputs], list[Any]()
+        if op.is_elementwise:
+            for slot, (shape, _) in zip(step.inputs, specs, strict=True):
+                is_number = set(shape) <= {1} and (slot not in self.held or len(shape) < len(order))
+                orders.append(None if is_number else order)
+            orders.append(order)
+        else:
+            inputs, results, _ = step.op.axis_map(*specs)
+            orders += [AxisOrder(order).of_operand(labels, inputs[0]) for labels in (*inputs, results[0])]
+        self.emit(step, op, list(map(self.fetch, step.inputs, orders)), orders[-1])
 
     def favourite(self, step: Step) -> Order:
         """The order in which most of the step's largest inputs lie. In a tie, channels last wins."""
-        ndim = self.specs[step.outputs[0]].ndim
+        if len(step.inputs) == 1:
+            return self.order(step.inputs[0])
+        ndim = max(self.specs[slot].ndim for slot in step.inputs)
         voters = [slot for slot in step.inputs if self.specs[slot].ndim == ndim and slot not in self.invariant]
         if len(orders := set(map(self.order, voters))) == 1:
             return orders.pop()
         extents = {slot: len(self.specs[slot].shape) - self.specs[slot].shape.count(1) for slot in voters}
         largest = max(extents.values(), default=0)
         votes = Counter([self.order(slot) for slot, extent in extents.items() if extent == largest])
-        last = [_last(ndim)] if ndim > 2 and _last(ndim) in votes else []
+        last = [channels_last_order(ndim)] if ndim > 2 and channels_last_order(ndim) in votes else []
         return max([*last, _plain(ndim), *votes], key=votes.__getitem__)
-
-    def has_image_last(self, step: Step) -> bool:
-        ndim = self.specs[step.inputs[0]].ndim
-        return ndim > 2 and any(self.order(slot) == _last(ndim) for slot in step.inputs)
 
     def add_conv(self, step: Step, op: Conv | ConvTranspose | ConvWeightGrad) -> None:
         """A convolution reads and writes either layout at no cost."""
         ndim, y = self.specs[step.inputs[0]].ndim, step.outputs[0]
-        first, last = (_first(ndim), _plain(ndim)) if op.channels_last else (_plain(ndim), _last(ndim))
+        first, last = (_first(ndim), _plain(ndim)) if op.channels_last else (_plain(ndim), channels_last_order(ndim))
         images = step.inputs[: 1 + isinstance(op, ConvWeightGrad)]
         orders = [first if self.order(slot) == first else last for slot in images]
         inputs = [*map(self.fetch, images, orders), *map(self.fetch, step.inputs[len(images) :])]
@@ -200,45 +164,18 @@ class _Layouts:
         places = [max([own.index(axis) for axis in axes if source[axis] != 1], default=-1) for axes, _ in runs]
         runs = [run for _, run in sorted(zip(places, runs, strict=True), key=operator.itemgetter(0))]
         before, after = (tuple(itertools.chain.from_iterable(run[side] for run in runs)) for side in (0, 1))
-        if len(target) > 2 and _keeps_elements(target, after, _last(len(target))):
-            after = _last(len(target))
+        if len(target) > 2 and _keeps_elements(target, after, channels_last_order(len(target))):
+            after = channels_last_order(len(target))
         elif _keeps_elements(target, after, _plain(len(target))):
             after = _plain(len(target))
         self.emit(step, Reshape(_permuted(target, after)), [self.fetch(x, before)], after)
-
-
-def _in_order(op: Op, order: Order) -> Op | None:
-    """The op that does to a value in `order` what `op` does to the value itself, if there is one."""
-    changes: dict[str, Any]
-    if type(op) in _PER_AXIS:
-        changes = {name: _permuted(getattr(op, name), order) for name in _PER_AXIS[type(op)]}
-    elif isinstance(op, Softmax | LocalResponseNorm):
-        changes = {"axis": order.index(op.axis % len(order))}
-    elif isinstance(op, LayerNorm):
-        changes = {"axes": tuple(sorted(map(order.index, op.axes)))}
-    elif isinstance(op, Resample):
-        changes = {"axes": tuple(map(order.index, op.axes))}
-    else:
-        return None
-    return replace(op, **changes)  # type: ignore[type-var]
-
-
-def axis_runs(source: Shape, target: Shape) -> list[tuple[range, range]]:
-    """The shortest runs of axes of one shape that hold the same elements as runs of the other."""
-    ends: list[dict[Any, int]] = [
-        {total: end for end, total in enumerate(itertools.accumulate(shape, operator.mul, initial=1))}
-        for shape in (source, target)
-    ]
-    shared: list[Size] = [] if 0 in source else [total for total in ends[0] if total in ends[1]]
-    cuts = [(0, 0), *((ends[0][total], ends[1][total]) for total in shared), (len(source), len(target))]
-    return [(range(a[0], b[0]), range(a[1], b[1])) for a, b in itertools.pairwise(cuts) if a != b]
 
 
 def _leaving(program: Program) -> set[int]:
     """The values that only become outputs, elementwise, and so are best written in the user's own order."""
     leaving, staying = set(program.outputs), set[int]()
     for op, inputs, outputs in reversed(program.steps):
-        passes_on = isinstance(op, Elementwise) and outputs[0] in leaving and outputs[0] not in staying
+        passes_on = op.is_elementwise and outputs[0] in leaving and outputs[0] not in staying
         (leaving if passes_on else staying).update(inputs)
     return leaving - staying
 
@@ -254,12 +191,6 @@ def _permuted(entries: Sequence[Entry], order: Order) -> tuple[Entry, ...]:
 @functools.cache
 def _plain(ndim: int) -> Order:
     return tuple(range(ndim))
-
-
-@functools.cache
-def _last(ndim: int) -> Order:
-    """From channels first to channels last."""
-    return (0, *range(2, ndim), 1)
 
 
 def _first(ndim: int) -> Order:
