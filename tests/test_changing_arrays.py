@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import tracemalloc
 import weakref
 
@@ -278,3 +279,61 @@ def test_an_update_leaves_nothing_for_the_collector():
         assert watched() is None
     finally:
         gc.enable()
+
+
+VIEWS = [lambda a: a, lambda a: a.T, lambda a: a[:, :2], lambda a: a[..., ::2], lambda a: a[::-1], lambda a: a[:1].mT]
+RESHAPES = [np.ravel, lambda a: a.reshape(-1), lambda a: a.reshape(len(a), -1), lambda a: a.reshape(-1, 1, a.shape[-1])]
+
+
+@each_value
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_a_reshape_may_be_changed_alone_exactly_where_numpy_copies(run, is_computed):
+    x, copies = np.arange(24.0).reshape(2, 3, 4), 0
+    for view, reshape in itertools.product(VIEWS, RESHAPES):
+
+        def f(a, view=view, reshape=reshape):
+            a = np.sin(a) + 1 if is_computed else a
+            b = reshape(view(a))
+            b *= 2
+            return a.sum() + b
+
+        if np.shares_memory(x, reshape(view(x))):
+            with pytest.raises(TypeError, match="changed in place"):
+                run(f, x.copy())
+        else:
+            copies += 1
+            assert_allclose(run(f, x.copy()), f(x.copy()))
+    assert copies > 8
+
+
+def test_a_trace_that_relies_on_a_copy_does_not_serve_another_layout():
+    def f(a):
+        b = a.T.reshape(-1)
+        b *= 2
+        return a + 0
+
+    jitted, x = sw.jit(f), np.arange(6.0).reshape(2, 3)
+    assert_array_equal(jitted(x.copy()), x)
+    assert_array_equal(jitted(np.asfortranarray(x)), 2 * x)
+    with pytest.raises(TypeError, match="changed in place"):
+        sw.vjp(f, np.asfortranarray(x))
+
+
+@each_value
+def test_storing_a_traced_number_in_a_plain_array_says_what_to_write(run):
+    def f(x):
+        plain = np.zeros(3)
+        plain[0] = x[0]
+
+    with pytest.raises(TypeError, match="in place of assignment to elements"):
+        run(f, X)
+
+
+@each_value
+def test_a_deep_copy_is_a_separate_array(run):
+    def f(x):
+        twin = copy.deepcopy({"x": x})["x"]
+        twin *= 2
+        return twin + x
+
+    assert_array_equal(run(f, X.copy()), 3 * X)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from stridewise import optim
+from stridewise import config, optim
 
 # Ours, then PyTorch's name and the arguments that it needs besides.
 PEERS = {
@@ -162,3 +162,15 @@ def test_errors_leave_the_state_alone():
 def test_bad_settings_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         optim.Adam(**options)
+
+
+def test_a_large_parameter_follows_hyperparameters_that_are_assigned_between_steps():
+    gradient, results = np.linspace(-1, 1, 1 << 16), []
+    for optimize in (True, False):
+        optimizer, param = optim.AdamW(0.1), np.ones(1 << 16)
+        with config(optimize=optimize):
+            for name, value in [("lr", 0.2), ("eps", 0.5), ("betas", [0.5, 0.6]), ("weight_decay", 0), ("l1", 0.3)]:
+                param = optimizer.step(param, gradient * param)
+                setattr(optimizer, name, value)
+            results.append(optimizer.step(param, gradient))
+    np.testing.assert_allclose(*results, rtol=1e-12, atol=1e-14)

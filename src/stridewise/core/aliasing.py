@@ -1,11 +1,12 @@
 """Which traced values would share memory in NumPy, so that a change in place never goes unseen.
 
 `a += b` computes a new node, for which `a` stands from then on. Other views of the changed elements are not updated,
-and reading one is an error. Whether NumPy's reshape copies depends on the layout, so here it always counts as a view.
+and reading one is an error. Whether NumPy's reshape copies depends on the layout; where that is unknown, it is a view.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.core.dims import Dim, Shape
+from stridewise.core.dims import Dim, Shape, known
 
 # These may give views of their first argument. `gives_view` says when.
 VIEWING = {
@@ -31,6 +32,10 @@ PASSING_THROUGH = (np.astype, np.diff, np.real, np.atleast_1d, np.atleast_2d)
 _MIXING_AXES = (np.reshape, np.ravel, np.diagonal, np.linalg.diagonal, np.diag)
 
 
+class StaleView(TypeError):
+    """A value was read after a change in place to memory that it may share."""
+
+
 def gives_view(function: Callable[..., Any], source: Any, rest: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if function is operator.getitem:
         entries = rest[0] if isinstance(rest[0], tuple) else rest
@@ -44,6 +49,13 @@ def gives_view(function: Callable[..., Any], source: Any, rest: Sequence[Any], k
     if function in (np.diag, getattr(np, "unstack", None)):
         return bool(source.ndim > 1)
     return True
+
+
+def is_in_c_order(value: Any) -> bool:
+    """Whether `value` is a number or a C-contiguous array, or a node that would surely be one in NumPy."""
+    if isinstance(value, np.ndarray):
+        return value.flags.c_contiguous
+    return isinstance(value, (float, int, np.generic)) or getattr(value, "in_c_order", False) is True
 
 
 def stands_for_scalar(value: Any) -> bool:
@@ -85,10 +97,10 @@ class Region:
 class Memory:
     """The changes made to one array, through itself or through its views."""
 
-    __slots__ = ("_positions", "_stamped", "_stamps", "shape", "values", "writes")
+    __slots__ = ("_positions", "_stamped", "_stamps", "in_c_order", "shape", "values", "writes")
 
-    def __init__(self, shape: Shape) -> None:
-        self.shape = shape
+    def __init__(self, shape: Shape, in_c_order: bool) -> None:
+        self.shape, self.in_c_order = shape, in_c_order
         self.writes: list[Region] = []
         self.values: dict[Region, Any] | None = None  # If wanted, what each region last took, the newest last.
         self._stamped = 0
@@ -119,6 +131,21 @@ class Alias:
         """The alias of a view, which `step` describes as for a `Region`."""
         return Alias(self.memory, Region(self.region, *step), self.seen)
 
+    def is_copied_by(self, function: Callable[..., Any], shape: Shape) -> bool:
+        """Whether NumPy surely copies this region when `function`, reshape or ravel, gives it `shape`."""
+        sizes = (*self.memory.shape, *shape)
+        if not self.memory.in_c_order or self.region.parent is None or any(isinstance(size, Dim) for size in sizes):
+            return False
+        view, is_exact = self.region.within(np.empty(known(self.memory.shape), bool))
+        if not is_exact or view.flags.c_contiguous:
+            return False
+        # Ravel wants adjacent elements. Reshape merges two axes only if one's stride spans the other.
+        view, cuts = view.squeeze(), set(itertools.accumulate(known(shape), operator.mul))
+        return function is np.ravel or any(
+            view.strides[axis - 1] != view.strides[axis] * view.shape[axis] and math.prod(view.shape[:axis]) not in cuts
+            for axis in range(1, view.ndim)
+        )
+
     def write(self, value: Any) -> None:
         memory = self.memory
         memory.writes.append(self.region)
@@ -129,7 +156,7 @@ class Alias:
 
     def check(self) -> None:
         if self.seen < len(self.memory.writes) and self.memory.has_changed(self.region, self.seen):
-            raise TypeError(
+            raise StaleView(
                 "a value is read after an array that may share its memory (a slice, reshape or transpose of it, or the "
                 "array that it views) was changed in place, which grad and jit cannot follow; to change only that "
                 "array, write a = a * b instead of a *= b, or take a .copy() first; to change both, build the new "

@@ -12,7 +12,16 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias, TypeVar
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from stridewise.core.aliasing import PASSING_THROUGH, VIEWING, Alias, Memory, Region, gives_view, stands_for_scalar
+from stridewise.core.aliasing import (
+    PASSING_THROUGH,
+    VIEWING,
+    Alias,
+    Memory,
+    Region,
+    gives_view,
+    is_in_c_order,
+    stands_for_scalar,
+)
 from stridewise.core.dims import Shape, Size, product, shapes_differ
 from stridewise.core.dtypes import DType
 from stridewise.core.spec import Spec
@@ -150,12 +159,13 @@ def _in_place(ufunc: np.ufunc, symbol: str) -> Callable[..., Value]:
 class Node(NDArrayOperatorsMixin):
     """Result number `index` of a call. It behaves as an array does."""
 
-    __slots__ = ("alias", "call", "index", "is_scalar", "recorder", "spec")
+    __slots__ = ("alias", "call", "in_c_order", "index", "is_scalar", "recorder", "spec")
 
     def __init__(self, recorder: Recorder, call: Call, index: int, spec: Spec) -> None:
         self.recorder, self.call, self.index, self.spec = recorder, call, index, spec
         self.alias: Alias | None = None  # Once it is, or has, a view, or has been changed in place.
         self.is_scalar = False  # Whether NumPy would give a number here, and not an array with no axes.
+        self.in_c_order = False  # Whether NumPy would surely give a C-contiguous array here.
 
     __hash__ = object.__hash__
 
@@ -284,7 +294,10 @@ class Node(NDArrayOperatorsMixin):
             raise TypeError(
                 f"numpy.{ufunc.__name__}: a node cannot be written into an array; write a = a + b, not a += b or out=a"
             )
-        return _dispatch(ufunc, inputs, options)
+        result = _dispatch(ufunc, inputs, options)
+        if isinstance(result, Node):
+            result.in_c_order = all(map(is_in_c_order, inputs))
+        return result
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
         return _dispatch(function, args, {**kwargs, "like": self} if function in _CREATORS else kwargs)
@@ -312,7 +325,7 @@ def detached(value: Value) -> Value:
 
 def alias_of(node: Node) -> Alias:
     if node.alias is None:
-        node.alias = Alias(Memory(node.shape), Region())
+        node.alias = Alias(Memory(node.shape, node.in_c_order), Region())
     return node.alias
 
 
@@ -349,6 +362,9 @@ def _view(function: Callable[..., Any], source: Node, rest: Sequence[Any], kwarg
     finally:
         alias.seen = seen
     is_view, is_several = gives_view(function, source, rest, kwargs), isinstance(result, list | tuple)
+    if function in (np.reshape, np.ravel):
+        orders = {argument for argument in (*rest, *kwargs.values()) if isinstance(argument, str)}
+        is_view = not (orders <= {"C"} and alias.is_copied_by(function, result.shape))
     if is_view and function in PASSING_THROUGH and result.shape == source.shape:
         return source
     for position, part in enumerate(result if is_several else [result]):

@@ -7,7 +7,7 @@ import numpy as np
 
 from stridewise.compiler.ownership import overlaps_another, owned
 from stridewise.core import arguments
-from stridewise.core.aliasing import stands_for_scalar
+from stridewise.core.aliasing import is_in_c_order, stands_for_scalar
 from stridewise.core.backend import common_device, devices_of
 from stridewise.core.dims import shapes_differ
 from stridewise.core.dtypes import is_differentiable, native_order
@@ -99,7 +99,7 @@ def _vjp(
     with Tape() as tape:
         leaves = [tape.watch(primal) for primal in primals]
         for leaf, value in zip(leaves, given, strict=True):
-            leaf.is_scalar = stands_for_scalar(value)
+            leaf.is_scalar, leaf.in_c_order = stands_for_scalar(value), is_in_c_order(value)
         returned = f(*structure.build(leaves))
     for leaf, value in zip(leaves, given, strict=True):
         if leaf.alias and leaf.alias.memory.writes and overlaps_another(value, flatten(passed)[0]):

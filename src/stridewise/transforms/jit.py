@@ -12,7 +12,7 @@ from stridewise.compiler.ownership import overlaps_another
 from stridewise.compiler.pipeline import Workspaces
 from stridewise.compiler.program import Computation
 from stridewise.compiler.runner import Runner
-from stridewise.core.aliasing import Region, stands_for_scalar
+from stridewise.core.aliasing import Region, StaleView, is_in_c_order, stands_for_scalar
 from stridewise.core.dtypes import native_order
 from stridewise.core.node import Node, Value, alias_of
 from stridewise.core.spec import Spec
@@ -49,6 +49,7 @@ class Compiled(NamedTuple):
     returned: list[Any]  # The leaves of the result, with `_COMPUTED` for each array.
     structure: Structure
     writes: list[Write]
+    in_c_order: Sequence[int]  # The array arguments whose layout the trace relies on.
     contents: Contents | None  # What the objects among the arguments held.
 
 
@@ -100,12 +101,19 @@ class Jitted(Transformed):
             if (compiled := self._compile(structure, leaves, arrays, contents)) is None:
                 return self.f(*args, **kwargs)
             traces[contents and contents.key] = compiled
+        if compiled.in_c_order and not all(is_in_c_order(arrays[number]) for number in compiled.in_c_order):
+            return self.f(*args, **kwargs)
         if compiled.writes and any(overlaps_another(arrays[write.argument], arrays) for write in compiled.writes):
             return self.f(*args, **kwargs)  # The trace takes the arguments to be separate arrays.
         return _run(compiled, arrays)
 
     def _compile(
-        self, structure: Structure, given: list[Any], arrays: list[Any], contents: Contents | None
+        self,
+        structure: Structure,
+        given: list[Any],
+        arrays: list[Any],
+        contents: Contents | None,
+        in_c_order: Sequence[int] = (),
     ) -> Compiled | None:
         """None if `f` reads a node of an enclosing `vjp` or graph, which must see the ops."""
         positions = [position for position, leaf in enumerate(given) if _is_array(leaf)]
@@ -114,6 +122,8 @@ class Jitted(Transformed):
         def flat_f(*inputs: Node) -> list[Value]:
             nonlocal result_structure
             leaves = given.copy()
+            for number in in_c_order:
+                inputs[number].in_c_order = True
             for position, node in zip(positions, inputs, strict=True):
                 node.is_scalar, alias_of(node).memory.values = stands_for_scalar(given[position]), {}
                 leaves[position] = node
@@ -131,12 +141,19 @@ class Jitted(Transformed):
         token = _tracing.set(True)
         try:
             function, captured = trace(flat_f, list(map(spec_of, arrays)), [paths[n] for n in positions])
+        except StaleView:
+            # The layouts may show that a reshape copies. Only such a trace relies on them.
+            if in_c_order or not (found := [number for number, array in enumerate(arrays) if is_in_c_order(array)]):
+                raise
+            return self._compile(structure, given, arrays, contents, found)
         finally:
             _tracing.reset(token)
         if any(isinstance(value, Node) for value in captured):
             return None
         runner = Runner(self._workspaces)  # One working memory serves every signature.
-        return Compiled(runner, Computation(function, captured), returned, result_structure, writes, contents)
+        return Compiled(
+            runner, Computation(function, captured), returned, result_structure, writes, in_c_order, contents
+        )
 
 
 def _run(compiled: Compiled, arrays: Sequence[Any]) -> Any:
