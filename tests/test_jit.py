@@ -221,3 +221,13 @@ calls = [joblib.delayed(f)(np.float64(3)) for f in (square, sw.jit(sw.grad(lambd
 assert joblib.Parallel(2)(calls) == [9, 6]
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_layers_give_what_they_give_in_a_new_graph():
+    def model(x):
+        hidden = sw.layers.dropout(sw.layers.batch_norm(sw.layers.dense(x, 3)))
+        return sw.layers.dense(hidden, 3).named("y")
+
+    x = np.arange(6.0).reshape(2, 3)
+    expected = model(sw.Graph().placeholder("x", x.shape, x.dtype)).eval({"x": x})
+    np.testing.assert_allclose(sw.jit(model)(x), expected)

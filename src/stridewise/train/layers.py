@@ -4,15 +4,19 @@ A layer called `name` keeps its nodes in the scope `name/`, and its result is na
 numbers follow from `seed` and that name, so building the same model again gives the same values.
 """
 
+import functools
 import math
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stridewise.builder.graph_builder import GraphBuilder
+from stridewise.builder.lowering import lower
 from stridewise.builder.mode import ByMode
 from stridewise.builder.names import checked_name
 from stridewise.builder.nodes import GraphNode
@@ -20,7 +24,10 @@ from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis
 from stridewise.core.dims import Dim, Size, maximum
 from stridewise.core.dtypes import FLOAT32, DType, accumulator, is_inexact
+from stridewise.core.node import Recorder, detached
 from stridewise.core.spec import split_shape
+from stridewise.ir.function import evaluate
+from stridewise.ir.tracing import Tracer
 from stridewise.ops.array import gather
 from stridewise.ops.array.casts import cast
 from stridewise.ops.nn import dropout as dropout_ops
@@ -43,6 +50,27 @@ _INITS: dict[str, Callable[..., Any]] = {
 _MARKS = ("", "/weight", "/scale", "/counter")
 
 
+# Within one trace, layers take their names, and so their random numbers, as they would in one graph.
+_trace_graphs: WeakKeyDictionary[Recorder, GraphBuilder] = WeakKeyDictionary()
+
+Layer = TypeVar("Layer", bound=Callable[..., GraphNode])
+
+
+def _also_under_jit(layer: Layer) -> Layer:
+    """On a traced value, the layer runs in inference mode with the arrays that it starts with."""
+
+    @functools.wraps(layer)
+    def build(*args: Any, **kwargs: Any) -> Any:
+        if not args or not isinstance(x := args[0], Tracer):
+            return layer(*args, **kwargs)
+        fed = _trace_graphs.setdefault(x.recorder, GraphBuilder()).add_leaf("placeholder", None, x.spec)
+        function, leaves, _ = lower([layer(fed, *args[1:], **kwargs)], [fed], training=False)
+        return detached(evaluate(function, [x, *(leaf.value for leaf in leaves)])[0])
+
+    return build  # type: ignore[return-value]
+
+
+@_also_under_jit
 def dense(
     x: GraphNode, features: int, *, bias: bool = True, init: Init = "he", seed: int = 0, name: str | None = None
 ) -> GraphNode:
@@ -53,6 +81,7 @@ def dense(
         return layer.result(y + layer.vector("bias", outputs, 0) if bias else y)
 
 
+@_also_under_jit
 def conv(
     x: GraphNode,
     channels: int,
@@ -74,6 +103,7 @@ def conv(
         return layer.result(conv_ops.conv(x, weight, offset, groups=groups, channels_last=channels_last, **window))
 
 
+@_also_under_jit
 def conv_transpose(
     x: GraphNode,
     channels: int,
@@ -97,6 +127,7 @@ def conv_transpose(
         return layer.result(y)
 
 
+@_also_under_jit
 def batch_norm(
     x: GraphNode, *, momentum: float = 0.1, eps: float = 1e-5, channels_last: bool = False, name: str | None = None
 ) -> GraphNode:
@@ -122,6 +153,7 @@ def batch_norm(
         return layer.result(ByMode()(trained, cast(inferred, trained.dtype)))
 
 
+@_also_under_jit
 def layer_norm(x: GraphNode, *, eps: float = 1e-5, name: str | None = None) -> GraphNode:
     """Normalise the last axis of `x`, then scale and shift it."""
     with _layer("layer_norm", x, name) as layer:
@@ -130,6 +162,7 @@ def layer_norm(x: GraphNode, *, eps: float = 1e-5, name: str | None = None) -> G
         return layer.result(normalization.layer_norm(x, scale, bias, eps=eps))
 
 
+@_also_under_jit
 def dropout(x: GraphNode, rate: float = 0.5, *, seed: int = 0, name: str | None = None) -> GraphNode:
     """In training mode `sw.dropout` with a new mask at each run, and in inference mode `x`."""
     with _layer("dropout", x, name, seed) as layer:
@@ -139,6 +172,7 @@ def dropout(x: GraphNode, rate: float = 0.5, *, seed: int = 0, name: str | None 
         return layer.result(ByMode()(dropped, cast(x, dropped.dtype)))
 
 
+@_also_under_jit
 def embedding(
     indices: GraphNode,
     rows: int,
