@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from test_process import on_linux, run_python
 
 import stridewise as sw
-from stridewise.backends.cpu.lowerings.placed import Packer
+from stridewise.backends.cpu.lowerings.convolution import Packer
 from stridewise.core.caching import Budget
 
 UPSAMPLERS = {

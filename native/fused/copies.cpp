@@ -1,4 +1,4 @@
-// Copies as kernels, so that a replay need not stop for them.
+// Copies as kernels, so that a sequence of them need not stop for them.
 #include <numeric>
 
 #include "fused/fused.h"

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "fused/machine.h"
-#include "fused/placement.h"
+#include "fused/broadcast.h"
 #include "runtime/threads.h"
 #include "tiles/grid.h"
 
@@ -15,18 +15,18 @@ class Evaluator {
   explicit Evaluator(const Program& program)
       : machine_(program, uniform_operands(program)), operands_(std::ssize(program.operands)) {
     for (const auto* arrays : {&program.operands, &program.results})
-      for (const ProgramArray& array : *arrays) placements_.emplace_back(array, program.results[0].shape);
-    room_ = kBuffer / std::ssize(placements_) / kSlack * kSlack;
+      for (const ProgramArray& array : *arrays) broadcasts_.emplace_back(array, program.results[0].shape);
+    room_ = kBuffer / std::ssize(broadcasts_) / kSlack * kSlack;
     chunk_ = std::min<Index>(room_ - kSlack, tuning::elementwise::kChunkBytes / sizeof(T)) / kBlock * kBlock;
     all_in_place_ = true;
-    for (Index a = 0; a < std::ssize(placements_); ++a) all_in_place_ &= is_uniform(a) || lies_ready(a);
+    for (Index a = 0; a < std::ssize(broadcasts_); ++a) all_in_place_ &= is_uniform(a) || lies_ready(a);
   }
 
-  Index elements() const { return placements_.back().elements; }
+  Index elements() const { return broadcasts_.back().elements; }
   std::vector<Index> bytes(Index first, Index past) const {
     std::vector<Index> sizes;
     for (Index a = first; a < past; ++a)
-      sizes.push_back(placements_[a].elements * (placements_[a].boolean ? 1 : sizeof(T)));
+      sizes.push_back(broadcasts_[a].elements * (broadcasts_[a].boolean ? 1 : sizeof(T)));
     return sizes;
   }
 
@@ -35,7 +35,7 @@ class Evaluator {
     // Whole blocks are read where they lie. What remains of each row is packed together with the others.
     const Index whole = runs.count / kBlock * kBlock, rest = runs.count - whole;
     if (whole && all_in_place_) {
-      for (Index a = 0; a < std::ssize(placements_); ++a) buffers.pointers[a] = static_cast<T*>(arrays[a]);
+      for (Index a = 0; a < std::ssize(broadcasts_); ++a) buffers.pointers[a] = static_cast<T*>(arrays[a]);
       machine_.run(buffers.pointers, {runs.first, whole, runs.rows, runs.pitch});
     } else if (whole) {
       std::fill_n(buffers.stretches, operands_, -1);
@@ -71,24 +71,24 @@ class Evaluator {
       uniform.push_back(!operand.boolean && std::ranges::all_of(operand.shape, [](Index size) { return size == 1; }));
     return uniform;
   }
-  bool is_uniform(Index a) const { return a < operands_ && !placements_[a].boolean && placements_[a].elements == 1; }
-  bool lies_ready(Index a) const { return !placements_[a].boolean && placements_[a].dense(); }
+  bool is_uniform(Index a) const { return a < operands_ && !broadcasts_[a].boolean && broadcasts_[a].elements == 1; }
+  bool lies_ready(Index a) const { return !broadcasts_[a].boolean && broadcasts_[a].dense(); }
 
   // Where the elements of `runs` now lie.
-  T* buffered(const void* array, const Placement& placement, const Runs& runs, Mode mode, T* buffer,
+  T* buffered(const void* array, const Broadcast& broadcast, const Runs& runs, Mode mode, T* buffer,
               Index& held) const {
     const auto fill_from = [&](const Runs& wanted) {
-      if (placement.boolean)
-        gather(buffer, static_cast<const std::uint8_t*>(array), placement, wanted);
+      if (broadcast.boolean)
+        gather(buffer, static_cast<const std::uint8_t*>(array), broadcast, wanted);
       else
-        gather(buffer, static_cast<const T*>(array), placement, wanted);
+        gather(buffer, static_cast<const T*>(array), broadcast, wanted);
     };
-    if (mode == Mode::reusing && placement.stretch && placement.period + chunk_ + kSlack <= room_) {
-      const Index stretch = runs.first / placement.stretch, within = runs.first % placement.stretch;
-      if (within + runs.count <= placement.stretch) {
-        if (held != stretch) fill_from({runs.first - within, std::min(placement.stretch, placement.period + chunk_)});
+    if (mode == Mode::reusing && broadcast.stretch && broadcast.period + chunk_ + kSlack <= room_) {
+      const Index stretch = runs.first / broadcast.stretch, within = runs.first % broadcast.stretch;
+      if (within + runs.count <= broadcast.stretch) {
+        if (held != stretch) fill_from({runs.first - within, std::min(broadcast.stretch, broadcast.period + chunk_)});
         held = stretch;
-        return buffer + within % placement.period;
+        return buffer + within % broadcast.period;
       }
     }
     held = -1;
@@ -100,7 +100,7 @@ class Evaluator {
 
   void pass(void* const* arrays, const Runs& runs, Mode mode, Buffers& buffers) const {
     T** const pointers = buffers.pointers;
-    const Index total = std::ssize(placements_);
+    const Index total = std::ssize(broadcasts_);
     for (Index a = 0; a < total; ++a) {
       T *const array = static_cast<T*>(arrays[a]), *const buffer = buffers.elements + a * room_;
       if (is_uniform(a))
@@ -109,11 +109,11 @@ class Evaluator {
         pointers[a] = array + runs.first;
       else
         pointers[a] =
-            a < operands_ ? buffered(array, placements_[a], runs, mode, buffer, buffers.stretches[a]) : buffer;
+            a < operands_ ? buffered(array, broadcasts_[a], runs, mode, buffer, buffers.stretches[a]) : buffer;
     }
     machine_.run(pointers, {0, round_up(runs.count * runs.rows, kBlock)});
     for (Index a = operands_; a < total; ++a) {
-      if (placements_[a].boolean)
+      if (broadcasts_[a].boolean)
         scatter(static_cast<std::uint8_t*>(arrays[a]), pointers[a], runs);
       else if (mode == Mode::packed)
         scatter(static_cast<T*>(arrays[a]), pointers[a], runs);
@@ -123,7 +123,7 @@ class Evaluator {
   Machine<T> machine_;
   Index operands_;
   Index room_, chunk_;  // Elements in each array's buffer, and in a pass.
-  std::vector<Placement> placements_;
+  std::vector<Broadcast> broadcasts_;
   bool all_in_place_;
 };
 

@@ -17,6 +17,6 @@ inline Element floating(Element element) {
 
 void bind_kernels(nanobind::module_&);
 void bind_fused(nanobind::module_&);
-void bind_replay(nanobind::module_&);
+void bind_sequence(nanobind::module_&);
 
 }  // namespace stridewise

@@ -174,7 +174,7 @@ void bind_kernels(nb::module_& module) {
   bind_products(module);
   bind_pooling(module);
   bind_fused(module);
-  bind_replay(module);
+  bind_sequence(module);
 }
 
 }  // namespace stridewise

@@ -45,3 +45,14 @@ def test_a_graph_with_nothing_left_to_run(cli):
     np.exp(g.constant("c", 1.0))
     g.save("m")
     assert "feeds: none" in cli.text("profile", "m")
+
+
+def test_a_fall_back_is_shown_with_its_reason(cli):
+    g = sw.Graph()
+    x = g.placeholder("x", (None, 3))
+    x * np.cumsum(np.ones_like(x), 0)
+    g.save("m")
+    assert cli.json("profile", "m")["fallbacks"] == []
+    (reason,) = cli.json("profile", "m", "--shape", "20000,3")["fallbacks"]
+    assert "(20000, 3) follows from the sizes alone" in reason
+    assert "fall-back: planned for these sizes alone" in cli.text("profile", "m", "--shape", "20000,3")

@@ -9,15 +9,14 @@ from scipy import special
 
 import stridewise as sw
 from stridewise.backends.cpu import cpu_backend
-from stridewise.backends.cpu.lowerings import convolution as products
-from stridewise.backends.cpu.lowerings import fused
-from stridewise.backends.cpu.native import native, options
+from stridewise.backends.cpu.lowerings.convolution import Extras, conv_kernel
 from stridewise.core.formula import FUSIBLE, Formula, Term, constant
 from stridewise.core.op import as_tuple
 from stridewise.core.values import spec_of
 from stridewise.core.window import Axis
 from stridewise.ops.math.fused import Fused, can_fuse
 from stridewise.ops.math.scalar_functions import FUNCTIONS
+from stridewise.ops.window.conv import Conv
 from stridewise.ops.window.problems import ConvProblem
 
 FLOATS = [np.dtype(np.float32), np.dtype(np.float64)]
@@ -200,10 +199,9 @@ def test_epilogues(groups, inputs, outputs, size, last, dtype):
         (block, (scale, residual), np.maximum(y * scale + residual, 0)),
         (HARD_SWISH, (), y * np.clip(y + 3, 0, 6) / 8 + 2),
     ):
-        epilogue = fused.epilogue(formula, [spec_of(array) for array in (y, *others)])
-        plan = native.plan_conv(products.native_problem(problem), options(), False, False, epilogue=epilogue)
-        actual = np.empty_like(y)
-        assert plan.run(x, w, *others, actual)
+        extras = Extras(epilogue=formula, operands=[spec_of(array) for array in others])
+        kernel = conv_kernel(Conv, problem, (last, last), [spec_of(x), spec_of(w)], spec_of(y), extras)
+        actual = kernel.resolve()(x, w, *others)
         np.testing.assert_allclose(actual, expected, atol=4 * np.finfo(dtype).eps * np.abs(expected).max(), rtol=0)
 
 

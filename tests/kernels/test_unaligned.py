@@ -33,8 +33,8 @@ def test_empty_views_of_an_unaligned_array(function, dtype):
 def test_a_refusal_is_an_error_unless_it_was_asked_for():
     plan = native.plan_matmul(native.Element.float32, 1, 2, 2, 2, False, False, options())
     arrays = [unaligned((2, 2), np.float32), np.ones((2, 2), np.float32), np.zeros((2, 2), np.float32)]
-    replay, pinned = native.Replay([plan], [(0, -1), (1, -1), (2, -1)], [], 3, []), native.Pinned([])
-    for runner, given in ((plan, arrays), (replay, (arrays, pinned))):
+    sequence, pinned = native.KernelSequence([plan], [(0, -1), (1, -1), (2, -1)], [], 3, []), native.Pinned([])
+    for runner, given in ((plan, arrays), (sequence, (arrays, pinned))):
         assert not runner.try_run(*given)
         with pytest.raises(ValueError, match="aligned"):
             runner.run(*given)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stridewise as sw
-from stridewise.backends.cpu.plans.profiling import profile
+from stridewise.cli.profile import profile
 
 
 def check(f, *shapes, dtype="float32", tolerance=0):
@@ -17,7 +17,7 @@ def check(f, *shapes, dtype="float32", tolerance=0):
         found = g.run(feeds, outputs)
         for y, expected in zip(outputs, f(*(-array for array in feeds.values())), strict=True):
             np.testing.assert_allclose(found[y.name], expected, rtol=0, atol=tolerance, strict=True)
-    return [step.label for step in profile(outputs, feeds, runs=1) if step.label != "negative"]
+    return [step.label for step in profile(outputs, feeds, runs=1).steps if step.label != "negative"]
 
 
 def shuffled(*parts):

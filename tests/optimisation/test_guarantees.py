@@ -9,10 +9,10 @@ import pytest
 from optimisation.networks import assert_optimising_changes_nothing
 
 import stridewise as sw
-from stridewise.backends.cpu.lowerings.placed import Packer
+from stridewise.backends.cpu.lowerings.convolution import Packer
 from stridewise.backends.cpu.native import native
-from stridewise.backends.cpu.plans.profiling import profile
-from stridewise.backends.cpu.plans.replay import Replay
+from stridewise.backends.cpu.plans.executable import CpuExecutable
+from stridewise.cli.profile import profile
 from stridewise.compiler.runner import MAX_PLANS
 
 BORDER = ((0, 0), (0, 0), (1, 1), (2, 1))
@@ -38,7 +38,7 @@ class Case:
         """The labels of the steps that ran, once their results have been checked."""
         image = self.image if image is None else image
         assert_optimising_changes_nothing(self.graph, {self.x: image}, outputs, 2e-5)
-        return [step.label for step in profile(outputs, {self.x: image}, runs=1)]
+        return [step.label for step in profile(outputs, {self.x: image}, runs=1).steps]
 
 
 @pytest.fixture
@@ -277,8 +277,10 @@ def test_an_assignment_frees_the_weights_that_other_sizes_were_bound_to(case):
 
 
 def test_fit_and_jit_run_the_optimised_steps(case, monkeypatch):
-    ran, run = [], Replay.__call__
-    monkeypatch.setattr(Replay, "__call__", lambda self, feeds: ran.append(self.schedule.steps) or run(self, feeds))
+    ran, run = [], CpuExecutable.__call__
+    monkeypatch.setattr(
+        CpuExecutable, "__call__", lambda self, feeds: ran.append(self.buffers.steps) or run(self, feeds)
+    )
 
     def loss(w, x):
         return np.square(sw.relu(sw.conv(sw.relu(sw.conv(x, w, padding=1)), w, padding=1) + x)).sum()
@@ -305,8 +307,10 @@ def test_live_values_never_overlap_in_the_arena():
     rng, count = np.random.default_rng(0), 1000
     births = np.arange(count)
     deaths, sizes = births + rng.integers(20, size=count), rng.integers(1, 12, count) * 333
-    donors = [np.flatnonzero(deaths[:birth] == birth).tolist() * (birth % 2) for birth in range(count)]
-    offsets, total = native.place(list(zip(births.tolist(), deaths.tolist(), donors, strict=True)), sizes.tolist())
+    in_place = [np.flatnonzero(deaths[:birth] == birth).tolist() * (birth % 2) for birth in range(count)]
+    offsets, total = native.assign_offsets(
+        list(zip(births.tolist(), deaths.tolist(), in_place, strict=True)), sizes.tolist()
+    )
     starts = np.array(offsets)
     ends = starts + sizes
     assert not (starts % 64).any() and ends.max() <= total
@@ -314,6 +318,6 @@ def test_live_values_never_overlap_in_the_arena():
         (births[:, None] < births) & (deaths[:, None] >= births) & (starts[:, None] < ends) & (ends[:, None] > starts)
     )
     assert meet.any()
-    for donor, heir in np.argwhere(meet):
-        assert donor in donors[heir] and (starts[donor], ends[donor]) == (starts[heir], ends[heir])
+    for old, new in np.argwhere(meet):
+        assert old in in_place[new] and (starts[old], ends[old]) == (starts[new], ends[new])
     assert total < 2 * max(sizes[(births <= step) & (deaths >= step)].sum() for step in births)

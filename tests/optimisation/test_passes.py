@@ -7,8 +7,8 @@ from optimisation.networks import Network, assert_optimising_changes_nothing, as
 import stridewise as sw
 from stridewise.backends.cpu.passes import copies, fusion, layout, reshapes
 from stridewise.backends.cpu.passes import epilogues as products
-from stridewise.backends.cpu.plans.profiling import profile
 from stridewise.builder.lowering import lower, stored_in
+from stridewise.cli.profile import profile
 from stridewise.compiler.passes import folding, hoisting, norms, simplification
 from stridewise.compiler.program import Computation, Program, specialise
 from stridewise.core.op import as_tuple
@@ -111,7 +111,7 @@ def test_batch_norm_folds_into_a_grouped_convolution_and_follows_assignments(op,
     for vector in vectors:
         vector.value = rng.uniform(1, 2, 6)
         assert_optimising_changes_nothing(g, {"x": feed}, [y], 1e-12)
-    assert [step.label for step in profile([y], {x: feed}, runs=1)] == [op.__name__]
+    assert [step.label for step in profile([y], {x: feed}, runs=1).steps] == [op.__name__]
 
 
 def test_a_feed_is_not_folded_into_a_convolution_of_constants():

@@ -11,12 +11,12 @@ import argparse
 import statistics
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stridewise.backends.cpu import native
-from stridewise.backends.cpu.plans.profiling import StepProfile, profile
+from stridewise.backends.cpu.plans.executable import CpuExecutable
 from stridewise.builder.nodes import GraphNode, cast_feeds
 from stridewise.cli import arrays, models
 from stridewise.cli.options import add_settings, positive
@@ -24,11 +24,49 @@ from stridewise.cli.terminal import counted, print_json, table, wrapped
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known
 from stridewise.core.dtypes import is_inexact
-from stridewise.core.settings import config
+from stridewise.core.settings import config, override
 from stridewise.graph import Graph
 from stridewise.ir.sizes import Substitution, bind_sizes, symbol_name
 
 TIMING = ("ms", "share", "GFLOP/s")
+
+
+class StepProfile(NamedTuple):
+    name: str  # Of the node that the step's first result stands for.
+    label: str  # Of the op, or of those that were fused, joined by "+".
+    algorithm: str
+    shape: tuple[int, ...]  # The node's. In memory, the channels may have moved.
+    flops: int
+    seconds: float  # The median of the runs.
+
+
+class Profile(NamedTuple):
+    steps: list[StepProfile]
+    fallbacks: Sequence[str]  # Why these feeds did not get the plan that serves every size.
+
+
+def profile(
+    outputs: Sequence[GraphNode], feeds: Mapping[GraphNode, Array], runs: int = 5, training: bool = False
+) -> Profile:
+    """Time the steps that compute `outputs` on the CPU, from feeds of their placeholders' dtypes. No state changes."""
+    with override(optimize=True):
+        executable = outputs[0].graph.runner.executable(outputs, feeds, training)
+        if not isinstance(executable, CpuExecutable):
+            raise ValueError(
+                "; ".join(["profile: only an optimised run on the CPU can be timed", *executable.fallbacks])
+            )
+        _, *timings = (executable.seconds(list(feeds.values())) for _ in range(runs + 1))
+    sizes = Substitution(bind_sizes({node: array.shape for node, array in feeds.items()}))
+    program, steps = executable.buffers.program, []
+    for number, kernel, *seconds in zip(executable.buffers.numbers, executable.kernels, *timings, strict=True):
+        op, inputs, (result, *_) = program.steps[number]
+        node, flops = (
+            outputs[0].graph[program.names[result]],
+            sizes(op).flops(*[sizes(program.specs[slot]) for slot in inputs]),
+        )
+        names = node.name, op.label, kernel.algorithm
+        steps.append(StepProfile(*names, sizes(node.shape), flops, statistics.median(seconds)))
+    return Profile(steps, executable.fallbacks)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,21 +84,20 @@ def execute(options: argparse.Namespace) -> int:
     nodes = models.chosen_nodes(graph, options.node)
     feeds = _feeds(graph, models.needed_placeholders(graph, nodes), options)
     with config(threads=options.threads, exact=options.exact):
-        steps = profile(nodes, feeds, options.runs, graph.training)
+        steps, fallbacks = profile(nodes, feeds, options.runs, graph.training)
         seconds = statistics.median(_time_run(graph, feeds, nodes) for _ in range(options.runs))
         threads = native.threads()
 
-    # A step's own shape is that in memory, where the channels may have moved.
-    sizes = Substitution(bind_sizes({node: array.shape for node, array in feeds.items()}))
-    steps = [step._replace(shape=sizes(graph[step.name].shape)) for step in steps]
     listed = steps if options.top is None else _slowest(steps)[: options.top]
     flops = sum(step.flops for step in steps)
     if options.json:
         shapes = {node.name: array.shape for node, array in feeds.items()}
         whole = {"feeds": shapes, "threads": threads, "runs": options.runs, **_rates(flops, seconds)}
-        print_json(whole | {"steps": list(map(_as_json, listed))})
+        print_json(whole | {"fallbacks": fallbacks, "steps": list(map(_as_json, listed))})
         return 0
     _show_steps(listed, steps)
+    for reason in fallbacks:
+        print(wrapped(reason, "fall-back: "))
     print(wrapped(", ".join(f"{node.name} {array.shape}" for node, array in feeds.items()) or "none", "feeds: "))
     print(
         wrapped(

@@ -1,7 +1,6 @@
 """From a program to its executables: the passes in order, and the door to a device's own."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from stridewise.compiler.execution import Interpreter
@@ -107,22 +106,15 @@ class Compilation:
 
     def specialised(self, shapes: Sequence[Shape]) -> Program:
         """The optimised program with its sizes known."""
-        with shape_errors_fall_back():
+        try:
             return specialise(self.program, shapes)
+        except ValueError as error:  # From a shape rule. The written program takes these feeds, or explains better.
+            raise Fallback(str(error)) from error
 
     @lazy
     def _as_written(self) -> tuple[Program, Weights]:
         program, derivation = separate(self._written)
         return program, Weights(derivation, self.backend, self._store, self._settings.exact)
-
-
-@contextlib.contextmanager
-def shape_errors_fall_back() -> Iterator[None]:
-    """Round shape rules alone. What an optimised program refuses, the written one takes or explains better."""
-    try:
-        yield
-    except ValueError as error:
-        raise Fallback(str(error)) from error
 
 
 def rewritten(program: Program, passes: Passes) -> Program:

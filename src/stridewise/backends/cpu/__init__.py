@@ -10,13 +10,14 @@ from stridewise.backends.cpu.lowerings import (  # noqa: F401 - Importing a modu
     convolution,
     fused,
     lowers,
+    lowers_any_size,
     movement,
     pooling,
     reductions,
 )
 from stridewise.backends.cpu.native import show_config
 from stridewise.core.backend import Array, Backend, Kernel
-from stridewise.core.op import Op
+from stridewise.core.op import Op, as_tuple, inferred_specs
 from stridewise.core.spec import Spec
 
 __all__ = ["cpu_backend", "show_config"]
@@ -27,6 +28,9 @@ class CpuBackend(Backend):
     xp = np
 
     def kernel(self, op: Op, *inputs: Spec) -> Kernel:
+        deferred = lowers_any_size.find(op)(op, inputs, as_tuple(inferred_specs(op, *inputs)))
+        if deferred and not deferred.packer:  # Only a plan keeps packed weights.
+            return deferred.resolve()
         return lowers.find(op)(op, *inputs) or op.plain_kernel(np, *inputs)
 
     def compilation(self) -> Any:

@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stridewise.backends.cpu.native import native, threads
 from stridewise.core.backend import Array, Kernel
+from stridewise.core.deferred import Deferred
 from stridewise.core.dims import known
 from stridewise.core.dtypes import FLOAT32, DType, is_float
 from stridewise.core.spec import Spec
@@ -98,6 +99,21 @@ class NativeKernel(Kernel):
             if self.plan.try_run(*inputs, *outputs):
                 return
         self.plan.run(*map(contiguous, inputs, self.input_dtypes), *outputs)
+
+
+class DeferredKernel(NamedTuple):
+    """A `NativeKernel` whose plan waits for sizes."""
+
+    plan: Deferred
+    input_dtypes: Sequence[DType]
+    results: Sequence[Spec]
+    computed: Sequence[DType]
+    operands: Sequence[Spec] = ()  # The last inputs, if they must broadcast to the first result.
+    checks_shapes: bool = False  # Whether `infer` must look at each new size, even where those do.
+    packer: Deferred | None = None  # The plan then takes what this makes of the second input, ahead of `operands`.
+
+    def resolve(self) -> NativeKernel:
+        return NativeKernel(self.plan.resolve(), self.input_dtypes, self.results, self.computed)
 
 
 def _bits(array: Array) -> Array:

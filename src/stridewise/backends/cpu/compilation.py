@@ -1,19 +1,18 @@
 """Compiling a program for the CPU: its own passes, and the choice of a plan for each size."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
 from stridewise.backends.cpu.passes.copies import merge_picks, merge_views
-from stridewise.backends.cpu.passes.epilogues import absorb_biases, finish_products, has_empty_product
+from stridewise.backends.cpu.passes.epilogues import absorb_biases, finish_products
 from stridewise.backends.cpu.passes.fusion import fuse_elementwise
 from stridewise.backends.cpu.passes.layout import choose_layouts
 from stridewise.backends.cpu.passes.reshapes import postpone_reshapes
 from stridewise.backends.cpu.plans.arena import Arenas
-from stridewise.backends.cpu.plans.template import Template
+from stridewise.backends.cpu.plans.planner import Planner
 from stridewise.compiler.passes.hoisting import separate
 from stridewise.compiler.passes.simplification import simplify
-from stridewise.compiler.pipeline import Compilation, Executable, Passes, rewritten, shape_errors_fall_back
+from stridewise.compiler.pipeline import Compilation, Executable, Fallback, Passes, rewritten
 from stridewise.compiler.program import Program
 from stridewise.core.caching import lazy
 from stridewise.core.dims import Shape
@@ -42,34 +41,37 @@ class CpuCompilation(Compilation):
         return rewritten(program, _PASSES), derivation
 
     def plan(self, shapes: Sequence[Shape], fallbacks: list[str]) -> Executable:
-        """The shapes alone decide whether the shared template serves, so earlier runs change no bit."""
-        with contextlib.suppress(ValueError):
-            # A template of fixed sizes holds its kernels, which must go when the plan does.
-            if template := self._shared if self._any_size else self._template(self.program):
-                return template.replay(self.program.sizes(shapes))
+        """The shapes alone decide whether the shared planner serves, so earlier runs change no bit."""
+        sizes = self.program.sizes(shapes)
+        if not self._any_size:
+            # A planner of fixed sizes holds its kernels, which must go when the executable does.
+            return self._planner(self.program).executable(sizes)
+        try:
+            return self._shared.executable(sizes)
+        except Fallback as reason:
+            fallbacks.append(f"planned for these sizes alone: {reason}")
         program = self.specialised(shapes)
-        if gains_from_sizes(self.program):
+        if _gains_from_sizes(self.program):
             # Constants that follow from the sizes belong to one plan, and are not worth packing.
             program = replace(simplify(program), invariant=program.invariant)
-        with shape_errors_fall_back():
-            return self._template(program).replay({})
+        return self._planner(program).executable({})
 
     @lazy
     def _any_size(self) -> bool:
         return any(holds_unknown_size(self.program.specs[slot].shape) for slot in self.program.feeds)
 
     @lazy
-    def _shared(self) -> Template | None:
-        return None if gains_from_sizes(self.program) else self._template(self.program)
+    def _shared(self) -> Planner:
+        if _gains_from_sizes(self.program):
+            raise Fallback("a step pads, broadcasts or sums to an unknown size, and may turn out to be idle")
+        return self._planner(self.program)
 
-    def _template(self, program: Program) -> Template:
-        if has_empty_product(program):
-            raise ValueError("native products take no empty array")
+    def _planner(self, program: Program) -> Planner:
         arenas = self.workspaces.setdefault(self.backend, Arenas())
-        return Template(finish_products(program, self._any_size), self.backend, self.weights, arenas)
+        return Planner(finish_products(program, self._any_size), self.backend, self.weights, arenas)
 
 
-def gains_from_sizes(program: Program) -> bool:
+def _gains_from_sizes(program: Program) -> bool:
     """Whether known sizes might show that some step of a run is idle."""
     of_sizes, gains = set(program.constants), False
     for op, inputs, outputs in program.steps:

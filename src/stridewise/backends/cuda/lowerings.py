@@ -20,7 +20,7 @@ from stridewise.ops.general import broadcast_shapes
 from stridewise.ops.math.matmul import MatMul
 from stridewise.ops.window.avg_pool import AvgPool, AvgPoolGrad
 from stridewise.ops.window.columns import Col2im, Im2col
-from stridewise.ops.window.conv import Conv, ConvOp, ConvTranspose, ConvWeightGrad, only_bias
+from stridewise.ops.window.conv import Conv, ConvOp, ConvTranspose, ConvWeightGrad, conv_problem, only_bias
 from stridewise.ops.window.interpolation import Blend
 from stridewise.ops.window.lp_pool import LpPool, LpPoolGrad
 from stridewise.ops.window.max_pool import MaxPool
@@ -38,9 +38,10 @@ def processors(xp: ModuleType, device: int) -> int:
 
 @lowers(Conv, ConvTranspose, ConvWeightGrad)
 def _conv(xp: ModuleType, op: ConvOp, *inputs: Spec) -> Kernel:
-    problem, transposed = op.problem(*inputs), isinstance(op, ConvTranspose)
+    result = op.infer(*inputs)
+    problem, transposed = conv_problem(op, inputs[0], inputs[1], result), isinstance(op, ConvTranspose)
     if 0 in problem.x_shape or 0 in problem.y_shape:
-        return FunctionKernel(functools.partial(only_bias, xp, op, op.infer(*inputs)))
+        return FunctionKernel(functools.partial(only_bias, xp, op, result))
     count = processors(xp, xp.cuda.runtime.getDevice())
     if isinstance(op, ConvWeightGrad):
         is_depthwise = problem.x_channels == 1

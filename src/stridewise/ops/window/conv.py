@@ -19,7 +19,7 @@ from stridewise.core.node import Value
 from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec, join_shape, spatial_axes, split_shape
 from stridewise.core.values import as_value
-from stridewise.core.window import PaddingArgument, Window
+from stridewise.core.window import Axis, PaddingArgument, Window
 from stridewise.ops.array.pad import pad
 from stridewise.ops.math.reduce import sum_
 from stridewise.ops.window.pooling import parse_sliding_window
@@ -55,9 +55,6 @@ class Conv(Op):
 
     def axis_map(self, x: Spec, *weights: Spec) -> AxisMap:
         return _axis_map(self, self.window.reach(split_shape(x.shape, self.channels_last)[2]), weights, 0)
-
-    def problem(self, x: Spec, w: Spec, *bias: Spec) -> ConvProblem:
-        return _problem(self, x.shape, w.shape, self.infer(x, w, *bias), x, w)
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value, w: Value, *bias: Value) -> list[Value | None]:
         return [
@@ -101,10 +98,6 @@ class ConvTranspose(Op):
     def axis_map(self, y: Spec, *weights: Spec) -> AxisMap:
         return _axis_map(self, [reach.adjoint() for reach in self.window.reach(self.size)], weights, 1)
 
-    def problem(self, y: Spec, w: Spec, *bias: Spec) -> ConvProblem:
-        x = self.infer(y, w, *bias)
-        return _problem(self, x.shape, w.shape, x, y, w)
-
     def grad(self, wanted: Sequence[bool], dx: Value, x: Value, y: Value, w: Value, *bias: Value) -> list[Value | None]:
         return [
             Conv(self.window, self.groups, self.channels_last)(dx, w) if wanted[0] else None,
@@ -140,10 +133,6 @@ class ConvWeightGrad(Op):
                 "pass the kernel, stride, padding and dilation of the forward call"
             )
         return Spec((filters, channels // self.groups, *self.window.kernel), float_result(x.dtype, dy.dtype))
-
-    def problem(self, x: Spec, dy: Spec) -> ConvProblem:
-        dw = self.infer(x, dy)
-        return _problem(self, x.shape, dw.shape, dw, x, dy)
 
     def grad(self, wanted: Sequence[bool], ddw: Value, dw: Value, x: Value, dy: Value) -> list[Value | None]:
         return [
@@ -357,12 +346,16 @@ def only_bias(xp: ModuleType, op: ConvOp, result: Spec, _a: Array, _b: Array, bi
     return filled
 
 
-def _problem(op: ConvOp, x: Shape, w: Shape, result: Spec, *factors: Spec) -> ConvProblem:
-    batch, _, space = split_shape(x, op.channels_last)
-    filters, depth = known(w[:2])
-    sizes = int(batch), op.groups, depth, filters // op.groups
-    of_integers = not any(is_inexact(factor.dtype) for factor in factors)
-    return ConvProblem(*sizes, op.window.resolve(space), op.channels_last, result.dtype, of_integers)
+def conv_problem(op: ConvOp, a: Spec, b: Spec, result: Spec) -> ConvProblem:
+    """From the op's first two inputs and its result. Sizes that are unknown stay so."""
+    x, w, y = {Conv: (a, b, result), ConvTranspose: (result, b, a), ConvWeightGrad: (a, result, b)}[type(op)]
+    (batch, _, size), (_, _, out) = split_shape(x.shape, op.channels_last), split_shape(y.shape, op.channels_last)
+    window = op.window
+    columns: Any = zip(size, out, window.kernel, window.stride, window.dilation, window.pads(size), strict=True)
+    sizes: Any = batch, op.groups, w.shape[1], w.shape[0] // op.groups
+    axes = tuple([Axis(*row, *pads) for *row, pads in columns])
+    of_integers = not (is_inexact(a.dtype) or is_inexact(b.dtype))
+    return ConvProblem._make((*sizes, axes, op.channels_last, result.dtype, of_integers))
 
 
 def _input_grad(op: ConvOp, x: Value) -> ConvTranspose:

@@ -2,58 +2,123 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise.backends.cpu.buffers import NativeKernel, contiguous, element
-from stridewise.backends.cpu.lowerings import lowers
-from stridewise.backends.cpu.native import native, options, threads
+from stridewise.backends.cpu.buffers import DeferredKernel, contiguous, element
+from stridewise.backends.cpu.lowerings import lowers, lowers_any_size
+from stridewise.backends.cpu.lowerings.fused import epilogue
+from stridewise.backends.cpu.native import native, options
 from stridewise.core.backend import Array, FunctionKernel, Kernel
-from stridewise.core.dims import known
+from stridewise.core.deferred import Deferred
+from stridewise.core.dims import Dim, Shape
 from stridewise.core.dtypes import FLOAT64, DType, accumulator
+from stridewise.core.formula import Formula
+from stridewise.core.op import Op
+from stridewise.core.settings import override
 from stridewise.core.spec import Spec
 from stridewise.ops.math.matmul import MatMul
-from stridewise.ops.window.conv import Conv, ConvTranspose, ConvWeightGrad
+from stridewise.ops.window.conv import Conv, ConvOp, ConvTranspose, ConvWeightGrad, conv_problem, only_bias
 from stridewise.ops.window.problems import ConvProblem
 
 # Up to this size of a sum, the fast algorithms' error in float64, 1e-12 of it, stays well below a half.
 _LARGEST_ROUNDED_SUM = 2**38
 
 
-@lowers(Conv, ConvTranspose)
-def conv(op: Conv | ConvTranspose, *inputs: Spec) -> Kernel:
-    problem, biased, transposed = op.problem(*inputs), len(inputs) > 2, isinstance(op, ConvTranspose)
-    result = Spec(problem.x_shape if transposed else problem.y_shape, problem.dtype)
-    bias_shape = (-1,) if problem.channels_last else (-1, *(1,) * len(problem.axes))
-    if _is_empty(problem):
-        return FunctionKernel(
-            lambda _x, _w, *bias: _filled(result, bias[0].reshape(bias_shape) if bias and bias[0].size else 0)
-        )
-    if not problem.of_integers:
-        return _kernel(native.plan_conv(native_problem(problem), options(), transposed, biased), 2 + biased, result)
-    terms = (problem.y_channels if transposed else problem.x_channels) * math.prod(problem.w_shape[2:])
-    sums = _integer_sums(lambda *given: native.plan_conv(*given, transposed, False), problem, result, terms)
+class Extras(NamedTuple):
+    """What the optimiser may add to a convolution."""
 
-    def add_bias(x: Array, w: Array, bias: Array) -> Array:
-        y = sums(x, w)
-        y += bias.reshape(bias_shape).astype(FLOAT64)
+    packed: bool = False  # Whether the weights are laid out ahead of the runs,
+    any_size: bool = False  # and in a form that also serves other sizes.
+    epilogue: Formula | None = None  # Of the result, and then `operands`.
+    operands: Sequence[Spec] = ()
+
+
+class Packer:
+    """Lays weights out for one plan. Packers whose `key` is equal make the same of the same weights."""
+
+    def __init__(self, plan: Any, dtype: DType, transposed: bool, groups: int) -> None:
+        self._plan, self._dtype = plan.packer(), dtype
+        self.key = f"{self._plan.algorithm} {transposed} {groups} {self._plan.output_bytes[0]}"
+
+    def pack(self, w: Array) -> Array:
+        (size,) = self._plan.output_bytes
+        packed = np.ndarray(size // self._dtype.itemsize, self._dtype, native.Block(size, recycled=False))
+        self._plan.run(contiguous(w, self._dtype), packed)
+        return packed
+
+
+@lowers_any_size(Conv, ConvTranspose, ConvWeightGrad)
+def conv(op: ConvOp, inputs: Sequence[Spec], results: Sequence[Spec]) -> DeferredKernel | None:
+    problem = conv_problem(op, inputs[0], inputs[1], results[0])
+    if problem.of_integers:
+        return None
+    return conv_kernel(type(op), problem, (op.channels_last, op.channels_last), inputs, results[0], Extras())
+
+
+def conv_kernel(
+    kind: type[Op], problem: ConvProblem, nhwc: tuple[bool, bool], inputs: Sequence[Spec], result: Spec, extras: Extras
+) -> DeferredKernel | None:
+    """Every native convolution is planned here. `nhwc` says whether x and y have their channels last."""
+    if any(0 in spec.shape for spec in (*inputs, result)):
+        return None
+    dtype, transposed = accumulator(result.dtype), kind is ConvTranspose
+    sizes = problem.batch, problem.groups, problem.x_channels, problem.y_channels, tuple(map(tuple, problem.axes))
+    described = Deferred(native.ConvProblem, element(dtype), *sizes, *nhwc)
+    packed, any_size, formula, operands = extras
+    finish = formula and epilogue(formula, [result, *operands])
+    if formula and not finish:
+        return None
+    if kind is ConvWeightGrad:
+        plan = Deferred(native.plan_conv_weight_grad, described, Deferred(options))
+    else:
+        flags = transposed, len(inputs) > 2, packed
+        plan = Deferred(native.plan_conv, described, Deferred(options), *flags, finish, any_size)
+    packer = Deferred(Packer, plan, dtype, transposed, problem.groups) if packed else None
+    dtypes = [dtype] * len(inputs) + [operand.dtype for operand in operands]
+    # With known channels and weights, any image will do that leaves the result some elements.
+    fixed = [inputs[0].shape[-1 if nhwc[0] else 1], *(size for spec in inputs[1:] for size in spec.shape)]
+    return DeferredKernel(
+        plan, dtypes, [result], [dtype], operands, kind is not Conv or Dim in map(type, fixed), packer
+    )
+
+
+@lowers(Conv, ConvTranspose, ConvWeightGrad)
+def integer_conv(op: ConvOp, a: Spec, b: Spec, *bias: Spec) -> Kernel:
+    """Exact float64 sums: a fast algorithm's rounded, or if they may be large, direct ones. Or none, of no terms."""
+    result = op.infer(a, b, *bias)
+    sums, problem = Spec(result.shape, FLOAT64), conv_problem(op, a, b, result)
+    deferred = conv_kernel(type(op), problem, (op.channels_last, op.channels_last), (a, b), sums, Extras())
+    if deferred is None:
+        return FunctionKernel(functools.partial(only_bias, np, op, result))
+    chosen = deferred.resolve()
+    is_rounded = chosen.algorithm.startswith(("winograd", "fft"))
+    if isinstance(op, ConvWeightGrad):
+        terms = problem.batch * math.prod(axis.out for axis in problem.axes)
+    else:
+        terms = (problem.x_channels if isinstance(op, Conv) else problem.y_channels) * math.prod(op.window.kernel)
+
+    @functools.cache
+    def direct() -> Kernel:
+        with override(exact=True, algorithm=""):
+            return deferred.resolve()
+
+    def run(first: Array, second: Array, shift: Array | None = None) -> Array:
+        if is_rounded and terms * _largest_size(first) * _largest_size(second) > _LARGEST_ROUNDED_SUM:
+            y = direct()(first, second)
+        else:
+            y = chosen(first, second)
+            if is_rounded:
+                np.rint(y, out=y)
+                y += 0.0  # Turns -0.0 into 0.0.
+        if shift is None:
+            return y
+        y += shift.reshape(-1, *(1,) * (0 if op.channels_last else op.window.rank)).astype(FLOAT64)
         return contiguous(y, result.dtype)
 
-    return FunctionKernel(add_bias, sums.algorithm) if biased else sums
-
-
-@lowers(ConvWeightGrad)
-def conv_weight_grad(op: ConvWeightGrad, x: Spec, dy: Spec) -> Kernel:
-    problem = op.problem(x, dy)
-    result = Spec(problem.w_shape, problem.dtype)
-    if _is_empty(problem):
-        return FunctionKernel(lambda _x, _dy: _filled(result, 0))
-    if problem.of_integers:
-        terms = problem.batch * math.prod(axis.out for axis in problem.axes)
-        return _integer_sums(native.plan_conv_weight_grad, problem, result, terms)
-    return _kernel(native.plan_conv_weight_grad(native_problem(problem), options()), 2, result)
+    return FunctionKernel(run, chosen.algorithm, chosen.table_bytes) if is_rounded or bias else chosen
 
 
 @lowers(MatMul)
@@ -61,14 +126,17 @@ def matmul(op: MatMul, a: Spec, b: Spec) -> Kernel | None:
     return op.as_stack(np, a, b, _multiplier)
 
 
-def _multiplier(batch: int, rows: int, depth: int, columns: int, dtype: DType) -> Kernel:
-    result = Spec((batch, rows, columns), dtype)
-    planned_with = options()
+def matmul_kernel(sizes: Shape, transposed: tuple[bool, ...], result: Spec) -> DeferredKernel:
+    """`sizes` are the batch, the rows, the depth and the columns."""
+    dtype = accumulator(result.dtype)
+    plan = Deferred(native.plan_matmul, element(dtype), *sizes, *transposed, Deferred(options))
+    return DeferredKernel(plan, [dtype, dtype], [result], [dtype], checks_shapes=True)
 
+
+def _multiplier(batch: int, rows: int, depth: int, columns: int, dtype: DType) -> Kernel:
     @functools.cache
     def kernel(*transposed: bool) -> Kernel:
-        plan = native.plan_matmul(element(accumulator(dtype)), batch, rows, depth, columns, *transposed, planned_with)
-        return _kernel(plan, 2, result)
+        return matmul_kernel((batch, rows, depth, columns), transposed, Spec((batch, rows, columns), dtype)).resolve()
 
     def multiply(*operands: Array) -> Array:
         # A transposed view is read as it lies. That changes no bit of the result.
@@ -78,44 +146,5 @@ def _multiplier(batch: int, rows: int, depth: int, columns: int, dtype: DType) -
     return FunctionKernel(multiply, "matmul")
 
 
-def native_problem(problem: ConvProblem) -> Any:
-    sizes = problem.batch, problem.groups, problem.x_channels, problem.y_channels
-    lasts = problem.channels_last, problem.channels_last
-    return native.ConvProblem(element(accumulator(problem.dtype)), *sizes, problem.axes, *lasts)
-
-
-def _integer_sums(planner: Callable[[Any, Any], Any], problem: ConvProblem, result: Spec, terms: int) -> Kernel:
-    """Exact float64 sums of `terms` products each: a fast algorithm's rounded, or if they may be large, direct ones."""
-    described, result = native_problem(problem._replace(dtype=FLOAT64)), Spec(result.shape, FLOAT64)
-    chosen = _kernel(planner(described, options()), 2, result)
-    if not chosen.algorithm.startswith(("winograd", "fft")):
-        return chosen
-    directly = native.Options(threads(), True, "")
-    direct = functools.cache(lambda: _kernel(planner(described, directly), 2, result))
-
-    def run(a: Array, b: Array) -> Array:
-        if terms * _largest_size(a) * _largest_size(b) > _LARGEST_ROUNDED_SUM:
-            return direct()(a, b)
-        sums = chosen(a, b)
-        np.rint(sums, out=sums)
-        sums += 0.0  # Turns -0.0 into 0.0.
-        return sums
-
-    return FunctionKernel(run, chosen.algorithm)
-
-
 def _largest_size(integers: Array) -> int:
     return max(int(integers.max()), -int(integers.min()))
-
-
-def _is_empty(problem: ConvProblem) -> bool:
-    return 0 in problem.x_shape or 0 in problem.y_shape
-
-
-def _filled(spec: Spec, value: Any) -> Array:
-    return np.full(known(spec.shape), value, spec.dtype)
-
-
-def _kernel(plan: Any, inputs: int, result: Spec) -> Kernel:
-    dtype = accumulator(result.dtype)
-    return NativeKernel(plan, [dtype] * inputs, [result], [dtype])

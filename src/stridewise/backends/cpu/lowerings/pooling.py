@@ -1,20 +1,22 @@
 """Kernels for pooling and its gradients."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from stridewise.backends.cpu.buffers import NativeKernel, element
-from stridewise.backends.cpu.lowerings import lowers
-from stridewise.backends.cpu.lowerings import reductions as groups
+from stridewise.backends.cpu.buffers import DeferredKernel, NativeKernel, element
+from stridewise.backends.cpu.lowerings import lowers, lowers_any_size
+from stridewise.backends.cpu.lowerings.reductions import reduce
 from stridewise.backends.cpu.native import native, options
 from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, accumulator, is_float
 from stridewise.core.op import as_tuple
 from stridewise.core.settings import current_settings
-from stridewise.core.spec import Spec
-from stridewise.core.window import Axis
+from stridewise.core.spec import Spec, spatial_axes
+from stridewise.core.window import Bins
+from stridewise.ops.math.reduce import Reduce
 from stridewise.ops.window.avg_pool import AvgPool, AvgPoolGrad
 from stridewise.ops.window.lp_pool import LpPool, LpPoolGrad
 from stridewise.ops.window.max_pool import MaxPool
@@ -22,9 +24,6 @@ from stridewise.ops.window.problems import PoolProblem
 from stridewise.ops.window.unpool import Unpool
 
 _SIGN_BIT = np.uint64(1 << 63)
-
-# The mean of so few cells is over too soon to be worth sharing out.
-_SMALL_IMAGE = 256
 
 
 @lowers(MaxPool)
@@ -87,17 +86,24 @@ def unpool(op: Unpool, y: Spec, indices: Spec) -> Kernel:
     return FunctionKernel(check_then_unpool, kernel.algorithm)
 
 
+@lowers_any_size(AvgPool)
+def global_avg_pool(op: AvgPool, inputs: Sequence[Spec], results: Sequence[Spec]) -> DeferredKernel | None:
+    """Threads can share the sum of one image, where they could not share one window."""
+    space = op.space(inputs[0].shape)
+    if isinstance(op.window, Bins):
+        is_whole = set(op.window.count) == {1}
+    else:
+        is_whole = op.window.kernel == op.window.span == space and set(op.window.pads(space)) == {(0, 0)}
+        is_whole = is_whole and set(op.space(results[0].shape)) == {1}
+    if not (is_whole and op.channels_last and isinstance(op.divisor, str)) or current_settings().algorithm:
+        return None
+    return reduce(Reduce("mean", spatial_axes(inputs[0].ndim, True)), inputs, results)
+
+
 @lowers(AvgPool, AvgPoolGrad)
 def avg_pool(op: AvgPool | AvgPoolGrad, given: Spec) -> Kernel:
     result, divisor, backward = op.infer(given), op.divisor, isinstance(op, AvgPoolGrad)
     problem = op.problem((result if backward else given).shape, result.dtype)
-    is_mean = isinstance(divisor, str) and not backward and all(map(_is_one_whole_window, problem.axes))
-    is_large = math.prod(axis.size for axis in problem.axes) > _SMALL_IMAGE
-    if is_mean and is_large and problem.channels_last and not current_settings().algorithm:
-        # Threads can share the sum of one image, where they could not share one window.
-        x, y = Spec(problem.x_shape, problem.dtype), Spec(problem.y_shape, problem.dtype)
-        if kernel := groups.total(x, range(1, x.ndim - 1), True, y):
-            return kernel
     counted, constant = native.Counted.none, divisor
     if divisor == "kernel":
         constant = math.prod(axis.kernel for axis in problem.axes)
@@ -110,10 +116,6 @@ def avg_pool(op: AvgPool | AvgPoolGrad, given: Spec) -> Kernel:
 def lp_pool(op: LpPool | LpPoolGrad, *inputs: Spec) -> Kernel:
     problem = op.problem(inputs[-1].shape, op.infer(*inputs).dtype)
     return _float_kernel(problem, isinstance(op, LpPoolGrad), native.plan_lp_pool, op.p)
-
-
-def _is_one_whole_window(axis: Axis) -> bool:
-    return (axis.out, axis.dilation, axis.before, axis.after) == (1, 1, 0, 0) and axis.kernel in (0, axis.size)
 
 
 def _float_kernel(problem: PoolProblem, backward: bool, planner: Any, *attributes: Any) -> Kernel:

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.backends.cpu.buffers import NativeKernel, element
-from stridewise.backends.cpu.lowerings import lowers
+from stridewise.backends.cpu.buffers import DeferredKernel, NativeKernel, element
+from stridewise.backends.cpu.lowerings import lowers, lowers_any_size
 from stridewise.backends.cpu.lowerings.fused import epilogue
 from stridewise.backends.cpu.native import native, options
 from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.deferred import Deferred
-from stridewise.core.dims import Shape
 from stridewise.core.dtypes import accumulator, is_float
 from stridewise.core.formula import Formula
 from stridewise.core.op import as_tuple
@@ -26,25 +25,16 @@ from stridewise.ops.nn.normalization import BatchNorm, BatchNormFixed, BatchNorm
 _NORMALIZATIONS = {LayerNorm: "layer", BatchNorm: "batch", BatchNormFixed: "fixed", BatchNormGrad: "batch_grad"}
 
 
-@lowers(Reduce)
-def reduce(op: Reduce, x: Spec) -> NativeKernel | None:
-    return total(x, op.axes, op.function == "mean", op.infer(x)) if op.function in ("sum", "mean") else None
-
-
-def total(x: Spec, axes: Sequence[int], mean: bool, result: Spec) -> NativeKernel | None:
+@lowers_any_size(Reduce)
+def reduce(op: Reduce, inputs: Sequence[Spec], results: Sequence[Spec]) -> DeferredKernel | None:
     # Integers go to float64 unrounded only up to a point, and their sums keep their type.
-    if not is_float(x.dtype) or (grouping := _grouping(x, axes)) is None:
+    if op.function not in ("sum", "mean") or not is_float(inputs[0].dtype):
         return None
-    dtype = accumulator(x.dtype)
-    return NativeKernel(native.plan_sum(grouping, mean, options()), [dtype], [result], [dtype])
-
-
-def later_total(x: Spec, axes: Sequence[int], mean: bool) -> Deferred | None:
-    """The plan of `total` for float32 or float64, whose sizes may be unknown."""
-    if (runs := _runs(x, axes)) is None:
+    if (grouping := _grouping(inputs[0], op.axes)) is None:
         return None
-    grouping = Deferred(native.Grouping, element(x.dtype), *[Deferred(math.prod, run) for run in runs])
-    return Deferred(native.plan_sum, grouping, mean, Deferred(options))
+    dtype = accumulator(inputs[0].dtype)
+    plan = Deferred(native.plan_sum, grouping, op.function == "mean", Deferred(options))
+    return DeferredKernel(plan, [dtype], results, [dtype])
 
 
 @lowers(Softmax)
@@ -53,7 +43,7 @@ def softmax(op: Softmax, x: Spec) -> NativeKernel | None:
     if (grouping := _grouping(result, (op.axis,))) is None:
         return None
     dtype = accumulator(result.dtype)
-    return NativeKernel(native.plan_softmax(grouping, op.log, options()), [dtype], [result], [dtype])
+    return NativeKernel(native.plan_softmax(grouping.resolve(), op.log, options()), [dtype], [result], [dtype])
 
 
 @lowers(LogProbabilities)
@@ -81,22 +71,18 @@ def normalize(op: Any, *inputs: Spec, formula: Formula | None = None, operands: 
     if formula and not finish:
         return None
     kind = native.Normalization[_NORMALIZATIONS[type(op)]]
-    plan = native.plan_normalization(grouping, kind, op.eps, finish, options())
+    plan = native.plan_normalization(grouping.resolve(), kind, op.eps, finish and finish.resolve(), options())
     dtypes = [dtype] * len(inputs) + [operand.dtype for operand in operands]
     return NativeKernel(plan, dtypes, results, [dtype] * len(results))
 
 
-def _grouping(x: Spec, axes: Sequence[int]) -> Any | None:
-    runs = _runs(x, axes)
-    return runs and native.Grouping(element(accumulator(x.dtype)), *map(math.prod, runs))
-
-
-def _runs(x: Spec, axes: Sequence[int]) -> list[Shape] | None:
-    """The sizes of `x` as [outer][rows][kept][run], where `axes` make up the rows and the run, if it can be seen so."""
-    if 0 in x.shape:
-        return None
+def _grouping(x: Spec, axes: Sequence[int]) -> Deferred | None:
+    """`x` as [outer][rows][kept][run], where `axes` make up the rows and the run, if it can be seen so."""
     summed = [(axis in axes, size) for axis, size in enumerate(x.shape) if size != 1]
     runs = [tuple([size for _, size in run]) for _, run in itertools.groupby(summed, lambda pair: pair[0])]
     if not (summed and summed[-1][0]):
         runs.append(())
-    return [()] * (4 - len(runs)) + runs if len(runs) <= 4 else None
+    if 0 in x.shape or len(runs) > 4:
+        return None
+    sizes = [Deferred(math.prod, run) for run in [()] * (4 - len(runs)) + runs]
+    return Deferred(native.Grouping, element(accumulator(x.dtype)), *sizes)

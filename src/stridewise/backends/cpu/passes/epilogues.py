@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from stridewise.backends.cpu.passes.product_ops import DenseMatMul, FinishedNorm, PlacedConv, Product
+from stridewise.backends.cpu.passes.product_ops import DenseMatMul, FinishedNorm, LayoutConv, Product
 from stridewise.compiler.passes.folding import ADD, has_one_native_float
 from stridewise.compiler.program import Program
 from stridewise.core.dims import Dim, Shape
@@ -16,7 +16,7 @@ from stridewise.ops.window.conv import ConvWeightGrad
 
 
 def absorb_biases(program: Program) -> Program:
-    """A invariant vector that is added to a product with an invariant matrix becomes its bias, which the tile adds."""
+    """An invariant vector that is added to a product with an invariant matrix becomes its bias, which the tile adds."""
     reads, specs = program.reads(), program.specs
     steps: dict[int, Step] = {}  # By their first result, in order.
     for step in program.steps:
@@ -63,12 +63,6 @@ def finish_products(program: Program, any_size: bool) -> Program:
     return replace(program, steps=list(steps.values()), assumed=tuple([(a, b) for a, b in assumed if a != b]))
 
 
-def has_empty_product(program: Program) -> bool:
-    """Whether these sizes leave a product with an empty array, which its native kernel does not take."""
-    products = (step for step in program.steps if isinstance(step.op, Product | MatMul))
-    return any(0 in program.specs[slot].shape for step in products for slot in (*step.inputs, *step.outputs))
-
-
 def _may_be_equal(a: Spec, b: Spec) -> bool:
     pairs = zip(a.shape, b.shape, strict=False)
     is_close = all(m == n or (isinstance(m, Dim) and n != 1) for m, n in pairs)
@@ -93,7 +87,7 @@ def _takes_epilogue(step: Step) -> bool:
     op = step.op
     if not isinstance(op, Product) or op.epilogue:
         return False
-    return not isinstance(op.op, ConvWeightGrad) if isinstance(op, PlacedConv) else op.packed
+    return not isinstance(op.op, ConvWeightGrad) if isinstance(op, LayoutConv) else op.packed
 
 
 def _with_epilogue(product: Step, formula: Step) -> Step:

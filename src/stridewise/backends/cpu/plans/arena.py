@@ -1,4 +1,4 @@
-"""One block of memory for a run's intermediate values, which `native.place` lays out by their lifetimes."""
+"""One block of memory for a run's intermediate values, laid out by their lifetimes."""
 
 import contextlib
 from collections import deque
@@ -10,7 +10,7 @@ import numpy as np
 from stridewise.backends.cpu.native import native
 from stridewise.core.backend import Array
 
-# A larger arena is kept only while two of the latest runs have needed most of it. Fresh pages would slow a steady
+# A larger arena is kept only while two of the latest runs have needed most of it. Fresh pages would slow a long
 # stream of large runs, but one large run must not hold its memory for good.
 ALWAYS_KEPT_BYTES = 32 << 20
 _LATEST_RUNS = 8

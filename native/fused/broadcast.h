@@ -8,7 +8,7 @@
 
 namespace stridewise {
 
-struct Placement {
+struct Broadcast {
   struct Axis {
     Index size, stride;
   };
@@ -17,7 +17,7 @@ struct Placement {
   Index period = 1, stretch = 0;  // Within each `stretch` of positions, the first `period` values repeat.
   bool boolean;
 
-  Placement(const ProgramArray& array, const std::vector<Index>& shape) : boolean(array.boolean) {
+  Broadcast(const ProgramArray& array, const std::vector<Index>& shape) : boolean(array.boolean) {
     for (Index a = std::ssize(shape) - 1; a >= 0; elements *= array.shape[a], --a) {
       if (shape[a] == 1) continue;
       const Index stride = array.shape[a] == 1 ? 0 : elements;
@@ -58,15 +58,15 @@ SW_INLINE void fetch(T* target, const std::uint8_t* source, Index count, const s
 }
 
 template <class T, class Stored>
-void gather(T* target, const Stored* array, const Placement& placement, const Runs runs) {
-  const Stored* const end = array + placement.elements;
-  if (placement.dense()) {
+void gather(T* target, const Stored* array, const Broadcast& broadcast, const Runs runs) {
+  const Stored* const end = array + broadcast.elements;
+  if (broadcast.dense()) {
     for (Index row = 0; row < runs.rows; ++row)
       fetch(target + row * runs.count, array + runs.first + row * runs.pitch, runs.count, end);
     return;
   }
-  const auto* const axes = placement.axes.data();
-  const Index rank = std::ssize(placement.axes);
+  const auto* const axes = broadcast.axes.data();
+  const Index rank = std::ssize(broadcast.axes);
   for (Index row = 0; row < runs.rows; ++row) {
     Index at[64], rest = runs.first + row * runs.pitch;
     const Stored* source = array;

@@ -34,15 +34,15 @@ struct Pinned {
   std::vector<std::pair<char*, Index>> spans;
 };
 
-class Replay {
+class KernelSequence {
  public:
-  // `places` holds the buffers of the first kernel, then those of the second, and so on: the array of each,
+  // `locations` holds the buffers of the first kernel, then those of the second, and so on: the array of each,
   // and which of `offsets` it lies at, or -1 for the array's start. A run is given `arrays` arrays, and
   // the pinned ones numbered `pins` follow them.
-  Replay(std::vector<KernelPtr> kernels, std::vector<Location> places, const std::vector<Index>& offsets,
+  KernelSequence(std::vector<KernelPtr> kernels, std::vector<Location> locations, const std::vector<Index>& offsets,
          std::size_t arrays, std::vector<std::size_t> pins)
       : kernels_(std::move(kernels)),
-        locations_(std::move(places)),
+        locations_(std::move(locations)),
         pins_(std::move(pins)),
         needs_(arrays + pins_.size()) {
     std::size_t next = 0;
@@ -63,7 +63,7 @@ class Replay {
   // If an array is not contiguous and aligned, nothing is written: `run` raises, and `try_run` gives false.
   template <bool Insist>
   bool run(const nb::list& arrays, const Pinned& pinned) const {
-    require(arrays.size() + pins_.size() == needs_.size(), "the replay takes another number of arrays");
+    require(arrays.size() + pins_.size() == needs_.size(), "the sequence takes another number of arrays");
     Views views(arrays.size());
     std::vector<char*> starts;
     starts.reserve(needs_.size());
@@ -107,38 +107,38 @@ class Replay {
   std::vector<Need> needs_;
 };
 
-// The steps that write a value and that last read it, and the values whose place it may take if they are of its size.
+// The steps that write a value and that last read it, and the values that it may overwrite if they are of its size.
 using Lifetime = std::tuple<Index, Index, std::vector<std::size_t>>;
 
-// An offset for each value, in the order of their births, and the bytes that all need. Each takes the smallest gap.
-std::pair<std::vector<Index>, Index> place(const std::vector<Lifetime>& lifetimes, const std::vector<Index>& sizes) {
+// An offset for each value, in the order of writing, and the bytes that all need. Each takes the smallest gap.
+std::pair<std::vector<Index>, Index> assign_offsets(const std::vector<Lifetime>& lifetimes, const std::vector<Index>& sizes) {
   constexpr Index kAlignment = 64;
-  struct Tenant {
-    Index start, end, death;
+  struct Buffer {
+    Index start, end, last;
   };
   require(lifetimes.size() == sizes.size(), "each value needs a size");
-  std::vector<Tenant> tenants;  // By their starts.
+  std::vector<Buffer> live;  // By their starts.
   std::vector<Index> offsets;
   Index total = 0;
-  for (const auto& [birth, death, donors] : lifetimes) {
-    std::erase_if(tenants, [birth = birth](const Tenant& tenant) { return tenant.death < birth; });
+  for (const auto& [first, last, in_place] : lifetimes) {
+    std::erase_if(live, [first = first](const Buffer& buffer) { return buffer.last < first; });
     const Index size = sizes[offsets.size()],
                 room = (std::max<Index>(size, 1) - 1) / kAlignment * kAlignment + kAlignment;
-    const auto donor = std::ranges::find(donors, size, [&](std::size_t value) { return sizes.at(value); });
-    if (donor != donors.end()) {
-      const auto tenant = std::ranges::find(tenants, offsets.at(*donor), &Tenant::start);
-      require(tenant != tenants.end() && tenant->death == birth, "a donor does not die as its heir is born");
-      tenant->death = death, offsets.push_back(tenant->start);
+    const auto overwritten = std::ranges::find(in_place, size, [&](std::size_t value) { return sizes.at(value); });
+    if (overwritten != in_place.end()) {
+      const auto buffer = std::ranges::find(live, offsets.at(*overwritten), &Buffer::start);
+      require(buffer != live.end() && buffer->last == first, "a value that is overwritten is read later");
+      buffer->last = last, offsets.push_back(buffer->start);
       continue;
     }
-    const auto start_of = [&](std::size_t gap) { return gap ? tenants[gap - 1].end : 0; };
-    std::size_t best = tenants.size();
+    const auto start_of = [&](std::size_t gap) { return gap ? live[gap - 1].end : 0; };
+    std::size_t best = live.size();
     Index least = INT64_MAX;
-    for (std::size_t gap = 0; gap < tenants.size(); ++gap)
-      if (const Index width = tenants[gap].start - start_of(gap); width >= room && width < least)
+    for (std::size_t gap = 0; gap < live.size(); ++gap)
+      if (const Index width = live[gap].start - start_of(gap); width >= room && width < least)
         least = width, best = gap;
     const Index start = start_of(best);
-    tenants.insert(tenants.begin() + best, {start, start + room, death});
+    live.insert(live.begin() + best, {start, start + room, last});
     offsets.push_back(start), total = std::max(total, start + room);
   }
   return {offsets, total};
@@ -146,14 +146,14 @@ std::pair<std::vector<Index>, Index> place(const std::vector<Lifetime>& lifetime
 
 }  // namespace
 
-void bind_replay(nb::module_& module) {
+void bind_sequence(nb::module_& module) {
   nb::class_<Pinned>(module, "Pinned").def(nb::init<const nb::list&>());
-  nb::class_<Replay>(module, "Replay")
+  nb::class_<KernelSequence>(module, "KernelSequence")
       .def(nb::init<std::vector<KernelPtr>, std::vector<Location>, const std::vector<Index>&, std::size_t,
                     std::vector<std::size_t>>())
-      .def("run", &Replay::run<true>)
-      .def("try_run", &Replay::run<false>);
-  module.def("place", place);
+      .def("run", &KernelSequence::run<true>)
+      .def("try_run", &KernelSequence::run<false>);
+  module.def("assign_offsets", assign_offsets);
 }
 
 }  // namespace stridewise

@@ -4,18 +4,18 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from stridewise.backends.cpu.buffers import allocator, contiguous, copy_into, empty
-from stridewise.backends.cpu.lowerings.placed import Packer
+from stridewise.backends.cpu.lowerings.convolution import Packer
 from stridewise.backends.cpu.native import native
 from stridewise.backends.cpu.plans.arena import Arenas
-from stridewise.backends.cpu.plans.schedule import ARENA, Batch, Schedule
+from stridewise.backends.cpu.plans.buffer_assignment import ARENA, BufferAssignment, NativeCall
 from stridewise.compiler.ownership import owned
 from stridewise.compiler.weights import Weight, Weights
-from stridewise.core.backend import Array, Kernel
+from stridewise.core.backend import Array
 from stridewise.core.caching import lazy
 from stridewise.core.dims import known
 from stridewise.core.op import as_tuple
@@ -28,47 +28,40 @@ Values: TypeAlias = dict[int, Array]
 Stage: TypeAlias = Callable[[Values, Any], None]
 
 
-class Worker(NamedTuple):
-    """A kernel that runs from Python."""
-
-    kernel: Kernel
-    algorithm: str
-    table_bytes: int
-
-
-class Sized(NamedTuple):
-    """All that the sizes of the feeds decide."""
-
-    specs: Mapping[int, Spec]  # Of the steps' results, by slot,
-    bytes: Mapping[int, int]  # and so are these.
-    constants: Values
-    workers: Sequence[Any]  # For each step of the schedule, a native plan or a `Worker`.
-    packers: Sequence[Packer]
-
-
-class Replay:
-    """A schedule for feeds of certain shapes. Threads may share it."""
+class CpuExecutable:
+    """A program's kernels and buffers for feeds of certain shapes. Threads may share it."""
 
     fallbacks: Sequence[str] = ()
 
-    def __init__(self, schedule: Schedule, sized: Sized, weights: Weights, arenas: Arenas) -> None:
-        self.schedule, self.sized, self._weights, self._arenas = schedule, sized, weights, arenas
+    def __init__(
+        self,
+        buffers: BufferAssignment,
+        kernels: Sequence[Any],  # For each of its steps, a native plan, or a `Kernel` to call from Python.
+        packers: Sequence[Packer],
+        specs: Mapping[int, Spec],  # Of the steps' results, by slot,
+        sizes: Mapping[int, int],  # and their bytes.
+        constants: Values,
+        weights: Weights,
+        arenas: Arenas,
+    ) -> None:
+        self.buffers, self.kernels, self._packers, self._specs = buffers, kernels, packers, specs
+        self._constants, self._weights, self._arenas = constants, weights, arenas
         # Sizes that pack the weights in the same way share one binding.
-        self._binding = schedule, *[packer.key for packer in sized.packers]
-        sizes = [sized.bytes[slot] for slot in schedule.in_arena]
-        self._offsets, self._arena_bytes = native.place(schedule.lifetimes, sizes)
+        self._binding = buffers, *[packer.key for packer in packers]
+        self._offsets, self._arena_bytes = native.assign_offsets(
+            buffers.lifetimes, [sizes[s] for s in buffers.in_arena]
+        )
         # No method: stages that held one would tie a dropped plan, and its memory, into a cycle.
-        self._array = functools.partial(_array, schedule, sized.specs, self._offsets)
-        self.table_bytes = sum([worker.table_bytes for worker in sized.workers])
-        self.table_bytes += sum([constant.nbytes for constant in sized.constants.values()])
-        self._stages = [*map(self._stage, schedule.stages)]
+        self._array = functools.partial(_array, buffers, specs, self._offsets)
+        self.table_bytes = sum([kernel.table_bytes for kernel in kernels] + [c.nbytes for c in constants.values()])
+        self._stages = [*map(self._stage, buffers.stages)]
 
     def __call__(self, feeds: Sequence[Array]) -> list[Array]:
         """The program's outputs, which belong to the caller."""
         return self._run(feeds, self._stages)
 
     def seconds(self, feeds: Sequence[Array]) -> list[float]:
-        """Run once, and give the time of each of the schedule's steps."""
+        """Run once, and give the time of each kernel."""
         moments: list[float] = []
 
         def note(*_: object) -> None:
@@ -79,13 +72,13 @@ class Replay:
 
     @lazy
     def _single_stages(self) -> list[Stage]:
-        kinds = enumerate(self.schedule.in_python)
-        return [self._stage(n if is_python else self.schedule.batch([n])) for n, is_python in kinds]
+        kinds = enumerate(self.buffers.in_python)
+        return [self._stage(n if is_python else self.buffers.native_call([n])) for n, is_python in kinds]
 
     def _run(self, feeds: Sequence[Array], stages: Sequence[Stage]) -> list[Array]:
-        program = self.schedule.program
+        program = self.buffers.program
         stored, pinned = self._weights.bound(self._binding, self._bind)
-        values = stored | self.sized.constants
+        values = stored | self._constants
         values.update(zip(program.feeds, feeds, strict=True))
         arena = self._arenas.take(self._arena_bytes)
         values[ARENA] = arena.memory
@@ -99,38 +92,38 @@ class Replay:
 
     def _bind(self, current: Sequence[Weight]) -> tuple[Values, Any]:
         """The arrays that every run starts from, and those that native kernels read, ready for them."""
-        schedule, weights = self.schedule, dict(zip(self._weights.slots, current, strict=True))
-        values = schedule.program.constants | {slot: weight.array for slot, weight in weights.items()}
-        for (slot, source), packer in zip(schedule.packed.items(), self.sized.packers, strict=True):
+        buffers, weights = self.buffers, dict(zip(self._weights.slots, current, strict=True))
+        values = buffers.program.constants | {slot: weight.array for slot, weight in weights.items()}
+        for (slot, source), packer in zip(buffers.packed.items(), self._packers, strict=True):
             values[slot] = weights[source].packed(packer.key, packer.pack)
-        pinned = native.Pinned([contiguous(values[slot], values[slot].dtype) for slot in schedule.pinned])
-        return {slot: values[slot] for slot in values.keys() - schedule.only_pinned}, pinned
+        pinned = native.Pinned([contiguous(values[slot], values[slot].dtype) for slot in buffers.pinned])
+        return {slot: values[slot] for slot in values.keys() - buffers.only_pinned}, pinned
 
-    def _stage(self, entry: Batch | int) -> Stage:
-        return self._native_stage(entry) if isinstance(entry, Batch) else self._python_stage(entry)
+    def _stage(self, entry: NativeCall | int) -> Stage:
+        return self._native_stage(entry) if isinstance(entry, NativeCall) else self._python_stage(entry)
 
-    def _native_stage(self, batch: Batch) -> Stage:
-        positions, slots, pins, tenants, locations, made, dropped = batch
-        specs, declared = self.sized.specs, self.schedule.program.specs
+    def _native_stage(self, call: NativeCall) -> Stage:
+        positions, slots, pins, in_arena, locations, made, dropped = call
+        specs, declared = self._specs, self.buffers.program.specs
         allocators = [(slot, allocator(known(specs[slot].shape), specs[slot].dtype)) for slot in made]
-        plans = [self.sized.workers[position] for position in positions]
-        replay = native.Replay(plans, locations, [self._offsets[n] for n in tenants], len(slots), pins)
+        plans = [self.kernels[position] for position in positions]
+        sequence = native.KernelSequence(plans, locations, [self._offsets[n] for n in in_arena], len(slots), pins)
 
         def stage(values: Values, pinned: Any) -> None:
             for slot, allocate in allocators:
                 values[slot] = allocate()
-            if not replay.try_run([values[slot] for slot in slots], pinned):
+            if not sequence.try_run([values[slot] for slot in slots], pinned):
                 values.update({slot: contiguous(values[slot], declared[slot].dtype) for slot in slots[1:]})
-                replay.run([values[slot] for slot in slots], pinned)
+                sequence.run([values[slot] for slot in slots], pinned)
             for slot in dropped:
                 del values[slot]
 
         return stage
 
     def _python_stage(self, position: int) -> Stage:
-        (_, inputs, outputs), kernel = self.schedule.steps[position], self.sized.workers[position].kernel
-        array, dropped = self._array, self.schedule.dropped[position]
-        dtypes = [self.sized.specs[slot].dtype for slot in outputs]
+        (_, inputs, outputs), kernel = self.buffers.steps[position], self.kernels[position]
+        array, dropped = self._array, self.buffers.dropped[position]
+        dtypes = [self._specs[slot].dtype for slot in outputs]
 
         def stage(values: Values, _: Any) -> None:
             results = as_tuple(kernel(*[array(values, slot) for slot in inputs]))
@@ -142,9 +135,11 @@ class Replay:
         return stage
 
 
-def _array(schedule: Schedule, specs: Mapping[int, Spec], offsets: Sequence[int], values: Values, slot: int) -> Array:
-    root = schedule.roots[slot]
-    if (number := schedule.in_arena.get(root)) is not None:
+def _array(
+    buffers: BufferAssignment, specs: Mapping[int, Spec], offsets: Sequence[int], values: Values, slot: int
+) -> Array:
+    root = buffers.roots[slot]
+    if (number := buffers.in_arena.get(root)) is not None:
         shape, dtype = specs[slot]
         return np.ndarray(known(shape), dtype, values[ARENA], offsets[number])
     return values[slot] if root == slot else values[root].reshape(specs[slot].shape)

@@ -1,4 +1,4 @@
-"""Where a replay's values lie, how long they live, and which kernels run in one call. No size decides these."""
+"""Where a run's values lie, how long they live, and which kernels run in one call. No size decides these."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -13,26 +13,26 @@ ARENA = -1
 
 
 class Lifetime(NamedTuple):
-    """Of a value in the arena, as `native.place` takes it. Values are numbered in the order of their births."""
+    """Of a value in the arena, as `native.assign_offsets` takes it. Values are numbered as they are written."""
 
-    birth: int  # The position of the step that writes it,
-    death: int  # and of the last that reads it.
-    donors: list[int]  # Values whose place it may take, if they are of its size.
+    first: int  # The position of the step that writes it,
+    last: int  # and of the last that reads it.
+    in_place: list[int]  # Values that it may overwrite, if they are of its size.
 
 
-class Batch(NamedTuple):
+class NativeCall(NamedTuple):
     """Native kernels that run in one call."""
 
     positions: Sequence[int]
     slots: list[int]  # Of the arrays that each call is given, the arena first.
     pins: list[int]  # The numbers of the pinned arrays that follow those.
-    tenants: list[int]  # The values in the arena that its kernels use.
-    locations: list[tuple[int, int]]  # For each buffer of each kernel: its array, and which tenant it is or -1.
+    in_arena: list[int]  # The values in the arena that its kernels use.
+    locations: list[tuple[int, int]]  # For each buffer of each kernel: its array, and its index in `in_arena` or -1.
     made: list[int]  # The results that leave the run.
     dropped: list[int]
 
 
-class Schedule:
+class BufferAssignment:
     """What native kernels write lies in the arena, unless it is an output. Other kernels make their own arrays.
 
     `steps` are those of the program that do any work, by their numbers. `roots` gives the slot that holds each
@@ -59,37 +59,37 @@ class Schedule:
         python_steps = itertools.compress(self._rooted, in_python)
         self.only_pinned = stored.difference(leaving, *(step.inputs for step in python_steps))
         dead = dead_after(self._rooted, leaving)
-        deaths = {slot: position for position, slots in enumerate(dead) for slot in slots}
+        last_reads = {slot: position for position, slots in enumerate(dead) for slot in slots}
         self.in_arena: dict[int, int] = {}
         self.lifetimes: list[Lifetime] = []
         for position, step in enumerate(self.steps):
             for slot in () if in_python[position] else step.outputs:
                 if slot not in leaving:
-                    self.lifetimes.append(Lifetime(position, deaths[slot], self._donors(step, dead[position])))
+                    self.lifetimes.append(Lifetime(position, last_reads[slot], self._in_place(step, dead[position])))
                     self.in_arena[slot] = len(self.in_arena)
         # For each step, the arrays outside the arena that it reads last.
         self.dropped = [[slot for slot in slots if slot not in self.in_arena and slot not in stored] for slots in dead]
 
-        self.stages: list[Batch | int] = []  # A step that runs in Python is given by its position.
+        self.stages: list[NativeCall | int] = []  # A step that runs in Python is given by its position.
         for is_python, run in itertools.groupby(range(len(steps)), in_python.__getitem__):
             positions = list(run)
-            self.stages += positions if is_python else [self.batch(positions)]
+            self.stages += positions if is_python else [self.native_call(positions)]
 
-    def batch(self, positions: Sequence[int]) -> Batch:
+    def native_call(self, positions: Sequence[int]) -> NativeCall:
         steps = [self._rooted[position] for position in positions]
         buffers = [slot for step in steps for slot in (*step.inputs, *step.outputs)]
         slots = [ARENA, *dict.fromkeys(s for s in buffers if s not in self.in_arena and s not in self.pinned)]
         pins = {slot: self.pinned[slot] for slot in buffers if slot in self.pinned}
         arrays = {slot: number for number, slot in enumerate([*slots, *pins])}
-        tenants = {slot: number for number, slot in enumerate(dict.fromkeys(s for s in buffers if s in self.in_arena))}
-        locations = [(arrays.get(slot, 0), tenants.get(slot, -1)) for slot in buffers]
+        in_arena = {slot: number for number, slot in enumerate(dict.fromkeys(s for s in buffers if s in self.in_arena))}
+        locations = [(arrays.get(slot, 0), in_arena.get(slot, -1)) for slot in buffers]
         made = [slot for step in steps for slot in step.outputs if slot not in self.in_arena]
         dropped = [slot for position in positions for slot in self.dropped[position]]
-        return Batch(
-            positions, slots, list(pins.values()), [self.in_arena[slot] for slot in tenants], locations, made, dropped
+        return NativeCall(
+            positions, slots, list(pins.values()), [self.in_arena[slot] for slot in in_arena], locations, made, dropped
         )
 
-    def _donors(self, step: Step, dead: list[int]) -> list[int]:
+    def _in_place(self, step: Step, dead: list[int]) -> list[int]:
         """The operands in the arena that a formula reads last, and that have its result's type."""
         if not isinstance(step.op, Fused) or len(step.outputs) > 1:
             return []
