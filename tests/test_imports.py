@@ -66,21 +66,18 @@ def circles(imports):
     return {circle for circle in found if len(circle) > 1}
 
 
-@pytest.mark.xfail
 def test_imports_point_down():
     assert {layer(name) for name in MODULES} <= HEIGHTS.keys(), "give the new package a place in LAYERS"
     pairs = [(name, other) for name, others in IMPORTS.items() for other in others]
     assert [(name, other) for name, other in pairs if HEIGHTS[layer(other)] > HEIGHTS[layer(name)]] == []
 
 
-@pytest.mark.xfail
 def test_only_the_core_types_import_one_another():
     # The front door names its lazy subpackages for type checkers, and those may use it.
     found = circles({name: others if layer(name) else set() for name, others in IMPORTS.items()})
     assert [sorted(circle) for circle in found if len(circle) > 4 or set(map(layer, circle)) != {"core"}] == []
 
 
-@pytest.mark.xfail
 def test_only_the_front_door_and_the_command_import_the_cpu_back_end():
     users = [name for name, others in IMPORTS.items() if any(".backends.cpu" in other for other in others)]
     assert {layer(name) for name in users} <= {"backends", "", "cli"}

@@ -321,3 +321,13 @@ def test_live_values_never_overlap_in_the_arena():
     for old, new in np.argwhere(meet):
         assert old in in_place[new] and (starts[old], ends[old]) == (starts[new], ends[new])
     assert total < 2 * max(sizes[(births <= step) & (deaths >= step)].sum() for step in births)
+
+
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_only_a_run_that_gives_a_variables_gradient_is_a_training_step(case, packs, is_copy):
+    dx, dw = case.graph.gradients((case.conv(case.x) ** 2).sum(), [case.x, case.w])
+    graph = case.graph.copy() if is_copy else case.graph
+    graph.run({"x": case.image}, dw.name)
+    assert not packs
+    graph.run({"x": case.image}, dx.name)
+    assert packs

@@ -9,10 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from stridewise.builder.conversion import private_copy
 from stridewise.builder.lowering import GraphRunner
 from stridewise.builder.names import Names, UnknownName, checked_name, suggestion
-from stridewise.builder.nodes import GraphNode, Kind, Update, cast_feeds
+from stridewise.builder.nodes import GraphNode, Kind, Update, cast_feeds, private_copy
 from stridewise.builder.summary import Summary, Survey, summarise, survey
 from stridewise.compiler.cell import Cell
 from stridewise.core import arguments
@@ -26,7 +25,7 @@ from stridewise.core.op import Op, as_tuple, inferred_specs
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_array, spec_of
 from stridewise.ir.sizes import symbols_in
-from stridewise.transforms.backprop import backpropagate
+from stridewise.ops.backprop import backpropagate
 
 MAX_SIZE = 2**48
 
@@ -45,6 +44,7 @@ class GraphBuilder(Recorder):
         self.updates: list[Update] = []
         self.training = False  # The mode of a run that does not name one.
         self.feedable: set[GraphNode] = set()  # Stored arrays that a feed may replace for one run.
+        self.weight_gradients: set[GraphNode] = set()  # A run that computes one is a step of training.
         self._outputs: list[GraphNode] = []
         self._updated: set[GraphNode] = set()
         self._symbols: set[str] = set()
@@ -176,6 +176,7 @@ class GraphBuilder(Recorder):
                     gradient = np.copy(self.lift(gradient))
                 unclaimed.discard(gradient)
                 gradients.append(gradient)
+        self.weight_gradients.update(dx for x, dx in zip(targets, gradients, strict=True) if x.kind == "variable")
         return gradients
 
     def summary(self, shapes: Mapping[Any, Sequence[int]] | None = None) -> Summary:
@@ -273,7 +274,7 @@ class GraphBuilder(Recorder):
 
     @lazy
     def runner(self) -> GraphRunner:
-        return GraphRunner(self.updates)
+        return GraphRunner(self.updates, self.weight_gradients)
 
     def forget_plans(self) -> None:
         vars(self).pop("runner", None)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from stridewise.builder.mode import chosen_input, triggered
 from stridewise.builder.nodes import GraphNode, Update
@@ -16,7 +16,8 @@ from stridewise.core.messages import listing, quoted, shortened
 from stridewise.ir.function import Function
 from stridewise.ir.sizes import symbol_name
 from stridewise.ir.tracing import Extracted, extract
-from stridewise.ops.window.conv import ConvWeightGrad
+
+Key: TypeAlias = tuple[GraphNode, ...]
 
 
 def lower(outputs: Sequence[GraphNode], fed: Iterable[GraphNode], training: bool) -> Extracted:
@@ -58,9 +59,9 @@ class Run(NamedTuple):
 class GraphRunner:
     """What one graph has compiled. The graph takes a new runner when a constant, a kind or its updates change."""
 
-    def __init__(self, updates: Sequence[Update]) -> None:
+    def __init__(self, updates: Sequence[Update], weight_gradients: set[GraphNode]) -> None:
         self.compiled = Runner()
-        self._run_for = functools.lru_cache(MAX_PLANS)(functools.partial(_run_for, updates))
+        self._run_for = functools.lru_cache(MAX_PLANS)(functools.partial(_run_for, updates, weight_gradients))
 
     def __call__(self, outputs: Sequence[GraphNode], feeds: Mapping[GraphNode, Array], training: bool) -> list[Array]:
         """The values of `outputs`. Each feed already has its placeholder's dtype."""
@@ -74,8 +75,6 @@ class GraphRunner:
             except ValueError as error:
                 raise error from None
             raise
-        if not updates:
-            return results
         for update, value in zip(updates, results[len(outputs) :], strict=True):
             update.state.take_over(value)
         return results[: len(outputs)]
@@ -86,10 +85,9 @@ class GraphRunner:
 
 
 def _run_for(
-    updates: Sequence[Update], outputs: tuple[GraphNode, ...], fed: tuple[GraphNode, ...], training: bool
+    updates: Sequence[Update], weight_gradients: set[GraphNode], outputs: Key, fed: Key, training: bool
 ) -> Run:
     updates = triggered(updates, outputs) if training else []
-    function, leaves, _ = lower([*outputs, *(update.value for update in updates)], fed, training)
-    # Whoever runs a kernel's gradient is about to assign it. A saved graph keeps no other sign of its gradients.
-    trains = training or any(isinstance(step.op, ConvWeightGrad) for step in function.steps)
+    function, leaves, slots = lower([*outputs, *(update.value for update in updates)], fed, training)
+    trains = training or not weight_gradients.isdisjoint(slots)
     return Run(Computation(function, stored_in(leaves), trains), updates)

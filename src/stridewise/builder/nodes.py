@@ -1,14 +1,15 @@
-"""The nodes of a graph."""
+"""The nodes of a graph, and the conversion of what is fed or assigned to them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 
-from stridewise.builder.conversion import cast, private_copy
+import numpy as np
+
 from stridewise.compiler.cell import Cell
 from stridewise.core.backend import Array, device_of
-from stridewise.core.dtypes import is_differentiable
+from stridewise.core.dtypes import DType, is_differentiable, is_float
 from stridewise.core.messages import quoted, shortened
 from stridewise.core.node import Call, Node
 from stridewise.core.spec import Spec
@@ -132,3 +133,24 @@ class Update(NamedTuple):
 
 def cast_feeds(feeds: Mapping[GraphNode, Array]) -> dict[GraphNode, Array]:
     return {node: cast(f"the feed for {quoted(node.name)}", array, node.dtype) for node, array in feeds.items()}
+
+
+def cast(what: str, array: Array, dtype: DType) -> Array:
+    """`array` in `dtype`. A float may be rounded, but an integer type must hold every value exactly."""
+    if array.dtype == dtype:
+        return array
+    if is_float(dtype) or np.can_cast(array.dtype, dtype):
+        return array.astype(dtype)
+    with np.errstate(invalid="ignore"):
+        converted = array.astype(dtype)
+    if (lost := converted != array).any():
+        raise ValueError(
+            f"{what} holds {array[lost][0]}, which the declared dtype {dtype} cannot hold; "
+            "convert the array yourself, or declare another dtype"
+        )
+    return converted
+
+
+def private_copy(what: str, array: Array, dtype: DType) -> Array:
+    converted = cast(what, array, dtype)
+    return converted.copy(order="C") if converted is array or not converted.flags.c_contiguous else converted

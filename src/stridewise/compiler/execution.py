@@ -34,6 +34,6 @@ class Interpreter:
         """The program's outputs, which belong to the caller."""
         backend_on("run", self.backend.device)  # The current GPU may have changed since this was planned.
         inputs = [*(on_device(self.backend.xp, feed) for feed in feeds), *self.constants.values()]
-        inputs += [weight.array for weight in self.weights.current()]
+        inputs += [weight.array for weight in self.weights.bound(self.weights.numbers, list)]
         kernels = iter(self.kernels)
         return owned(evaluate(self._function, inputs, lambda _, operands: next(kernels)(*operands)), borrowed=inputs)

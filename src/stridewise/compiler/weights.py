@@ -70,19 +70,8 @@ class Weights:
         for op, inputs, outputs in program.steps:
             sources = tuple([numbers[slot] for slot in inputs])
             numbers.update({slot: store.number(op, sources, index, exact) for index, slot in enumerate(outputs)})
-        self._numbers = [numbers[slot] for slot in self.slots]
+        self.numbers = tuple([numbers[slot] for slot in self.slots])  # Their keys in the store.
         self._cells = list(program.variables.values())
-        self._seen: tuple[list[int] | None, list[int]] = None, []  # Versions, and the stamps that follow from them.
-
-    def current(self) -> list[Weight]:
-        """One weight for each of `slots`."""
-        versions = [cell.version for cell in self._cells]
-        seen, stamps = self._seen
-        if versions == seen:
-            weights = [self._store[number] for number in self._numbers]
-            if [weight.stamp for weight in weights] == stamps:
-                return weights
-        return self._refresh(versions)
 
     def bound(self, key: Hashable, bind: Callable[[list[Weight]], Bound]) -> Bound:
         """`bind` of the current weights, kept under a `key` that stands for these weights and that function."""
@@ -91,24 +80,24 @@ class Weights:
             versions = [cell.version for cell in self._cells]
             if found is None and len(self._bindings) >= _MAX_BINDINGS:
                 self._bindings.clear()
-            value = found.value if found and found.versions == versions else bind(self.current())
+            value = found.value if found and found.versions == versions else bind(self._current(versions))
             found = self._bindings[key] = _Binding(value, versions, epoch)
         return found.value  # type: ignore[return-value]
 
-    def _refresh(self, versions: list[int]) -> list[Weight]:
+    def _current(self, versions: list[int]) -> list[Weight]:
+        """One weight for each of `slots`."""
         program = self._program
         stamps = dict.fromkeys(program.constants, 0) | dict(zip(program.variables, versions, strict=True))
         for _, inputs, outputs in program.steps:
             stamps.update(dict.fromkeys(outputs, sum([stamps[slot] for slot in inputs])))
-        found = {slot: self._store.get(number) for slot, number in zip(self.slots, self._numbers, strict=True)}
+        found = {slot: self._store.get(number) for slot, number in zip(self.slots, self.numbers, strict=True)}
         weights = {slot: weight for slot, weight in found.items() if weight and weight.stamp == stamps[slot]}
         if any(weight and slot not in weights for slot, weight in found.items()):
             self._bindings.clear()  # They would keep the old weights alive.
         for slot, array in self._compute(found.keys() - weights.keys()).items():
             weights[slot] = Weight(array, stamps[slot], {})
         ordered = [weights[slot] for slot in self.slots]
-        self._store.update(zip(self._numbers, ordered, strict=True))
-        self._seen = versions, [weight.stamp for weight in ordered]
+        self._store.update(zip(self.numbers, ordered, strict=True))
         return ordered
 
     def _compute(self, wanted: set[int]) -> dict[int, Array]:

@@ -1,8 +1,8 @@
 """A closed computation as a value, and the one interpreter of it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stridewise.core.caching import lazy
 from stridewise.core.dims import shapes_differ
@@ -89,8 +89,8 @@ def _differ(a: Spec, b: Spec) -> bool:
     return a.dtype != b.dtype or shapes_differ(a.shape, b.shape)
 
 
-def needed_steps(steps: Sequence[Step], wanted: Iterable[int]) -> list[Step]:
-    """Those of `steps` that the slots `wanted` depend on."""
+def needed_steps(steps: Sequence[Any], wanted: Iterable[Hashable]) -> list[Any]:
+    """Those of `steps`, or of anything else with `inputs` and `outputs`, that the slots `wanted` depend on."""
     live, kept = set(wanted), []
     for step in reversed(steps):
         if not live.isdisjoint(step.outputs):

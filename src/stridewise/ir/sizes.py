@@ -3,20 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeAlias
 
 from stridewise.core.dims import Dim, Factor, Shape, Size, factors_in, substitute
 from stridewise.core.messages import quoted
 
-
-class Placeholder(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def shape(self) -> Shape: ...
-
-
-Fed = TypeVar("Fed", bound=Placeholder)
+# Anything hashable that has a `name` and a declared `shape`, such as a graph's placeholder.
+Placeholder: TypeAlias = Any
 
 
 def symbol_name(size: Size) -> str | None:
@@ -31,7 +24,7 @@ def symbols_in(*sizes: Size) -> set[str]:
     return {factor.text for size in sizes for factor in factors_in(size) if factor.kind == "symbol"}
 
 
-def bind_sizes(shapes: Mapping[Fed, Shape]) -> dict[str, Size]:
+def bind_sizes(shapes: Mapping[Placeholder, Shape]) -> dict[str, Size]:
     """The value of each symbol, from the shapes fed to placeholders. A shape that does not fit is an error."""
     sizes: dict[str, Size] = {}
     source: dict[str, Placeholder] = {}

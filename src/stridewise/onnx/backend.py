@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from stridewise.builder.conversion import cast
+from stridewise.builder.nodes import cast
 from stridewise.core.backend import Array
 from stridewise.core.messages import listing, quoted
 from stridewise.core.values import as_array

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stridewise.core.dims import Shape, Size, product
-from stridewise.onnx.model import Model, Step
+from stridewise.onnx.model import Model, OnnxNode
 from stridewise.onnx.operators.registry import several
 from stridewise.onnx.operators.shapes import reshaped_sizes
 from stridewise.ops.array.reshape import broadcast_to
@@ -53,7 +53,7 @@ class Rebatcher:
         # For each size that holds the batch: the ways in which a reshape has merged it behind that many others.
         self._behind: dict[Size, set[Size]] = {}
 
-    def arguments(self, step: Step, arguments: Sequence[Any]) -> Sequence[Any]:
+    def arguments(self, step: OnnxNode, arguments: Sequence[Any]) -> Sequence[Any]:
         if step.operator == "Concat":
             return self._joined(step, arguments)
         if (axis := self._batch_axis(step.inputs[0], arguments[0]) if step.inputs else None) is None:
@@ -68,7 +68,7 @@ class Rebatcher:
             return replaced(tuple(arguments), position, sizes)
         return arguments
 
-    def check(self, step: Step, arguments: Sequence[Any], result: Any) -> None:
+    def check(self, step: OnnxNode, arguments: Sequence[Any], result: Any) -> None:
         """Refuse a step that would run, but on the first samples alone or on all as if they were one."""
         if not step.inputs or (axis := self._batch_axis(step.inputs[0], arguments[0])) is None:
             return
@@ -90,7 +90,7 @@ class Rebatcher:
         pairs = zip(old, value.shape, strict=True) if len(old) == len(value.shape) else ()
         return next((axis for axis, (before, now) in enumerate(pairs) if before != now), None)
 
-    def _joined(self, step: Step, parts: Sequence[Any]) -> Sequence[Any]:
+    def _joined(self, step: OnnxNode, parts: Sequence[Any]) -> Sequence[Any]:
         """A part that is the same for every sample, such as a class token, is repeated."""
         axes = map(self._batch_axis, step.inputs, parts)
         batched = [(axis, part.shape[axis]) for axis, part in zip(axes, parts, strict=True) if axis is not None]
@@ -101,7 +101,7 @@ class Rebatcher:
             broadcast_to(part, replaced(part.shape, axis, size)) if part.shape[axis] == 1 else part for part in parts
         ]
 
-    def _target(self, step: Step, shape: Shape, axis: int, target: list[Size]) -> list[Size]:
+    def _target(self, step: OnnxNode, shape: Shape, axis: int, target: list[Size]) -> list[Size]:
         """The shape of a `Reshape` that keeps each sample's elements as they were."""
         old_input, old_output = (self._original(name).shape for name in (step.inputs[0], step.outputs[0]))
         written = several(self._original(step.inputs[1]).tolist())

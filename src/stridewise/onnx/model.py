@@ -38,7 +38,7 @@ _READERS: dict[int, Callable[[onnx.AttributeProto, Path | None], Any]] = {
 }
 
 
-class Step(NamedTuple):
+class OnnxNode(NamedTuple):
     """One node of the file. An optional input or output that is left out has the name ""."""
 
     operator: str  # With its domain in front, unless that is the standard one.
@@ -60,7 +60,7 @@ class Body(NamedTuple):
     """The main graph, or a branch inside it."""
 
     arrays: dict[str, Array]  # Initialisers and Constant nodes alike.
-    steps: list[Step]
+    steps: list[OnnxNode]
     outputs: tuple[str, ...]
     captured: set[str]  # What it reads and does not define.
 
@@ -69,7 +69,7 @@ class Body(NamedTuple):
         """The names of its arrays and of its steps' results."""
         return [*self.arrays, *(name for step in self.steps for name in step.outputs if name)]
 
-    def walk(self) -> Iterator[Step]:
+    def walk(self) -> Iterator[OnnxNode]:
         """Every step, each after those of its own bodies."""
         for step in self.steps:
             for body in step.bodies:
@@ -167,12 +167,12 @@ def _body(graph: onnx.GraphProto, source: Path | None, functions: Functions, out
     return Body(arrays, _in_order(steps, reads), outputs, {*outputs}.union(*reads) - defined)
 
 
-def _step(node: onnx.NodeProto, source: Path | None, functions: Functions, scope: Scope) -> Step:
+def _step(node: onnx.NodeProto, source: Path | None, functions: Functions, scope: Scope) -> OnnxNode:
     operator = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
     outputs = tuple(node.output[:])  # Iterating over a protobuf field is several times slower than slicing it.
     if not any(outputs):
         raise ValueError(f"it is damaged, for its {operator} node {node.name!r} has no output")
-    step = Step(operator, scope.opset, node.name or outputs[0], tuple(node.input[:]), outputs, {})
+    step = OnnxNode(operator, scope.opset, node.name or outputs[0], tuple(node.input[:]), outputs, {})
     for entry in node.attribute[:]:
         _check_attribute(step, entry)
         if entry.type == onnx.AttributeProto.GRAPH:
@@ -183,7 +183,7 @@ def _step(node: onnx.NodeProto, source: Path | None, functions: Functions, scope
     return step
 
 
-def _check_attribute(step: Step, entry: onnx.AttributeProto) -> None:
+def _check_attribute(step: OnnxNode, entry: onnx.AttributeProto) -> None:
     if entry.ref_attr_name:
         raise ValueError(f"{step}: its attribute {entry.name!r} refers to a function's, but it is in no function")
     expected = attribute_type(step.operator, step.opset, entry.name)
@@ -194,7 +194,7 @@ def _check_attribute(step: Step, entry: onnx.AttributeProto) -> None:
         raise ValueError(f"{step}: its attribute {entry.name!r} must be of type {wanted}, but is of type {given}")
 
 
-def _constant(step: Step) -> Array:
+def _constant(step: OnnxNode) -> Array:
     match list(step.attributes.items()):
         case [("value" | "sparse_value", np.ndarray() as array)]:
             return array
@@ -231,11 +231,11 @@ def _renamed(body: Body, names: Mapping[str, str], taken: set[str]) -> Body:
     return Body(arrays, steps, new(body.outputs), set(new(body.captured)))
 
 
-def _reads(step: Step) -> set[str]:
+def _reads(step: OnnxNode) -> set[str]:
     return {*step.inputs}.union(*[body.captured for body in step.bodies]) - {""}
 
 
-def _in_order(steps: Sequence[Step], reads: Sequence[set[str]]) -> list[Step]:
+def _in_order(steps: Sequence[OnnxNode], reads: Sequence[set[str]]) -> list[OnnxNode]:
     """ONNX asks for sorted nodes, but edited models often are not, and ONNX Runtime takes them."""
     makers = {name: number for number, step in enumerate(steps) for name in step.outputs}
     if all(makers.get(name, -1) < number for number, names in enumerate(reads) for name in names):

@@ -7,7 +7,7 @@ import numpy as np
 
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_differentiable
-from stridewise.onnx.model import Model, Step
+from stridewise.onnx.model import Model, OnnxNode
 from stridewise.onnx.operators.registry import Role, translation_for
 
 
@@ -54,7 +54,7 @@ class Roles:
         return array.size > 1 or name in self.weights or (array.ndim > 0 and not _is_written(float(array.item())))
 
 
-def _inputs(step: Step) -> Iterator[tuple[str, Role]]:
+def _inputs(step: OnnxNode) -> Iterator[tuple[str, Role]]:
     if step.operator == "If":
         yield from ((name, "fixed") for name in step.inputs)
         yield from ((name, "data") for body in step.bodies for name in body.outputs)

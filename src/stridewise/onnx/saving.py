@@ -11,7 +11,7 @@ from stridewise.builder.lowering import lower
 from stridewise.builder.nodes import GraphNode
 from stridewise.core.op import as_tuple
 from stridewise.core.values import to_host
-from stridewise.ir.function import Step, evaluate
+from stridewise.ir.function import Step, evaluate, needed_steps
 from stridewise.ir.sizes import symbol_name
 from stridewise.onnx.errors import explained
 from stridewise.onnx.exports.writer import OPSET, Emitted, Inexpressible, Tensor, Writer
@@ -40,7 +40,7 @@ def _model(graph: GraphBuilder, outputs: Nodes | None) -> bytes:
         raise ValueError("there are no outputs; name some with outputs=")
     writer, names = _written(graph, results)
     wanted = {node.name for node in results}
-    nodes = _needed(writer.nodes, {label for label, name in names.items() if name in wanted})
+    nodes = needed_steps(writer.nodes, {label for label, name in names.items() if name in wanted})
     read = {label for node in nodes for label in node.inputs} | wanted
     arrays = {label: array for label, array in writer.arrays.items() if label in read}
     if (size := sum(array.nbytes for array in arrays.values())) > 0.99 * onnx.checker.MAXIMUM_PROTOBUF:
@@ -110,15 +110,6 @@ def _written(graph: GraphBuilder, results: Sequence[GraphNode]) -> tuple[Writer,
     if refusals:
         raise ValueError(f"these nodes cannot be expressed: {'; '.join(refusals)}")
     return writer, names
-
-
-def _needed(nodes: Sequence[Emitted], outputs: set[str]) -> list[Emitted]:
-    kept = []
-    for node in reversed(nodes):
-        if not outputs.isdisjoint(node.outputs):
-            kept.append(node)
-            outputs.update(node.inputs)
-    return kept[::-1]
 
 
 def _node(node: Emitted, names: Mapping[str, str]) -> onnx.NodeProto:

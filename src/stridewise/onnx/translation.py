@@ -15,7 +15,7 @@ from stridewise.core.op import as_tuple
 from stridewise.core.spec import Spec
 from stridewise.onnx import symbolic
 from stridewise.onnx.batches import Rebatcher
-from stridewise.onnx.model import Body, Step
+from stridewise.onnx.model import Body, OnnxNode
 from stridewise.onnx.operators.registry import Role, Site, Translation, single, translation_for
 from stridewise.onnx.roles import Roles
 from stridewise.onnx.schemas import inputs_typed_like
@@ -69,16 +69,16 @@ class Translator:
         """What a name stands for, or None in a branch that was not taken."""
         return self.known[name] if name in self.known else self.live.get(name)
 
-    def _branch(self, step: Step) -> None:
+    def _branch(self, step: OnnxNode) -> None:
         (condition,) = step.inputs
         if not isinstance(self.known.get(condition), np.ndarray):
             raise ValueError("its condition depends on sizes that are unknown; fix them with shapes=")
         body = step.attributes["then_branch" if single(self.known[condition].tolist()) else "else_branch"]
         self.translate(body)
         for inner, outer in zip(body.outputs, step.outputs, strict=True):
-            self._apply(Step("Identity", step.opset, step.name, (inner,), (outer,), {}))
+            self._apply(OnnxNode("Identity", step.opset, step.name, (inner,), (outer,), {}))
 
-    def _apply(self, step: Step) -> None:
+    def _apply(self, step: OnnxNode) -> None:
         translation = translation_for(step.operator, step.opset)
         assert translation is not None  # The loader has refused such a model.
         inputs = translation.with_roles(step.inputs)
@@ -96,7 +96,7 @@ class Translator:
         for name, result in self._named(step, self._call(step, translation, arguments, self.graph)):
             self.live[name] = self._give_name(self._declared(self.graph.lift(result), name), name)
 
-    def _evaluate(self, step: Step, translation: Translation, inputs: Sequence[tuple[str, Role]]) -> Sequence[Any]:
+    def _evaluate(self, step: OnnxNode, translation: Translation, inputs: Sequence[tuple[str, Role]]) -> Sequence[Any]:
         arguments = self._widened(step, inputs, self._evaluated_argument)
         unknown = {role for name, role in inputs if role != "shape" and isinstance(self.known.get(name), Symbolic)}
         if not unknown:
@@ -125,7 +125,7 @@ class Translator:
         return [symbolic.calculated(step.operator, operands, step.attributes, trial.dtype)]
 
     def _call(
-        self, step: Step, translation: Translation, arguments: Sequence[Any], graph: GraphBuilder | None
+        self, step: OnnxNode, translation: Translation, arguments: Sequence[Any], graph: GraphBuilder | None
     ) -> tuple[Any, ...]:
         outputs = max([count for count, name in enumerate(step.outputs, 1) if name])
         dtypes = tuple([self.value(name).dtype if name else None for name in step.inputs])
@@ -143,7 +143,9 @@ class Translator:
             self._rebatcher.check(step, arguments, results[0])
         return results
 
-    def _widened(self, step: Step, inputs: Sequence[tuple[str, Role]], fetch: Callable[[str, Role], Any]) -> list[Any]:
+    def _widened(
+        self, step: OnnxNode, inputs: Sequence[tuple[str, Role]], fetch: Callable[[str, Role], Any]
+    ) -> list[Any]:
         """The step's arguments, with float32 for half-width floats."""
         arguments: list[Any] = [fetch(name, role) if name else None for name, role in inputs]
         if step.operator in symbolic.MOVEMENTS and self._halves.keys().isdisjoint(step.inputs):
@@ -170,7 +172,7 @@ class Translator:
     def _declared(self, node: GraphNode, name: str) -> GraphNode:
         return Rounded(self._halves[name])(node) if name in self._halves else node
 
-    def _named(self, step: Step, results: Sequence[Any]) -> list[tuple[str, Any]]:
+    def _named(self, step: OnnxNode, results: Sequence[Any]) -> list[tuple[str, Any]]:
         if missing := [name for name in step.outputs[len(results) :] if name]:
             raise ValueError(f"only {len(results)} of its outputs can be computed, and not {missing}")
         if any(is_half(self._dtype(name)) for name in step.inputs if name):

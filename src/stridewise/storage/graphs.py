@@ -22,6 +22,8 @@ from stridewise.storage.tensor_files import compact_json, read_tensors, verify_c
 FORMAT = "stridewise"
 FORMAT_VERSION = 1
 
+_OPTIONAL_SETS = ("feedable", "weight_gradients")
+
 
 class Attachment(NamedTuple):
     """What a checkpoint keeps beside the graph."""
@@ -103,7 +105,7 @@ def describe(graph: GraphBuilder, tensors: dict[str, Array]) -> dict[str, Any]:
             entries.append({"op": op, "inputs": inputs, "names": [node.name for node in call.results]})
     return {
         **({"factors": encode_shared(shared)} if shared else {}),
-        **({"feedable": sorted(map(numbers.__getitem__, graph.feedable))} if graph.feedable else {}),
+        **{key: sorted(map(numbers.__getitem__, nodes)) for key in _OPTIONAL_SETS if (nodes := getattr(graph, key))},
         "ops": [json.loads(text) for text in op_numbers],
         "nodes": entries,
         "named": [number for node, number in numbers.items() if node.is_named],
@@ -139,7 +141,8 @@ def rebuild(graph: GraphBuilder, structure: dict[str, Any], tensors: dict[str, A
     for update in structure["updates"]:
         state, value, trigger = _pick(nodes, update, "node")
         graph.update(state, value, after=trigger)
-    graph.feedable = {node for node in _pick(nodes, structure.get("feedable", []), "node") if node.cell}
+    graph.feedable.update(node for node in _pick(nodes, structure.get("feedable", []), "node") if node.cell)
+    graph.weight_gradients.update(_pick(nodes, structure.get("weight_gradients", []), "node"))
     graph.training = structure["training"] is True
 
 

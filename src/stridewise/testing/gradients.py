@@ -13,9 +13,9 @@ from stridewise.core.dtypes import FLOAT64, is_differentiable, native_order
 from stridewise.core.node import Value
 from stridewise.core.op import Op
 from stridewise.core.values import as_value
+from stridewise.ops.backprop import calls_between
 from stridewise.testing.differences import Differences, Floats, random_weights
 from stridewise.testing.ledger import credit
-from stridewise.transforms.backprop import calls_between
 from stridewise.transforms.gradients import vjp
 from stridewise.transforms.tape import Tape
 from stridewise.transforms.trees import flatten

@@ -17,8 +17,8 @@ from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.ir.function import Step, evaluate
 from stridewise.ops.array.casts import StopGradient
+from stridewise.ops.backprop import calls_between
 from stridewise.testing.gradients import Check
-from stridewise.transforms.backprop import calls_between
 
 
 class Twin:

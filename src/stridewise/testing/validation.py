@@ -19,12 +19,12 @@ from stridewise.core.op import Op, as_tuple
 from stridewise.core.values import spec_of
 from stridewise.graph import Graph, load
 from stridewise.ir.function import Step, evaluate
+from stridewise.ops.backprop import calls_between
 from stridewise.storage.graphs import describe
 from stridewise.testing.expectations import Close, Expectation, complaint
 from stridewise.testing.gradients import Check
 from stridewise.testing.graph_gradients import Twin
 from stridewise.testing.ledger import credit
-from stridewise.transforms.backprop import calls_between
 
 Values = dict[GraphNode, Array]
 

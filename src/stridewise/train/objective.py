@@ -21,11 +21,11 @@ from stridewise.core.op import as_tuple
 from stridewise.core.values import to_host
 from stridewise.ir.function import Step, evaluate
 from stridewise.ir.tracing import trace
+from stridewise.ops.backprop import backpropagate
 from stridewise.ops.nn.dropout import DropoutMask
 from stridewise.train.batches import Batch
 from stridewise.train.ranks import Ranks
 from stridewise.train.totals import batch_totals
-from stridewise.transforms.backprop import backpropagate
 
 
 class Outcome(NamedTuple):

@@ -14,8 +14,8 @@ from stridewise.core.dtypes import is_differentiable, native_order
 from stridewise.core.messages import quoted, shortened
 from stridewise.core.node import Node, Value, current, detached, unwrapped
 from stridewise.core.values import as_value
+from stridewise.ops.backprop import backpropagate
 from stridewise.ops.general import lifted
-from stridewise.transforms.backprop import backpropagate
 from stridewise.transforms.tape import Tape
 from stridewise.transforms.transformed import Transformed
 from stridewise.transforms.trees import flatten, map_leaves
