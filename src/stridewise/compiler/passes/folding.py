@@ -154,8 +154,10 @@ def _absorbed(program: Program, conv: Step, step: Step, invariant: set[int], uns
 
 
 def _scaled(program: Program, op: Conv | ConvTranspose, w: int, scaling: Op, factors: int) -> int:
-    """The weights with a factor for each channel of the result."""
+    """The weights or the bias, scaled by one factor or by one for each channel of the result."""
     shape = known(program.specs[w].shape)
+    if len(shape) == 1 or program.specs[factors].shape == (1,):
+        return program.add(scaling, w, factors)
     if isinstance(op, Conv):
         return program.add(scaling, w, reshaped(program, factors, (shape[0],) + (1,) * (len(shape) - 1)))
     grouped = reshaped(program, w, (op.groups, shape[0] // op.groups, *shape[1:]))
@@ -173,13 +175,16 @@ def _folded(program: Program, conv: Step, step: Step, operand: int, unshaped: di
     if any(size != 1 for position, size in enumerate(sizes) if position != axis) or spec.shape[axis] == 0:
         return None
     vector = reshaped(program, unshaped.get(operand, operand), (sizes[axis],))
+    if step.op in (MULTIPLY, DIVIDE):
+        # Scaling all of a group of inputs in which an op is linear scales its result.
+        weights = next(group for group in op.linear_in if 0 not in group)
+        inputs = [_scaled(program, op, s, step.op, vector) if i in weights else s for i, s in enumerate(conv.inputs)]
+        return Step(op, tuple(inputs), step.outputs)
     if bias:
         bias = [program.add(step.op, bias[0], vector)]
-    elif step.op in (ADD, SUBTRACT):
+    else:
         shift = vector if step.op == ADD else program.add(Elementwise("negative"), vector)
         bias = [shift if sizes[axis] == spec.shape[axis] else program.add(BroadcastTo((spec.shape[axis],)), shift)]
-    if step.op in (MULTIPLY, DIVIDE):
-        w = program.add(step.op, w, vector) if sizes[axis] == 1 else _scaled(program, op, w, step.op, vector)
     return Step(op, (x, w, *bias), step.outputs)
 
 

@@ -29,7 +29,7 @@ def prune(program: Program) -> Program:
 
 
 def simplify(program: Program) -> Program:
-    """Compute small constants, merge common subexpressions, and drop idle steps."""
+    """Compute small constants, merge common subexpressions, and drop identities."""
     result = program.with_steps()
     same: dict[int, int] = {}
     seen: dict[Hashable, tuple[int, ...]] = {}
@@ -41,7 +41,7 @@ def simplify(program: Program) -> Program:
     for slot in program.constants.keys() & program.reads().keys():
         note_constant(slot)
     for op, inputs, outputs in program.steps:
-        step = _plainer(result, Step(op, tuple([same.get(slot, slot) for slot in inputs]), outputs))
+        step = _canonical(result, Step(op, tuple([same.get(slot, slot) for slot in inputs]), outputs))
         if (source := _unchanged_input(result, step)) is not None:
             same[outputs[0]] = source
         elif _is_small_constant(result, step):
@@ -50,7 +50,7 @@ def simplify(program: Program) -> Program:
                 result.constants[slot] = array
                 result.invariant.add(slot)
                 note_constant(slot)
-        elif (earlier := seen.setdefault(_identity(step), outputs)) is not outputs:
+        elif (earlier := seen.setdefault(_subexpression(step), outputs)) is not outputs:
             same.update(zip(outputs, earlier, strict=True))
         else:
             result.steps.append(step)
@@ -107,12 +107,12 @@ def size_if_known(spec: Spec) -> float:
     return math.inf if Dim in map(type, spec.shape) else math.prod(spec.shape)  # type: ignore[arg-type]
 
 
-def _identity(step: Step) -> Hashable:
+def _subexpression(step: Step) -> Hashable:
     # Pads by 0.0 and by -0.0 compare equal.
     return step.op, step.inputs, repr(step.op.value) if isinstance(step.op, Pad) else None
 
 
-def _plainer(program: Program, step: Step) -> Step:
+def _canonical(program: Program, step: Step) -> Step:
     """The step in a spelling for which there is a faster kernel."""
     op, inputs, outputs = step
     given, spec = program.specs[inputs[0]], program.specs[outputs[0]]

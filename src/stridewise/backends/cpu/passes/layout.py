@@ -44,7 +44,7 @@ def choose_layouts(program: Program) -> Program:
 class _Layouts:
     def __init__(self, program: Program) -> None:
         self.result, self.specs = program.with_steps(), program.specs
-        self.invariant, self.leaving = invariant_slots(program), _leaving(program)
+        self.invariant, self.only_outputs = invariant_slots(program), _only_outputs(program)
         self.held: dict[int, tuple[int, Order]] = {}  # The slot and the order in which each value was written.
         self.copies: dict[tuple[int, Order], int] = {}
 
@@ -65,7 +65,7 @@ class _Layouts:
             self.add_reshape(step)
         elif isinstance(op, MatMul):
             self.add_matmul(step, op)
-        elif (order := self.favourite(step)) != _plain(len(order)) and (moved := op.for_axes(AxisOrder(order))):
+        elif (order := self.preferred_order(step)) != _plain(len(order)) and (moved := op.for_axes(AxisOrder(order))):
             self.write(step, moved, order)
         else:
             self.result.steps.append(step._replace(inputs=tuple(map(self.fetch, step.inputs))))
@@ -115,7 +115,7 @@ class _Layouts:
             orders += [AxisOrder(order).of_operand(labels, inputs[0]) for labels in (*inputs, results[0])]
         self.emit(step, op, list(map(self.fetch, step.inputs, orders)), orders[-1])
 
-    def favourite(self, step: Step) -> Order:
+    def preferred_order(self, step: Step) -> Order:
         """The order in which most of the step's largest inputs lie. In a tie, channels last wins."""
         if len(step.inputs) == 1:
             return self.order(step.inputs[0])
@@ -139,7 +139,7 @@ class _Layouts:
         order = _plain(ndim)
         if not isinstance(op, ConvWeightGrad):
             channels = self.specs[y].shape[last[-1]]
-            if y not in self.leaving and isinstance(channels, int) and channels >= MIN_CHANNELS_LAST:
+            if y not in self.only_outputs and isinstance(channels, int) and channels >= MIN_CHANNELS_LAST:
                 order = last
             orders.append(order)
         op = replace(op, channels_last=False) if op.channels_last else op
@@ -171,7 +171,7 @@ class _Layouts:
         self.emit(step, Reshape(_permuted(target, after)), [self.fetch(x, before)], after)
 
 
-def _leaving(program: Program) -> set[int]:
+def _only_outputs(program: Program) -> set[int]:
     """The values that only become outputs, elementwise, and so are best written in the user's own order."""
     leaving, staying = set(program.outputs), set[int]()
     for op, inputs, outputs in reversed(program.steps):
