@@ -235,3 +235,32 @@ def test_the_reach_of_a_network_on_unknown_sizes_is_in_plain_numbers():
     nodes = sw.conv(x, w, padding="same"), sw.max_pool(x, 2), sw.conv_transpose(x, w, stride=2), sw.upsample(x, 2)
     found = [y.call.op.axis_map(*(node.spec for node in y.call.inputs)).reach for y in nodes]
     assert found == [{2: Reach(1, 1)}, {2: Reach(0, 1, 2)}, {2: Reach(2, 0, 1, 2)}, {2: Reach(2, 1, 1, 2)}]
+
+
+def test_a_u_net_shows_which_cells_each_result_reads():
+    rng, graph = np.random.default_rng(0), sw.Graph()
+    x = graph.placeholder("x", (1, 2, None), np.float64)
+    w, vectors = rng.standard_normal((2, 2, 3)), [np.ones(2)] * 4
+    skip = np.tanh(sw.batch_norm(sw.conv(x, w, padding=1, padding_mode="reflect"), *vectors))
+    low = sw.conv(sw.avg_pool(skip, 2), w, padding="same", dilation=2)
+    ups = sw.upsample(low, 2, mode="linear"), sw.conv_transpose(low, w[..., :2], stride=2)
+    y = sw.softmax(np.concatenate([*ups, skip[..., : 2 * low.shape[2]]], 1), 1).named("y")
+
+    def read(node, axis, first, last):
+        """The cells of x that these cells of the node may depend on."""
+        if node.call.op is None:
+            return set(range(first, last + 1)) if node is x else set()
+        axes = node.call.op.axis_map(*(source.spec for source in node.call.inputs))
+        label = axes.results[0][axis]
+        assert label is not None, f"{node} reads a whole axis"
+        before, after, stride, factor = axes.reach.get(label, Reach())
+        cells = -((before - first * stride) // factor), (last * stride + after) // factor
+        sources = zip(node.call.inputs, axes.inputs, strict=True)
+        return set().union(*(read(source, own.index(label), *cells) for source, own in sources if label in own))
+
+    image = rng.standard_normal((1, 2, 64))
+    gradient = graph.run({x: image}, graph.gradients(y[0, 0, 31] + y[0, 4, 31], x))
+    actual, declared = set(np.flatnonzero(next(iter(gradient.values()))[0, 0])), read(y, 2, 31, 31)
+    assert actual <= declared and len(declared) <= len(actual) + 4
+    with pytest.raises(AssertionError, match="reads a whole axis"):
+        read(sw.layer_norm(y), 2, 31, 31)

@@ -119,3 +119,23 @@ def test_a_feed_is_not_folded_into_a_convolution_of_constants():
     invariant = sw.conv(g.constant("c", rng.standard_normal((1, 90, 2, 2))), rng.standard_normal((3, 90, 2, 2)))
     y = g.placeholder("x", (2, 3, 4, 4), "float64") * invariant
     assert_optimising_changes_nothing(g, {"x": rng.standard_normal((2, 3, 4, 4))}, [y], 1e-12)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: np.cumsum(y, 3).sum(),
+        lambda y: y.argmax(1).sum(),
+        lambda y: sw.softmax_cross_entropy(y, np.arange(30).reshape(1, 5, 6) % 8),
+        lambda y: sw.sigmoid_cross_entropy(y, sw.sigmoid(y)),
+    ],
+)
+def test_an_op_that_declares_its_axes_runs_in_the_layout_that_it_is_given(function):
+    rng, graph = np.random.default_rng(0), sw.Graph()
+    x, array = graph.placeholder("x", (1, 3, 5, 6), np.float64), rng.standard_normal((1, 3, 5, 6))
+    written, leaves, _ = lower([function(sw.conv(x, rng.standard_normal((8, 3, 1, 1))))], [x], training=False)
+    program = hoisting.mark_invariant(Program.of(Computation(written, stored_in(leaves))), trains=False)
+    laid_out = layout.choose_layouts(program)
+    assert laid_out.specs[laid_out.steps[0].outputs[0]].shape == (1, 5, 6, 8)
+    assert "transpose" not in [step.op.name for step in laid_out.steps]
+    assert_same(interpret(laid_out, array), interpret(program, array))

@@ -59,6 +59,8 @@ class Op(Facts):
     # Whether a graph's file may hold it. Those that only the optimiser makes trust their attributes.
     is_saved: ClassVar[bool] = True
 
+    flops_per_element: ClassVar[int | None] = None  # Of the first input.
+
     @property
     def label(self) -> str:
         """What automatic names and summaries call it. One class may stand for several functions."""
@@ -95,6 +97,8 @@ class Op(Facts):
 
     def flops(self, *inputs: Any) -> int:
         """Floating-point operations on inputs of these known specs: by default, one per result element."""
+        if self.flops_per_element is not None:
+            return self.flops_per_element * math.prod(known(inputs[0].shape))
         return sum(math.prod(known(spec.shape)) for spec in as_tuple(self.infer(*inputs)))
 
     def __hash__(self) -> int:

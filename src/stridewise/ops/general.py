@@ -49,8 +49,7 @@ class GeneralOp(Op):
 class MovementOp(GeneralOp):
     """An op that only moves elements."""
 
-    def flops(self, *inputs: Any) -> int:
-        return 0
+    flops_per_element = 0
 
 
 class ViewOp(MovementOp):

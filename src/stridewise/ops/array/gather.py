@@ -77,6 +77,7 @@ class ScatterAdd(GeneralOp):
     shape: Shape
 
     linear_in = ((0,),)
+    flops_per_element = 1
 
     def infer(self, dy: Spec, *indices: Spec) -> Spec:
         if shapes_differ(dy.shape, expected := _gathered_shape(self.axis, self.shape, indices)):
@@ -105,9 +106,6 @@ class ScatterAdd(GeneralOp):
 
     def grad(self, wanted: Sequence[bool], ddx: Value, dx: Value, dy: Value, *indices: Value) -> list[Value | None]:
         return [Gather(self.axis)(ddx, *indices), *(None for _ in indices)]
-
-    def flops(self, dy: Spec, *indices: Spec) -> int:
-        return math.prod(known(dy.shape))
 
 
 def _integer_sums(xp: ModuleType, rows: Array, groups: Array) -> Array:

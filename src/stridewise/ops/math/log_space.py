@@ -91,6 +91,8 @@ class LogProbabilities(GeneralOp):
 
     axis: WholeAxis
 
+    flops_per_element = Softmax.flops_per_element
+
     def infer(self, x: Spec) -> Spec:
         return Softmax(self.axis, log=True).infer(x)
 
@@ -107,9 +109,6 @@ class LogProbabilities(GeneralOp):
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
         return Softmax(self.axis, log=True).grad(wanted, dy, y, x)
-
-    def flops(self, x: Spec) -> int:
-        return Softmax(self.axis, log=True).flops(x)
 
 
 def weighted(values: Value, weights: Value) -> Value:

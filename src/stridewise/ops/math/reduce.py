@@ -9,7 +9,7 @@ import numpy as np
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array
-from stridewise.core.dims import Shape, Size, known, product
+from stridewise.core.dims import Shape, Size, product
 from stridewise.core.dtypes import FLOAT64, INT64, DType, float_result, is_float, is_inexact, parse_dtype
 from stridewise.core.facts import (
     ALL_INPUTS,
@@ -54,6 +54,8 @@ class Reduce(GeneralOp):
     keepdims: bool = False
     allow_empty: bool = False
 
+    flops_per_element = 1
+
     @property
     def label(self) -> str:
         return self.function
@@ -97,9 +99,6 @@ class Reduce(GeneralOp):
         winners, dy = (x == reshape(y, kept)) | np.isnan(x), widened(dy)
         return [where(winners, dy / cast(sum_(winners, self.axes, keepdims=True), dy.dtype), 0)]
 
-    def flops(self, x: Spec) -> int:
-        return math.prod(known(x.shape))
-
 
 @register("arg_reduce")
 class ArgReduce(GeneralOp):
@@ -108,6 +107,8 @@ class ArgReduce(GeneralOp):
     function: str
     axis: WholeAxis
     keepdims: bool = False
+
+    flops_per_element = 1
 
     @property
     def label(self) -> str:
@@ -119,9 +120,6 @@ class ArgReduce(GeneralOp):
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         return getattr(xp, self.function)(x, axis=self.axis, keepdims=self.keepdims)
-
-    def flops(self, x: Spec) -> int:
-        return math.prod(known(x.shape))
 
 
 @register("sum_to")

@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array
-from stridewise.core.dims import known
 from stridewise.core.dtypes import accumulator, float_result
 from stridewise.core.facts import (
     WholeAxis,
@@ -30,6 +29,8 @@ class Softmax(GeneralOp):
 
     axis: WholeAxis
     log: bool = False
+
+    flops_per_element = 5
 
     @property
     def label(self) -> str:
@@ -54,9 +55,6 @@ class Softmax(GeneralOp):
         if self.log:
             return [dy - np.exp(y) * sum_(dy, self.axis, keepdims=True)]
         return [y * (dy - sum_(dy * y, self.axis, keepdims=True))]
-
-    def flops(self, x: Spec) -> int:
-        return 5 * math.prod(known(x.shape))
 
 
 def relu(x: ArrayLike) -> Value:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array
-from stridewise.core.dims import known, maximum, product, shapes_differ
+from stridewise.core.dims import maximum, product, shapes_differ
 from stridewise.core.dtypes import INT64, DType, accumulator, float_result, is_float
 from stridewise.core.facts import (
     WholeAxis,
@@ -37,6 +37,8 @@ class CrossEntropy(GeneralOp):
     """(logits, labels) -> minus the log-softmax along `axis` at each integer label"""
 
     axis: WholeAxis
+
+    flops_per_element = 5
 
     def infer(self, logits: Spec, labels: Spec) -> Spec:
         check_axes(self.name, (self.axis,), logits)
@@ -77,9 +79,6 @@ class CrossEntropy(GeneralOp):
         wide = widened(logits)
         limit = float(np.finfo(wide.dtype).max)  # The softmax of a row whose largest is infinite would be NaN.
         return [expand_dims(dy, self.axis) * (Softmax(self.axis)(clip(wide, -limit, limit)) - chosen), None]
-
-    def flops(self, logits: Spec, labels: Spec) -> int:
-        return 5 * math.prod(known(logits.shape))
 
 
 def softmax_cross_entropy(

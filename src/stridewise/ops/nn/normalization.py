@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array
-from stridewise.core.dims import Shape, known, shapes_differ
+from stridewise.core.dims import Shape, shapes_differ
 from stridewise.core.dtypes import DType, accumulator, float_result
 from stridewise.core.facts import (
     AxisMap,
@@ -37,6 +37,8 @@ class ChannelOp(GeneralOp):
     eps: float
     channels_last: bool
 
+    flops_per_element = 7
+
     def axes(self, x: Value) -> tuple[int, ...]:
         """All but the channel axis."""
         return tuple(range(x.ndim - 1)) if self.channels_last else (0, *range(2, x.ndim))
@@ -58,9 +60,6 @@ class ChannelOp(GeneralOp):
     def spread(self, vector: Value, x: Value) -> Value:
         """`vector` in a shape that broadcasts along the channel axis of `x`."""
         return vector if self.channels_last else reshape(vector, vector.shape + (1,) * (x.ndim - 2))
-
-    def flops(self, x: Spec, *others: Spec) -> int:
-        return 7 * math.prod(known(x.shape))
 
     def axis_map(self, *inputs: Spec) -> AxisMap:
         return self.aligned(inputs, dict.fromkeys(self.axes(inputs[0])))
@@ -162,6 +161,7 @@ class BatchNormFixed(ChannelOp):
     channels_last: ChannelsLast = False
 
     linear_in = ((1, 2), (0, 2, 3))
+    flops_per_element = 3
 
     def infer(self, x: Spec, scale: Spec, bias: Spec, center: Spec, variance: Spec) -> Spec:
         self.channels(x, scale=scale, bias=bias, mean=center, variance=variance)
@@ -189,9 +189,6 @@ class BatchNormFixed(ChannelOp):
         dscale, dbias = sum_(dy * (x - self.spread(center, x)), axes) * inverse, sum_(dy, axes)
         return [dx, dscale, dbias, -dbias * scale * inverse, -0.5 * dscale * scale * inverse * inverse]
 
-    def flops(self, x: Spec, *others: Spec) -> int:
-        return 3 * math.prod(known(x.shape))
-
 
 @register("layer_norm")
 class LayerNorm(GeneralOp):
@@ -199,6 +196,8 @@ class LayerNorm(GeneralOp):
 
     axes: WholeAxes
     eps: _Eps = 1e-05
+
+    flops_per_element = 5
 
     def infer(self, x: Spec) -> Spec:
         check_axes(self.name, self.axes, x)
@@ -217,9 +216,6 @@ class LayerNorm(GeneralOp):
         dy, y, x = map(widened, (dy, y, x))
         deviation = np.sqrt(average(np.square(x - average(x))) + self.eps)
         return [(dy - average(dy) - y * average(dy * y)) / deviation]
-
-    def flops(self, x: Spec) -> int:
-        return 5 * math.prod(known(x.shape))
 
 
 def batch_norm(
