@@ -182,9 +182,15 @@ def check_unchanged_input(op, arrays, rng):
         assert agree(y, arrays[kept]).all(), f"{op} changes input {kept}"
 
 
+def check_shape_only(op, arrays, rng):
+    if op.reads_shape_only:
+        for y, other in zip(run(op, arrays), run(op, [redrawn(arrays[0], rng), *arrays[1:]]), strict=True):
+            assert agree(y, other).all(), f"{op} reads the values"
+
+
 def check_facts(op, arrays):
-    for check in (check_linearity, check_reach, check_shifts, check_new_axes, check_unchanged_input):
-        check(op, arrays, np.random.default_rng(0))
+    for check in (check_linearity, check_reach, check_shifts, check_new_axes, check_unchanged_input, check_shape_only):
+        check(op, arrays, np.random.default_rng(1))  # Seed 0 would draw the same arrays again.
 
 
 @pytest.mark.parametrize("name", [*RECORDS, "rare calls"])
@@ -195,7 +201,7 @@ def test_declared_facts_are_true(name):
 
 def test_every_op_that_declares_a_fact_is_checked():
     def declares(kind):
-        facts = ("is_elementwise", "linear_in", "unchanged_input", "axis_map", "for_axes")
+        facts = ("is_elementwise", "reads_shape_only", "linear_in", "unchanged_input", "axis_map", "for_axes")
         notes = any(hasattr(field.type, "__metadata__") for field in kind.__dataclass_fields__.values())
         return notes or any(getattr(kind, fact) is not getattr(Facts, fact) for fact in facts)
 
@@ -220,6 +226,7 @@ POOL = Window.parse("test", 1, 3, 1, 1)
         (MaxPool(POOL, indices="int64"), "axis_map", MaxPool.sliding, "varies along"),
         (Cumsum(2), "for_axes", lambda op, order: op, "is not Cumsum"),
         (Cumsum(2), "unchanged_input", sole_input, "changes input"),
+        (Cumsum(2), "reads_shape_only", True, "reads the values"),
     ],
 )
 def test_a_false_claim_is_noticed(op, fact, claim, message, monkeypatch):

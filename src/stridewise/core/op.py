@@ -154,15 +154,19 @@ class Op(Facts):
         on_host = isinstance(out, np.ndarray) and isinstance(inputs[0], np.ndarray) and not hasattr(out, "mask")
         if not (on_host or on_device):
             raise TypeError(f"{self.name}: out must be an array like the input, but is a {type(out).__name__}")
-        result = as_tuple(self.infer(*map(spec_of, inputs)))[0]
-        if out.shape != result.shape:
-            raise ValueError(f"{self.name}: out has shape {out.shape}, but the result has shape {result.shape}")
-        if native_order(out.dtype) != result.dtype:
-            raise TypeError(f"{self.name}: out has dtype {out.dtype}, but the result has dtype {result.dtype}")
-        if on_host and not out.flags.writeable:
-            raise ValueError(f"{self.name}: out is read-only")
-        if out.size and any(stride == 0 and size > 1 for stride, size in zip(out.strides, out.shape, strict=True)):
-            raise ValueError(f"{self.name}: out has strides {out.strides}, so its elements share memory")
+        check_output(self.name, "out", out, as_tuple(self.infer(*map(spec_of, inputs)))[0])
+
+
+def check_output(op: str, name: str, out: Array, result: Spec) -> None:
+    """Refuse an array that cannot take the result."""
+    if out.shape != result.shape:
+        raise ValueError(f"{op}: {name} has shape {out.shape}, but the result has shape {result.shape}")
+    if native_order(out.dtype) != result.dtype:
+        raise TypeError(f"{op}: {name} has dtype {out.dtype}, but the result has dtype {result.dtype}")
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise ValueError(f"{op}: {name} is read-only")
+    if out.size and any(stride == 0 and size > 1 for stride, size in zip(out.strides, out.shape, strict=True)):
+        raise ValueError(f"{op}: {name} has strides {out.strides}, so its elements share memory")
 
 
 @functools.lru_cache(4096)

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import numpy as np
+
 from stridewise.core.dims import Shape, shapes_differ
 from stridewise.core.dtypes import is_float, native_order
 from stridewise.core.node import Value
@@ -15,21 +17,29 @@ from stridewise.ops.array.casts import cast
 
 Arguments = ParamSpec("Arguments")
 Rank = TypeVar("Rank")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def at_rank(
-    function: Callable[Concatenate[str, Rank, Arguments], Value], name: str, rank: Rank
-) -> Callable[Arguments, Value]:
-    """The public function `name`: `function` with its first two arguments, the name and the rank, fixed."""
+def published(function: Function, name: str, like: Callable[..., Any], parameters: Sequence[Any]) -> Function:
+    """`function` as a public name of the module of `like`, which shows these parameters."""
+    vars(function)["__signature__"] = inspect.signature(function).replace(parameters=parameters)
+    function.__name__ = function.__qualname__ = name
+    function.__module__, function.__doc__ = like.__module__, function.__doc__ or like.__doc__
+    return function
 
-    def fixed(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
-        return function(name, rank, *args, **kwargs)
 
-    signature = inspect.signature(function)
-    vars(fixed)["__signature__"] = signature.replace(parameters=list(signature.parameters.values())[2:])
-    fixed.__name__ = fixed.__qualname__ = name
-    fixed.__module__, fixed.__doc__ = function.__module__, function.__doc__
-    return fixed
+def at_ranks(
+    function: Callable[Concatenate[str, Rank, Arguments], Value], ranks: Sequence[Rank], suffix: str = "{}d"
+) -> list[Callable[Arguments, Value]]:
+    """`function` with its first two arguments, the name and the rank, fixed. Of `_conv` it makes conv1d and so on."""
+
+    def at(name: str, rank: Rank) -> Callable[Arguments, Value]:
+        def fixed(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
+            return function(name, rank, *args, **kwargs)
+
+        return published(fixed, name, function, list(inspect.signature(function).parameters.values())[2:])
+
+    return [at(function.__name__.lstrip("_") + suffix.format(rank or "n"), rank) for rank in ranks]
 
 
 def of_rank(op: str, name: str, value: Any, ndim: int) -> Value:
@@ -66,6 +76,7 @@ def check_near(op: str, name: str, size: Shape, window: Window, space: Shape) ->
         raise ValueError(f"{op}: {name} is {size}, but must be less than the stride {window.stride} away from {filled}")
 
 
+@np.errstate(all="ignore")
 def gradients(name: str, op: Op, dy: Value, *inputs: Value, y: Value | None = None) -> list[Value]:
     """Each input's gradient by the op's rule. Unlike `vjp` this runs no forward pass, so give `y` if that is read."""
     check_shape(name, "the gradient", dy.shape, as_tuple(op.infer(*map(spec_of, inputs)))[0].shape)

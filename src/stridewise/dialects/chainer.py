@@ -17,7 +17,7 @@ from stridewise.core.node import Value
 from stridewise.core.values import as_value
 from stridewise.core.window import Window
 from stridewise.dialects import windows
-from stridewise.dialects._shared import at_rank, check_near, of_rank, optional, transposed_size
+from stridewise.dialects._shared import at_ranks, check_near, of_rank, optional, transposed_size
 from stridewise.ops.nn.response_norm import LocalResponseNorm
 from stridewise.ops.window.avg_pool import AvgPool, AvgPoolGrad
 from stridewise.ops.window.columns import Col2im, Im2col
@@ -147,25 +147,13 @@ def _unpooling(
     return _parse_unpooling(name, image.shape[2:], ksize, stride, pad, outsize, cover_all)(image)
 
 
-max_pooling_1d = at_rank(_max_pooling, "max_pooling_1d", 1)
-max_pooling_2d = at_rank(_max_pooling, "max_pooling_2d", 2)
-max_pooling_3d = at_rank(_max_pooling, "max_pooling_3d", 3)
-max_pooling_nd = at_rank(_max_pooling, "max_pooling_nd", None)
-average_pooling_1d = at_rank(_average_pooling, "average_pooling_1d", 1)
-average_pooling_3d = at_rank(_average_pooling, "average_pooling_3d", 3)
-average_pooling_nd = at_rank(_average_pooling, "average_pooling_nd", None)
-convolution_1d = at_rank(_convolution, "convolution_1d", 1)
-convolution_2d = at_rank(_convolution, "convolution_2d", 2)
-convolution_3d = at_rank(_convolution, "convolution_3d", 3)
-convolution_nd = at_rank(_convolution, "convolution_nd", None)
-deconvolution_1d = at_rank(_deconvolution, "deconvolution_1d", 1)
-deconvolution_2d = at_rank(_deconvolution, "deconvolution_2d", 2)
-deconvolution_3d = at_rank(_deconvolution, "deconvolution_3d", 3)
-deconvolution_nd = at_rank(_deconvolution, "deconvolution_nd", None)
-unpooling_1d = at_rank(_unpooling, "unpooling_1d", 1)
-unpooling_2d = at_rank(_unpooling, "unpooling_2d", 2)
-unpooling_3d = at_rank(_unpooling, "unpooling_3d", 3)
-unpooling_nd = at_rank(_unpooling, "unpooling_nd", None)
+_RANKS = (1, 2, 3, None)
+
+max_pooling_1d, max_pooling_2d, max_pooling_3d, max_pooling_nd = at_ranks(_max_pooling, _RANKS, "_{}d")
+average_pooling_1d, average_pooling_3d, average_pooling_nd = at_ranks(_average_pooling, (1, 3, None), "_{}d")
+convolution_1d, convolution_2d, convolution_3d, convolution_nd = at_ranks(_convolution, _RANKS, "_{}d")
+deconvolution_1d, deconvolution_2d, deconvolution_3d, deconvolution_nd = at_ranks(_deconvolution, _RANKS, "_{}d")
+unpooling_1d, unpooling_2d, unpooling_3d, unpooling_nd = at_ranks(_unpooling, _RANKS, "_{}d")
 
 
 def im2col(

@@ -16,8 +16,9 @@ from stridewise.core.op import Op
 from stridewise.core.values import as_value
 from stridewise.core.window import Bins, Divisor
 from stridewise.dialects import windows
-from stridewise.dialects._shared import at_rank, check_near, of_rank, optional, transposed_size
+from stridewise.dialects._shared import at_ranks, check_near, of_rank, optional, transposed_size
 from stridewise.ops.array.casts import narrowed, widened
+from stridewise.ops.math.statistics import flat_power
 from stridewise.ops.nn.response_norm import LocalResponseNorm
 from stridewise.ops.window.avg_pool import AvgPool
 from stridewise.ops.window.columns import Col2im, Im2col
@@ -152,24 +153,15 @@ def _lp_pool(
     with np.errstate(all="ignore"):
         total = _run(AvgPool(window), rank, widened(x) ** q) * math.prod(window.kernel)
         if q > 1:  # The root is infinitely steep at 0, where an Lp pool passes no gradient.
-            return narrowed(np.where(total == 0, 0, np.where(total == 0, 1, total) ** (1 / q)), x)
+            return narrowed(flat_power(total, 1 / q), x)
         return narrowed(total ** (1 / q), x)
 
 
-conv1d = at_rank(_conv, "conv1d", 1)
-conv2d = at_rank(_conv, "conv2d", 2)
-conv3d = at_rank(_conv, "conv3d", 3)
-conv_transpose1d = at_rank(_conv_transpose, "conv_transpose1d", 1)
-conv_transpose2d = at_rank(_conv_transpose, "conv_transpose2d", 2)
-conv_transpose3d = at_rank(_conv_transpose, "conv_transpose3d", 3)
-max_pool1d = at_rank(_max_pool, "max_pool1d", 1)
-max_pool2d = at_rank(_max_pool, "max_pool2d", 2)
-max_pool3d = at_rank(_max_pool, "max_pool3d", 3)
-avg_pool2d = at_rank(_avg_pool, "avg_pool2d", 2)
-avg_pool3d = at_rank(_avg_pool, "avg_pool3d", 3)
-lp_pool1d = at_rank(_lp_pool, "lp_pool1d", 1)
-lp_pool2d = at_rank(_lp_pool, "lp_pool2d", 2)
-lp_pool3d = at_rank(_lp_pool, "lp_pool3d", 3)
+conv1d, conv2d, conv3d = at_ranks(_conv, (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = at_ranks(_conv_transpose, (1, 2, 3))
+max_pool1d, max_pool2d, max_pool3d = at_ranks(_max_pool, (1, 2, 3))
+avg_pool2d, avg_pool3d = at_ranks(_avg_pool, (2, 3))
+lp_pool1d, lp_pool2d, lp_pool3d = at_ranks(_lp_pool, (1, 2, 3))
 
 
 def adaptive_avg_pool2d(input: ArrayLike, output_size: int | Sequence[int | None]) -> Value:

@@ -21,11 +21,9 @@ from stridewise.onnx.model import OLDEST_OPSET, Model, parse, read_file
 from stridewise.onnx.operators.registry import translation_for
 from stridewise.onnx.roles import Roles
 from stridewise.onnx.translation import Translator
-from stridewise.storage.files import FilePath
+from stridewise.storage.files import MAX_PATH_LENGTH, FilePath
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
-
-_LONGEST_PATH = 4096
 
 # What exporters call a size for which they have no name.
 _NO_NAMES = ("?", "*", "-1", "none", "null", "unk", "unknown", "dynamic")
@@ -51,7 +49,7 @@ def load(path: FilePath | onnx.ModelProto, *, shapes: Shapes | None = None) -> G
             return build(parse(path, None), shapes or {}, {})
     name = os.fspath(path)
     with explained(f"cannot load {shortened(name) if isinstance(name, str) else quoted(name)}"):
-        if len(name) > _LONGEST_PATH or "\0" in (text := os.fsdecode(name)):
+        if len(name) > MAX_PATH_LENGTH or "\0" in (text := os.fsdecode(name)):
             raise ValueError("it is not a path; for a model's bytes, pass onnx.load_model_from_string(data)")
         return build(parse(read_file(text), Path(text).absolute()), shapes or {}, {})
 

@@ -129,12 +129,11 @@ class Translator:
     ) -> tuple[Any, ...]:
         outputs = max([count for count, name in enumerate(step.outputs, 1) if name])
         dtypes = tuple([self.value(name).dtype if name else None for name in step.inputs])
+        site = Site(step.opset, outputs, dtypes, graph, step.operator)
         if self._rebatcher:
             arguments = self._rebatcher.arguments(step, arguments)
         try:
-            results = as_tuple(
-                translation.function(Site(step.opset, outputs, dtypes, graph), *arguments, **step.attributes)
-            )
+            results = as_tuple(translation.function(site, *arguments, **step.attributes))
         except TypeError:
             # A wrong input count or an unknown attribute reads better without the function's name.
             translation.signature.bind(None, *arguments, **step.attributes)

@@ -1,11 +1,7 @@
 """One module per family of ops: public functions, shape rules, kernel choice and gradient rules."""
 
 # These have no public names: importing them, and what they import, teaches NumPy's functions about nodes.
-from stridewise.ops.array import (
-    indexing,  # noqa: F401
-    pad,  # noqa: F401
-)
-from stridewise.ops.math import (
-    linalg,  # noqa: F401
-    matmul,  # noqa: F401
-)
+from stridewise.ops.array import indexing, pad
+from stridewise.ops.math import linalg, matmul
+
+__all__ = ["indexing", "linalg", "matmul", "pad"]

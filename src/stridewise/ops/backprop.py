@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from stridewise.core.dtypes import is_differentiable
 from stridewise.core.node import Call, Node, Value
 from stridewise.core.spec import Spec
@@ -12,6 +14,7 @@ from stridewise.ops.math.reduce import sum_to
 Key: TypeAlias = tuple[Call, int]
 
 
+@np.errstate(all="ignore")
 def backpropagate(seeds: Sequence[tuple[Node, Value]], targets: Sequence[Node]) -> list[Value | None]:
     """The gradient at each target, from the cotangents in `seeds`. None means that none reaches it."""
     kept = {_key(target) for target in targets}

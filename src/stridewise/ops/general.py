@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ from stridewise.core.dims import Dim, Shape, Size, maximum
 from stridewise.core.dtypes import FLOAT32, DType, is_inexact, native_order
 from stridewise.core.facts import ALL_INPUTS
 from stridewise.core.messages import quoted
-from stridewise.core.node import Node, Value
+from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import Op, inferred_specs
 from stridewise.core.spec import Spec
 from stridewise.core.values import on_device_of
@@ -59,6 +59,11 @@ class ViewOp(MovementOp):
 
     def view(self, whole: View) -> View:
         raise NotImplementedError
+
+
+def implements_each(function: Callable[..., Value], *names: str) -> list[Callable[..., Value]]:
+    """Stand in for several of NumPy's functions with one, which takes the name first."""
+    return [implements(getattr(np, name))(functools.partial(function, name)) for name in names]
 
 
 def parse_axis(op: str, axis: Any, ndim: int) -> int:

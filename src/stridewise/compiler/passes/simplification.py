@@ -16,7 +16,6 @@ from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.ir.function import Step, needed_steps
 from stridewise.ir.sizes import holds_unknown_size
-from stridewise.ops.array.pad import Pad
 from stridewise.ops.array.reshape import BroadcastTo
 from stridewise.ops.math.elementwise import Elementwise
 from stridewise.ops.math.reduce import Reduce, SumTo
@@ -108,8 +107,8 @@ def size_if_known(spec: Spec) -> float:
 
 
 def _subexpression(step: Step) -> Hashable:
-    # Pads by 0.0 and by -0.0 compare equal.
-    return step.op, step.inputs, repr(step.op.value) if isinstance(step.op, Pad) else None
+    # Attributes of 0.0 and -0.0 compare equal.
+    return step.op, step.inputs, *[math.copysign(1, value) for value in vars(step.op).values() if type(value) is float]
 
 
 def _canonical(program: Program, step: Step) -> Step:

@@ -13,10 +13,11 @@ from stridewise.compiler.ownership import owned
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known
-from stridewise.core.dtypes import FLOAT32, native_order
+from stridewise.core.dtypes import FLOAT32
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value
-from stridewise.core.values import as_value
+from stridewise.core.op import check_output
+from stridewise.core.values import as_value, spec_of
 from stridewise.dialects.nd4j import _arithmetic, _convolution, _pooling, _reductions, _shapes, _spatial  # noqa: F401
 from stridewise.dialects.nd4j._request import NAMED_OPS, PLANNERS, Request
 
@@ -120,18 +121,12 @@ def _numbers(name: str, what: str, numbers: Any) -> tuple[Any, ...]:
 def _check_writable(name: str, position: int, out: Any) -> None:
     if isinstance(out, Node) or not hasattr(out, "strides") or isinstance(out, np.generic) or hasattr(out, "mask"):
         raise TypeError(f"{name}: output {position} must be an array, but is a {type(out).__name__}")
-    if isinstance(out, np.ndarray) and not out.flags.writeable:
-        raise ValueError(f"{name}: output {position} is read-only")
-    if out.size and any(stride == 0 and size > 1 for stride, size in zip(out.strides, out.shape, strict=True)):
-        raise ValueError(f"{name}: output {position} has strides {out.strides}, so its elements share memory")
+    check_output(name, f"output {position}", out, spec_of(out))
 
 
 def _fill(name: str, outputs: Sequence[Array], results: Sequence[Array]) -> None:
     """Write nothing unless every output fits."""
     for position, (out, result) in enumerate(zip(outputs, results, strict=True)):
-        if out.shape != result.shape:
-            raise ValueError(f"{name}: output {position} has shape {out.shape}, but the result has {result.shape}")
-        if native_order(out.dtype) != result.dtype:
-            raise TypeError(f"{name}: output {position} has dtype {out.dtype}, but the result has {result.dtype}")
+        check_output(name, f"output {position}", out, spec_of(result))
     for out, result in zip(outputs, results, strict=True):
         out[...] = result

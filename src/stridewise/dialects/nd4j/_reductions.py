@@ -6,7 +6,7 @@ import numpy as np
 
 from stridewise.core.dtypes import FLOAT64, float_result
 from stridewise.core.node import Value
-from stridewise.dialects.nd4j._request import NamedOp, Request, named, pull_back
+from stridewise.dialects.nd4j._request import Request, named, pull_back
 from stridewise.ops.array.casts import cast, narrowed, widened
 from stridewise.ops.general import parse_axes
 from stridewise.ops.math.statistics import clip_by_norm, logsumexp, vector_norm
@@ -18,10 +18,10 @@ REDUCTIONS: tuple[Reduction, ...] = ("none", "sum", "mean_by_weight", "mean_by_n
 AlongAxes = Callable[[Request, Value, tuple[int, ...]], Value]
 
 
-def _along_axes(name: str, backward: bool = True) -> Callable[[AlongAxes], NamedOp]:
+def _along_axes(name: str, backward: bool = True) -> Callable[[AlongAxes], AlongAxes]:
     """Enrol `function(request, x, axes)` and its `_bp`. Only a reduction takes its axes from an input."""
 
-    def enrol(function: AlongAxes) -> NamedOp:
+    def enrol(function: AlongAxes) -> AlongAxes:
         @named(name)
         def forward(request: Request) -> Value:
             (x,) = request.take("x")
@@ -35,19 +35,15 @@ def _along_axes(name: str, backward: bool = True) -> Callable[[AlongAxes], Named
 
         if backward:
             named(f"{name}_bp")(gradient)
-        return forward
+        return function
 
     return enrol
 
 
 @_along_axes("reduce_norm1")
-def _norm1(request: Request, x: Value, axes: tuple[int, ...]) -> Value:
-    return vector_norm(x, axis=axes, keepdims=request.switch(0, "keepDims"), ord=1)
-
-
 @_along_axes("reduce_norm2")
-def _norm2(request: Request, x: Value, axes: tuple[int, ...]) -> Value:
-    return vector_norm(x, axis=axes, keepdims=request.switch(0, "keepDims"))
+def _norm(request: Request, x: Value, axes: tuple[int, ...]) -> Value:
+    return vector_norm(x, axis=axes, keepdims=request.switch(0, "keepDims"), ord=1 if "norm1" in request.name else 2)
 
 
 @_along_axes("reduce_stdev")
@@ -62,13 +58,9 @@ def _logsumexp(request: Request, x: Value, axes: tuple[int, ...]) -> Value:
 
 
 @_along_axes("clipbynorm")
-def _clip_by_norm(request: Request, x: Value, axes: tuple[int, ...]) -> Value:
-    return clip_by_norm(x, request.real(0, "the largest norm"), axes)
-
-
 @_along_axes("clipbyavgnorm")
-def _clip_by_average_norm(request: Request, x: Value, axes: tuple[int, ...]) -> Value:
-    return clip_by_norm(x, request.real(0, "the largest norm"), axes, average=True)
+def _clip_by_norm(request: Request, x: Value, axes: tuple[int, ...]) -> Value:
+    return clip_by_norm(x, request.real(0, "the largest norm"), axes, average="avg" in request.name)
 
 
 @named("zero_fraction")

@@ -57,7 +57,7 @@ def backward(
     """dX, dW, db."""
     name = "conv2d_transpose.backward"
     x, window = images(name, X, C, Hin, Win), parse_window(name, Hf, Wf, strideh, stridew, padh, padw)
-    return _layer(name, x, W, b, window, counts(name, Hout=Hout, Wout=Wout)).backward(dout, Hout, Wout)
+    return _layer(name, x, W, b, window, counts(name, Hout=Hout, Wout=Wout)).backward(name, dout, Hout, Wout)
 
 
 @arguments.parsed_once
@@ -71,4 +71,4 @@ def _size(name: str, window: Window, space: Shape, *out_pad: Any) -> Shape:
 def _layer(name: str, x: Value, W: Any, b: Any, window: Window, size: Shape) -> Layer:
     filters = of_rank(name, "W", W, 2).shape[1] // product(window.kernel)
     w = unflatten(name, "W", W, x.shape[1], (filters, *window.kernel))
-    return Layer(name, ConvTranspose(window, size), (x, w, unflatten(name, "b", b, filters, ())))
+    return Layer(ConvTranspose(window, size), (x, w, unflatten(name, "b", b, filters, ())))

@@ -1,27 +1,15 @@
 """Max pooling."""
 
-from typing import Any
-
 from numpy.typing import ArrayLike
 
-from stridewise.core.node import Value
-from stridewise.dialects.systemds._layer import Layer, images, parse_window
+from stridewise.dialects.systemds._layer import Layer, forward_and_backward, images, parse_window
 from stridewise.ops.window.max_pool import MaxPool
 
 __all__ = ["backward", "forward"]
 
 
-def forward(
-    X: ArrayLike, C: int, Hin: int, Win: int, Hf: int, Wf: int, strideh: int, stridew: int, padh: int, padw: int
-) -> tuple[Value, int, int]:
-    """The maximum of each window. NaN wins, and padding never does."""
-    return _layer("max_pool2d.forward", X, C, Hin, Win, Hf, Wf, strideh, stridew, padh, padw).forward()
-
-
-def backward(
-    dout: ArrayLike,
-    Hout: int,
-    Wout: int,
+def _layer(
+    name: str,
     X: ArrayLike,
     C: int,
     Hin: int,
@@ -32,12 +20,9 @@ def backward(
     stridew: int,
     padh: int,
     padw: int,
-) -> Value:
-    """dX. The first maximum of a window takes its gradient."""
-    return _layer("max_pool2d.backward", X, C, Hin, Win, Hf, Wf, strideh, stridew, padh, padw).backward(
-        dout, Hout, Wout
-    )[0]
+) -> Layer:
+    """The maximum of each window. NaN wins, and padding never does. The first maximum takes the gradient."""
+    return Layer(MaxPool(parse_window(name, Hf, Wf, strideh, stridew, padh, padw)), (images(name, X, C, Hin, Win),))
 
 
-def _layer(name: str, X: Any, C: Any, Hin: Any, Win: Any, *geometry: Any) -> Layer:
-    return Layer(name, MaxPool(parse_window(name, *geometry)), (images(name, X, C, Hin, Win),))
+forward, backward = forward_and_backward(_layer)

@@ -89,7 +89,7 @@ def _local_response_norm(w: Writer, op: LocalResponseNorm, result: Spec, x: Valu
     # ONNX Runtime takes only these.
     if x.ndim == 4 and op.axis == 1 and op.before == op.after and op.alpha > 0 and op.beta > 0:
         return w.emit("LRN", x, size=width, alpha=float(op.alpha * width), beta=float(op.beta), bias=float(op.bias))
-    return x * (op.bias + op.alpha * NeighbourSum(op.before, op.after, op.axis)(x * x)) ** -op.beta
+    return x * op.divisor_base(x) ** -op.beta
 
 
 @writes(Resample)

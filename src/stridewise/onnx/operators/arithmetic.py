@@ -38,37 +38,17 @@ PRIMITIVES = {
 }
 
 
-def _declare_primitive(name: str, function: str) -> None:
-    domain, rules, _ = FUNCTIONS[function]
-
-    @operator(name, operands="data" if any(rules) else "flat")
-    def translate(site: Site, *operands: Value) -> Value:
-        result = elementwise(function, *operands)
-        return cast(result, operands[0].dtype) if domain == "float" else result
+@operator(*(name for name, function in PRIMITIVES.items() if any(FUNCTIONS[function].rules)))
+@operator(*(name for name, function in PRIMITIVES.items() if not any(FUNCTIONS[function].rules)), operands="flat")
+def _primitive(site: Site, *operands: Value) -> Value:
+    result = elementwise(function := PRIMITIVES[site.operator], *operands)
+    return cast(result, operands[0].dtype) if FUNCTIONS[function].domain == "float" else result
 
 
-for _name, _function in PRIMITIVES.items():
-    _declare_primitive(_name, _function)
-
-
-@operator("Sum")
-def _sum(site: Site, *operands: Value) -> Value:
-    return functools.reduce(np.add, operands)
-
-
-@operator("Mean")
-def _mean(site: Site, *operands: Value) -> Value:
-    return elementwise("divide", _sum(site, *operands), len(operands))
-
-
-@operator("Max")
-def _max(site: Site, *operands: Value) -> Value:
-    return functools.reduce(np.maximum, operands)
-
-
-@operator("Min")
-def _min(site: Site, *operands: Value) -> Value:
-    return functools.reduce(np.minimum, operands)
+@operator("Sum", "Mean", "Max", "Min")
+def _of_several(site: Site, *operands: Value) -> Value:
+    result = functools.reduce({"Max": np.maximum, "Min": np.minimum}.get(site.operator, np.add), operands)
+    return elementwise("divide", result, len(operands)) if site.operator == "Mean" else result
 
 
 @operator("Div")

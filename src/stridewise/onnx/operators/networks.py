@@ -107,19 +107,15 @@ def _axes_from(axis: int, x: Value) -> tuple[int, ...]:
     return tuple(range(parse_axis("axis", axis, x.ndim), x.ndim))
 
 
-def _declare_softmax(name: str, log: bool) -> None:
-    @operator(name, since=13)
-    def along_one_axis(site: Site, x: Value, *, axis: int = -1) -> Value:
-        return Softmax(parse_axis(name, axis, x.ndim), log)(x)
-
-    @operator(name)
-    def over_trailing_axes(site: Site, x: Value, *, axis: int = 1) -> Value:
-        first = parse_axis(name, axis, x.ndim)
-        return reshape(Softmax(first, log)(reshape(x, (*x.shape[:first], product(x.shape[first:])))), x.shape)
+@operator("Softmax", "LogSoftmax", since=13)
+def _softmax(site: Site, x: Value, *, axis: int = -1) -> Value:
+    return Softmax(parse_axis(site.operator, axis, x.ndim), site.operator == "LogSoftmax")(x)
 
 
-_declare_softmax("Softmax", log=False)
-_declare_softmax("LogSoftmax", log=True)
+@operator("Softmax", "LogSoftmax")
+def _softmax_of_trailing_axes(site: Site, x: Value, *, axis: int = 1) -> Value:
+    first = parse_axis(site.operator, axis, x.ndim)
+    return reshape(_softmax(site, reshape(x, (*x.shape[:first], product(x.shape[first:])))), x.shape)
 
 
 @operator("Dropout", ratio="fixed", training_mode="fixed")

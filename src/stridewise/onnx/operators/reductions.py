@@ -9,7 +9,7 @@ from stridewise.onnx.operators.registry import Ints, Site, operator, single
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.slicing import flip
 from stridewise.ops.general import parse_axes, parse_axis
-from stridewise.ops.math.reduce import ArgReduce, Cumsum, extreme, mean, reduce, sum_
+from stridewise.ops.math.reduce import ArgReduce, Cumsum, extreme, mean, prod, sum_
 from stridewise.ops.math.statistics import logsumexp, vector_norm
 
 Reduction = Callable[[Value, tuple[int, ...], bool], Value]
@@ -18,7 +18,7 @@ Reduction = Callable[[Value, tuple[int, ...], bool], Value]
 _REDUCTIONS: dict[str, Reduction] = {
     "ReduceSum": lambda x, axes, keep: sum_(x, axes, keepdims=keep),
     "ReduceMean": lambda x, axes, keep: mean(x, axes, keepdims=keep),
-    "ReduceProd": lambda x, axes, keep: reduce("prod", x, axes, keep),
+    "ReduceProd": lambda x, axes, keep: prod(x, axes, keepdims=keep),
     "ReduceMax": lambda x, axes, keep: extreme("max", x, axes, keep),
     "ReduceMin": lambda x, axes, keep: extreme("min", x, axes, keep),
     "ReduceL1": lambda x, axes, keep: sum_(abs(x), axes, keepdims=keep),
@@ -29,27 +29,19 @@ _REDUCTIONS: dict[str, Reduction] = {
 }
 
 
-def _declare_reduction(name: str, reduction: Reduction) -> None:
-    @operator(name, axes="fixed")
-    def translate(
-        site: Site, x: Value, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
-    ) -> Value:
-        if axes in (None, []):
-            axes = () if noop_with_empty_axes else None
-        return cast(reduction(x, parse_axes(name, axes, x.ndim), bool(keepdims)), x.dtype)
+@operator(*_REDUCTIONS, axes="fixed")
+def _reduce(
+    site: Site, x: Value, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Value:
+    if axes in (None, []):
+        axes = () if noop_with_empty_axes else None
+    return cast(_REDUCTIONS[site.operator](x, parse_axes(site.operator, axes, x.ndim), bool(keepdims)), x.dtype)
 
 
-def _declare_search(name: str) -> None:
-    @operator(name, x="flat")
-    def translate(site: Site, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-        search = ArgReduce(name.lower(), parse_axis(name, axis, x.ndim), bool(keepdims))
-        return -search(flip(x, axis)) + (x.shape[axis] - 1) if select_last_index else search(x)
-
-
-for _name, _reduction in _REDUCTIONS.items():
-    _declare_reduction(_name, _reduction)
-_declare_search("ArgMax")
-_declare_search("ArgMin")
+@operator("ArgMax", "ArgMin", x="flat")
+def _search(site: Site, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    search = ArgReduce(site.operator.lower(), parse_axis(site.operator, axis, x.ndim), bool(keepdims))
+    return -search(flip(x, axis)) + (x.shape[axis] - 1) if select_last_index else search(x)
 
 
 @operator("CumSum", axis="fixed")

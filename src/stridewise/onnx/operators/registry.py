@@ -38,6 +38,7 @@ class Site(NamedTuple):
     outputs: int  # How many results are read.
     dtypes: tuple[Any, ...]  # Those of the inputs, for the fixed ones arrive without theirs.
     graph: GraphBuilder | None  # None while evaluating at load.
+    operator: str
 
     def lift(self, array: Array) -> Value:
         """`array` in a form that ops can combine with unknown sizes."""
@@ -64,15 +65,15 @@ class Translation(NamedTuple):
 TRANSLATIONS: dict[str, list[Translation]] = {}
 
 
-def operator(name: str, since: int = 1, **roles: Role) -> Callable[[Function], Function]:
-    """Declare what `name` means from opset `since` on. `roles` gives each input that is not data, by parameter."""
+def operator(*names: str, since: int = 1, **roles: Role) -> Callable[[Function], Function]:
+    """Declare what `names` mean from opset `since` on. `roles` gives each input that is not data, by parameter."""
 
     def declare(function: Function) -> Function:
         signature = inspect.signature(function)
         inputs = [entry.name for entry in signature.parameters.values() if entry.kind is not entry.KEYWORD_ONLY][1:]
-        versions = TRANSLATIONS.setdefault(name, [])
-        versions.append(Translation(function, since, signature, tuple(roles.get(key, "data") for key in inputs)))
-        versions.sort(key=lambda version: -version.since)
+        translation = Translation(function, since, signature, tuple(roles.get(key, "data") for key in inputs))
+        for name in names:
+            TRANSLATIONS[name] = sorted([*TRANSLATIONS.get(name, ()), translation], key=lambda version: -version.since)
         return function
 
     return declare

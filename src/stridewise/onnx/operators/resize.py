@@ -109,8 +109,7 @@ def _resize(
     return cast(result, x.dtype)
 
 
-@operator("Resize", scales="fixed")
-@operator("Upsample", scales="fixed")
+@operator("Resize", "Upsample", scales="fixed")
 def _upsample(site: Site, x: Value, scales: Sequence[Any], *, mode: str = "nearest") -> Value:
     options: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
     # These opsets leave the rounding open. ONNX Runtime rounds up on the axes that shrink, which only Resize allows.

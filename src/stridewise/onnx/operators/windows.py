@@ -45,24 +45,15 @@ def _parse_window(kernel_shape: Any, strides: Any, pads: Any, dilations: Any, au
     return Window.parse("window", rank, kernel_shape, strides or 1, padding, dilations or 1, ceil)
 
 
-def _kernel(w: Value, kernel_shape: Ints | None) -> Ints:
+def _convolution(w: Value, group: int = 1, kernel_shape: Ints | None = None, **window: Any) -> Conv:
     if kernel_shape and shapes_differ(tuple(kernel_shape), w.shape[2:]):
         raise ValueError(f"kernel_shape is {kernel_shape}, but the weights have shape {w.shape}")
-    return kernel_shape or known(w.shape[2:])
+    return Conv(_window(kernel_shape or known(w.shape[2:]), **window), arguments.integer("Conv", "group", group))
 
 
 @operator("Conv", w="weight", bias="weight")
-def _conv(
-    site: Site,
-    x: Value,
-    w: Value,
-    bias: Value = None,
-    *,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    **window: Any,
-) -> Value:
-    op = Conv(_window(_kernel(w, kernel_shape), **window), arguments.integer("Conv", "group", group))
+def _conv(site: Site, x: Value, w: Value, bias: Value = None, **options: Any) -> Value:
+    op = _convolution(w, **options)
     return op(x, w) if bias is None else op(x, w, bias)
 
 
@@ -73,13 +64,12 @@ def _conv_transpose(
     w: Value,
     bias: Value = None,
     *,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    output_padding: Ints | None = None,
-    output_shape: Ints | None = None,
+    output_padding: Ints = (),
+    output_shape: Ints = (),
     **options: Any,
 ) -> Value:
-    window, space = _window(_kernel(w, kernel_shape), **options), x.shape[2:]
+    forward = _convolution(w, **options)
+    window, space = forward.window, x.shape[2:]
     extra = arguments.per_axis("ConvTranspose", "output_padding", output_padding or 0, window.rank, least=0)
     if output_shape or isinstance(window.padding, str):
         size: Shape = tuple(output_shape[-window.rank :]) if output_shape else window.smallest_input(space)
@@ -90,7 +80,7 @@ def _conv_transpose(
         window = replace(window, padding=tuple((a, b) if window.padding == "same" else (b, a) for a, b in halves))
     else:
         size = tuple(n + more for n, more in zip(window.smallest_input(space), extra, strict=True))
-    op = ConvTranspose(window.fitted(size, space), size, arguments.integer("ConvTranspose", "group", group))
+    op = ConvTranspose(window.fitted(size, space), size, forward.groups)
     return op(x, w) if bias is None else op(x, w, bias)
 
 
@@ -113,28 +103,15 @@ def _average_pool(site: Site, x: Value, *, count_include_pad: int = 0, **window:
     return AvgPool(_window(**window), divisor="padded" if count_include_pad else "real")(x)
 
 
-@operator("LpPool")
+@operator("LpPool", "GlobalLpPool")
 def _lp_pool(site: Site, x: Value, *, p: int = 2, **window: Any) -> Value:
-    return LpPool(_window(**window), p=float(arguments.integer("LpPool", "p", p)))(x)
+    cells = _window(**window) if site.operator == "LpPool" else Bins((1,) * (x.ndim - 2))
+    return LpPool(cells, p=float(arguments.integer(site.operator, "p", p)))(x)
 
 
-def _one_bin(x: Value) -> Bins:
-    return Bins((1,) * (x.ndim - 2))
-
-
-@operator("GlobalAveragePool")
-def _global_average_pool(site: Site, x: Value) -> Value:
-    return AvgPool(_one_bin(x))(x)
-
-
-@operator("GlobalMaxPool")
-def _global_max_pool(site: Site, x: Value) -> Value:
-    return MaxPool(_one_bin(x))(x)
-
-
-@operator("GlobalLpPool")
-def _global_lp_pool(site: Site, x: Value, *, p: int = 2) -> Value:
-    return LpPool(_one_bin(x), p=float(arguments.integer("GlobalLpPool", "p", p)))(x)
+@operator("GlobalAveragePool", "GlobalMaxPool")
+def _global_pool(site: Site, x: Value) -> Value:
+    return (MaxPool if site.operator == "GlobalMaxPool" else AvgPool)(Bins((1,) * (x.ndim - 2)))(x)
 
 
 @operator("MaxUnpool", output_shape="fixed")

@@ -18,7 +18,7 @@ from stridewise.core.spec import Spec
 from stridewise.core.values import as_value, on_device_of
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.reshape import broadcast_to, reshape
-from stridewise.ops.general import MovementOp, common_dtype, is_weak, lifted, parse_size, replaced
+from stridewise.ops.general import MovementOp, common_dtype, implements_each, is_weak, lifted, parse_size, replaced
 
 
 @register("size_value")
@@ -106,14 +106,11 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, li
     return broadcast_to(lifted(value, like), shape).copy()
 
 
-@implements(np.zeros, np.empty)
-def _zeros(shape: Any, dtype: Any = None, order: str = "C", *, like: Value) -> Value:
-    return full(shape, 0, FLOAT64 if dtype is None else dtype, like=like)
+def _filled(op: str, shape: Any, dtype: Any = None, order: str = "C", *, like: Value) -> Value:
+    return full(shape, int(op == "ones"), FLOAT64 if dtype is None else dtype, like=like)
 
 
-@implements(np.ones)
-def _ones(shape: Any, dtype: Any = None, order: str = "C", *, like: Value) -> Value:
-    return full(shape, 1, FLOAT64 if dtype is None else dtype, like=like)
+implements_each(_filled, "zeros", "empty", "ones")
 
 
 @implements(np.full_like)
@@ -121,14 +118,11 @@ def full_like(a: Value, fill_value: Any, dtype: Any = None, *, shape: Any = None
     return full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype, like=a)
 
 
-@implements(np.zeros_like, np.empty_like)
-def zeros_like(a: Value, dtype: Any = None, *, shape: Any = None) -> Value:
-    return full_like(a, 0, dtype, shape=shape)
+def _filled_like(op: str, a: Value, dtype: Any = None, *, shape: Any = None) -> Value:
+    return full_like(a, int(op == "ones_like"), dtype, shape=shape)
 
 
-@implements(np.ones_like)
-def _ones_like(a: Value, dtype: Any = None, *, shape: Any = None) -> Value:
-    return full_like(a, 1, dtype, shape=shape)
+zeros_like, *_ = implements_each(_filled_like, "zeros_like", "empty_like", "ones_like")
 
 
 @implements(np.result_type)

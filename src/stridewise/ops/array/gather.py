@@ -12,9 +12,7 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known, shapes_differ
 from stridewise.core.dtypes import FLOAT64, INT64, is_float
-from stridewise.core.facts import (
-    AxisMap,
-)
+from stridewise.core.facts import AxisMap
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec

@@ -12,12 +12,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Shape, Size, differ, known, product
-from stridewise.core.facts import (
-    ALL_INPUTS,
-    AxisMap,
-    FullShape,
-    sole_input,
-)
+from stridewise.core.facts import ALL_INPUTS, AxisMap, FullShape, sole_input
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register

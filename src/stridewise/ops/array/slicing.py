@@ -11,15 +11,7 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Shape, Size, differ, known, maximum, minimum, never_negative, shapes_differ
 from stridewise.core.dtypes import parse_dtype
-from stridewise.core.facts import (
-    ALL_INPUTS,
-    AxisMap,
-    FullShape,
-    Reach,
-    WholeAxis,
-    per_axis,
-    sole_input,
-)
+from stridewise.core.facts import ALL_INPUTS, AxisMap, FullShape, Reach, WholeAxis, per_axis, sole_input
 from stridewise.core.node import Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec

@@ -80,7 +80,6 @@ class Elementwise(GeneralOp):
         compute = FUNCTIONS[self.function].compute
         return compute(xp, *operands) if compute else getattr(xp, self.function)(*operands)
 
-    @np.errstate(all="ignore")
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, *operands: Value) -> list[Value | None]:
         rules = zip(FUNCTIONS[self.function].rules, wanted, strict=True)
         return [rule(dy, y, *operands) if rule and is_wanted else None for rule, is_wanted in rules]

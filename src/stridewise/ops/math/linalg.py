@@ -17,7 +17,7 @@ from stridewise.ops.array.creation import positions
 from stridewise.ops.array.gather import Gather
 from stridewise.ops.array.pad import pad
 from stridewise.ops.array.reshape import expand_dims, moveaxis, reshape
-from stridewise.ops.general import GeneralOp, parse_axes, parse_size
+from stridewise.ops.general import GeneralOp, implements_each, parse_axes, parse_size
 from stridewise.ops.math.elementwise import elementwise, where
 from stridewise.ops.math.reduce import sum_
 
@@ -112,18 +112,11 @@ def diag(v: Value, k: int = 0) -> Value:
     return pad(square, ((down, right), (right, down))) if shift else square
 
 
-@implements(np.tril)
-def _tril(m: Value, k: int = 0) -> Value:
-    return where(_above_diagonal("tril", m) <= parse_size("tril", "k", k), m, np.zeros((), m.dtype))
-
-
-@implements(np.triu)
-def _triu(m: Value, k: int = 0) -> Value:
-    return where(_above_diagonal("triu", m) >= parse_size("triu", "k", k), m, np.zeros((), m.dtype))
-
-
-def _above_diagonal(op: str, m: Value) -> Value:
-    """Each cell's column minus its row."""
+def _triangle(op: str, m: Value, k: int = 0) -> Value:
     if m.ndim < 2:
         raise ValueError(f"{op}: needs at least two axes, but got shape {m.shape}")
-    return positions(m.shape[-1], m) - expand_dims(positions(m.shape[-2], m), 1)
+    above, offset = positions(m.shape[-1], m) - expand_dims(positions(m.shape[-2], m), 1), parse_size(op, "k", k)
+    return where(above <= offset if op == "tril" else above >= offset, m, np.zeros((), m.dtype))
+
+
+implements_each(_triangle, "tril", "triu")

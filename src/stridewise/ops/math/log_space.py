@@ -11,9 +11,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.core.backend import Array
-from stridewise.core.facts import (
-    WholeAxis,
-)
+from stridewise.core.facts import WholeAxis
 from stridewise.core.formula import Formula, Term, constant
 from stridewise.core.node import Value
 from stridewise.core.op import register
@@ -64,7 +62,6 @@ class ShiftedExp(Composite):
     def expression(self, apply: Callable[..., Any], x: Any, shift: Any) -> Any:
         return apply("exp", apply("where", apply("equal", x, shift), 0.0, apply("subtract", x, shift)))
 
-    @np.errstate(all="ignore")
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value, shift: Value) -> list[Value | None]:
         dx = elementwise("multiply", dy, y)
         return [dx, -dx if wanted[1] else None]
@@ -80,7 +77,6 @@ class SigmoidCrossEntropy(Composite):
         miss = apply("where", apply("greater", logits, 0.0), apply("subtract", 1.0, labels), apply("negative", labels))
         return apply("add", favoured, apply("where", apply("equal", miss, 0.0), 0.0, apply("multiply", logits, miss)))
 
-    @np.errstate(all="ignore")
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, logits: Value, labels: Value) -> list[Value | None]:
         return [dy * (sigmoid(logits) - labels) if wanted[0] else None, -weighted(logits, dy) if wanted[1] else None]
 

@@ -11,9 +11,7 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dims import Size, differ, known, product, shapes_differ
 from stridewise.core.dtypes import is_float
-from stridewise.core.facts import (
-    AxisMap,
-)
+from stridewise.core.facts import AxisMap
 from stridewise.core.node import Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec

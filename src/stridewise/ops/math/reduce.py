@@ -11,15 +11,7 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, Size, product
 from stridewise.core.dtypes import FLOAT64, INT64, DType, float_result, is_float, is_inexact, parse_dtype
-from stridewise.core.facts import (
-    ALL_INPUTS,
-    AxisMap,
-    FullShape,
-    Groups,
-    WholeAxes,
-    WholeAxis,
-    sole_input,
-)
+from stridewise.core.facts import ALL_INPUTS, AxisMap, FullShape, Groups, WholeAxes, WholeAxis, sole_input
 from stridewise.core.node import Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -32,6 +24,7 @@ from stridewise.ops.general import (
     GeneralOp,
     can_broadcast,
     check_axes,
+    implements_each,
     parse_axes,
     parse_axis,
     replaced,
@@ -85,7 +78,6 @@ class Reduce(GeneralOp):
             result = getattr(xp, self.function)(x, axis=self.axes, dtype=_running_dtype(x.dtype), keepdims=True)
         return result if self.keepdims else result.squeeze(self.axes)
 
-    @np.errstate(all="ignore")
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
         kept = kept_shape(x.shape, self.axes)
         dy = reshape(dy, kept)
@@ -222,11 +214,13 @@ def sum_to(x: Value, shape: Shape) -> Value:
     return x if x.shape == shape else SumTo(shape)(x)
 
 
-def reduce(function: str, x: Value, axis: Axes, keepdims: Any, dtype: Any = None) -> Value:
-    op = Reduce(
-        function, tuple(sorted(parse_axes(function, axis, x.ndim))), arguments.flag(function, "keepdims", keepdims)
-    )
-    return _in_dtype(op, x, dtype)
+def reduce(function: str, a: Value, axis: Axes = None, dtype: Any = None, *, keepdims: Any = False) -> Value:
+    axes = tuple(sorted(parse_axes(function, axis, a.ndim)))
+    return _in_dtype(Reduce(function, axes, arguments.flag(function, "keepdims", keepdims)), a, dtype)
+
+
+def _extremum(function: str, a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    return reduce(function.removeprefix("a"), a, axis, keepdims=keepdims)
 
 
 def _in_dtype(op: GeneralOp, x: Value, dtype: Any) -> Value:
@@ -236,29 +230,8 @@ def _in_dtype(op: GeneralOp, x: Value, dtype: Any) -> Value:
     return cast(op(cast(x, dtype)), dtype)
 
 
-@implements(np.sum)
-def sum_(a: Value, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
-    return reduce("sum", a, axis, keepdims, dtype)
-
-
-@implements(np.mean)
-def mean(a: Value, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
-    return reduce("mean", a, axis, keepdims, dtype)
-
-
-@implements(np.prod)
-def _prod(a: Value, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
-    return reduce("prod", a, axis, keepdims, dtype)
-
-
-@implements(np.max, np.amax)
-def max_(a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    return reduce("max", a, axis, keepdims)
-
-
-@implements(np.min, np.amin)
-def min_(a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    return reduce("min", a, axis, keepdims)
+sum_, mean, prod = implements_each(reduce, "sum", "mean", "prod")
+max_, min_, *_ = implements_each(_extremum, "max", "min", "amax", "amin")
 
 
 @implements(np.count_nonzero)
@@ -276,27 +249,20 @@ def _all(a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     return count_nonzero(np.logical_not(a), axis, keepdims=keepdims) == 0
 
 
-@implements(np.argmax)
-def _argmax(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
-    return _arg_reduce("argmax", a, axis, keepdims)
-
-
-@implements(np.argmin)
-def _argmin(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
-    return _arg_reduce("argmin", a, axis, keepdims)
-
-
 @implements(np.cumsum)
 def _cumsum(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
     x, op = (ravel(a), Cumsum(0)) if axis is None else (a, Cumsum(parse_axis("cumsum", axis, a.ndim)))
     return _in_dtype(op, x, dtype)
 
 
-def _arg_reduce(function: str, x: Value, axis: int | None, keepdims: Any) -> Value:
+def _arg_reduce(function: str, a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
     keep = arguments.flag(function, "keepdims", keepdims)
     if axis is None:
-        return reshape(ArgReduce(function, 0)(ravel(x)), (1,) * x.ndim if keep else ())
-    return ArgReduce(function, parse_axis(function, axis, x.ndim), keep)(x)
+        return reshape(ArgReduce(function, 0)(ravel(a)), (1,) * a.ndim if keep else ())
+    return ArgReduce(function, parse_axis(function, axis, a.ndim), keep)(a)
+
+
+implements_each(_arg_reduce, "argmax", "argmin")
 
 
 def _reduced_shape(function: str, x: Spec, axes: tuple[int, ...], keepdims: bool, allow_empty: bool = False) -> Shape:
@@ -323,7 +289,7 @@ def _product_of_others(x: Value, axes: tuple[int, ...]) -> Value:
         nonzero, zeros = where(zero, 1, x), where(zero, x, 0)
         other_zeros = sum_(zero, axes, keepdims=True) - zero
         vanishing = where(other_zeros == 1, sum_(zeros, axes, keepdims=True) - zeros, other_zeros == 0)
-        return reduce("prod", nonzero, axes, True) / nonzero * vanishing
+        return prod(nonzero, axes, keepdims=True) / nonzero * vanishing
     moved = moveaxis(x, axes, last)
     rows = reshape(moved, (*moved.shape[: x.ndim - len(axes)], size))
     return moveaxis(reshape(_others_by_halving(rows), moved.shape), last, axes)

@@ -15,36 +15,35 @@ from stridewise.core.values import as_value
 from stridewise.ops.array.casts import cast, narrowed, stop_gradient, widened
 from stridewise.ops.array.creation import converted
 from stridewise.ops.array.reshape import moveaxis, squeeze, with_ndim
-from stridewise.ops.general import Axes, common_dtype, parse_axes
+from stridewise.ops.general import Axes, common_dtype, implements_each, parse_axes
 from stridewise.ops.math.elementwise import elementwise, where
 from stridewise.ops.math.log_space import ShiftedExp
 from stridewise.ops.math.reduce import count, count_nonzero, extreme, max_, mean, min_, sum_
 
 
-@implements(np.var)
-def _var(
-    a: Value, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: Any = None
+def _spread(
+    op: str,
+    a: Value,
+    axis: Axes = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    correction: Any = None,
 ) -> Value:
-    x = a if dtype is None else cast(a, parse_dtype("var", dtype))
-    return narrowed(_variance("var", widened(x), axis, ddof if correction is None else correction, keepdims), x)
-
-
-@implements(np.std)
-def _std(
-    a: Value, axis: Axes = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: Any = None
-) -> Value:
-    x = a if dtype is None else cast(a, parse_dtype("std", dtype))
-    variance = _variance("std", widened(x), axis, ddof if correction is None else correction, keepdims)
-    return narrowed(_power(variance, 0.5), x)
-
-
-def _variance(op: str, x: Value, axis: Axes, ddof: Any, keepdims: bool) -> Value:
-    axes, lost = parse_axes(op, axis, x.ndim), arguments.real(op, "ddof", ddof)
-    squares = np.square(x - mean(x, axes, keepdims=True))
+    x = a if dtype is None else cast(a, parse_dtype(op, dtype))
+    axes, lost = parse_axes(op, axis, x.ndim), arguments.real(op, "ddof", ddof if correction is None else correction)
+    wide = widened(x)
+    squares = np.square(wide - mean(wide, axes, keepdims=True))
     if lost == 0:
-        return mean(squares, axes, keepdims=keepdims)
-    freedom = elementwise("maximum", converted(op, count(x, axes), x.dtype, x) - lost, 0)
-    return sum_(squares, axes, keepdims=keepdims) / freedom
+        variance = mean(squares, axes, keepdims=keepdims)
+    else:
+        freedom = elementwise("maximum", converted(op, count(x, axes), wide.dtype, x) - lost, 0)
+        variance = sum_(squares, axes, keepdims=keepdims) / freedom
+    return narrowed(flat_power(variance, 0.5) if op == "std" else variance, x)
+
+
+implements_each(_spread, "var", "std")
 
 
 @implements(np.average)
@@ -79,8 +78,8 @@ def vector_norm(x: Value, *, axis: Axes = None, keepdims: bool = False, ord: flo
     elif order < 0:
         norm = sum_(abs(wide) ** order, axes, keepdims=keepdims) ** (1 / order)
     else:
-        powers = np.square(wide) if order == 2 else _power(abs(wide), order)
-        norm = _power(sum_(powers, axes, keepdims=keepdims), 1 / order)
+        powers = np.square(wide) if order == 2 else flat_power(abs(wide), order)
+        norm = flat_power(sum_(powers, axes, keepdims=keepdims), 1 / order)
     return narrowed(norm, x)
 
 
@@ -101,8 +100,8 @@ def _norm(x: Value, ord: Any = None, axis: Axes = None, keepdims: bool = False) 
     return narrowed((max_ if ord > 0 else min_)(sums, axes, keepdims=keepdims), x)
 
 
-def _power(base: Value, exponent: float) -> Value:
-    """base ** exponent for a positive exponent, with every derivative 0 at a base of 0."""
+def flat_power(base: Value, exponent: float) -> Value:
+    """base ** exponent, but 0 at a base of 0, in every derivative too."""
     zero = base == 0
     return where(zero, 0, where(zero, 1, base) ** exponent)
 

@@ -10,9 +10,7 @@ from numpy.typing import ArrayLike
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import accumulator, float_result
-from stridewise.core.facts import (
-    WholeAxis,
-)
+from stridewise.core.facts import WholeAxis
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -49,7 +47,6 @@ class Softmax(GeneralOp):
         total = float64_sum(xp, powers, (self.axis,))
         return shifted - xp.log(total).astype(x.dtype) if self.log else powers / total.astype(x.dtype)
 
-    @np.errstate(all="ignore")
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
         dy, y = widened(dy), widened(y)
         if self.log:

@@ -34,6 +34,8 @@ class DropoutMask(GeneralOp):
 
     rate: Annotated[float, between(0, 1)]
 
+    reads_shape_only = True
+
     def infer(self, x: Spec, *seeds: Spec) -> Spec:
         if any(seed.dtype.kind not in "iu" for seed in seeds):
             raise TypeError(f"dropout: seed must hold integers, but has dtype {[str(seed.dtype) for seed in seeds]}")

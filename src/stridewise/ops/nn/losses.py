@@ -12,9 +12,7 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import maximum, product, shapes_differ
 from stridewise.core.dtypes import INT64, DType, accumulator, float_result, is_float
-from stridewise.core.facts import (
-    WholeAxis,
-)
+from stridewise.core.facts import WholeAxis
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -71,7 +69,6 @@ class CrossEntropy(GeneralOp):
         losses = 0 - chosen.squeeze(self.axis)
         return losses if xp is np else xp.where((labels >= 0) & (labels < classes), losses, math.nan)
 
-    @np.errstate(all="ignore")
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, logits: Value, labels: Value) -> list[Value | None]:
         size = logits.shape[self.axis]
         classes = reshape(positions(size, dy), (size,) + (1,) * (logits.ndim - 1 - self.axis))

@@ -12,12 +12,7 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, shapes_differ
 from stridewise.core.dtypes import DType, accumulator, float_result
-from stridewise.core.facts import (
-    AxisMap,
-    ChannelsLast,
-    Valid,
-    WholeAxes,
-)
+from stridewise.core.facts import AxisMap, ChannelsLast, Valid, WholeAxes
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -84,7 +79,6 @@ class BatchNorm(ChannelOp):
         y += bias.astype(dtype).reshape(center.shape)
         return y, center.ravel(), variance.ravel()
 
-    @np.errstate(all="ignore")
     def grad(self, wanted: Sequence[bool], dys: Any, y: Any, x: Value, scale: Value, bias: Value) -> list[Value | None]:
         (dy, dmean, dvariance), (_, center, variance) = dys, y
         dx = dscale = dbias = None
@@ -129,7 +123,6 @@ class BatchNormGrad(ChannelOp):
         dx *= scale * inverse
         return dx, dscale.ravel(), dbias.ravel()
 
-    @np.errstate(all="ignore")
     def grad(self, wanted: Sequence[bool], cotangents: Any, results: Any, *inputs: Value) -> list[Value | None]:
         # With n = (x - mean) * inverse: dbias = sum(dy), dscale = sum(dy * n), and
         # dx = scale * inverse * (dy - mean(dy) - n * mean(dy * n)). The statistics count as separate inputs.
@@ -178,7 +171,6 @@ class BatchNormFixed(ChannelOp):
         y += bias
         return y
 
-    @np.errstate(all="ignore")
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value, *vectors: Value) -> list[Value | None]:
         dy, axes = widened(dy), self.axes(x)
         scale, _, center, variance = (cast(vector, dy.dtype) for vector in vectors)
@@ -208,7 +200,6 @@ class LayerNorm(GeneralOp):
         y *= (1 / xp.sqrt(variance + self.eps)).astype(y.dtype)
         return y
 
-    @np.errstate(all="ignore")
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
         def average(value: Value) -> Value:
             return mean(value, self.axes, keepdims=True)

@@ -68,17 +68,16 @@ class LocalResponseNorm(Op):
         dtype = float_result(x.dtype)
         wide = x.astype(accumulator(dtype), order="C", copy=False)
         with np.errstate(all="ignore"):
-            return (wide * self._divisor_base(wide) ** -self.beta).astype(dtype, copy=False)
+            return (wide * self.divisor_base(wide) ** -self.beta).astype(dtype, copy=False)
 
-    @np.errstate(all="ignore")
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
         x, dy = widened(x), widened(dy)
-        base = self._divisor_base(x)
+        base = self.divisor_base(x)
         direct = dy * base**-self.beta
         through_squares = NeighbourSum(self.after, self.before, self.axis)(direct * x / base)
         return [direct - 2 * self.alpha * self.beta * x * through_squares]
 
-    def _divisor_base(self, x: Value) -> Value:
+    def divisor_base(self, x: Value) -> Value:
         return self.bias + self.alpha * NeighbourSum(self.before, self.after, self.axis)(x * x)
 
 

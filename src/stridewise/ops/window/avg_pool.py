@@ -11,11 +11,7 @@ from stridewise.core.arguments import PerAxis, SizeArgument
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape
 from stridewise.core.dtypes import float_result
-from stridewise.core.facts import (
-    ALL_INPUTS,
-    ChannelsLast,
-    Valid,
-)
+from stridewise.core.facts import ALL_INPUTS, ChannelsLast, Valid
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -43,9 +39,6 @@ class AvgPool(PoolOp):
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
         return [AvgPoolGrad(self.window, self.space(x.shape), self.channels_last, self.divisor)(dy)]
 
-    def flops(self, x: Spec) -> int:
-        return self.window_flops(x)
-
 
 @register("avg_pool_grad")
 class AvgPoolGrad(PoolOp):
@@ -63,9 +56,6 @@ class AvgPoolGrad(PoolOp):
 
     def grad(self, wanted: Sequence[bool], ddx: Value, dx: Value, dy: Value) -> list[Value | None]:
         return [AvgPool(self.window, self.channels_last, self.divisor)(ddx)]
-
-    def flops(self, dy: Spec) -> int:
-        return self.window_flops(self.infer(dy))
 
 
 def avg_pool(

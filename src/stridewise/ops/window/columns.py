@@ -79,9 +79,6 @@ class Col2im(PoolOp):
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, columns: Value) -> list[Value | None]:
         return [Im2col(self.window, self.channels_last)(dy)]
 
-    def flops(self, columns: Spec) -> int:
-        return self.window_flops(self.infer(columns))
-
 
 def im2col(
     x: ArrayLike,

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stridewise.core.facts import (
-    Reach,
-)
+from stridewise.core.facts import Reach
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
 

@@ -12,15 +12,13 @@ from stridewise.core.arguments import PerAxis
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, shapes_differ
 from stridewise.core.dtypes import float_result
-from stridewise.core.facts import (
-    ChannelsLast,
-    Valid,
-)
+from stridewise.core.facts import ChannelsLast, Valid
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
 from stridewise.core.window import Bins, PaddingArgument, Window
+from stridewise.ops.math.statistics import flat_power
 from stridewise.ops.window.avg_pool import AvgPool, AvgPoolGrad
 from stridewise.ops.window.max_pool import MaxPool
 from stridewise.ops.window.pooling import PoolOp, parse_window
@@ -47,9 +45,6 @@ class LpPool(PoolOp):
             return [np.sign(x) * largest.grad(wanted, dy, y, np.abs(x))[0]]
         return [LpPoolGrad(self.window, self.channels_last, self.p)(dy, y, x)]
 
-    def flops(self, x: Spec) -> int:
-        return self.window_flops(x)
-
 
 @register("lp_pool_grad")
 class LpPoolGrad(PoolOp):
@@ -68,13 +63,10 @@ class LpPoolGrad(PoolOp):
 
     def grad(self, wanted: Sequence[bool], ddx: Value, dx: Value, dy: Value, y: Value, x: Value) -> list[Value | None]:
         p, magnitude = self.p, np.abs(x)
-        gathered = AvgPool(self.window, self.channels_last, 1.0)(ddx * np.sign(x) * _power(magnitude, p - 1))
-        spread = AvgPoolGrad(self.window, self.space(x.shape), self.channels_last, 1.0)(dy * _power(y, 1 - p))
-        curvature = 1.0 if p == 2 else (p - 1) * _power(magnitude, p - 2)
-        return [gathered * _power(y, 1 - p), gathered * dy * (1 - p) * _power(y, -p), ddx * curvature * spread]
-
-    def flops(self, dy: Spec, y: Spec, x: Spec) -> int:
-        return self.window_flops(x)
+        gathered = AvgPool(self.window, self.channels_last, 1.0)(ddx * np.sign(x) * flat_power(magnitude, p - 1))
+        spread = AvgPoolGrad(self.window, self.space(x.shape), self.channels_last, 1.0)(dy * flat_power(y, 1 - p))
+        curvature = 1.0 if p == 2 else (p - 1) * flat_power(magnitude, p - 2)
+        return [gathered * flat_power(y, 1 - p), gathered * dy * (1 - p) * flat_power(y, -p), ddx * curvature * spread]
 
 
 def lp_pool(
@@ -99,9 +91,3 @@ def _parse(x: Shape, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil
     if not arguments.real("lp_pool", "p", p) > 0:
         raise ValueError(f"lp_pool: p must be above 0, but is {p}")
     return LpPool(*parse_window("lp_pool", x, kernel, stride, padding, dilation, ceil, last), float(p))
-
-
-def _power(base: Value, exponent: float) -> Value:
-    """base ** exponent, but 0 at a base of 0, in every derivative too."""
-    zero = base == 0
-    return np.where(zero, 0, np.where(zero, 1, base) ** exponent)

@@ -8,7 +8,7 @@ from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, ceil_div
 from stridewise.core.dtypes import INT64
 from stridewise.core.facts import ChannelsLast
-from stridewise.core.op import register
+from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec, spatial_axes
 from stridewise.core.window import Bins, Window
 from stridewise.ops.window.pooling import PoolOp
@@ -21,6 +21,8 @@ class PaddedIndices(PoolOp):
     window: Window | Bins
     size: Shape
     channels_last: ChannelsLast = False
+
+    flops = Op.flops
 
     def infer(self, indices: Spec, y: Spec) -> Spec:
         self.unpooled_shape(y.shape, self.size)
@@ -46,6 +48,8 @@ class TapIndices(PoolOp):
     window: Window
     size: Shape
     channels_last: ChannelsLast = False
+
+    flops = Op.flops
 
     def infer(self, indices: Spec, y: Spec) -> Spec:
         return Spec(self.pooled_shape(self.unpooled_shape(y.shape, self.size)), INT64)

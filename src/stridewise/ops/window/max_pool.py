@@ -56,9 +56,6 @@ class MaxPool(PoolOp):
             indices = PaddedIndices(self.window, size, self.channels_last)(indices, y)
         return [Unpool(size, self.channels_last, "add", self.window)(dy, indices)]
 
-    def flops(self, x: Spec) -> int:
-        return self.window_flops(x)
-
 
 def max_pool(
     x: ArrayLike,

@@ -14,9 +14,7 @@ from stridewise.core.arguments import PerAxis
 from stridewise.core.backend import Array
 from stridewise.core.dims import shapes_differ
 from stridewise.core.dtypes import INT64, accumulator, float_result
-from stridewise.core.facts import (
-    AxisMap,
-)
+from stridewise.core.facts import AxisMap
 from stridewise.core.node import Value
 from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec, split_shape
@@ -109,8 +107,8 @@ class GreyDilation(PoolOp):
             totals = np.transpose(totals, (self.window.rank, *range(self.window.rank)))
         return [dx, -totals if self.erodes else totals]
 
-    def flops(self, x: Spec, structure: Spec) -> int:
-        return 2 * self.window_flops(x)
+    def flops(self, *inputs: Spec) -> int:
+        return 2 * super().flops(inputs[0])
 
 
 @register("grey_erosion")

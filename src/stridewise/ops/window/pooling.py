@@ -8,7 +8,7 @@ from stridewise.core.arguments import PerAxis, SizeArgument
 from stridewise.core.dims import Shape, known, shapes_differ
 from stridewise.core.dtypes import DType
 from stridewise.core.facts import AxisMap
-from stridewise.core.op import Op
+from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec, join_shape, spatial_axes, split_shape
 from stridewise.core.window import Bins, PaddingArgument, Window
 from stridewise.ops.window.problems import PoolProblem
@@ -40,7 +40,9 @@ class PoolOp(Op):
         batch, channels, space = split_shape(x, self.channels_last)
         return PoolProblem(int(batch), int(channels), self.window.resolve(space), self.channels_last, dtype)
 
-    def window_flops(self, x: Spec) -> int:
+    def flops(self, *inputs: Spec) -> int:
+        """One for each tap. An op that has a `size` goes from y to x, and any other takes x last."""
+        x = as_tuple(self.infer(*inputs))[0] if hasattr(self, "size") else inputs[-1]
         if isinstance(self.window, Bins):
             return math.prod(known(x.shape))
         return math.prod(known(self.pooled_shape(x.shape))) * math.prod(self.window.kernel)

@@ -13,10 +13,7 @@ from stridewise.core.arguments import SizeArgument
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known, shapes_differ
 from stridewise.core.dtypes import float_result
-from stridewise.core.facts import (
-    ChannelsLast,
-    Groups,
-)
+from stridewise.core.facts import ChannelsLast, Groups
 from stridewise.core.node import Value
 from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec, join_shape, split_shape

@@ -20,7 +20,6 @@ from stridewise.core.spec import Spec, channels_last_order
 from stridewise.ir.function import Step
 from stridewise.ops.array.reshape import Reshape, Transpose, axis_runs
 from stridewise.ops.math.matmul import MatMul
-from stridewise.ops.nn.dropout import DropoutMask
 from stridewise.ops.window.conv import Conv, ConvTranspose, ConvWeightGrad
 
 # A value is held in an order: what lies in memory is `value.transpose(order)`.
@@ -57,8 +56,7 @@ class _Layouts:
             self.add_conv(step, op)
         elif self.held.keys().isdisjoint(step.inputs):
             self.result.steps.append(step)
-        elif isinstance(op, DropoutMask):
-            # It reads only the shape of its first input, which a reshape gives for nothing.
+        elif op.reads_shape_only:
             shaped = self.result.add(Reshape(self.specs[first].shape), self.fetch(first, order))
             self.emit(step, op, [shaped, *map(self.fetch, step.inputs[1:])], ())
         elif isinstance(op, Reshape):
@@ -84,7 +82,7 @@ class _Layouts:
             shape, dtype = (1,) * extra + self.specs[slot].shape, self.specs[slot].dtype
             own, spec = (*range(extra), *(axis + extra for axis in own)), Spec(_permuted(shape, order), dtype)
             op: Op = Transpose(tuple(map(own.index, order)))
-            if [axis for axis in own if shape[axis] != 1] == [axis for axis in order if shape[axis] != 1]:
+            if _keeps_elements(shape, own, order):
                 op = Reshape(spec.shape)
             elif extra:
                 source = self.result.add(Reshape(_permuted(shape, own)), source)
