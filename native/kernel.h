@@ -22,7 +22,7 @@ class Kernel {
 
   std::string algorithm;
   std::vector<Index> input_bytes, output_bytes;
-  Index table_bytes = 0;  // Roughly what it holds itself, where that grows with the problem.
+  Index table_bytes = 0;            // Roughly what it holds itself, where that grows with the problem.
   bool flushes_subnormals = false;  // The `FloatMode` in which it is to be run.
 };
 
@@ -58,20 +58,20 @@ struct Runs {
   Index first, count, rows = 1, pitch = 0;
 };
 
-enum class Curve { none, logistic, normal };
+// An epilogue that needs no bytecode. With v the sum plus the residual, and h = function(v * scale + shift),
+// the result is h * gain + offset, or if it `multiplies`, h * v * gain + offset.
+struct Activation {
+  // A tile applies a clamp in its own store. The others are SiLU and GELU: in float32, with no residual and no shift.
+  enum class Function { clamp, sigmoid, normal_cdf };
 
-// The epilogues that are simple enough for a tile's own store: a residual, then ReLU, a clip or a hard-swish.
-// With v the sum plus the addend, and g = clamp(v * scale + shift, low, high), the result is g, or g * v + offset.
-// With a curve, the result is curve(v * rate) * scale * v + offset, which `apply_curve` gives after the store.
-struct Gate {
-  const void* addend = nullptr;  // Laid out as the result is.
-  double scale = 1, shift = 0, low = -HUGE_VAL, high = HUGE_VAL, offset = 0;
+  Function function = Function::clamp;
+  double scale = 1, shift = 0, low = -HUGE_VAL, high = HUGE_VAL;
   bool multiplies = false;
-  Curve curve = Curve::none;
-  double rate = 1;
+  double gain = 1, offset = 0;
+  const void* residual = nullptr;  // Laid out as the result is.
 };
 
-void apply_curve(const Gate&, float* values, const Runs&);
+void apply_smooth_activation(const Activation&, float* values, const Runs&);
 
 // Work on a finished part of a convolution's result, done while that part is still in the cache.
 class Epilogue {
@@ -81,30 +81,31 @@ class Epilogue {
   // Updates these elements of `result`. Many threads call it at once.
   virtual void apply(void* const* operands, void* result, const Runs&) const = 0;
 
-  // The same work as a gate, if with these operands it is one.
-  virtual std::optional<Gate> gate(void* const* operands) const = 0;
+  // The same work as an activation, if it is one.
+  virtual std::optional<Activation> activation(void* const* operands) const = 0;
 
   std::vector<Index> operand_bytes;
 };
 
 // An epilogue, if there is one, with the buffers of a call. Short runs cost far less if they come together.
-struct Finish {
+struct PostOps {
   const Epilogue* epilogue;
   void* const* operands;
   void* result;
-  std::optional<Gate> gate;  // A method that applies this does not call the epilogue.
-  std::optional<Gate> curve;
+  std::optional<Activation> activation;  // A clamp. A method that applies it does not call the epilogue.
+  std::optional<Activation> smooth;
 
-  Finish(const Epilogue* epilogue, void* const* operands, void* result)
+  PostOps(const Epilogue* epilogue, void* const* operands, void* result)
       : epilogue(epilogue), operands(operands), result(result) {
-    if (const auto found = epilogue ? epilogue->gate(operands) : std::nullopt)
-      (found->curve == Curve::none ? gate : curve) = found;
+    if (const auto found = epilogue ? epilogue->activation(operands) : std::nullopt)
+      (found->function == Activation::Function::clamp ? activation : smooth) = found;
   }
 
   explicit operator bool() const { return epilogue; }
   void operator()(Index first, Index count, Index rows = 1, Index pitch = 0) const {
     const Runs runs{first, count, rows, pitch};
-    curve ? apply_curve(*curve, static_cast<float*>(result), runs) : epilogue->apply(operands, result, runs);
+    smooth ? apply_smooth_activation(*smooth, static_cast<float*>(result), runs)
+           : epilogue->apply(operands, result, runs);
   }
 };
 

@@ -129,17 +129,17 @@ constexpr double kNearPointCycles = 1.5, kFarPointCycles = 4;  // To and from th
 constexpr double kPartsFactor = 1.15;  // Parts crowd the inputs out of a gradient's block, so its products are smaller.
 constexpr double kNearWeightsFactor = 1.08, kFarWeightsFactor = 1.2;  // Short products, against `staging::far_bytes`.
 constexpr double kMemoryBytesPerCycle = 4, kCacheBytesPerCycle = 10;  // Fetching transformed weights.
-constexpr double kStoredBytesPerCycle = 20, kPassingBytesPerCycle = 40;  // Writing them for a call, or for one task.
-constexpr Index kMostTilesInPassing = 48, kInputsInPassing = 64;  // With few tiles, weights are used as they are made.
+constexpr double kStoredBytesPerCycle = 20, kOnTheFlyBytesPerCycle = 40;  // Writing them for a call, or for one task.
+constexpr Index kMostTilesOnTheFly = 48, kInputsOnTheFly = 64;  // With few tiles, weights are used as they are made.
 constexpr Index kChunkBytes = 256;   // Across the columns that are multiplied, and then transformed back.
 constexpr Index kSparseColumns = 8;  // Up to here, phases that skip parts still fill a register tile together.
-constexpr Index kFewestTiles = 12, kMostTiles = 96;         // In a task whose weights fit L2 beside them...
-constexpr Index kFewestFarTiles = 18, kMostFarTiles = 48;   // ...and to repay fetching those that do not.
-constexpr Index kTaskTiles = 24;                            // Boxes are not cut smaller for the threads.
-constexpr Index kPlanarRowSteps = 24, kRowSteps = 2;        // As in `staging`.
-inline Index task_bytes() { return caches().l2 * 3 / 4; }   // The weights and the tiles.
-inline Index passing_bytes() { return 2 * caches().l2; }    // Smaller weights are cheap enough to store.
-inline Index l3_share_bytes() { return 16 * caches().l2; }  // What can be counted on.
+constexpr Index kFewestTiles = 12, kMostTiles = 96;          // In a task whose weights fit L2 beside them...
+constexpr Index kFewestFarTiles = 18, kMostFarTiles = 48;    // ...and to repay fetching those that do not.
+constexpr Index kTaskTiles = 24;                             // Boxes are not cut smaller for the threads.
+constexpr Index kPlanarRowSteps = 24, kRowSteps = 2;         // As in `staging`.
+inline Index task_bytes() { return caches().l2 * 3 / 4; }    // The weights and the tiles.
+inline Index on_the_fly_bytes() { return 2 * caches().l2; }  // Smaller weights are cheap enough to store.
+inline Index l3_share_bytes() { return 16 * caches().l2; }   // What can be counted on.
 }  // namespace winograd
 
 namespace fft {

@@ -118,9 +118,9 @@ Choice choose_for_packing(const ConvJob& job, Index width, const Options& option
   const bool suits = packed_taps(kept, job) == packed_taps(similar, job);
   // At either end, packing for each run costs about as much as a form meant for other sizes.
   if (!is_point && (suits || (!is_few && windows < kLargeWindows))) return kept;
-  Choice passing = choose(job, width, options, false, false);
-  passing.packs_each_run = true;
-  return passing;
+  Choice on_the_fly = choose(job, width, options, false, false);
+  on_the_fly.packs_each_run = true;
+  return on_the_fly;
 }
 
 template <class T>
@@ -205,16 +205,16 @@ class Conv final : public ConvKernel {
 
   void run(void* const* buffers) const override {
     T* const target = static_cast<T*>(buffers[input_bytes.size()]);
-    Spoiled spoiled(method_->may_spread_nan ? batch_ : 0, groups_);
-    compute(*method_, buffers, reads_packed_, target, spoiled);
-    const Index count = spoiled.count();
+    NonFiniteGroups non_finite(method_->may_spread_nan ? batch_ : 0, groups_);
+    compute(*method_, buffers, reads_packed_, target, non_finite);
+    const Index count = non_finite.count();
     if (count == 0) return;
-    if (count == batch_ * groups_) return compute(*direct_, buffers, false, target, spoiled);
+    if (count == batch_ * groups_) return compute(*direct_, buffers, false, target, non_finite);
     const Block direct(output_bytes[0]);
-    compute(*direct_, buffers, false, direct.data<T>(), spoiled);
+    compute(*direct_, buffers, false, direct.data<T>(), non_finite);
     for (Index image = 0; image < batch_; ++image)
       for (Index group = 0; group < groups_; ++group)
-        if (spoiled.has(image, group)) copy_group(direct.data<T>(), target, image, group);
+        if (non_finite.has(image, group)) copy_group(direct.data<T>(), target, image, group);
   }
 
  private:
@@ -224,17 +224,18 @@ class Conv final : public ConvKernel {
       std::copy_n(from + at + group * run, run, to + at + group * run);
   }
 
-  void compute(const ConvMethod<T>& method, void* const* buffers, bool prepacked, T* target, Spoiled& spoiled) const {
+  void compute(const ConvMethod<T>& method, void* const* buffers, bool prepacked, T* target,
+               NonFiniteGroups& non_finite) const {
     const auto input = [&](Index i) { return static_cast<const T*>(buffers[i]); };
     Block packed;
-    if (!prepacked && !method.packs_in_passing) {
+    if (!prepacked && !method.packs_on_the_fly) {
       packed = Block(method.packed_size * Index(sizeof(T)));
       method.pack(input(1), packed.data<T>());
     }
     void* const* const operands = buffers + 2 + form_.biased + form_.prepacked;
-    const Finish finish{form_.epilogue.get(), operands, target};
+    const PostOps post_ops{form_.epilogue.get(), operands, target};
     method.run({input(0), input(1), prepacked ? input(2 + form_.biased) : packed.data<T>(),
-                form_.biased ? input(2) : nullptr, target, finish, spoiled});
+                form_.biased ? input(2) : nullptr, target, post_ops, non_finite});
   }
 
   ConvForm form_;

@@ -28,20 +28,20 @@ class Depthwise final : public ConvMethod<T> {
 
   void run(const ConvBuffers<T>& buffers) const override {
     const Index shares = std::min<Index>(walk_.lines, threads_ > 1 ? tuning::threads::kSomeTasks * threads_ : 1);
-    const Finish& finish = buffers.finish;
-    const bool gated = finish.gate && !finish.gate->addend;
-    const GateVectors<T> gate(finish.gate.value_or(Gate{}));
+    const PostOps& post_ops = buffers.post_ops;
+    const bool activates = post_ops.activation && !post_ops.activation->residual;
+    const ActivationVectors<T> activation(post_ops.activation.value_or(Activation{}));
     parallel_for(shares * walk_.blocks, threads_, [&](Index task) {
       const Index share = task / walk_.blocks;
       const Span channels = walk_.channels(task % walk_.blocks);
       Scratch scratch;
       walk_.run({buffers.source, buffers.target, const_cast<T*>(buffers.packed) + channels.begin * taps_, buffers.bias,
-                 gated ? &gate : nullptr},
+                 activates ? &activation : nullptr},
                 {walk_.lines * share / shares, walk_.lines * (share + 1) / shares}, channels, scratch,
                 [&](Index first, Index cells) {
-                  if (!finish || gated) return;
-                  if (walk_.blocks == 1) return finish(first * channels_, cells * channels_);
-                  finish(first * channels_ + channels.begin, channels.size(), cells, channels_);
+                  if (!post_ops || activates) return;
+                  if (walk_.blocks == 1) return post_ops(first * channels_, cells * channels_);
+                  post_ops(first * channels_ + channels.begin, channels.size(), cells, channels_);
                 });
     });
   }

@@ -4,7 +4,7 @@
 // window would come from L2 for each row of taps, and would share a few sets of L1 if the channels are a power of two.
 #include "conv/method.h"
 #include "runtime/threads.h"
-#include "tiles/gate.h"
+#include "tiles/activation.h"
 #include "tiles/slide.h"
 
 namespace stridewise {
@@ -24,8 +24,8 @@ struct RingLine {
   const T *weights, *bias;       // The weights start at the first of `rows`.
   Index weight_stride, cell;
   T* target;
-  const T* addend;
-  const GateVectors<T>* gate;
+  const T* residual;
+  const ActivationVectors<T>* activation;
 };
 
 template <class T, int Taps, int Stride, int Width>
@@ -48,11 +48,11 @@ void ring_blocks(const RingLine<T>& line, Index first, Index blocks) {
       const Index at = first * cell + line.channels[j];
       Vec<T> sums[Width];  // As in `run_blocks`.
       SW_EACH(i, Width) sums[i] = out[i];
-      if (line.addend) {
-        SW_EACH(i, Width) sums[i] += load(line.addend + at + i * cell);
+      if (line.residual) {
+        SW_EACH(i, Width) sums[i] += load(line.residual + at + i * cell);
       }
-      if (line.gate)
-        line.gate->apply([&](auto&& change) SW_LAMBDA {
+      if (line.activation)
+        line.activation->apply([&](auto&& change) SW_LAMBDA {
           SW_EACH(i, Width) change(sums[i]);
         });
       T* const target = opaque(line.target + at);
@@ -97,12 +97,12 @@ class DepthwiseRing final : public ConvMethod<T> {
   void run(const ConvBuffers<T>& buffers) const override {
     const Index strips = job_.batch * bands_ * strips_ * blocks_,
                 tasks = std::min<Index>(strips, tuning::threads::kManyTasks * threads_);
-    const GateVectors<T> gate(buffers.finish.gate.value_or(Gate{}));
+    const ActivationVectors<T> activation(buffers.post_ops.activation.value_or(Activation{}));
     parallel_for(tasks, threads_, [&](Index task) {
       Scratch scratch;
       T* const ring = scratch.take<T>(down_.kernel * row_size());
       for (Index strip = strips * task / tasks; strip < strips * (task + 1) / tasks; ++strip)
-        run_strip(buffers, buffers.finish.gate ? &gate : nullptr, strip, ring);
+        run_strip(buffers, buffers.post_ops.activation ? &activation : nullptr, strip, ring);
     });
   }
 
@@ -121,7 +121,7 @@ class DepthwiseRing final : public ConvMethod<T> {
     return std::min(ceil_div(along_.steps, unit) * strip / strips_ * unit, along_.steps);
   }
 
-  void run_strip(const ConvBuffers<T>& buffers, const GateVectors<T>* gate, Index strip, T* ring) const {
+  void run_strip(const ConvBuffers<T>& buffers, const ActivationVectors<T>* activation, Index strip, T* ring) const {
     const auto next = [&](Index count) { return std::exchange(strip, strip / count) % count; };
     const Index block = next(blocks_), across = next(strips_), band = next(bands_), image = strip;
     const Span vectors{first_vector(block), first_vector(block + 1)};
@@ -130,7 +130,7 @@ class DepthwiseRing final : public ConvMethod<T> {
     const Index cells = (columns.size() - 1) * along_.stride + along_.kernel, size = row_size();
     const Span inside = Span::inside(origin, 1, cells, along_.source);
     RingLine<T> line;
-    line.vectors = vectors.size(), line.bias = buffers.bias, line.gate = gate;
+    line.vectors = vectors.size(), line.bias = buffers.bias, line.activation = activation;
     line.weight_stride = job_.taps * V, line.cell = cell;
     for (Index j = 0; j < kRingVectors; ++j)
       line.channels[j] = first_channel(std::min(vectors.begin + j, vectors.end - 1), cell, V);
@@ -157,12 +157,13 @@ class DepthwiseRing final : public ConvMethod<T> {
       for (Index k = 0; k < line.depth; ++k) line.rows[k] = opaque(held[down_.kernel - line.depth + k]);
       line.weights = buffers.packed + (vectors.begin * job_.taps + taps.begin * along_.kernel) * V;
       const Index start = ((image * down_.steps + y) * along_.steps + columns.begin) * cell;
-      const void* const addend = gate ? buffers.finish.gate->addend : nullptr;
-      line.target = buffers.target + start, line.addend = addend ? static_cast<const T*>(addend) + start : nullptr;
+      const void* const residual = activation ? buffers.post_ops.activation->residual : nullptr;
+      line.target = buffers.target + start,
+      line.residual = residual ? static_cast<const T*>(residual) + start : nullptr;
       run_line(line, columns.size());
-      if (buffers.finish && !gate)
-        buffers.finish(start + vectors.begin * V, std::min(vectors.end * V, cell) - vectors.begin * V, columns.size(),
-                       cell);
+      if (buffers.post_ops && !activation)
+        buffers.post_ops(start + vectors.begin * V, std::min(vectors.end * V, cell) - vectors.begin * V, columns.size(),
+                         cell);
     }
   }
 

@@ -61,7 +61,7 @@ class Direct final : public ConvMethod<T> {
               [&](int axis, Index phase) { return phase * to_.cell[axis]; }}};
     this->name = std::string("direct-") + name_of(lanes);
     this->packing = this->name + (target_.slots.overlap ? " overlapped" : "") + taps_.packing;
-    this->packs_in_passing = lanes == Lanes::channels && units_ == 1 && tiling_.boxes <= 2 * stack_;
+    this->packs_on_the_fly = lanes == Lanes::channels && units_ == 1 && tiling_.boxes <= 2 * stack_;
     this->packed_size = target_.slots.count() * taps_.depth * V;
   }
 
@@ -148,7 +148,7 @@ class Direct final : public ConvMethod<T> {
   }
 
   void run_task(const ConvBuffers<T>& buffers, Index task) const {
-    const auto& [source, w, packed, bias, target, finish, spoiled] = buffers;
+    const auto& [source, w, packed, bias, target, post_ops, non_finite] = buffers;
     const auto [boxes, units, columns] = share_of(task);
     Scratch scratch;
     Stack stack(boxes.size(), scratch);
@@ -166,16 +166,16 @@ class Direct final : public ConvMethod<T> {
     else if (!from_.in_place)
       source_.load(source, stack.source_places(), {units.begin * inputs, units.end * inputs}, tile_in, from_.slot, 0);
     const Steps steps = list_steps(stack, scratch);
-    Fetcher fetcher(scratch);
+    Prefetcher prefetcher(scratch);
     if (lanes_ == Lanes::channels) {
       const Span slots{units.begin * outputs + columns.begin, (units.end - 1) * outputs + columns.end};
-      if (!to_.in_place) target_.list_lines(target, stack.target_places(), slots, fetcher);
-      if (task + 1 < tasks()) list_source_lines(source, share_of(task + 1), fetcher, scratch);
-      fetcher.spread_over(units.size() * count_tiles(steps.count, taps_.depth, columns.size()));
+      if (!to_.in_place) target_.list_lines(target, stack.target_places(), slots, prefetcher);
+      if (task + 1 < tasks()) list_source_lines(source, share_of(task + 1), prefetcher, scratch);
+      prefetcher.spread_over(units.size() * count_tiles(steps.count, taps_.depth, columns.size()));
     }
-    const bool gated = finish.gate && !sliding_ && (to_.in_place || !finish.gate->addend);
-    const GateVectors<T> gate(finish.gate.value_or(Gate{}));
-    const T* const addend = gated ? static_cast<const T*>(finish.gate->addend) : nullptr;
+    const bool activates = post_ops.activation && !sliding_ && (to_.in_place || !post_ops.activation->residual);
+    const ActivationVectors<T> activation(post_ops.activation.value_or(Activation{}));
+    const T* const residual = activates ? static_cast<const T*>(post_ops.activation->residual) : nullptr;
     for (Index first = columns.begin, count; first < columns.end; first += count) {
       count = take_columns(first, chunk, columns.end).size();
       const Span slots{units.begin * outputs + first, (units.end - 1) * outputs + first + count};
@@ -192,14 +192,14 @@ class Direct final : public ConvMethod<T> {
                    .c_column = to_.slot,
                    .overlap = first + count == outputs ? target_.slots.overlap : 0,
                    .bias = bias ? biases + u * count * V : nullptr,
-                   .c_is_far = to_.in_place && (addend || taps_.depth > tuning::product::kShallowDepth),
-                   .fetcher = &fetcher,
-                   .gate = gated ? &gate : nullptr,
-                   .addend = addend ? addend + target_.slots.at(slot).channel : nullptr},
+                   .c_is_far = to_.in_place && (residual || taps_.depth > tuning::product::kShallowDepth),
+                   .prefetcher = &prefetcher,
+                   .activation = activates ? &activation : nullptr,
+                   .residual = residual ? residual + target_.slots.at(slot).channel : nullptr},
                   steps);
       }
       if (!to_.in_place) target_.store(target, stack.target_places(), slots, tile_out, to_.slot);
-      if (finish && !gated) target_.for_each_run(stack.target_places(), slots, finish);
+      if (post_ops && !activates) target_.for_each_run(stack.target_places(), slots, post_ops);
     }
   }
 
@@ -213,11 +213,12 @@ class Direct final : public ConvMethod<T> {
     }
   }
 
-  void list_source_lines(const T* source, const Share& share, Fetcher& fetcher, Scratch& scratch) const {
+  void list_source_lines(const T* source, const Share& share, Prefetcher& prefetcher, Scratch& scratch) const {
     const Index inputs = source_.slots.per_unit();
     Stack stack(share.boxes.size(), scratch);
     stack.locate(tiling_, share.boxes);
-    source_.list_lines(source, stack.source_places(), {share.units.begin * inputs, share.units.end * inputs}, fetcher);
+    source_.list_lines(source, stack.source_places(), {share.units.begin * inputs, share.units.end * inputs},
+                       prefetcher);
   }
 
   Steps list_steps(const Stack& stack, Scratch& scratch) const {

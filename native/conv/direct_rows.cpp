@@ -81,7 +81,7 @@ class DirectRows final : public ConvMethod<T> {
   }
 
   void run_task(const ConvBuffers<T>& buffers, Index box, Span groups) const {
-    const auto& [source, w, packed, bias, target, finish, spoiled] = buffers;
+    const auto& [source, w, packed, bias, target, post_ops, non_finite] = buffers;
     Place source_place, target_place;
     Coord taken;
     tiling_.locate(box, source_place, target_place, taken);
@@ -124,7 +124,7 @@ class DirectRows final : public ConvMethod<T> {
                   steps, next);
         for (Index o = 0; !in_place && o < outputs.size(); ++o)
           to_.write(target + (first + o) * plane, writes, tile_out + o * to_.size);
-        if (finish) stage.for_each_run({&target_place, 1}, outputs, finish);
+        if (post_ops) stage.for_each_run({&target_place, 1}, outputs, post_ops);
       }
     }
   }

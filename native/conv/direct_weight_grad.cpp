@@ -106,7 +106,7 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
     T* const sums = scratch.take<T>(dy_slots.size() * sum_slot);
     Index* const steps = scratch.take<Index>(dy_slot_ / V);
     Stack stack(stack_, scratch);
-    Fetcher fetcher(scratch);
+    Prefetcher prefetcher(scratch);
     LongSum<T> total(stacks.size());
     for (Index s = stacks.begin; s < stacks.end; ++s) {
       const bool accumulates = total.accumulates(s - stacks.begin, sums, dy_slots.size() * sum_slot);
@@ -115,10 +115,10 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
       const Index depth = load_steps(dy, stack, dy_slots, dy_tile, steps);
       stack.locate(tiling_,
                    s + 1 < stacks.end && lanes_ == Lanes::channels ? piece(s + 1, stack_, tiling_.boxes) : Span{0, 0});
-      fetcher.clear();
-      x_.list_lines(x, stack.source_places(), x_slots, fetcher);
-      dy_.list_lines(dy, stack.target_places(), dy_slots, fetcher);
-      fetcher.spread_over(units.size() * count_tiles(rows, depth, columns.size()));
+      prefetcher.clear();
+      x_.list_lines(x, stack.source_places(), x_slots, prefetcher);
+      dy_.list_lines(dy, stack.target_places(), dy_slots, prefetcher);
+      prefetcher.spread_over(units.size() * count_tiles(rows, depth, columns.size()));
       for (Index u = 0; u < units.size(); ++u) {
         const Product<T> p{.rows = rows,
                            .depth = depth,
@@ -135,7 +135,7 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
                            .c_rows = c_rows_.data(),
                            .c_column = sum_slot,
                            .accumulate = accumulates,
-                           .fetcher = &fetcher};
+                           .prefetcher = &prefetcher};
         lanes_ == Lanes::channels ? multiply(p) : multiply_lanes(p);
       }
     }

@@ -95,7 +95,7 @@ class Fft final : public ConvMethod<T> {
     Scratch scratch;
     Stack stack(V, scratch);
     tiles_.locate(number, stack);
-    if (buffers.spoiled.has_all(stack, group)) return;
+    if (buffers.non_finite.has_all(stack, group)) return;
     T* const tile = tiles_.take(scratch);
     const ComplexTile<T> input = tiles_.transform_source(buffers.source, group, stack, tile);
     const T *const real = buffers.packed + group * 2 * tiles_.points, *const imaginary = real + tiles_.points;
@@ -114,9 +114,9 @@ class Fft final : public ConvMethod<T> {
     }
     const Mask<T> seen = check.seen;
     for (Index l = 0; l < stack.size; ++l)
-      if (seen[l]) buffers.spoiled.mark(stack.targets[l].image, group);
+      if (seen[l]) buffers.non_finite.mark(stack.targets[l].image, group);
     tiles_.target.store(buffers.target, stack.target_places(), {group, group + 1}, tile, 0);
-    if (buffers.finish) tiles_.target.for_each_run(stack.target_places(), {group, group + 1}, buffers.finish);
+    if (buffers.post_ops) tiles_.target.for_each_run(stack.target_places(), {group, group + 1}, buffers.post_ops);
   }
 
   ConvJob job_;

@@ -85,9 +85,9 @@ struct ConvJob {
 
 // The groups of each image in which an inf or a NaN may have spread beyond its windows.
 // They are computed again directly, and the others keep their bits.
-class Spoiled {
+class NonFiniteGroups {
  public:
-  Spoiled(Index batch, Index groups) : groups_(groups), flags_(batch * groups) {}
+  NonFiniteGroups(Index batch, Index groups) : groups_(groups), flags_(batch * groups) {}
 
   void mark(Index image, Index group) { flags_[image * groups_ + group].store(true, std::memory_order_relaxed); }
   bool has(Index image, Index group) const { return flags_[image * groups_ + group].load(std::memory_order_relaxed); }
@@ -106,11 +106,11 @@ class Spoiled {
 template <class T>
 struct ConvBuffers {
   const T *source, *w;
-  const T* packed;  // May be null if the method `packs_in_passing`.
+  const T* packed;  // May be null if the method `packs_on_the_fly`.
   const T* bias;    // One value for each channel, or null.
   T* target;
-  Finish finish;
-  Spoiled& spoiled;  // Only for a method that `may_spread_nan`.
+  PostOps post_ops;
+  NonFiniteGroups& non_finite;  // Only for a method that `may_spread_nan`.
 };
 
 template <class T>
@@ -123,7 +123,7 @@ class ConvMethod {
   std::string name;
   std::string packing;  // Equal for equal packed layouts of the same weights.
   Index packed_size = 0;
-  bool packs_in_passing = false;  // Weights that only one task reads are best packed by it, into its cache.
+  bool packs_on_the_fly = false;  // Weights that only one task reads are best packed by it, into its cache.
   bool may_spread_nan = false;
 };
 

@@ -15,7 +15,7 @@ struct RowBlock {
   T* weights;
   Index weight_stride;
   const T* bias;
-  const GateVectors<T>* gate;
+  const ActivationVectors<T>* activation;
   const T* fresh[3];  // Where the block starts in the target, and in the two rows of the source that are read last.
   Index lead;         // The bytes from there to the same place two blocks on; 0 if nothing is to be fetched.
 };
@@ -62,11 +62,11 @@ void run_blocks(const RowBlock<T>& block) {
         }
       }
       if constexpr (!Gradient) {
-        // GCC has given `out` a place in memory, which it would keep up to date through the gate.
+        // GCC has given `out` a place in memory, which it would keep up to date through the activation.
         Vec<T> sums[Width];
         SW_EACH(i, Width) sums[i] = out[i];
-        if (b.gate)
-          b.gate->apply([&](auto&& change) SW_LAMBDA {
+        if (b.activation)
+          b.activation->apply([&](auto&& change) SW_LAMBDA {
             SW_EACH(i, Width) change(sums[i]);
           });
         SW_EACH(i, Width) store(b.outputs[i] + to, sums[i]);
@@ -159,7 +159,7 @@ void RowWalk<T>::run(const Buffers& buffers, Span range, Span channels, Scratch&
                     .weights = nullptr,
                     .weight_stride = job_.taps * kLanes<T>,
                     .bias = buffers.bias ? buffers.bias + channels.begin : nullptr,
-                    .gate = buffers.gate,
+                    .activation = buffers.activation,
                     .fresh = {},
                     .lead = is_far ? 2 * kWide * job_.groups * Index(sizeof(T)) : 0};
   for (Index line = range.begin; line < range.end; ++line) {

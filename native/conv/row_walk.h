@@ -5,7 +5,7 @@
 #pragma once
 
 #include "conv/method.h"
-#include "tiles/gate.h"
+#include "tiles/activation.h"
 
 namespace stridewise {
 
@@ -24,7 +24,7 @@ class RowWalk {
     T* target;   // The gradient only reads it.
     T* weights;  // [vector of channels][tap], from the first of the task's; for the gradient, their sums.
     const T* bias;
-    const GateVectors<T>* gate;
+    const ActivationVectors<T>* activation;
   };
 
   // `done` is told of each finished line, as (first cell, cells).

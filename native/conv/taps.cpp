@@ -112,11 +112,11 @@ bool TapTable<T>::writes_once() const {
 template <class T>
 void TapTable<T>::sum(Product<T> p, const Steps& steps, std::span<const Upcoming> by_column) const {
   constexpr Index V = kLanes<T>;
-  const T *const b = p.b, *const addend = p.addend;
+  const T *const b = p.b, *const residual = p.residual;
   T* const c = p.c;
   p.rows = steps.count, p.a_rows = steps.sources, p.c_rows = steps.targets, p.b_depth = V, p.b_column = depth * V;
   for (const Phase& phase : phases_) {
-    p.b = b + phase.first * V, p.c = c + phase.target, p.addend = addend ? addend + phase.target : nullptr;
+    p.b = b + phase.first * V, p.c = c + phase.target, p.residual = residual ? residual + phase.target : nullptr;
     for (const Part& part : phase.parts) {
       p.a_depth = a_depth_.data() + part.first, p.depth = part.count, p.accumulate = &part != phase.parts.data();
       if (!slide_stride_) slots_.lanes == Lanes::channels ? multiply(p) : multiply_lanes(p);

@@ -13,7 +13,7 @@ namespace {
 template <class T>
 class Winograd final : public ConvMethod<T> {
   static constexpr Index V = kLanes<T>;
-  static constexpr Index kBlockInPassing = tuning::winograd::kInputsInPassing;
+  static constexpr Index kBlockOnTheFly = tuning::winograd::kInputsOnTheFly;
   static constexpr Index kItems = TransformChain<T>::kMaxItems;
 
  public:
@@ -26,7 +26,7 @@ class Winograd final : public ConvMethod<T> {
         points_(design.count(&TileShape::points)),
         parts_(design.parts()),
         part_taps_(design.count(&TileShape::taps)),
-        block_(design.packs_in_passing ? even_piece(job.inputs, kBlockInPassing) : job.inputs),
+        block_(design.packs_on_the_fly ? even_piece(job.inputs, kBlockOnTheFly) : job.inputs),
         phases_(volume(design.sweep.rank(), design.sweep.phase_counts())),
         shared_(std::min(phases_, phases_per_vector(job, V))),
         slot_columns_(ceil_div(phases_, shared_)),
@@ -39,7 +39,7 @@ class Winograd final : public ConvMethod<T> {
     this->name = design.name();
     this->packing = this->name + (job.transposed ? " transposed" : "") + describe_order(tap_positions_);
     this->packed_size = ceil_div(job.inputs, block_) * target_.slots.count() * slot_size();
-    this->packs_in_passing = design.packs_in_passing;
+    this->packs_on_the_fly = design.packs_on_the_fly;
     this->may_spread_nan = true;
   }
 
@@ -92,26 +92,26 @@ class Winograd final : public ConvMethod<T> {
     const Index slots = target_.slots.per_unit(), outputs = design.count(&TileShape::outputs);
     chunk_slots_ = even_piece(slots, std::clamp<Index>(kChunkBytes / kVectorBytes / slot_columns_, 1, kItems));
     const bool sparse = std::any_of(live_parts_.begin(), live_parts_.end(), [&](Span s) { return s.size() < parts_; });
-    if (design.packs_in_passing) chunk_slots_ = std::min<Index>(slots, kTileColumns);
+    if (design.packs_on_the_fly) chunk_slots_ = std::min<Index>(slots, kTileColumns);
     if (slot_columns_ == 1 || (sparse && slot_columns_ <= kSparseColumns))
       chunk_slots_ = std::min({round_up(chunk_slots_, kTileColumns), slots, kItems});
     // As many tiles as fit in L2 beside the weights; or where those do not fit, enough to repay fetching them.
     const Index tile_bytes = points_ * (parts_ * inputs_ + chunk_slots_ * slot_columns_) * kVectorBytes;
     const Index weight_bytes = column_size() * slots * slot_columns_ * Index(sizeof(T));
     const Index fitting = (task_bytes() - weight_bytes) / (tile_bytes * 3 / 2);
-    const Index most = design.packs_in_passing   ? kMostTilesInPassing
+    const Index most = design.packs_on_the_fly   ? kMostTilesOnTheFly
                        : fitting >= kFewestTiles ? std::min<Index>(fitting, kMostTiles)
                                                  : std::clamp<Index>(tuning::staging::far_bytes() / tile_bytes,
                                                                      kFewestFarTiles, kMostFarTiles);
     tiling_.shrink(job_.source.planar || job_.target.planar ? kPlanarRowSteps : kRowSteps, [&](const Tiling& t) {
       const Index tiles = t.box_steps() / outputs;
       return tiles <= most &&
-             (balanced(t.boxes * job_.groups, threads_) || tiles < kTaskTiles || design.packs_in_passing);
+             (balanced(t.boxes * job_.groups, threads_) || tiles < kTaskTiles || design.packs_on_the_fly);
     });
     const Index box_tiles = tiling_.box_steps() / outputs;
     stack_ = even_piece(tiling_.boxes, most / box_tiles);
     const auto tasks = [&] { return ceil_div(tiling_.boxes, stack_) * job_.groups; };
-    while (!design.packs_in_passing && !balanced(tasks(), threads_) && (stack_ - 1) * box_tiles >= kFewestTiles)
+    while (!design.packs_on_the_fly && !balanced(tasks(), threads_) && (stack_ - 1) * box_tiles >= kFewestTiles)
       stack_ = even_piece(tiling_.boxes, stack_ - 1);
     const Index blocks = balanced(tasks(), threads_) ? 1 : threads_ / std::gcd<Index>(tasks(), threads_);
     task_slots_ = round_up(ceil_div(slots, blocks), kTileColumns);
@@ -179,7 +179,7 @@ class Winograd final : public ConvMethod<T> {
   }
 
   void multiply_points(const typename WinogradInput<T>::Work& work, const T* weights, Index slots, Span inputs, T* sums,
-                       bool accumulate, Fetcher& fetcher) const {
+                       bool accumulate, Prefetcher& prefetcher) const {
     for (Index point = 0; point < points_; ++point) {
       // Phases go together where they have the same parts to multiply.
       const Span* const live = &live_parts_[point * slot_columns_];
@@ -205,17 +205,17 @@ class Winograd final : public ConvMethod<T> {
                      .b_next = column + 1 < apart    ? weights_of(point, column + 1)
                                : point + 1 < points_ ? weights_of(point + 1, 0)
                                                      : nullptr,
-                     .fetcher = &fetcher});
+                     .prefetcher = &prefetcher});
       }
     }
   }
 
   void run_task(const ConvBuffers<T>& buffers, Span boxes, Index group, Span within) const {
-    const auto& [source, w, packed, bias, target, finish, spoiled] = buffers;
+    const auto& [source, w, packed, bias, target, post_ops, non_finite] = buffers;
     Scratch scratch;
     Stack stack(boxes.size(), scratch);
     stack.locate(tiling_, boxes);
-    if (spoiled.has_all(stack, group)) return;
+    if (non_finite.has_all(stack, group)) return;
     auto work = input_.allocate(scratch);
     T* const sums = scratch.take<T>(points_ * sum_point_);
     T* const tile_out = scratch.take<T>(chunk_slots_ * target_slot_ + V);
@@ -232,12 +232,12 @@ class Winograd final : public ConvMethod<T> {
     });
 
     const Index base = group * target_.slots.per_unit();
-    Fetcher fetcher(scratch);
-    target_.list_lines(target, stack.target_places(), {base + within.begin, base + within.end}, fetcher);
+    Prefetcher prefetcher(scratch);
+    target_.list_lines(target, stack.target_places(), {base + within.begin, base + within.end}, prefetcher);
     Stack next(stack_, scratch);
     next.locate(tiling_, {boxes.end, std::min(boxes.end + stack_, tiling_.boxes)});
-    input_.list_lines(source, next, {group * inputs_, (group + 1) * inputs_}, fetcher);
-    fetcher.spread_over(points_ * count_tiles(work.tiles, parts_ * job_.inputs, within.size() * slot_columns_));
+    input_.list_lines(source, next, {group * inputs_, (group + 1) * inputs_}, prefetcher);
+    prefetcher.spread_over(points_ * count_tiles(work.tiles, parts_ * job_.inputs, within.size() * slot_columns_));
     for (Index first = within.begin; first < within.end; first += chunk_slots_) {
       const Span slots{base + first, base + std::min(first + chunk_slots_, within.end)};
       LongSum<T> total(ceil_div(job_.inputs, block_));
@@ -248,7 +248,7 @@ class Winograd final : public ConvMethod<T> {
         const T* const weights =
             packed ? packed + (block * target_.slots.count() + slots.begin) * slot_size() : own_weights;
         const bool accumulates = total.accumulates(block, sums, points_ * sum_point_);
-        multiply_points(work, weights, slots.size(), inputs, sums, accumulates, fetcher);
+        multiply_points(work, weights, slots.size(), inputs, sums, accumulates, prefetcher);
       }
       if (bias) gather_bias(bias, target_.slots, slots, biases);
       for (Index lane = job_.outputs; bias && lane < shared_ * job_.outputs; ++lane)
@@ -260,14 +260,14 @@ class Winograd final : public ConvMethod<T> {
           if (!(in_place ? outputs_in_place_ : outputs_)
                    .run(sums + c_rows_[tile] + column * V, out + phase_cells_[phases.begin], slots.size(), between,
                         biases))
-            spoiled.mark(image_of(stack, tile), group);
+            non_finite.mark(image_of(stack, tile), group);
           for (Index phase = phases.begin + 1; phase < phases.end; ++phase)
             for (const Index cell : tile_cells_)
               store(out + cell + phase_cells_[phase],
                     load(out + cell + phase_cells_[phases.begin] + (phase - phases.begin) * job_.outputs));
         }
       if (!in_place) target_.store(target, stack.target_places(), slots, tile_out, target_slot_);
-      if (finish) target_.for_each_run(stack.target_places(), slots, finish);
+      if (post_ops) target_.for_each_run(stack.target_places(), slots, post_ops);
     }
   }
 

@@ -16,7 +16,7 @@ struct WinogradDesign {
   std::vector<TileShape> shapes;
   std::vector<std::vector<Index>> starts;  // On each axis, the first cell of each part within a box.
   double cycles;
-  bool packs_in_passing = false;  // With few tiles, the transformed weights are used at once and never stored.
+  bool packs_on_the_fly = false;  // With few tiles, the transformed weights are used at once and never stored.
 
   Coord of(Index TileShape::* field) const { return values_of(shapes, field); }
   Index count(Index TileShape::* field) const { return volume(sweep.rank(), of(field)); }
@@ -69,8 +69,8 @@ class WinogradInput {
   Work allocate(Scratch&) const;
   void run(const T* source, const Stack&, Span slots, Work&) const;
 
-  void list_lines(const T* source, const Stack& stack, Span slots, Fetcher& fetcher) const {
-    stage_->list_lines(source, stack.source_places(), slots, fetcher);
+  void list_lines(const T* source, const Stack& stack, Span slots, Prefetcher& prefetcher) const {
+    stage_->list_lines(source, stack.source_places(), slots, prefetcher);
   }
 
   // The offset within a tile of each [part][channel].

@@ -117,11 +117,11 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
   // With few tiles, the time goes to fetching the transformed weights. Those packed ahead of
   // time belong to a whole network, which no cache holds.
   const double fetched =
-      design.packs_in_passing ? 0 : live * bytes / (prepacked ? kMemoryBytesPerCycle : kCacheBytesPerCycle);
+      design.packs_on_the_fly ? 0 : live * bytes / (prepacked ? kMemoryBytesPerCycle : kCacheBytesPerCycle);
   // Weights transformed for one call may also outgrow the share of L3 that can be counted on.
   const double spilled =
-      prepacked || design.packs_in_passing ? 0 : std::max(0.0, bytes - l3_share_bytes()) / kMemoryBytesPerCycle;
-  const double stored = bytes / (design.packs_in_passing ? kPassingBytesPerCycle : kStoredBytesPerCycle) + spilled;
+      prepacked || design.packs_on_the_fly ? 0 : std::max(0.0, bytes - l3_share_bytes()) / kMemoryBytesPerCycle;
+  const double stored = bytes / (design.packs_on_the_fly ? kOnTheFlyBytesPerCycle : kStoredBytesPerCycle) + spilled;
   // In a network, the short products of a kernel in parts were measured not to hide that fetching.
   const double multiplied = prepacked && parts > 1 ? tiles * products + fetched : std::max(tiles * products, fetched);
   return job.groups * (tiles * (in + out + moved) + multiplied + stored + weights) + kSetupCycles;
@@ -138,7 +138,7 @@ Sweep winograd_sweep(const ConvJob& job) {
 std::optional<WinogradDesign> design_winograd(const ConvJob& job, Index width, bool weight_grad, bool prepacked,
                                               Index most_points) {
   using namespace tuning::packing;
-  using tuning::winograd::kMostTilesInPassing, tuning::winograd::passing_bytes;
+  using tuning::winograd::kMostTilesOnTheFly, tuning::winograd::on_the_fly_bytes;
   WinogradDesign design{winograd_sweep(job), {}, {}, 0};
   const int rank = design.sweep.rank();
   std::vector<std::vector<AxisOption>> options;
@@ -161,8 +161,8 @@ std::optional<WinogradDesign> design_winograd(const ConvJob& job, Index width, b
     const double weights = double(design.count(&TileShape::points)) * job.inputs * job.outputs * kVectorBytes / width;
     const bool grows = design.count(&TileShape::points) * design.parts() > kLargeFormGrowth * job.taps;
     if (prepacked && grows && weights * design.parts() > kLargeFormBytes) return;
-    design.packs_in_passing =
-        !prepacked && !weight_grad && design.parts() == 1 && tiles <= kMostTilesInPassing && weights > passing_bytes();
+    design.packs_on_the_fly = !prepacked && !weight_grad && design.parts() == 1 && tiles <= kMostTilesOnTheFly &&
+                              weights > on_the_fly_bytes();
     design.cycles = estimate(job, design, tiles, live, width, weight_grad, prepacked);
     if (!best || design.cycles < best->cycles) best = design;
   });

@@ -17,7 +17,7 @@ struct Broadcast {
   Index period = 1, stretch = 0;  // Within each `stretch` of positions, the first `period` values repeat.
   bool boolean;
 
-  Broadcast(const ProgramArray& array, const std::vector<Index>& shape) : boolean(array.boolean) {
+  Broadcast(const BytecodeArray& array, const std::vector<Index>& shape) : boolean(array.boolean) {
     for (Index a = std::ssize(shape) - 1; a >= 0; elements *= array.shape[a], --a) {
       if (shape[a] == 1) continue;
       const Index stride = array.shape[a] == 1 ? 0 : elements;

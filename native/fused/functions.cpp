@@ -3,6 +3,7 @@
 #include <array>
 #include <limits>
 #include <numbers>
+#include <stdexcept>
 
 namespace stridewise {
 namespace {
@@ -160,40 +161,41 @@ struct Functions {
     const V nearest = rint(x);
     return nearest > x ? nearest - 1 : nearest;
   }
+
+  static SW_INLINE V ceil(V x) { return -floor(-x); }
+  static SW_INLINE V sqrt(V x) { return square_root<T>(x); }
 };
+
+template <class T, auto Function>
+void map_vectors(T* values, Index count) {
+  for (Index i = 0; i < count; i += kLanes<T>) store(values + i, Function(load(values + i)));
+}
+
+template <class T, auto Function>
+void map_bundles(T* values, Index count) {
+  for (Index i = 0; i < count; i += Bundle<T>::kSize) Function(Bundle<T>::from(values + i)).to(values + i);
+}
 
 }  // namespace
 
 template <class T>
-void apply_function(Opcode function, T* values, Index count) {
+VectorFunction<T>* find_function(std::string_view name) {
   using F = Functions<T>;
-  using V = Vec<T>;
-  using B = Bundle<T>;
-  const auto map = [&](auto&& of) SW_LAMBDA {
-    for (Index i = 0; i < count; i += kLanes<T>) store(values + i, of(load(values + i)));
-  };
-  const auto map_bundles = [&](auto&& of) SW_LAMBDA {
-    for (Index i = 0; i < count; i += B::kSize) of(B::from(values + i)).to(values + i);
-  };
-  switch (function) {
-    case Opcode::sign:
-      return map([](V x) SW_LAMBDA { return x > 0 ? splat(T(1)) : x < 0 ? splat(T(-1)) : magnitude<T>(x); });
-    case Opcode::sqrt: return map([](V x) SW_LAMBDA { return square_root<T>(x); });
-    case Opcode::exp: return map_bundles([](const B& x) SW_LAMBDA { return F::exp(x); });
-    case Opcode::log: return map([](V x) SW_LAMBDA { return F::log(x); });
-    case Opcode::expm1: return map_bundles([](const B& x) SW_LAMBDA { return F::expm1(x); });
-    case Opcode::log1p: return map([](V x) SW_LAMBDA { return F::log1p(x); });
-    case Opcode::tanh: return map_bundles([](const B& x) SW_LAMBDA { return F::tanh(x); });
-    case Opcode::sigmoid: return map_bundles([](const B& x) SW_LAMBDA { return F::sigmoid(x); });
-    case Opcode::erf: return map_bundles([](const B& x) SW_LAMBDA { return F::erf(x); });
-    case Opcode::floor: return map([](V x) SW_LAMBDA { return F::floor(x); });
-    case Opcode::ceil: return map([](V x) SW_LAMBDA { return -F::floor(-x); });
-    case Opcode::rint: return map([](V x) SW_LAMBDA { return F::rint(x); });
-    default: __builtin_unreachable();
-  }
+  if (name == "sqrt") return map_vectors<T, F::sqrt>;
+  if (name == "exp") return map_bundles<T, F::exp>;
+  if (name == "expm1") return map_bundles<T, F::expm1>;
+  if (name == "log") return map_vectors<T, F::log>;
+  if (name == "log1p") return map_vectors<T, F::log1p>;
+  if (name == "tanh") return map_bundles<T, F::tanh>;
+  if (name == "sigmoid") return map_bundles<T, F::sigmoid>;
+  if (name == "erf") return map_bundles<T, F::erf>;
+  if (name == "floor") return map_vectors<T, F::floor>;
+  if (name == "ceil") return map_vectors<T, F::ceil>;
+  if (name == "rint") return map_vectors<T, F::rint>;
+  throw std::invalid_argument("the native core has no function " + std::string(name));
 }
 
-template void apply_function(Opcode, float*, Index);
-template void apply_function(Opcode, double*, Index);
+template VectorFunction<float>* find_function<float>(std::string_view);
+template VectorFunction<double>* find_function<double>(std::string_view);
 
 }  // namespace stridewise

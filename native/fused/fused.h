@@ -1,82 +1,50 @@
-// The kernels between the convolutions: elementwise programs, sums, normalisation, resampling and copies.
+// The kernels between the convolutions: elementwise chains, sums, normalisation, resampling and copies.
 #pragma once
+
+#include <algorithm>
 
 #include "kernel.h"
 
 namespace stridewise {
 
-// A machine with one register, r. A truth value is 1 or 0.
-enum class Opcode {
-  // These read no source.
-  absolute,
-  square,
-  sign,
-  sqrt,
-  exp,
-  expm1,
-  log,
-  log1p,
-  tanh,
-  sigmoid,
-  erf,
-  floor,
-  ceil,
-  rint,
-  // r = a; a = r; then r = function(r, a), or for a reversed one, function(a, r).
-  load,
-  store,
-  add,
-  subtract,
-  reversed_subtract,
-  multiply,
-  divide,
-  reversed_divide,
-  maximum,
-  minimum,
-  equal,
-  not_equal,
-  less,
-  less_equal,
-  greater,
-  greater_equal,
-  // r = r * a + b; r = r + a * b; r = r ? a : b
-  multiply_add,
-  add_product,
-  select,
-};
-
-constexpr int sources_of(Opcode opcode) { return opcode < Opcode::load ? 0 : opcode < Opcode::multiply_add ? 1 : 2; }
-
+// For a machine with one register, r. machine.cpp and functions.cpp list the operations.
 // Sources are numbered through the operands, the results, the temporaries and then the constants.
 struct Instruction {
-  Opcode opcode;
+  std::string operation;
   int a, b;
+  bool swapped;  // Whether an operation of two values takes (a, r), and not (r, a).
 };
 
-struct ProgramArray {
-  std::vector<Index> shape;  // Of the program's rank. An operand's sizes may be 1, and are then stretched.
+struct BytecodeArray {
+  std::vector<Index> shape;  // Of the results' rank. An operand's sizes may be 1, and are then stretched.
   bool boolean;              // Whether it holds a byte for each element.
+
+  bool is_uniform() const {
+    return !boolean && std::ranges::all_of(shape, [](Index size) { return size == 1; });
+  }
 };
 
-struct Program {
+struct Bytecode {
   static constexpr int kMostArrays = 48, kMostTemporaries = 24;
 
   Element element;
-  std::vector<ProgramArray> operands, results;
+  std::vector<BytecodeArray> operands, results;
   int temporaries;
   std::vector<double> constants;
   std::vector<Instruction> instructions;  // The last is a store.
 };
 
 // (operands...) -> (results...). A lone result may lie exactly on an operand of its shape and type.
-KernelPtr plan_program(const Program&, const Options&);
+KernelPtr plan_elementwise(const Bytecode&, const Options&);
 
-// Operand 0 is what the convolution gave, and the one result replaces it.
-// Unless it is `exact`, it may be run as a gate, whose constants are merged.
-std::shared_ptr<Epilogue> plan_epilogue(const Program&, bool exact);
+// An activation, and the operands that hold its residual, multiply its gain and add to its offset. 0 stands for none.
+struct ActivationForm {
+  Activation numbers;
+  int residual, gain, offset;
+};
 
-// `operands` are those after the first.
-std::optional<Gate> as_gate(const Program&, void* const* operands);
+// Operand 0 is what the convolution gave, and the one result replaces it. An activation does the same work faster.
+std::shared_ptr<Epilogue> plan_epilogue(const Bytecode&, const std::optional<ActivationForm>&);
 
 // An array [outer][rows][kept][run], in groups: one for each position along `outer` and `kept`.
 struct Grouping {

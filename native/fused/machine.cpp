@@ -1,56 +1,56 @@
 #include "fused/machine.h"
 
-#include "fused/functions.h"
-
 namespace stridewise {
 namespace {
 
-// How a source is read: not at all, as a block, as one value, or as a constant that is not NaN.
-enum class Form { unused, varied, uniform, bound };
+// How a source is read: not at all, as a block, or as one value.
+enum class Form { unused, varied, uniform };
 
-template <Opcode Op, Form A, class T, class V = Vec<T>>
+// Whether an operation does arithmetic, or only compares and picks.
+enum class Effect { computes, picks };
+
+template <class T, class Bits>
+SW_INLINE Vec<T> truth(Bits holds) {
+  return Vec<T>(holds & Mask<T>(splat(T(1))));
+}
+
+// The operations that are short enough to work on the register itself. A truth value is 1 or 0.
+template <class T, class Row>
+void list_operations(Row&& row) {
+  using V = Vec<T>;
+  using enum Effect;
+  row("absolute", picks, [](V x) SW_LAMBDA { return magnitude<T>(x); });
+  row("sign", picks, [](V x) SW_LAMBDA { return x > 0 ? splat(T(1)) : x < 0 ? splat(T(-1)) : magnitude<T>(x); });
+  row("square", computes, [](V x) SW_LAMBDA { return x * x; });
+  row("add", computes, [](V x, V y) SW_LAMBDA { return x + y; });
+  row("subtract", computes, [](V x, V y) SW_LAMBDA { return x - y; });
+  row("multiply", computes, [](V x, V y) SW_LAMBDA { return x * y; });
+  row("divide", computes, [](V x, V y) SW_LAMBDA { return x / y; });
+  row("maximum", picks, [](V x, V y) SW_LAMBDA { return y != y ? y : at_least(x, y); });
+  row("minimum", picks, [](V x, V y) SW_LAMBDA { return y != y ? y : at_most(x, y); });
+  row("equal", picks, [](V x, V y) SW_LAMBDA { return truth<T>(x == y); });
+  row("not_equal", picks, [](V x, V y) SW_LAMBDA { return truth<T>(x != y); });
+  row("less", picks, [](V x, V y) SW_LAMBDA { return truth<T>(x < y); });
+  row("less_equal", picks, [](V x, V y) SW_LAMBDA { return truth<T>(x <= y); });
+  row("greater", picks, [](V x, V y) SW_LAMBDA { return truth<T>(x > y); });
+  row("greater_equal", picks, [](V x, V y) SW_LAMBDA { return truth<T>(x >= y); });
+  row("where", picks, [](V condition, V x, V y) SW_LAMBDA { return condition != 0 ? x : y; });
+  // The assembler's own. The bounds are not NaN.
+  row("load", picks, [](V, V x) SW_LAMBDA { return x; });
+  row("at_least", picks, [](V x, V bound) SW_LAMBDA { return at_least(x, bound); });
+  row("at_most", picks, [](V x, V bound) SW_LAMBDA { return at_most(x, bound); });
+  row("multiply_add", computes, [](V x, V y, V z) SW_LAMBDA { return x * y + z; });
+  row("add_product", computes, [](V x, V y, V z) SW_LAMBDA { return x + y * z; });
+}
+
+template <class Op, bool Swapped, Form A, Form B, class V>
 SW_INLINE V next_value(V r, V a, V b) {
-  const Mask<T> one = Mask<T>(splat(T(1)));
-  if constexpr (Op == Opcode::absolute)
-    return magnitude<T>(r);
-  else if constexpr (Op == Opcode::square)
-    return r * r;
-  else if constexpr (Op == Opcode::load)
-    return a;
-  else if constexpr (Op == Opcode::add)
-    return r + a;
-  else if constexpr (Op == Opcode::subtract)
-    return r - a;
-  else if constexpr (Op == Opcode::reversed_subtract)
-    return a - r;
-  else if constexpr (Op == Opcode::multiply)
-    return r * a;
-  else if constexpr (Op == Opcode::divide)
-    return r / a;
-  else if constexpr (Op == Opcode::reversed_divide)
-    return a / r;
-  else if constexpr (Op == Opcode::maximum)
-    return A == Form::bound ? at_least(r, a) : a != a ? a : at_least(r, a);
-  else if constexpr (Op == Opcode::minimum)
-    return A == Form::bound ? at_most(r, a) : a != a ? a : at_most(r, a);
-  else if constexpr (Op == Opcode::equal)
-    return V((r == a) & one);
-  else if constexpr (Op == Opcode::not_equal)
-    return V((r != a) & one);
-  else if constexpr (Op == Opcode::less)
-    return V((r < a) & one);
-  else if constexpr (Op == Opcode::less_equal)
-    return V((r <= a) & one);
-  else if constexpr (Op == Opcode::greater)
-    return V((r > a) & one);
-  else if constexpr (Op == Opcode::greater_equal)
-    return V((r >= a) & one);
-  else if constexpr (Op == Opcode::multiply_add)
-    return r * a + b;
-  else if constexpr (Op == Opcode::add_product)
-    return r + a * b;
+  if constexpr (A == Form::unused)
+    return Op{}(r);
+  else if constexpr (B == Form::unused)
+    return Swapped ? Op{}(a, r) : Op{}(r, a);
   else
-    return r != 0 ? a : b;
+    return Op{}(r, a, b);
 }
 
 template <Form How, class T>
@@ -74,10 +74,10 @@ struct Steps<T, std::integer_sequence<int, K...>> {
   template <int>
   using V = Vec<T>;
 
-  template <Opcode Op, Form A = Form::unused, Form B = Form::unused>
+  template <class Op, bool Swapped = false, Form A = Form::unused, Form B = Form::unused>
   static void compute(const Step* step, T* const* arrays, Index position, V<K>... r) {
     const T *const a = step->a.at(arrays, position), *const b = step->b.at(arrays, position);
-    step[1].function(step + 1, arrays, position, next_value<Op, A, T>(r, read<A>(a, K), read<B>(b, K))...);
+    step[1].function(step + 1, arrays, position, next_value<Op, Swapped, A, B>(r, read<A>(a, K), read<B>(b, K))...);
   }
 
   template <bool Last>
@@ -91,7 +91,7 @@ struct Steps<T, std::integer_sequence<int, K...>> {
   static void call(const Step* step, T* const* arrays, Index position, V<K>... r) {
     T* const block = step->a.at(arrays, position);
     (store(block + K * kLanes<T>, r), ...);
-    apply_function(step->opcode, block, Machine<T>::kBlock);
+    step->in_memory(block, Machine<T>::kBlock);
     step[1].function(step + 1, arrays, position, load(block + K * kLanes<T>)...);
   }
 
@@ -99,21 +99,17 @@ struct Steps<T, std::integer_sequence<int, K...>> {
     step->function(step, arrays, position, V<K>{}...);
   }
 
-  template <Opcode Op>
-  static Function* choose(Form a, Form b, bool last) {
-    constexpr Form varied = Form::varied, uniform = Form::uniform;
-    if constexpr (Op == Opcode::store) {
-      return last ? write<true> : write<false>;
-    } else if constexpr (Op == Opcode::absolute || Op == Opcode::square) {
+  template <class Op>
+  static Function* choose(bool swapped, Form a, Form b) {
+    using enum Form;
+    if constexpr (std::is_invocable_v<Op, Vec<T>>) {
       return compute<Op>;
-    } else if constexpr (sources_of(Op) == 0) {
-      return call;
-    } else if constexpr (sources_of(Op) == 1) {
-      constexpr Form bound = Op == Opcode::maximum || Op == Opcode::minimum ? Form::bound : uniform;
-      return a == varied ? compute<Op, varied> : a == uniform ? compute<Op, uniform> : compute<Op, bound>;
+    } else if constexpr (std::is_invocable_v<Op, Vec<T>, Vec<T>>) {
+      if (swapped) return a == varied ? compute<Op, true, varied> : compute<Op, true, uniform>;
+      return a == varied ? compute<Op, false, varied> : compute<Op, false, uniform>;
     } else {
-      if (a == varied) return b == varied ? compute<Op, varied, varied> : compute<Op, varied, uniform>;
-      return b == varied ? compute<Op, uniform, varied> : compute<Op, uniform, uniform>;
+      if (a == varied) return b == varied ? compute<Op, false, varied, varied> : compute<Op, false, varied, uniform>;
+      return b == varied ? compute<Op, false, uniform, varied> : compute<Op, false, uniform, uniform>;
     }
   }
 };
@@ -121,35 +117,42 @@ struct Steps<T, std::integer_sequence<int, K...>> {
 }  // namespace
 
 template <class T>
-Machine<T>::Machine(const Program& program, const std::vector<bool>& uniform)
-    : arrays_(int(program.operands.size() + program.results.size())),
-      constants_(program.constants.begin(), program.constants.end()) {
+Machine<T>::Machine(const Bytecode& bytecode)
+    : arrays_(int(bytecode.operands.size() + bytecode.results.size())),
+      constants_(bytecode.constants.begin(), bytecode.constants.end()) {
+  using namespace tuning::elementwise;
   using Source = typename MachineStep<T>::Source;
-  const int first_constant = arrays_ + program.temporaries;
+  const int first_constant = arrays_ + bytecode.temporaries;
   const auto form = [&](int n) {
-    if (n >= first_constant) return std::isnan(constants_[n - first_constant]) ? Form::uniform : Form::bound;
-    return n < std::ssize(uniform) && uniform[n] ? Form::uniform : Form::varied;
+    const bool is_operand = n < std::ssize(bytecode.operands);
+    return n >= first_constant || (is_operand && bytecode.operands[n].is_uniform()) ? Form::uniform : Form::varied;
   };
   const auto source = [&](int n) {
     if (n >= first_constant) return Source{arrays_ + 1, n - first_constant, 0};
     return n >= arrays_ ? Source{arrays_, (n - arrays_) * int(kBlock), 0}
                         : Source{n, 0, form(n) == Form::varied ? -1 : 0};
   };
-  const Source spare{arrays_, program.temporaries * int(kBlock), 0};
-  for (const Instruction& given : program.instructions) {
-    MachineStep<T> step{nullptr, sources_of(given.opcode) ? source(given.a) : spare, source(given.b), given.opcode};
-    const Form a = form(given.a), b = form(given.b);
-    unroll<int(Opcode::select) + 1>([&](auto op) SW_LAMBDA {
-      if (op == int(given.opcode))
-        step.function = Steps<T>::template choose<Opcode(op())>(a, b, &given == &program.instructions.back());
+  const Source spare{arrays_, bytecode.temporaries * int(kBlock), 0};
+  cycles = kArrayCycles * arrays_;
+  for (const Instruction& given : bytecode.instructions) {
+    MachineStep<T> step{nullptr, source(given.a), source(given.b), nullptr};
+    if (given.operation == "store")
+      step.function =
+          &given == &bytecode.instructions.back() ? Steps<T>::template write<true> : Steps<T>::template write<false>;
+    list_operations<T>([&]<class Op>(std::string_view name, Effect effect, Op) {
+      if (name != given.operation) return;
+      step.function = Steps<T>::template choose<Op>(given.swapped, form(given.a), form(given.b));
+      computes |= effect == Effect::computes;
     });
+    if (!step.function) step = {Steps<T>::call, spare, spare, find_function<T>(given.operation)}, computes = true;
+    cycles += step.in_memory ? kFunctionCycles : kInstructionCycles;
     steps_.push_back(step);
   }
 }
 
 template <class T>
 void Machine<T>::run(T** arrays, const Runs& runs) const {
-  alignas(64) T temporaries[(Program::kMostTemporaries + 1) * kBlock];
+  alignas(64) T temporaries[(Bytecode::kMostTemporaries + 1) * kBlock];
   arrays[arrays_] = temporaries, arrays[arrays_ + 1] = const_cast<T*>(constants_.data());
   const MachineStep<T>* const first = steps_.data();
   for (Index row = 0; row < runs.rows; ++row)

@@ -1,9 +1,9 @@
-// The machine that runs a program's instructions. Its register is a block of vectors, which stays in the
-// processor's registers from a program's first load to its last store, so any chain costs one pass.
+// The machine that runs bytecode. Its register is a block of vectors, which stays in the
+// processor's registers from the first load to the last store, so any chain costs one pass.
 #pragma once
 
+#include "fused/functions.h"
 #include "fused/fused.h"
-#include "simd.h"
 
 namespace stridewise {
 
@@ -25,7 +25,7 @@ struct MachineStep {
 
   Function* function;
   Source a, b;
-  Opcode opcode;
+  VectorFunction<T>* in_memory;
 };
 
 template <class T>
@@ -33,11 +33,13 @@ class Machine {
  public:
   static constexpr Index kBlock = kBlockVectors * kLanes<T>;
 
-  // `uniform` says which operands are a single value.
-  Machine(const Program&, const std::vector<bool>& uniform);
+  explicit Machine(const Bytecode&);
 
   // Each run is a whole number of blocks. `arrays` has room for two more pointers at its end.
   void run(T** arrays, const Runs&) const;
+
+  double cycles;          // Roughly what a vector takes.
+  bool computes = false;  // Comparing and picking values are no slower on subnormal ones, and keep their bits.
 
  private:
   int arrays_;

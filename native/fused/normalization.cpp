@@ -89,7 +89,7 @@ class Normalize final : public Kernel {
       from_moments(lines, {0, groups}, affine, pivots, sums.first, sums.second);
     }
     const auto write = backward ? write_tile<true, T> : write_tile<false, T>;
-    const Finish finish{epilogue_.get(), buffers + own_inputs_, arrays[own_inputs_]};
+    const PostOps post_ops{epilogue_.get(), buffers + own_inputs_, arrays[own_inputs_]};
     tiles_.for_each(by_tile ? tuning::groups::kNormCycles : tuning::groups::kPassCycles, [&](const Tile& tile) {
       if (by_tile) {
         choose_pivots(x, tile.outer, tile.kept, pivots);
@@ -98,11 +98,11 @@ class Normalize final : public Kernel {
         from_moments(lines, own, affine, pivots, pivots + groups, pivots + 2 * groups);
       }
       write(tiles_, tile, lines, x, dy, arrays[own_inputs_]);
-      if (!finish) return;
+      if (!post_ops) return;
       // A tile has whole runs, or a part of just one.
       const Index first = tiles_.offset(tile, tile.rows.begin, tile.kept.begin);
       const Index count = tile.kept.size() * tile.run.size(), pitch = tiles_.kept * tiles_.run;
-      count == pitch ? finish(first, count * tile.rows.size()) : finish(first, count, tile.rows.size(), pitch);
+      count == pitch ? post_ops(first, count * tile.rows.size()) : post_ops(first, count, tile.rows.size(), pitch);
     });
   }
 

@@ -69,7 +69,7 @@ class Softmax final : public Kernel {
     constexpr Index kPiece = 512 / sizeof(T);
     for (Index i = 0; i < work.padded; i += kPiece) {
       SW_EACH(line, 8) prefetch(work.y + i, 64 * line), prefetch(work.x + i, work.groups * n * sizeof(T) + 64 * line);
-      apply_function(Opcode::exp, work.powers + i, std::min(kPiece, work.padded - i));
+      exp_(work.powers + i, std::min(kPiece, work.padded - i));
     }
     for (Index g = 0; g < work.groups; ++g) {
       const T *const x = work.x + g * n, *const powers = work.powers + g * n, peak = work.peaks[g],
@@ -88,7 +88,7 @@ class Softmax final : public Kernel {
       map_run(work.peaks, n, [&](auto at) SW_LAMBDA { return at_least(at(work.peaks), at(work.x + row * pitch)); });
     for (Index row = 0; row < rows; ++row)
       map_run(work.powers + row * n, n, [&](auto at) SW_LAMBDA { return at(work.x + row * pitch) - at(work.peaks); });
-    apply_function(Opcode::exp, work.powers, work.padded);
+    exp_(work.powers, work.padded);
     std::fill_n(work.totals, n, 0.0);
     for (Index row = 0; row < rows; ++row) add_run(work.totals, work.powers + row * n, n);
     for (Index g = 0; g < n; ++g) work.factors[g] = factor(work.totals[g]);
@@ -101,6 +101,7 @@ class Softmax final : public Kernel {
     }
   }
 
+  VectorFunction<T>* const exp_ = find_function<T>("exp");
   Tiles tiles_;
   bool log_;
 };

@@ -1,8 +1,10 @@
 // The Python face of fused/fused.h. Sizes and source numbers are checked here.
 #include "fused/fused.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -21,82 +23,60 @@ void check_shape(const Shape& shape) {
   require(elements < 0x1p56, "the arrays are too large for 64-bit offsets");
 }
 
-void make_program(Program* self, Element element, const Shape& shape,
-                  const std::vector<std::pair<Shape, bool>>& operands, const std::vector<bool>& boolean_results,
-                  int temporaries, const std::vector<double>& constants,
-                  const std::vector<std::tuple<Opcode, int, int>>& instructions) {
+void make_bytecode(Bytecode* self, Element element, const Shape& shape,
+                   const std::vector<std::pair<Shape, bool>>& operands, const std::vector<bool>& boolean_results,
+                   int temporaries, const std::vector<double>& constants,
+                   const std::vector<std::tuple<std::string, int, int, bool>>& instructions) {
   const Index arrays = std::ssize(operands) + std::ssize(boolean_results);
-  require(!boolean_results.empty() && arrays <= Program::kMostArrays, "the program has no result, or too many arrays");
-  require(temporaries >= 0 && temporaries <= Program::kMostTemporaries, "the program has too many temporaries");
-  require(!instructions.empty() && std::get<0>(instructions.back()) == Opcode::store, "a program ends with a store");
+  require(!boolean_results.empty() && arrays <= Bytecode::kMostArrays,
+          "the bytecode has no result, or too many arrays");
+  require(temporaries >= 0 && temporaries <= Bytecode::kMostTemporaries, "the bytecode has too many temporaries");
+  require(!instructions.empty() && std::get<0>(instructions.back()) == "store", "bytecode ends with a store");
   check_shape(shape);
-  Program program{floating(element), {}, {}, temporaries, constants, {}};
+  Bytecode bytecode{floating(element), {}, {}, temporaries, constants, {}};
   for (const auto& [sizes, boolean] : operands) {
     require(sizes.size() == shape.size(), "an operand has another rank than the results");
     for (std::size_t a = 0; a < shape.size(); ++a)
       require(sizes[a] == 1 || sizes[a] == shape[a], "an operand does not broadcast");
-    program.operands.push_back({sizes, boolean});
+    bytecode.operands.push_back({sizes, boolean});
   }
-  for (const bool boolean : boolean_results) program.results.push_back({shape, boolean});
-  for (const auto& [opcode, a, b] : instructions) {
+  for (const bool boolean : boolean_results) bytecode.results.push_back({shape, boolean});
+  for (const auto& [operation, a, b, swapped] : instructions) {
     for (const int source : {a, b})
       require(source >= 0 && source < arrays + temporaries + std::ssize(constants), "no such source");
-    require(opcode != Opcode::store || (a >= std::ssize(operands) && a < arrays + temporaries),
+    require(operation != "store" || (a >= std::ssize(operands) && a < arrays + temporaries),
             "only results and temporaries are written");
-    program.instructions.push_back({opcode, a, b});
+    bytecode.instructions.push_back({operation, a, b, swapped});
   }
-  new (self) Program(std::move(program));
+  new (self) Bytecode(std::move(bytecode));
 }
 
-void bind_programs(nb::module_& module) {
-  // In the order of their declaration.
-  static constexpr const char* kNames[] = {"absolute",
-                                           "square",
-                                           "sign",
-                                           "sqrt",
-                                           "exp",
-                                           "expm1",
-                                           "log",
-                                           "log1p",
-                                           "tanh",
-                                           "sigmoid",
-                                           "erf",
-                                           "floor",
-                                           "ceil",
-                                           "rint",
-                                           "load",
-                                           "store",
-                                           "add",
-                                           "subtract",
-                                           "reversed_subtract",
-                                           "multiply",
-                                           "divide",
-                                           "reversed_divide",
-                                           "maximum",
-                                           "minimum",
-                                           "equal",
-                                           "not_equal",
-                                           "less",
-                                           "less_equal",
-                                           "greater",
-                                           "greater_equal",
-                                           "multiply_add",
-                                           "add_product",
-                                           "select"};
-  static_assert(std::ssize(kNames) == int(Opcode::select) + 1);
-  nb::enum_<Opcode> opcodes(module, "Opcode");
-  for (int n = 0; n < std::ssize(kNames); ++n) opcodes.value(kNames[n], Opcode(n));
-  nb::class_<Program>(module, "Program").def("__init__", make_program);
-  module.attr("most_arrays") = Program::kMostArrays;
-  module.attr("most_temporaries") = Program::kMostTemporaries;
-  module.def("plan_program", plan_program);
-  module.def("plan_epilogue", [](const Program& program, bool exact) {
-    require(program.results.size() == 1 && !program.operands.empty() &&
-                program.operands[0].shape == program.results[0].shape && !program.operands[0].boolean &&
-                !program.results[0].boolean,
-            "an epilogue's one result must replace its first operand");
-    return plan_epilogue(program, exact);
-  });
+using ActivationTuple = std::tuple<std::string, double, double, double, double, bool, double, double, int, int, int>;
+
+std::shared_ptr<Epilogue> checked_epilogue(const Bytecode& bytecode, const std::optional<ActivationTuple>& activation) {
+  const std::vector<BytecodeArray>&operands = bytecode.operands, &results = bytecode.results;
+  require(results.size() == 1 && !operands.empty() && operands[0].shape == results[0].shape && !operands[0].boolean &&
+              !results[0].boolean,
+          "an epilogue's one result must replace its first operand");
+  if (!activation) return plan_epilogue(bytecode, std::nullopt);
+  const auto& [name, scale, shift, low, high, multiplies, gain, offset, residual, gain_at, offset_at] = *activation;
+  using enum Activation::Function;
+  require(name == "clamp" || (bytecode.element == Element::float32 && (name == "sigmoid" || name == "normal_cdf")),
+          "no such activation");
+  for (const int n : {residual, gain_at, offset_at})
+    require(n >= 0 && n < std::ssize(operands) && !operands[n].boolean, "an activation reads only float operands");
+  const auto function = name == "clamp" ? clamp : name == "sigmoid" ? sigmoid : normal_cdf;
+  return plan_epilogue(
+      bytecode,
+      ActivationForm{{function, scale, shift, low, high, multiplies, gain, offset}, residual, gain_at, offset_at});
+}
+
+void bind_elementwise(nb::module_& module) {
+  nb::class_<Bytecode>(module, "Bytecode").def("__init__", make_bytecode);
+  module.attr("most_arrays") = Bytecode::kMostArrays;
+  module.attr("most_temporaries") = Bytecode::kMostTemporaries;
+  module.def("plan_elementwise", plan_elementwise);
+  module.def("plan_epilogue", checked_epilogue, nb::arg("bytecode"), nb::arg("activation").none());
 }
 
 void bind_groups(nb::module_& module) {
@@ -177,7 +157,7 @@ void bind_movement(nb::module_& module) {
 }  // namespace
 
 void bind_fused(nb::module_& module) {
-  bind_programs(module);
+  bind_elementwise(module);
   bind_groups(module);
   bind_movement(module);
 }

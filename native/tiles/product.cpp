@@ -49,8 +49,8 @@ struct Panel {
   Index overlap;
   const T *start, *last;  // One vector for each column. `last`, if there is one, is added to the finished sums.
   bool accumulate;
-  const GateVectors<T>* gate;
-  const T* addend;
+  const ActivationVectors<T>* activation;
+  const T* residual;
   const T* next;    // The panel that follows, which the tiles of this one fetch meanwhile,
   Index next_step;  // so many bytes of each column at a time.
 };
@@ -76,9 +76,9 @@ void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
     };
     if (p.c_is_far) {
       fetch_rows(panel.c);
-      if (panel.addend) fetch_rows(panel.addend);
+      if (panel.residual) fetch_rows(panel.residual);
     }
-    if (p.fetcher) p.fetcher->fetch_some();
+    if (p.prefetcher) p.prefetcher->fetch_some();
     const T* a[Rows];
     Vec<T> sum[Rows][Columns];
     SW_EACH(r, Rows) {
@@ -116,9 +116,9 @@ void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
         SW_EACH(r, Rows) sum[r][j] += last;
       }
     }
-    if (panel.gate) {
-      if (panel.addend) add_rows(panel.addend);
-      panel.gate->apply([&](auto&& change) SW_LAMBDA {
+    if (panel.activation) {
+      if (panel.residual) add_rows(panel.residual);
+      panel.activation->apply([&](auto&& change) SW_LAMBDA {
         SW_EACH(r, Rows)
           SW_EACH(j, Columns) change(sum[r][j]);
       });
@@ -205,8 +205,8 @@ void run_product(const Product<T>& p) {
                      .start = bias && is_short ? bias + j * kLanes<T> : zeros,
                      .last = bias && !is_short && finishes ? bias + j * kLanes<T> : nullptr,
                      .accumulate = accumulates,
-                     .gate = finishes ? p.gate : nullptr,
-                     .addend = finishes && p.addend ? p.addend + j * p.c_column : nullptr,
+                     .activation = finishes ? p.activation : nullptr,
+                     .residual = finishes && p.residual ? p.residual + j * p.c_column : nullptr,
                      .next = j + tiles.columns < p.columns ? b + tiles.columns * p.b_column
                              : finishes                    ? p.b_next
                                                            : p.b + (k + block) * p.b_depth,

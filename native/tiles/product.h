@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "tiles/fetcher.h"
-#include "tiles/gate.h"
+#include "tiles/activation.h"
+#include "tiles/prefetcher.h"
 
 namespace stridewise {
 
@@ -29,14 +29,14 @@ struct Product {
   T* c = nullptr;
   const Index* c_rows = nullptr;
   Index c_column = 0;
-  Index overlap = 0;           // How far the last of several columns lies before its place in c.
-  const T* bias = nullptr;     // One vector for each column.
-  bool accumulate = false;     // Whether c itself is the start.
-  bool c_is_far = false;       // Whether c is unlikely to be in the cache.
-  const T* b_next = nullptr;   // The b of the product that will follow, to be fetched meanwhile.
-  Fetcher* fetcher = nullptr;  // Called once for each tile.
-  const GateVectors<T>* gate = nullptr;
-  const T* addend = nullptr;  // The gate's, laid out as c is.
+  Index overlap = 0;                 // How far the last of several columns lies before its place in c.
+  const T* bias = nullptr;           // One vector for each column.
+  bool accumulate = false;           // Whether c itself is the start.
+  bool c_is_far = false;             // Whether c is unlikely to be in the cache.
+  const T* b_next = nullptr;         // The b of the product that will follow, to be fetched meanwhile.
+  Prefetcher* prefetcher = nullptr;  // Called once for each tile.
+  const ActivationVectors<T>* activation = nullptr;
+  const T* residual = nullptr;  // The activation's, laid out as c is.
 
   // Calls `visit(T*)` for each vector of c.
   template <class Visit>

@@ -194,12 +194,12 @@ void Stage<T>::store(T* array, std::span<const Place> places, Span range, const 
 }
 
 template <class T>
-void Stage<T>::list_lines(const T* array, std::span<const Place> places, Span range, Fetcher& fetcher) const {
+void Stage<T>::list_lines(const T* array, std::span<const Place> places, Span range, Prefetcher& prefetcher) const {
   if (layout.elements * Index(sizeof(T)) < tuning::staging::far_bytes()) return;
   const Span channels = slots.channels_of(range);
   const Index planes = layout.planar ? channels.size() : 1, depth = layout.planar ? 1 : channels.size();
   array += channels.begin * layout.channel_stride;
-  fetcher.add(planes, layout.channel_stride * Index(sizeof(T)), [&](auto&& add) SW_LAMBDA {
+  prefetcher.add(planes, layout.channel_stride * Index(sizeof(T)), [&](auto&& add) SW_LAMBDA {
     for (const Place& place : places) {
       const Clip clip(layout, frame, place);
       const Index step = clip.strides[frame.rank - 1];
@@ -213,12 +213,12 @@ void Stage<T>::list_lines(const T* array, std::span<const Place> places, Span ra
 }
 
 template <class T>
-void Stage<T>::for_each_run(std::span<const Place> places, Span range, const Finish& finish) const {
+void Stage<T>::for_each_run(std::span<const Place> places, Span range, const PostOps& post_ops) const {
   const Span channels = slots.channels_of(range);
   const Index planes = layout.planar ? channels.size() : 1, depth = layout.planar ? 1 : channels.size();
   Runs pending{0, 0, 0, 0};
   const auto flush = [&] {
-    if (pending.rows) finish(pending.first, pending.count, pending.rows, pending.pitch);
+    if (pending.rows) post_ops(pending.first, pending.count, pending.rows, pending.pitch);
   };
   const auto add = [&](const Runs& next) {
     const Index pitch = pending.rows > 1 ? pending.pitch : next.first - pending.first;

@@ -5,7 +5,7 @@
 
 #include <span>
 
-#include "tiles/fetcher.h"
+#include "tiles/prefetcher.h"
 #include "tiles/sweep.h"
 
 namespace stridewise {
@@ -88,10 +88,10 @@ struct Stage {
   void store(T* array, std::span<const Place>, Span slot_range, const T* tile, Index slot_stride) const;
 
   // Lists what `load` would read or `store` write.
-  void list_lines(const T* array, std::span<const Place>, Span slot_range, Fetcher&) const;
+  void list_lines(const T* array, std::span<const Place>, Span slot_range, Prefetcher&) const;
 
   // Finishes the runs of the array that `store` writes.
-  void for_each_run(std::span<const Place>, Span slot_range, const Finish&) const;
+  void for_each_run(std::span<const Place>, Span slot_range, const PostOps&) const;
 };
 
 }  // namespace stridewise

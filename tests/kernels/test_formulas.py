@@ -10,12 +10,12 @@ from scipy import special
 import stridewise as sw
 from stridewise.backends.cpu import cpu_backend
 from stridewise.backends.cpu.lowerings.convolution import Extras, conv_kernel
-from stridewise.core.formula import FUSIBLE, Formula, Term, constant
+from stridewise.core.formula import Formula, Term, constant
 from stridewise.core.op import as_tuple
 from stridewise.core.values import spec_of
 from stridewise.core.window import Axis
 from stridewise.ops.math.fused import Fused, can_fuse
-from stridewise.ops.math.scalar_functions import FUNCTIONS
+from stridewise.ops.math.scalar_functions import FUNCTIONS, FUSIBLE
 from stridewise.ops.window.conv import Conv
 from stridewise.ops.window.problems import ConvProblem
 
@@ -23,7 +23,7 @@ FLOATS = [np.dtype(np.float32), np.dtype(np.float64)]
 ROUNDED = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf), "sigmoid": special.expit}
 ROUNDED |= {"expm1": np.expm1, "log1p": np.log1p}
 LOGIC = sorted(name for name in FUSIBLE if name.startswith("logical"))
-ON_FLOATS = sorted(FUSIBLE - ROUNDED.keys() - {*LOGIC, "where", "cast", "logaddexp"})
+ON_FLOATS = sorted(FUSIBLE - ROUNDED.keys() - {*LOGIC, "where", "logaddexp"})
 # x * clip(x + 3, 0, 6) / 6 * 0.75 + 2, of value 0 alone.
 HARD_SWISH = Formula(
     (

@@ -22,7 +22,6 @@ PASSES = [
     folding.expand_batch_norm,
     folding.fold_padding,
     folding.fold_scales,
-    folding.merge_scales,
     layout.choose_layouts,
     norms.find_layer_norms,
     copies.merge_picks,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from stridewise.compiler.execution import Interpreter
-from stridewise.compiler.passes.folding import expand_batch_norm, fold_padding, fold_scales, merge_scales
+from stridewise.compiler.passes.folding import expand_batch_norm, fold_padding, fold_scales
 from stridewise.compiler.passes.hoisting import mark_invariant, separate
 from stridewise.compiler.passes.norms import find_layer_norms
 from stridewise.compiler.passes.simplification import drop_broadcasts, share_pools, simplify
@@ -17,7 +17,6 @@ from stridewise.core.op import Op
 from stridewise.core.settings import current_settings
 from stridewise.ops.array.pad import Pad
 from stridewise.ops.array.reshape import BroadcastTo
-from stridewise.ops.math.elementwise import Elementwise
 from stridewise.ops.math.reduce import Reduce
 from stridewise.ops.nn.normalization import BatchNormFixed
 from stridewise.ops.window.conv import Conv, ConvTranspose
@@ -34,7 +33,6 @@ _FOR_ANY_DEVICE: Passes = {
     fold_padding: (Pad,),
     fold_scales: (Conv, ConvTranspose),
     expand_batch_norm: (BatchNormFixed,),
-    merge_scales: (Elementwise,),
 }
 
 

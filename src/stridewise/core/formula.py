@@ -2,19 +2,19 @@
 
 from typing import NamedTuple
 
-# A float32 or float64 formula may hold these. Apart from "cast", which turns a bool into the formula's
-# float type, each is the elementwise primitive of the same name.
-FUSIBLE = frozenset({
-    "add", "subtract", "multiply", "divide", "maximum", "minimum", "negative", "absolute", "square", "sign",
-    "sqrt", "exp", "expm1", "log", "log1p", "logaddexp", "tanh", "sigmoid", "erf",
-    "relu", "floor", "ceil", "rint", "where", "cast",
-    "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isnan", "isinf", "isfinite",
-    "logical_not", "logical_and", "logical_or", "logical_xor",
-})  # fmt: skip
+MODEST = 256
+
+
+def is_modest(factor: float) -> bool:
+    """Whether a constant factor may be merged with another: it is too near 1 to be keeping a product in range."""
+    return 1 / MODEST <= abs(factor) <= MODEST
 
 
 class Term(NamedTuple):
-    """`function` of earlier values, by their numbers; or, made by `constant`, a float."""
+    """`function` of earlier values, by their numbers; or, made by `constant`, a float.
+
+    A function is elementwise, or is "cast", which turns a bool into the formula's float type.
+    """
 
     function: str
     sources: tuple[int, ...] = ()
@@ -33,3 +33,21 @@ class Formula(NamedTuple):
 
     terms: tuple[Term, ...]
     results: tuple[int, ...]
+
+
+class FormulaBuilder:
+    """Collects terms. An int is the number of a value, and a float is a constant."""
+
+    def __init__(self, operands: int) -> None:
+        self.operands = operands
+        self.terms: list[Term] = []
+
+    def add(self, term: Term) -> int:
+        self.terms.append(term)
+        return self.operands + len(self.terms) - 1
+
+    def apply(self, function: str, *sources: int | float) -> int:
+        return self.add(Term(function, tuple([x if isinstance(x, int) else self.add(constant(x)) for x in sources])))
+
+    def formula(self, *results: int) -> Formula:
+        return Formula(tuple(self.terms), results)

@@ -82,34 +82,9 @@ def fold_scales(program: Program) -> Program:
     return prune(result)
 
 
-def merge_scales(program: Program) -> Program:
-    """Turn x * a * b into x * (a * b), and x / a * b into x * (b / a), where a is a constant of modest size."""
-    invariant, reads, result = invariant_slots(program), program.reads(), program.with_steps()
-    scaled: dict[int, tuple[Step, int, int]] = {}
-    for step in program.steps:
-        if (
-            step.outputs[0] not in invariant
-            and step.op in (MULTIPLY, DIVIDE)
-            and (parts := _affine_parts(program, step, invariant))
-        ):
-            x, factor = parts
-            if step.op == MULTIPLY and x in scaled and reads[x] == 1:
-                earlier, source, first = scaled[x]
-                step = Step(MULTIPLY, (source, result.add(earlier.op, factor, first)), step.outputs)
-            elif _is_modest(program.constants.get(factor)):
-                scaled[step.outputs[0]] = step, x, factor
-        result.steps.append(step)
-    return prune(result)
-
-
 def has_one_native_float(program: Program, step: Step) -> bool:
     """Whether the step reads and writes only float32, or only float64. Narrower types round at every step."""
     return {program.specs[slot].dtype for slot in (*step.inputs, *step.outputs)} in ({FLOAT32}, {FLOAT64})
-
-
-def _is_modest(array: object) -> bool:
-    """Whether a factor is too near 1 to be what keeps a product from overflowing."""
-    return isinstance(array, np.ndarray) and array.size == 1 and 1 / 256 <= abs(float(array.item())) <= 256
 
 
 def _over_padding(op: Conv, pad: object) -> Conv | None:

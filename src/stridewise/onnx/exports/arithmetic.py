@@ -11,10 +11,11 @@ from stridewise.core.spec import Spec
 from stridewise.onnx.exports.writer import Inexpressible, Writer, writes
 from stridewise.onnx.operators.arithmetic import PRIMITIVES
 from stridewise.ops.general import BOOL
-from stridewise.ops.math.elementwise import Elementwise, where
+from stridewise.ops.math.elementwise import Elementwise, elementwise, where
 from stridewise.ops.math.linalg import Det
 from stridewise.ops.math.matmul import MatMul
 from stridewise.ops.math.reduce import ArgReduce, Cumsum, Reduce
+from stridewise.ops.math.scalar_functions import FUNCTIONS
 
 _OPERATORS = {function: name for name, function in PRIMITIVES.items()}
 _OPERATORS |= {"divide": "Div", "power": "Pow", "maximum": "Max", "minimum": "Min"}
@@ -57,8 +58,6 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "log2": lambda w, x: np.log(x) / math.log(2),
     "log10": lambda w, x: np.log(x) / math.log(10),
     "trunc": lambda w, x: where(x < 0, np.ceil(x), np.floor(x)),
-    "isinf": lambda w, x: abs(x) == math.inf,
-    "isfinite": lambda w, x: abs(x) < math.inf,
     "not_equal": lambda w, a, b: np.logical_not(a == b),
 }
 
@@ -68,6 +67,8 @@ def _elementwise(w: Writer, op: Elementwise, result: Spec, *operands: Value) -> 
     if op.function in _FORMULAS:
         return _FORMULAS[op.function](w, *operands)
     if op.function not in _OPERATORS:
+        if expansion := FUNCTIONS[op.function].expansion:
+            return expansion(elementwise, *operands)
         raise Inexpressible(f"ONNX has no counterpart of {op.function}")
     # ONNX Runtime lacks these two for such types.
     if op.function == "where" and result.dtype == BOOL:

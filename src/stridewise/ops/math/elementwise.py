@@ -18,7 +18,7 @@ from stridewise.core.spec import Spec
 from stridewise.ops.array.casts import cast, narrowed, widened
 from stridewise.ops.array.creation import as_operand, converted
 from stridewise.ops.general import BOOL, GeneralOp, broadcast_shapes, check_same_dtype, common_dtype
-from stridewise.ops.math.scalar_functions import FUNCTIONS
+from stridewise.ops.math.scalar_functions import FUNCTIONS, computed
 
 _KINDS = {"any": "biuf", "compare": "biuf", "number": "iuf", "float": "f", "bits": "biu", "bool": "b"}
 _ROUNDINGS = ("floor", "ceil", "trunc")
@@ -77,8 +77,7 @@ class Elementwise(GeneralOp):
     def compute(self, xp: ModuleType, *operands: Array) -> Array:
         if operands[-1].itemsize == 2 and is_float(operands[-1].dtype) and self.function != "where":
             operands = tuple(x.astype(FLOAT32) for x in operands)
-        compute = FUNCTIONS[self.function].compute
-        return compute(xp, *operands) if compute else getattr(xp, self.function)(*operands)
+        return computed(xp, self.function, *operands)
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, *operands: Value) -> list[Value | None]:
         rules = zip(FUNCTIONS[self.function].rules, wanted, strict=True)
@@ -110,7 +109,7 @@ def _operand_dtype(function: str, values: Sequence[Any]) -> DType:
         return dtype
     if domain == "float":
         # NumPy's functions of small integers give small floats, division apart.
-        exact = function == "divide" or FUNCTIONS[function].compute
+        exact = function == "divide" or not hasattr(np, function)
         return float_result(dtype) if exact else np.result_type(dtype, np.float16)
     if domain == "compare":
         # A Python integer outside the array's range still has an order.

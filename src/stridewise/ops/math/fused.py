@@ -8,18 +8,36 @@ from typing import Any
 from stridewise.core.backend import Array
 from stridewise.core.dims import known
 from stridewise.core.dtypes import FLOAT32, FLOAT64, DType
-from stridewise.core.formula import FUSIBLE, Formula
+from stridewise.core.formula import Formula, FormulaBuilder
 from stridewise.core.op import as_tuple, register
 from stridewise.core.spec import Spec
 from stridewise.ops.general import BOOL, GeneralOp, broadcast_shapes
 from stridewise.ops.math.elementwise import Elementwise
+from stridewise.ops.math.scalar_functions import FUNCTIONS, FUSIBLE
 
 
 def can_fuse(function: str, dtype: DType) -> bool:
     """Whether a formula may hold the primitive `function` of operands of `dtype` (for "where", of its branches)."""
     if dtype == BOOL:
-        return function in FUSIBLE and function.startswith(("logical_", "cast"))
+        return function == "cast" or (function in FUSIBLE and FUNCTIONS[function].domain == "bool")
     return function in FUSIBLE and dtype in (FLOAT32, FLOAT64)
+
+
+def expanded(formula: Formula, operands: int) -> Formula:
+    """The same formula in native functions alone, whose truth values are 1 and 0."""
+    builder, numbers = FormulaBuilder(operands), list(range(operands))
+
+    def apply(function: str, *sources: int | float) -> int:
+        expansion = FUNCTIONS[function].expansion
+        return expansion(apply, *sources) if expansion else builder.apply(function, *sources)
+
+    for term in formula.terms:
+        sources = [numbers[source] for source in term.sources]
+        if term.function == "constant":
+            numbers.append(builder.add(term))
+        else:
+            numbers.append(sources[0] if term.function == "cast" else apply(term.function, *sources))
+    return builder.formula(*[numbers[value] for value in formula.results])
 
 
 @register("fused")

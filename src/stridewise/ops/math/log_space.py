@@ -12,7 +12,7 @@ import numpy as np
 
 from stridewise.core.backend import Array
 from stridewise.core.facts import WholeAxis
-from stridewise.core.formula import Formula, Term, constant
+from stridewise.core.formula import FormulaBuilder
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -42,17 +42,8 @@ class Composite(GeneralOp):
         return self.fused(a, b).flops(a, b)
 
     def fused(self, a: Spec, b: Spec) -> Fused:
-        terms: list[Term] = []
-
-        def numbered(term: Term) -> int:
-            terms.append(term)
-            return len(terms) + 1  # Values 0 and 1 are the operands.
-
-        def apply(function: str, *operands: int | float) -> int:
-            return numbered(Term(function, tuple(x if isinstance(x, int) else numbered(constant(x)) for x in operands)))
-
-        result = self.expression(apply, 0, 1)
-        return Fused(Formula(tuple(terms), (result,)), check_same_dtype(self.name, a, b))
+        builder = FormulaBuilder(2)
+        return Fused(builder.formula(self.expression(builder.apply, 0, 1)), check_same_dtype(self.name, a, b))
 
 
 @register("shifted_exp")

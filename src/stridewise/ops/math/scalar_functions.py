@@ -1,9 +1,10 @@
-"""The table of elementwise primitives: how each is typed, computed and differentiated."""
+"""The one table of elementwise functions: how each is typed, computed, differentiated and fused."""
 
+import functools
 import math
 from collections.abc import Callable
 from types import ModuleType
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,6 +27,11 @@ class ScalarFunction(NamedTuple):
     domain: Domain
     rules: tuple[Rule, ...]  # One for each operand.
     compute: Callable[..., Array] | None = None  # (xp, *operands); by default, xp's function of the same name.
+    # A formula may hold a function in either of two cases: the native machine has an operation of its name, or it is
+    # (apply, *operands) -> a composition of others by `apply(name, *operands)`, in which a truth value is 1 or 0.
+    # A composition also computes a function that NumPy lacks.
+    native: bool = False
+    expansion: Callable[..., Any] | None = None
 
 
 def _select(xp: ModuleType, condition: Array, a: Array, b: Array) -> Array:
@@ -66,20 +72,27 @@ def _over_hypot(numerator: Value, hypot: Value) -> Value:
     return numerator / _where(hypot == 0, 1, hypot)
 
 
+def _logaddexp(apply: Callable[..., Any], a: Any, b: Any) -> Any:
+    # Equal infinities have a gap of 0, but their difference is NaN.
+    gap = apply("negative", apply("absolute", apply("subtract", a, b)))
+    gap = apply("where", apply("equal", a, b), 0.0, gap)
+    return apply("add", apply("log1p", apply("exp", gap)), apply("maximum", a, b))
+
+
 _EXTREMUM: tuple[Rule, ...] = (_share, lambda dy, y, a, b: _share(dy, y, b, a))
 _FLAT_1, _FLAT_2 = (None,), (None, None)
 
 FUNCTIONS: dict[str, ScalarFunction] = {
-    "add": ScalarFunction("any", (lambda dy, y, a, b: dy, lambda dy, y, a, b: dy)),
-    "subtract": ScalarFunction("number", (lambda dy, y, a, b: dy, lambda dy, y, a, b: -dy)),
-    "multiply": ScalarFunction("any", (lambda dy, y, a, b: dy * b, lambda dy, y, a, b: dy * a)),
-    "divide": ScalarFunction("float", (lambda dy, y, a, b: dy / b, lambda dy, y, a, b: -dy * (y / b))),
+    "add": ScalarFunction("any", (lambda dy, y, a, b: dy, lambda dy, y, a, b: dy), native=True),
+    "subtract": ScalarFunction("number", (lambda dy, y, a, b: dy, lambda dy, y, a, b: -dy), native=True),
+    "multiply": ScalarFunction("any", (lambda dy, y, a, b: dy * b, lambda dy, y, a, b: dy * a), native=True),
+    "divide": ScalarFunction("float", (lambda dy, y, a, b: dy / b, lambda dy, y, a, b: -dy * (y / b)), native=True),
     "floor_divide": ScalarFunction("number", _FLAT_2, floor_divide),
     "remainder": ScalarFunction("number", (lambda dy, y, a, b: dy, lambda dy, y, a, b: -dy * (a // b)), remainder),
     "fmod": ScalarFunction("number", (lambda dy, y, a, b: dy, lambda dy, y, a, b: dy * np.rint((y - a) / b)), fmod),
     "power": ScalarFunction("number", (_power_base, lambda dy, y, a, b: dy * y * np.log(_where(a == 0, 1, a)))),
-    "maximum": ScalarFunction("any", _EXTREMUM),
-    "minimum": ScalarFunction("any", _EXTREMUM),
+    "maximum": ScalarFunction("any", _EXTREMUM, native=True),
+    "minimum": ScalarFunction("any", _EXTREMUM, native=True),
     "hypot": ScalarFunction(
         "float", (lambda dy, y, a, b: dy * _over_hypot(a, y), lambda dy, y, a, b: dy * _over_hypot(b, y))
     ),
@@ -87,23 +100,28 @@ FUNCTIONS: dict[str, ScalarFunction] = {
         "float", (lambda dy, y, a, b: dy * b / (a * a + b * b), lambda dy, y, a, b: -dy * a / (a * a + b * b))
     ),
     "logaddexp": ScalarFunction(
-        "float", (lambda dy, y, a, b: dy * _softmax_of_two(a, b), lambda dy, y, a, b: dy * _softmax_of_two(b, a))
+        "float",
+        (lambda dy, y, a, b: dy * _softmax_of_two(a, b), lambda dy, y, a, b: dy * _softmax_of_two(b, a)),
+        expansion=_logaddexp,
     ),
     "where": ScalarFunction(
-        "any", (None, lambda dy, y, c, a, b: _where(c, dy, 0), lambda dy, y, c, a, b: _where(c, 0, dy)), _select
+        "any",
+        (None, lambda dy, y, c, a, b: _where(c, dy, 0), lambda dy, y, c, a, b: _where(c, 0, dy)),
+        _select,
+        native=True,
     ),
-    "negative": ScalarFunction("number", (lambda dy, y, x: -dy,)),
-    "absolute": ScalarFunction("any", (lambda dy, y, x: dy * np.sign(x),)),
-    "square": ScalarFunction("number", (lambda dy, y, x: dy * 2 * x,)),
-    "sqrt": ScalarFunction("float", (lambda dy, y, x: dy * 0.5 / y,)),
+    "negative": ScalarFunction("number", (lambda dy, y, x: -dy,), expansion=lambda f, x: f("multiply", x, -1.0)),
+    "absolute": ScalarFunction("any", (lambda dy, y, x: dy * np.sign(x),), native=True),
+    "square": ScalarFunction("number", (lambda dy, y, x: dy * 2 * x,), native=True),
+    "sqrt": ScalarFunction("float", (lambda dy, y, x: dy * 0.5 / y,), native=True),
     "cbrt": ScalarFunction("float", (lambda dy, y, x: dy / (3 * y * y),)),
-    "exp": ScalarFunction("float", (lambda dy, y, x: dy * y,)),
+    "exp": ScalarFunction("float", (lambda dy, y, x: dy * y,), native=True),
     "exp2": ScalarFunction("float", (lambda dy, y, x: dy * y * math.log(2),)),
-    "expm1": ScalarFunction("float", (lambda dy, y, x: dy * np.exp(x),)),
-    "log": ScalarFunction("float", (lambda dy, y, x: dy / x,)),
+    "expm1": ScalarFunction("float", (lambda dy, y, x: dy * np.exp(x),), native=True),
+    "log": ScalarFunction("float", (lambda dy, y, x: dy / x,), native=True),
     "log2": ScalarFunction("float", (lambda dy, y, x: dy / x / math.log(2),)),
     "log10": ScalarFunction("float", (lambda dy, y, x: dy / x / math.log(10),)),
-    "log1p": ScalarFunction("float", (lambda dy, y, x: dy / (1 + x),)),
+    "log1p": ScalarFunction("float", (lambda dy, y, x: dy / (1 + x),), native=True),
     "sin": ScalarFunction("float", (lambda dy, y, x: dy * np.cos(x),)),
     "cos": ScalarFunction("float", (lambda dy, y, x: -dy * np.sin(x),)),
     "tan": ScalarFunction("float", (lambda dy, y, x: dy * (1 + y * y),)),
@@ -112,23 +130,48 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "arctan": ScalarFunction("float", (lambda dy, y, x: dy / (1 + x * x),)),
     "sinh": ScalarFunction("float", (lambda dy, y, x: dy * np.cosh(x),)),
     "cosh": ScalarFunction("float", (lambda dy, y, x: dy * np.sinh(x),)),
-    "tanh": ScalarFunction("float", (lambda dy, y, x: dy * (1 - y * y),)),
+    "tanh": ScalarFunction("float", (lambda dy, y, x: dy * (1 - y * y),), native=True),
     "arcsinh": ScalarFunction("float", (lambda dy, y, x: dy / np.cosh(y),)),
     "arccosh": ScalarFunction("float", (lambda dy, y, x: dy / np.sinh(y),)),
     "arctanh": ScalarFunction("float", (lambda dy, y, x: dy / ((1 - x) * (1 + x)),)),
-    "erf": ScalarFunction("float", (lambda dy, y, x: dy * np.exp(-x * x) * (2 / math.sqrt(math.pi)),), erf),
-    "sigmoid": ScalarFunction("float", (lambda dy, y, x: dy * y * (1 - y),), lambda xp, x: 1 / (1 + xp.exp(-x))),
-    "relu": ScalarFunction("any", (lambda dy, y, x: _where(y > 0, dy, 0),), lambda xp, x: xp.maximum(x, 0)),
-    "sign": ScalarFunction("number", _FLAT_1),
-    **dict.fromkeys(("floor", "ceil", "trunc", "rint"), ScalarFunction("float", _FLAT_1)),
-    **dict.fromkeys(("isnan", "isinf", "isfinite"), ScalarFunction("compare", _FLAT_1)),
-    **dict.fromkeys(
-        ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"), ScalarFunction("compare", _FLAT_2)
+    "erf": ScalarFunction(
+        "float", (lambda dy, y, x: dy * np.exp(-x * x) * (2 / math.sqrt(math.pi)),), erf, native=True
     ),
-    "logical_not": ScalarFunction("bool", _FLAT_1),
-    **dict.fromkeys(("logical_and", "logical_or", "logical_xor"), ScalarFunction("bool", _FLAT_2)),
+    "sigmoid": ScalarFunction(
+        "float", (lambda dy, y, x: dy * y * (1 - y),), lambda xp, x: 1 / (1 + xp.exp(-x)), native=True
+    ),
+    "relu": ScalarFunction(
+        "any",
+        (lambda dy, y, x: _where(y > 0, dy, 0),),
+        lambda xp, x: xp.maximum(x, 0),
+        expansion=lambda f, x: f("maximum", x, 0.0),
+    ),
+    "sign": ScalarFunction("number", _FLAT_1, native=True),
+    "trunc": ScalarFunction("float", _FLAT_1),
+    **dict.fromkeys(("floor", "ceil", "rint"), ScalarFunction("float", _FLAT_1, native=True)),
+    "isnan": ScalarFunction("compare", _FLAT_1, expansion=lambda f, x: f("not_equal", x, x)),
+    "isinf": ScalarFunction("compare", _FLAT_1, expansion=lambda f, x: f("equal", f("absolute", x), math.inf)),
+    "isfinite": ScalarFunction("compare", _FLAT_1, expansion=lambda f, x: f("less", f("absolute", x), math.inf)),
+    **dict.fromkeys(
+        ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
+        ScalarFunction("compare", _FLAT_2, native=True),
+    ),
+    "logical_not": ScalarFunction("bool", _FLAT_1, expansion=lambda f, x: f("equal", x, 0.0)),
+    "logical_and": ScalarFunction("bool", _FLAT_2, expansion=lambda f, a, b: f("multiply", a, b)),
+    "logical_or": ScalarFunction("bool", _FLAT_2, expansion=lambda f, a, b: f("maximum", a, b)),
+    "logical_xor": ScalarFunction("bool", _FLAT_2, expansion=lambda f, a, b: f("not_equal", a, b)),
     "invert": ScalarFunction("bits", _FLAT_1),
     **dict.fromkeys(
         ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"), ScalarFunction("bits", _FLAT_2)
     ),
 }
+FUSIBLE = frozenset(name for name, function in FUNCTIONS.items() if function.native or function.expansion)
+
+
+def computed(xp: ModuleType, name: str, *operands: Array) -> Array:
+    function = FUNCTIONS[name]
+    if function.compute:
+        return function.compute(xp, *operands)
+    if function.expansion and not hasattr(xp, name):
+        return function.expansion(functools.partial(computed, xp), *operands)
+    return getattr(xp, name)(*operands)

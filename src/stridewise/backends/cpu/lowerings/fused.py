@@ -1,4 +1,4 @@
-"""Formulas as native programs: a pass of their own, or the epilogue of a convolution."""
+"""Formulas as native bytecode: a pass of their own, or the epilogue of a convolution."""
 
 import functools
 import math
@@ -6,18 +6,20 @@ from collections.abc import Sequence
 
 from stridewise.backends.cpu.buffers import DeferredKernel, NativeKernel, element
 from stridewise.backends.cpu.lowerings import lowers, lowers_any_size
+from stridewise.backends.cpu.lowerings.activation import Activation, as_activation
 from stridewise.backends.cpu.lowerings.assembler import Assembly, Rounding, assemble
 from stridewise.backends.cpu.native import native, options
 from stridewise.core.deferred import Deferred
 from stridewise.core.dims import known
 from stridewise.core.dtypes import FLOAT32, FLOAT64, DType
-from stridewise.core.formula import FUSIBLE, Formula, Term
+from stridewise.core.formula import Formula, Term
 from stridewise.core.op import as_tuple, inferred_specs
 from stridewise.core.settings import current_settings
 from stridewise.core.spec import Spec
 from stridewise.ops.math.elementwise import Elementwise
-from stridewise.ops.math.fused import Fused
+from stridewise.ops.math.fused import Fused, expanded
 from stridewise.ops.math.log_space import Composite
+from stridewise.ops.math.scalar_functions import FUSIBLE
 
 # From here on, the device's threads and recycled memory repay the planning of a kernel.
 # NumPy has no erf, so that pays at any size; but in float64 the plain one is a last place closer.
@@ -38,9 +40,9 @@ def elementwise(op: Elementwise, *operands: Spec) -> NativeKernel | None:
 @lowers_any_size(Fused, Composite)
 def fused(op: Fused | Composite, operands: Sequence[Spec], results: Sequence[Spec]) -> DeferredKernel | None:
     op = op.fused(*operands) if isinstance(op, Composite) else op
-    if (program := _program(op.formula, op.dtype, operands, results, "contracted")) is None:
+    if (bytecode := _bytecode(op.formula, op.dtype, operands, results, "contracted")) is None:
         return None
-    plan = Deferred(native.plan_program, program, Deferred(options))
+    plan = Deferred(native.plan_elementwise, bytecode, Deferred(options))
     return DeferredKernel(plan, [x.dtype for x in operands], results, [y.dtype for y in results], operands)
 
 
@@ -51,11 +53,11 @@ def epilogue(formula: Formula, operands: Sequence[Spec]) -> Deferred | None:
     kernel takes the other operands after its own inputs.
     """
     # Sums of products are rounded in no particular order, so their last place is free.
-    program = _program(formula, operands[0].dtype, operands, operands[:1], "loose")
-    return program and Deferred(native.plan_epilogue, program, current_settings().exact)
+    bytecode = _bytecode(formula, operands[0].dtype, operands, operands[:1], "loose")
+    return bytecode and Deferred(native.plan_epilogue, bytecode, _activation(formula, operands))
 
 
-def _program(
+def _bytecode(
     formula: Formula, dtype: DType, operands: Sequence[Spec], results: Sequence[Spec], rounding: Rounding
 ) -> Deferred | None:
     shape = results[0].shape
@@ -63,10 +65,15 @@ def _program(
     if 0 in shape or len(operands) + len(results) > native.most_arrays or code.temporaries > native.most_temporaries:
         return None
     sources = tuple([((1,) * (len(shape) - x.ndim) + x.shape, x.dtype != dtype) for x in operands])
-    return Deferred(native.Program, element(dtype), shape, sources, tuple([y.dtype != dtype for y in results]), *code)
+    return Deferred(native.Bytecode, element(dtype), shape, sources, tuple([y.dtype != dtype for y in results]), *code)
 
 
 @functools.lru_cache(1024)
 def _code(formula: Formula, operands: int, rounding: Rounding) -> Assembly:
-    code = assemble(formula, operands, rounding)
-    return code._replace(instructions=tuple([(native.Opcode[opcode], a, b) for opcode, a, b in code.instructions]))
+    return assemble(expanded(formula, operands), operands, rounding)
+
+
+def _activation(formula: Formula, operands: Sequence[Spec]) -> Activation | None:
+    if current_settings().exact or any(x.dtype != operands[0].dtype for x in operands):
+        return None
+    return as_activation(formula, operands[0].dtype, tuple([set(x.shape) <= {1} for x in operands]))

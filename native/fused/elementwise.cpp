@@ -12,16 +12,16 @@ namespace {
 template <class T>
 class Evaluator {
  public:
-  explicit Evaluator(const Program& program)
-      : machine_(program, uniform_operands(program)), operands_(std::ssize(program.operands)) {
-    for (const auto* arrays : {&program.operands, &program.results})
-      for (const ProgramArray& array : *arrays) broadcasts_.emplace_back(array, program.results[0].shape);
+  explicit Evaluator(const Bytecode& bytecode) : machine_(bytecode), operands_(std::ssize(bytecode.operands)) {
+    for (const auto* arrays : {&bytecode.operands, &bytecode.results})
+      for (const BytecodeArray& array : *arrays) broadcasts_.emplace_back(array, bytecode.results[0].shape);
     room_ = kBuffer / std::ssize(broadcasts_) / kSlack * kSlack;
     chunk_ = std::min<Index>(room_ - kSlack, tuning::elementwise::kChunkBytes / sizeof(T)) / kBlock * kBlock;
     all_in_place_ = true;
     for (Index a = 0; a < std::ssize(broadcasts_); ++a) all_in_place_ &= is_uniform(a) || lies_ready(a);
   }
 
+  const Machine<T>& machine() const { return machine_; }
   Index elements() const { return broadcasts_.back().elements; }
   std::vector<Index> bytes(Index first, Index past) const {
     std::vector<Index> sizes;
@@ -53,24 +53,18 @@ class Evaluator {
 
  private:
   static constexpr Index kBlock = Machine<T>::kBlock, kSlack = 64 / sizeof(T);
-  static constexpr Index kBuffer = Program::kMostArrays * (512 / sizeof(T) + kSlack);
+  static constexpr Index kBuffer = Bytecode::kMostArrays * (512 / sizeof(T) + kSlack);
 
   // On the stack, since a convolution holds the thread's scratch while its epilogue runs.
   struct Buffers {
     alignas(64) T elements[kBuffer];
-    T* pointers[Program::kMostArrays + 2];
-    Index stretches[Program::kMostArrays];  // Which stretch of an operand its buffer holds the start of, or -1.
+    T* pointers[Bytecode::kMostArrays + 2];
+    Index stretches[Bytecode::kMostArrays];  // Which stretch of an operand its buffer holds the start of, or -1.
   };
 
   // `reusing` keeps repeating operands from one pass for the next. `packed` puts every array through its buffer.
   enum class Mode { plain, reusing, packed };
 
-  static std::vector<bool> uniform_operands(const Program& program) {
-    std::vector<bool> uniform;
-    for (const ProgramArray& operand : program.operands)
-      uniform.push_back(!operand.boolean && std::ranges::all_of(operand.shape, [](Index size) { return size == 1; }));
-    return uniform;
-  }
   bool is_uniform(Index a) const { return a < operands_ && !broadcasts_[a].boolean && broadcasts_[a].elements == 1; }
   bool lies_ready(Index a) const { return !broadcasts_[a].boolean && broadcasts_[a].dense(); }
 
@@ -127,31 +121,18 @@ class Evaluator {
   bool all_in_place_;
 };
 
-// Roughly the cycles that a vector takes.
-double cycles_of(const Program& program) {
-  using namespace tuning::elementwise;
-  double cycles = kArrayCycles * double(program.operands.size() + program.results.size());
-  for (const Instruction& instruction : program.instructions)
-    cycles += sources_of(instruction.opcode) ? kInstructionCycles : kFunctionCycles;
-  return cycles;
-}
-
-// Whether it only compares or picks values, which is no slower on subnormal ones.
-bool only_picks(Opcode opcode) {
-  return opcode == Opcode::absolute || opcode == Opcode::sign || opcode == Opcode::load || opcode == Opcode::store ||
-         opcode == Opcode::select || (Opcode::maximum <= opcode && opcode <= Opcode::greater_equal);
-}
-
 template <class T>
-class ProgramKernel final : public Kernel {
+class ElementwiseKernel final : public Kernel {
  public:
-  ProgramKernel(const Program& program, int threads)
-      : evaluator_(program),
-        threads_(threads_for(cycles_of(program) * double(evaluator_.elements()) / kLanes<T>, threads)) {
-    const Index operands = std::ssize(program.operands);
+  ElementwiseKernel(const Bytecode& bytecode, const Options& options)
+      : evaluator_(bytecode),
+        threads_(
+            threads_for(evaluator_.machine().cycles * double(evaluator_.elements()) / kLanes<T>, options.threads)) {
+    const Index operands = std::ssize(bytecode.operands);
     algorithm = "fused";
+    if (evaluator_.machine().computes) arithmetic(this, options);
     input_bytes = evaluator_.bytes(0, operands),
-    output_bytes = evaluator_.bytes(operands, operands + std::ssize(program.results));
+    output_bytes = evaluator_.bytes(operands, operands + std::ssize(bytecode.results));
   }
 
   void run(void* const* buffers) const override {
@@ -170,18 +151,26 @@ class ProgramKernel final : public Kernel {
 };
 
 template <class T>
-class ProgramEpilogue final : public Epilogue {
+class ElementwiseEpilogue final : public Epilogue {
  public:
-  ProgramEpilogue(const Program& program, bool exact) : evaluator_(program), program_(program), exact_(exact) {
-    operand_bytes = evaluator_.bytes(1, std::ssize(program.operands));
+  ElementwiseEpilogue(const Bytecode& bytecode, const std::optional<ActivationForm>& form)
+      : evaluator_(bytecode), form_(form) {
+    operand_bytes = evaluator_.bytes(1, std::ssize(bytecode.operands));
+    // Only now are the sizes known. A residual that is broadcast is left to the machine.
+    if (form && bytecode.operands[form->residual].shape != bytecode.operands[0].shape) form_.reset();
   }
 
-  std::optional<Gate> gate(void* const* operands) const override {
-    return exact_ ? std::nullopt : as_gate(program_, operands);
+  std::optional<Activation> activation(void* const* operands) const override {
+    if (!form_) return std::nullopt;
+    Activation resolved = form_->numbers;
+    if (form_->residual) resolved.residual = operands[form_->residual - 1];
+    if (form_->gain) resolved.gain *= *static_cast<const T*>(operands[form_->gain - 1]);
+    if (form_->offset) resolved.offset += *static_cast<const T*>(operands[form_->offset - 1]);
+    return resolved;
   }
 
   void apply(void* const* operands, void* result, const Runs& runs) const override {
-    void* arrays[Program::kMostArrays];
+    void* arrays[Bytecode::kMostArrays];
     const Index others = std::ssize(operand_bytes);
     for (Index a = 0; a < others; ++a) arrays[a + 1] = operands[a];
     arrays[0] = arrays[others + 1] = result;
@@ -190,23 +179,19 @@ class ProgramEpilogue final : public Epilogue {
 
  private:
   Evaluator<T> evaluator_;
-  Program program_;
-  bool exact_;
+  std::optional<ActivationForm> form_;
 };
 
 }  // namespace
 
-KernelPtr plan_program(const Program& program, const Options& options) {
-  const KernelPtr kernel = with_float(program.element, [&]<class T>(T) -> KernelPtr {
-    return std::make_shared<ProgramKernel<T>>(program, options.threads);
-  });
-  return std::ranges::all_of(program.instructions, only_picks, &Instruction::opcode) ? kernel
-                                                                                     : arithmetic(kernel, options);
+KernelPtr plan_elementwise(const Bytecode& bytecode, const Options& options) {
+  return with_float(bytecode.element,
+                    [&]<class T>(T) -> KernelPtr { return std::make_shared<ElementwiseKernel<T>>(bytecode, options); });
 }
 
-std::shared_ptr<Epilogue> plan_epilogue(const Program& program, bool exact) {
-  return with_float(program.element, [&]<class T>(T) -> std::shared_ptr<Epilogue> {
-    return std::make_shared<ProgramEpilogue<T>>(program, exact);
+std::shared_ptr<Epilogue> plan_epilogue(const Bytecode& bytecode, const std::optional<ActivationForm>& form) {
+  return with_float(bytecode.element, [&]<class T>(T) -> std::shared_ptr<Epilogue> {
+    return std::make_shared<ElementwiseEpilogue<T>>(bytecode, form);
   });
 }
 

@@ -5,6 +5,7 @@ import pytest
 from scipy import special
 
 import stridewise as sw
+from stridewise.backends.cpu.lowerings import fused
 from stridewise.core.settings import override
 
 # Of the convolution's result, an array like it, and two variables of one element.
@@ -20,9 +21,9 @@ EPILOGUES = {
     "residual": lambda y, r, a, b: r + y,
     "residual hard swish": lambda y, r, a, b: sw.hard_swish(y + r),
     "residual after": lambda y, r, a, b: sw.relu(y) + r,
-    "residual in the gate only": lambda y, r, a, b: sw.relu(y + r) * y,
+    "residual in the clamp only": lambda y, r, a, b: sw.relu(y + r) * y,
     "clipped product": lambda y, r, a, b: np.minimum(sw.hard_swish(y), 1),
-    "two gates": lambda y, r, a, b: sw.relu(y) * np.clip(y, -1, 1),
+    "two clamps": lambda y, r, a, b: sw.relu(y) * np.clip(y, -1, 1),
     "cube": lambda y, r, a, b: y * y * y,
     "times zero": lambda y, r, a, b: sw.relu(y) * (a - a),
     "silu": lambda y, r, a, b: sw.silu(y),
@@ -34,9 +35,14 @@ EPILOGUES = {
     "shifted silu": lambda y, r, a, b: y * sw.sigmoid(y + 1),
     "erf product": lambda y, r, a, b: y * sw.erf(y),
     "clipped silu": lambda y, r, a, b: y * np.minimum(sw.sigmoid(y), 0.6),
-    "two curves": lambda y, r, a, b: sw.sigmoid(y) * (sw.erf(y) + 1),
-    "curve of a curve": lambda y, r, a, b: y * sw.sigmoid(sw.sigmoid(y)),
+    "sigmoid and erf": lambda y, r, a, b: sw.sigmoid(y) * (sw.erf(y) + 1),
+    "sigmoid of a sigmoid": lambda y, r, a, b: y * sw.sigmoid(sw.sigmoid(y)),
     "residual silu": lambda y, r, a, b: sw.silu(y + r),
+    "constant beta": lambda y, r, a, b: y * sw.sigmoid(y * -1.702) * a + b,
+    "rescaled clip": lambda y, r, a, b: (np.clip(y * -2, -1, 3) * -0.5 + 1) * a + b - 2,
+    "shift before a variable": lambda y, r, a, b: (sw.hard_swish(y) + 1) * a,
+    "clip after a variable": lambda y, r, a, b: sw.relu(sw.hard_swish(y) * a + 1),
+    "broadcast residual": lambda y, r, a, b: sw.relu(y + r[:1] * 2),
     "from a number": lambda y, r, a, b: b - sw.relu(y),
 }
 
@@ -83,15 +89,15 @@ def test_an_epilogue_gives_what_separate_calls_give(layer, channels_last, dtype)
         np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance, err_msg=name)
 
 
-@pytest.mark.parametrize(("activation", "curve"), [(sw.silu, special.expit), (sw.gelu, special.ndtr)])
-def test_a_curve_is_right_to_a_part_in_a_million_of_its_input(activation, curve):
+@pytest.mark.parametrize(("activation", "function"), [(sw.silu, special.expit), (sw.gelu, special.ndtr)])
+def test_silu_and_gelu_are_right_to_a_part_in_a_million_of_their_input(activation, function):
     sizes = np.concatenate([np.linspace(0, 20, 20001), np.geomspace(1e-30, 3e38, 1000), [np.inf, np.nan]])
     x = np.concatenate([sizes, -sizes]).astype(np.float32).reshape(1, 1, -1)
     g = sw.Graph()
     y = activation(sw.conv(g.placeholder("x", x.shape), np.ones((1, 1, 1), np.float32)))
     got = y.eval({"x": x})
     with np.errstate(invalid="ignore"):
-        expected = x * curve(x.astype(np.float64))
+        expected = x * function(x.astype(np.float64))
     finite = np.isfinite(x)
     np.testing.assert_array_equal(got[~finite], expected[~finite])
     assert np.all(abs(got[finite] - expected[finite]) <= 1e-6 * abs(x[finite].astype(np.float64)))
@@ -117,3 +123,36 @@ def test_threads_change_no_bit_of_an_activation(activation, shape):
         with sw.config(threads=threads):
             results.add(layer(x).tobytes())
     assert len(results) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        *((name, "clamp") for name in ("relu", "hard sigmoid", "scaled hard swish", "residual hard swish")),
+        *(("silu", "sigmoid"), ("constant beta", "sigmoid"), ("gelu", "normal_cdf"), ("spelled gelu", "normal_cdf")),
+        *((name, None) for name in ("residual after", "cube", "shifted silu", "residual silu")),
+    ],
+)
+@pytest.mark.parametrize("exact", [False, True])
+def test_which_epilogues_run_as_activations(name, function, exact, monkeypatch):
+    found, recognise = [], fused.as_activation
+    monkeypatch.setattr(fused, "as_activation", lambda *given: found.append(recognise(*given)) or found[-1])
+    g, x, one = sw.Graph(), np.ones((1, 8, 5), np.float32), np.ones(1, np.float32)
+    y = sw.conv(g.placeholder("x", x.shape), np.ones((8, 8, 1), np.float32))
+    z = EPILOGUES[name](y, g.placeholder("r", x.shape), g.variable("a", one), g.variable("b", one))
+    with sw.config(exact=exact):
+        z.eval({"x": x, "r": x})
+    assert {each and each.function for each in found} == (set() if exact else {function})
+
+
+@pytest.mark.parametrize("factors", [(1e30, 1e30), (1e-30, 1e-30), (200.0,) * 17])
+def test_factors_that_would_overflow_together_are_not_merged(factors):
+    x = np.full((1, 1, 4), 1e30 if factors[0] < 1 else 1e-30, np.float32)
+
+    def scaled(y):
+        for factor in factors:
+            y = sw.relu(y) * factor
+        return y
+
+    got = sw.jit(lambda x: scaled(sw.conv(x, np.ones((1, 1, 1), np.float32))))(x)
+    np.testing.assert_allclose(got, scaled(x), rtol=1e-5)

@@ -7,9 +7,9 @@
 
 namespace stridewise {
 
-class Fetcher {
+class Prefetcher {
  public:
-  explicit Fetcher(Scratch& scratch) : lines_(scratch.take<Index>(kCapacity + kLanes<Index>)) {}
+  explicit Prefetcher(Scratch& scratch) : lines_(scratch.take<Index>(kCapacity + kLanes<Index>)) {}
 
   void clear() { next_ = end_ = lines_; }
 

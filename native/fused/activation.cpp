@@ -1,5 +1,5 @@
 // SiLU and GELU as the end of a float32 convolution, where an error counts against the size of the input.
-// That allows shorter polynomials than the functions of a program have, and one loop in place of its steps.
+// That allows shorter polynomials than the machine's functions have, and one loop in place of its steps.
 #include <numbers>
 
 #include "fused/functions.h"
@@ -47,10 +47,10 @@ SW_INLINE void map_runs(float* values, const Runs& runs, Function&& of) {
 
 }  // namespace
 
-void apply_curve(const Gate& gate, float* values, const Runs& runs) {
-  const float gain = float(gate.scale), offset = float(gate.offset);
-  if (gate.curve == Curve::logistic) {
-    const float rate = float(-gate.rate * std::numbers::log2e);
+void apply_smooth_activation(const Activation& activation, float* values, const Runs& runs) {
+  const float gain = float(activation.gain), offset = float(activation.offset);
+  if (activation.function == Activation::Function::sigmoid) {
+    const float rate = float(-activation.scale * std::numbers::log2e);
     const Floats low = in_register(splat(-60.0f)), high = in_register(splat(128.0f));
     return map_runs(values, runs, [=](const FloatBundle& v) SW_LAMBDA {
       const auto [rest, power] =
@@ -60,7 +60,7 @@ void apply_curve(const Gate& gate, float* values, const Runs& runs) {
   }
   // log2 of the normal distribution's tail beyond s. The tail is then right to 3e-7, and falls all the way to 0.
   constexpr std::array kTail{-1.0, -1.15109135, -0.459254721, -0.0525611682, 0.00739746516, -0.000520448786};
-  const float rate = float(gate.rate);
+  const float rate = float(activation.scale);
   const Floats low = in_register(splat(-127.0f));
   map_runs(values, runs, [=](const FloatBundle& v) SW_LAMBDA {
     const FloatBundle u = v * rate,
