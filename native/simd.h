@@ -157,8 +157,16 @@ SW_INLINE void for_each_vector(Index count, Body&& body) {
 // A shuffle of two vectors; `Pick` maps each lane of the result to a lane of their concatenation.
 template <int Lanes, auto Pick, class Vector>
 SW_INLINE auto shuffle(Vector a, Vector b) {
-  return [&]<int... I>(std::integer_sequence<int, I...>)
-             SW_LAMBDA { return __builtin_shufflevector(a, b, Pick(I)...); }(std::make_integer_sequence<int, Lanes>{});
+  return [&]<int... I>(std::integer_sequence<int, I...>) SW_LAMBDA {
+#if __has_builtin(__builtin_shufflevector)
+    return __builtin_shufflevector(a, b, Pick(I)...);
+#else  // GCC 11, whose own shuffle cannot change a vector's length.
+    using T = std::remove_cvref_t<decltype(a[0])>;
+    constexpr int given = sizeof(Vector) / sizeof(T);
+    if constexpr (Lanes == given) return __builtin_shuffle(a, b, decltype(a == b){Pick(I)...});
+    else return Vec<T, Lanes * sizeof(T)>{(Pick(I) < given ? a : b)[Pick(I) % given]...};
+#endif
+  }(std::make_integer_sequence<int, Lanes>{});
 }
 
 template <class Vector>
