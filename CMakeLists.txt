@@ -1,6 +1,12 @@
 cmake_minimum_required(VERSION 3.21)
 project(stridewise LANGUAGES CXX)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11
+   OR CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 14)
+  message(FATAL_ERROR " stridewise needs GCC 11, Clang 14 or later, but ${CMAKE_CXX_COMPILER} is version "
+                      "${CMAKE_CXX_COMPILER_VERSION}. Set CXX to a newer compiler.") # The space keeps it on one line.
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
@@ -34,11 +40,6 @@ add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>) # GCC take
 # They are inlined by hand too. Inlining the planning code as well took a fifth of the build.
 add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-fno-inline-functions;--param=max-inline-insns-single=25;--param=ggc-min-heapsize=400000>")
 include_directories(native)
-if(STRIDEWISE_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
-  add_compile_definitions(STRIDEWISE_SANITIZE)
-  add_link_options(-fsanitize=address,undefined)
-endif()
 
 file(GLOB runtime_sources CONFIGURE_DEPENDS native/runtime/*.cpp)
 file(GLOB binding_sources CONFIGURE_DEPENDS native/python/*.cpp)
@@ -53,16 +54,26 @@ foreach(source IN LISTS vector_sources)
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
 endforeach()
 
-find_package(Threads REQUIRED)
-add_library(runtime OBJECT ${runtime_sources})
-
 if(STRIDEWISE_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
-                  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+                  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(detect NB_SUPPRESS_WARNINGS native/python/detect.cpp)
   install(TARGETS detect LIBRARY DESTINATION stridewise/backends/cpu/builds)
+  set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endif()
+
+# Set only now, so that nanobind's own library is the same in every build.
+if(STRIDEWISE_SANITIZE)
+  add_compile_options(-Og --param=asan-instrumentation-with-call-threshold=0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_compile_definitions(STRIDEWISE_SANITIZE)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Threads REQUIRED)
+add_library(runtime OBJECT ${runtime_sources})
+if(STRIDEWISE_PYTHON)
   add_library(bindings OBJECT ${binding_sources})
   target_link_libraries(bindings PRIVATE nanobind-static)
 endif()

@@ -29,13 +29,12 @@ def is_whole_run(config):
     narrowing = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
     everything = {config.rootpath, config.rootpath / "tests"}
     paths = {(config.invocation_params.dir / argument).resolve() for argument in config.args}
-    split_up = hasattr(config, "workerinput")
-    return paths & everything and not split_up and not any(config.getoption(name, None) for name in narrowing)
+    return paths & everything and not any(config.getoption(name, None) for name in narrowing)
 
 
 def test_every_op_is_covered(request):
     if not is_whole_run(request.config):
-        pytest.skip("coverage needs the whole suite in one process")
+        pytest.skip("coverage needs the whole suite")
     for module in pkgutil.walk_packages(stridewise.__path__, "stridewise."):
         # Importing registers a module's ops. Programs have none, and some modules need an extra.
         if not module.name.rpartition(".")[2].startswith("_"):
