@@ -75,7 +75,8 @@ def test_node(case):
 
 
 def test_every_supported_operator_has_a_node_test():
-    assert set(TRANSLATIONS) - {node.op_type for case in CASES for node in case.model.graph.node} <= {"GlobalLpPool"}
+    standard = set(filter(onnx.defs.has, TRANSLATIONS))
+    assert standard - {node.op_type for case in CASES for node in case.model.graph.node} <= {"GlobalLpPool"}
 
 
 def test_onnx_runner_accepts_the_back_end():

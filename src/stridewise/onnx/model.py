@@ -16,8 +16,8 @@ from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType
 from stridewise.core.messages import listing
 from stridewise.onnx.functions import Functions, Scope
-from stridewise.onnx.operators.registry import translation_for
-from stridewise.onnx.schemas import STANDARD_DOMAINS, attribute_type, standard_opset
+from stridewise.onnx.operators.registry import Ints, translation_for
+from stridewise.onnx.schemas import STANDARD_DOMAINS, attribute_type, has_schema, standard_opset
 from stridewise.onnx.tensors import array_of, dense_array_of, dtype_of
 from stridewise.storage.files import FilePath
 
@@ -28,6 +28,15 @@ _FIRST_IR_WITH_DEFAULTS = 4
 
 _LFS_POINTER = b"version https://git-lfs"
 _CONSTANT_DTYPES = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
+
+# The types of the attributes of an operator that has no schema, by the annotations of its translation.
+_ANNOTATED: dict[Any, int] = {
+    int: onnx.AttributeProto.INT,
+    float: onnx.AttributeProto.FLOAT,
+    str: onnx.AttributeProto.STRING,
+    Ints: onnx.AttributeProto.INTS,
+    Sequence[float]: onnx.AttributeProto.FLOATS,
+}
 
 _READERS: dict[int, Callable[[onnx.AttributeProto, Path | None], Any]] = {
     onnx.AttributeProto.INT: lambda entry, _: entry.i,
@@ -187,8 +196,10 @@ def _check_attribute(step: OnnxNode, entry: onnx.AttributeProto) -> None:
     if entry.ref_attr_name:
         raise ValueError(f"{step}: its attribute {entry.name!r} refers to a function's, but it is in no function")
     expected = attribute_type(step.operator, step.opset, entry.name)
-    if expected is None and translation_for(step.operator, step.opset):
-        raise ValueError(f"{step}: the operator has no attribute {entry.name!r}")
+    if expected is None and (translation := translation_for(step.operator, step.opset)):
+        if has_schema(step.operator) or (annotation := translation.annotation(entry.name)) is None:
+            raise ValueError(f"{step}: the operator has no attribute {entry.name!r}")
+        expected = _ANNOTATED.get(annotation)
     if expected not in (None, entry.type):
         wanted, given = map(onnx.AttributeProto.AttributeType.Name, (expected, entry.type))
         raise ValueError(f"{step}: its attribute {entry.name!r} must be of type {wanted}, but is of type {given}")

@@ -15,6 +15,11 @@ def standard_opset(imports: Iterable[onnx.OperatorSetIdProto], default: int) -> 
     return opset
 
 
+def has_schema(operator: str) -> bool:
+    """False for ONNX Runtime's own operators."""
+    return bool(_schemas(operator, onnx.defs.onnx_opset_version()))
+
+
 @functools.lru_cache(1024)
 def attribute_type(operator: str, opset: int, name: str) -> int | None:
     """The type of an attribute in `opset`, or else in the nearest opset that has it."""

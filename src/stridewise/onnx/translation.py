@@ -18,7 +18,7 @@ from stridewise.onnx.batches import Rebatcher
 from stridewise.onnx.model import Body, OnnxNode
 from stridewise.onnx.operators.registry import Role, Site, Translation, single, translation_for
 from stridewise.onnx.roles import Roles
-from stridewise.onnx.schemas import inputs_typed_like
+from stridewise.onnx.schemas import has_schema, inputs_typed_like
 from stridewise.onnx.symbolic import NotSymbolic, Symbolic
 from stridewise.ops.array.casts import Rounded, unrounded
 from stridewise.ops.array.reshape import Reshape
@@ -176,7 +176,10 @@ class Translator:
             raise ValueError(f"only {len(results)} of its outputs can be computed, and not {missing}")
         if any(is_half(self._dtype(name)) for name in step.inputs if name):
             for output, (name, result) in enumerate(zip(step.outputs, results, strict=False)):
-                like = inputs_typed_like(step.operator, step.opset, output)
+                if has_schema(step.operator):
+                    like = inputs_typed_like(step.operator, step.opset, output)
+                else:
+                    like = tuple(at for at, source in enumerate(step.inputs) if source and is_half(self._dtype(source)))
                 dtypes = [self._dtype(source) for at, source in enumerate(step.inputs) if source and at in like]
                 if name and dtypes and is_half(dtypes[0]) and result.dtype == FLOAT32:
                     self._halves[name] = dtypes[0]

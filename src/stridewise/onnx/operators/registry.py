@@ -60,13 +60,23 @@ class Translation(NamedTuple):
     def with_roles(self, inputs: Sequence[str]) -> list[tuple[str, Role]]:
         return list(zip(inputs, self.roles + self.roles[-1:] * len(inputs), strict=False))
 
+    def annotation(self, attribute: str) -> Any:
+        """That of the parameter which takes an attribute, or None if none does."""
+        for entry in self.signature.parameters.values():
+            if entry.kind is entry.VAR_KEYWORD or (entry.kind is entry.KEYWORD_ONLY and entry.name == attribute):
+                return entry.annotation
+        return None
+
 
 # The newest meaning of each operator comes first.
 TRANSLATIONS: dict[str, list[Translation]] = {}
 
 
 def operator(*names: str, since: int = 1, **roles: Role) -> Callable[[Function], Function]:
-    """Declare what `names` mean from opset `since` on. `roles` gives each input that is not data, by parameter."""
+    """Declare what `names` mean from opset `since` on. `roles` gives each input that is not data, by parameter.
+
+    A name outside the standard domain has its own in front, as in "com.microsoft.Gelu".
+    """
 
     def declare(function: Function) -> Function:
         signature = inspect.signature(function)
@@ -82,6 +92,13 @@ def operator(*names: str, since: int = 1, **roles: Role) -> Callable[[Function],
 @functools.lru_cache(1024)
 def translation_for(name: str, opset: int) -> Translation | None:
     return next((version for version in TRANSLATIONS.get(name, ()) if version.since <= opset), None)
+
+
+def applied(site: Site, name: str, *inputs: Value, opset: int = 20, **attributes: Any) -> Any:
+    """What the operator `name` gives, for the translation of another that is made of it."""
+    if (translation := translation_for(name, opset)) is None:
+        raise ValueError(f"it is made of the operator {name!r}, which is not supported")
+    return translation.function(site._replace(opset=opset, operator=name), *inputs, **attributes)
 
 
 def single(value: Any) -> Any:
