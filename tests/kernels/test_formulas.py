@@ -9,11 +9,11 @@ from scipy import special
 
 import stridewise as sw
 from stridewise.backends.cpu import cpu_backend
-from stridewise.backends.cpu.lowerings.convolution import Extras, conv_kernel
+from stridewise.backends.cpu.ops import LayoutConv
 from stridewise.core.formula import Formula, Term, constant
 from stridewise.core.op import as_tuple
 from stridewise.core.values import spec_of
-from stridewise.core.window import Axis
+from stridewise.core.window import Axis, Window
 from stridewise.ops.math.fused import Fused, can_fuse
 from stridewise.ops.math.scalar_functions import FUNCTIONS, FUSIBLE
 from stridewise.ops.window.conv import Conv
@@ -199,9 +199,10 @@ def test_epilogues(groups, inputs, outputs, size, last, dtype):
         (block, (scale, residual), np.maximum(y * scale + residual, 0)),
         (HARD_SWISH, (), y * np.clip(y + 3, 0, 6) / 8 + 2),
     ):
-        extras = Extras(epilogue=formula, operands=[spec_of(array) for array in others])
-        kernel = conv_kernel(Conv, problem, (last, last), [spec_of(x), spec_of(w)], spec_of(y), extras)
-        actual = kernel.resolve()(x, w, *others)
+        conv = Conv(Window.parse("conv", 2, 3, 1, 1), groups)
+        op = LayoutConv(conv, epilogue=Fused(formula, x.dtype), nhwc=(last, last))
+        assert cpu_backend().kernel(op, *map(spec_of, (x, w, *others))).algorithm != "numpy"
+        actual = op(x, w, *others)
         np.testing.assert_allclose(actual, expected, atol=4 * np.finfo(dtype).eps * np.abs(expected).max(), rtol=0)
 
 

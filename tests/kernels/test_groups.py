@@ -8,7 +8,7 @@ from scipy import special
 
 import stridewise as sw
 from stridewise.backends.cpu import cpu_backend
-from stridewise.backends.cpu.passes.product_ops import FinishedNorm
+from stridewise.backends.cpu.ops import WithEpilogue
 from stridewise.core.formula import Formula, Term
 from stridewise.core.values import spec_of
 from stridewise.ops.math.fused import Fused
@@ -126,7 +126,8 @@ def test_batch_norm_takes_an_epilogue(shape, last):
     x, residual = normal((2, *shape), np.float32)
     scale, bias = normal((2, shape[-1 if last else 1]), np.float32, 1)
     norm = BatchNorm(1e-5, last)
-    finished = FinishedNorm(norm, Fused(Formula((Term("add", (0, 1)), Term("relu", (2,))), (3,)), x.dtype))
+    formula = Formula((Term("add", (0, 1)), Term("relu", (2,))), (3,))
+    finished = WithEpilogue(norm, 3, epilogue=Fused(formula, x.dtype))
     y, *statistics = norm(x, scale, bias)
     np.testing.assert_equal(finished(x, scale, bias, residual), (np.maximum(y + residual, 0), *statistics))
 

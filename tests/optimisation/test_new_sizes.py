@@ -141,7 +141,7 @@ def test_images_of_similar_size_share_the_algorithm_of_heavy_weights(stride):
         (lambda x, y: sw.conv(x, image(8, 8, 1)) + y, [(1, 8, 5), (2, 8, 5)], "taken to be equal"),
         (lambda x, y: sw.conv(x, image(8, 8, 1)) + y, [(0, 8, 5), (0, 8, 5)], "is empty"),
         (lambda x, y: x * np.cumsum(np.ones_like(y), 2), [(1, 8, 5000), (1, 8, 5000)], "too large to keep"),
-        (lambda x, y: np.pad(x, [(0, 0), (0, 0), (0, y.shape[2])]), [(1, 8, 5), (1, 8, 2)], "may turn out to be idle"),
+        (lambda x, y: np.pad(x, [(0, 0), (0, 0), (0, y.shape[2])]), [(1, 8, 5), (1, 8, 2)], None),
     ],
 )
 def test_profile_gives_the_reason_for_a_fall_back(build, shapes, reason):

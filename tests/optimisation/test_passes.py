@@ -5,8 +5,7 @@ import pytest
 from optimisation.networks import Network, assert_optimising_changes_nothing, assert_same
 
 import stridewise as sw
-from stridewise.backends.cpu.passes import copies, fusion, layout, reshapes
-from stridewise.backends.cpu.passes import epilogues as products
+from stridewise.backends.cpu.passes import copies, epilogues, fusion, layout
 from stridewise.builder.lowering import lower, stored_in
 from stridewise.cli.profile import profile
 from stridewise.compiler.passes import folding, hoisting, norms, simplification
@@ -26,8 +25,8 @@ PASSES = [
     norms.find_layer_norms,
     copies.merge_picks,
     copies.merge_views,
-    reshapes.postpone_reshapes,
-    products.absorb_biases,
+    epilogues.postpone_reshapes,
+    epilogues.absorb_biases,
     fusion.fuse_elementwise,
 ]
 

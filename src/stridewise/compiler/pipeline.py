@@ -54,18 +54,6 @@ class Executable(Protocol):
         """The program's outputs, which belong to the caller."""
 
 
-def compile_program(
-    program: Program,
-    backend: Backend,
-    training: bool = False,
-    store: Store | None = None,
-    workspaces: Workspaces | None = None,
-) -> "Compilation":
-    """Run the passes that hold for feeds of every size, under the settings in force."""
-    kind: type[Compilation] = (current_settings().optimize and backend.compilation()) or Compilation
-    return kind(program, backend, training, store or Store(), {} if workspaces is None else workspaces)
-
-
 class Compilation:
     """An optimised program, which makes an executable per size. A back end overrides `device_passes` and `plan`."""
 

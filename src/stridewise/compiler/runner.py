@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections.abc import Sequence
 
-from stridewise.compiler.pipeline import Compilation, Executable, Workspaces, compile_program
+from stridewise.compiler.pipeline import Compilation, Executable, Workspaces
 from stridewise.compiler.program import Computation, Program
 from stridewise.compiler.weights import Store
 from stridewise.core.backend import HOST, Array, backend_on, common_device, device_of
@@ -60,7 +60,8 @@ def _compile(
     stored = (*program.constants.values(), *(cell.array for cell in program.variables.values()))
     # What is stored on the host follows the feeds to a GPU, but nothing leaves one unasked.
     backend = backend_on("run", common_device("run", devices | ({*map(device_of, stored)} - {HOST})))
-    return compile_program(program, backend, computation.trains, store, workspaces)
+    kind: type[Compilation] = (settings.optimize and backend.compilation()) or Compilation
+    return kind(program, backend, computation.trains, store, workspaces)
 
 
 # The host's passes load with this module, for which a fork waits, and not in the middle of a first run.

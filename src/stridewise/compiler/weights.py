@@ -1,4 +1,4 @@
-"""What runs read beside their feeds: variables, what is derived from them, and their packed forms."""
+"""What runs read apart from their feeds: variables, what is derived from them, and their packed forms."""
 
 import itertools
 from collections.abc import Callable, Hashable
@@ -51,8 +51,8 @@ class Store:
         self._identified[id(array)] = array  # While it lives, no other array has its id.
         return id(array)
 
-    def number(self, *recipe: Hashable) -> int:
-        return self._numbers.setdefault(recipe, next(self._fresh))
+    def number(self, *derivation: Hashable) -> int:
+        return self._numbers.setdefault(derivation, next(self._fresh))
 
 
 class Weights:

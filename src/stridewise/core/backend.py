@@ -71,7 +71,6 @@ class Lowerings:
 class Backend(ABC):
     """A device."""
 
-    name: str
     xp: ModuleType  # Its NumPy-like module.
     device = HOST
 

@@ -9,7 +9,6 @@ from stridewise.backends.cpu import buffers
 from stridewise.backends.cpu.lowerings import (  # noqa: F401 - Importing a module enters its lowerings.
     convolution,
     fused,
-    lowers,
     lowers_any_size,
     movement,
     pooling,
@@ -24,14 +23,12 @@ __all__ = ["cpu_backend", "show_config"]
 
 
 class CpuBackend(Backend):
-    name = "cpu"
     xp = np
 
     def kernel(self, op: Op, *inputs: Spec) -> Kernel:
-        deferred = lowers_any_size.find(op)(op, inputs, as_tuple(inferred_specs(op, *inputs)))
-        if deferred and not deferred.packer:  # Only a plan keeps packed weights.
-            return deferred.resolve()
-        return lowers.find(op)(op, *inputs) or op.plain_kernel(np, *inputs)
+        lowered = lowers_any_size.find(op)(op, inputs, as_tuple(inferred_specs(op, *inputs)))
+        is_packed = isinstance(lowered, buffers.DeferredKernel) and lowered.packer  # Only a plan keeps packed weights.
+        return (lowered and not is_packed and lowered.resolve()) or op.plain_kernel(np, *inputs)
 
     def compilation(self) -> Any:
         from stridewise.backends.cpu.compilation import CpuCompilation  # Eager calls do without it.

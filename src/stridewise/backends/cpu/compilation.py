@@ -1,30 +1,25 @@
 """Compiling a program for the CPU: its own passes, and the choice of a plan for each size."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from stridewise.backends.cpu.passes.copies import merge_picks, merge_views
-from stridewise.backends.cpu.passes.epilogues import absorb_biases, finish_products
+from stridewise.backends.cpu.passes.epilogues import absorb_biases, finish_products, postpone_reshapes
 from stridewise.backends.cpu.passes.fusion import fuse_elementwise
 from stridewise.backends.cpu.passes.layout import choose_layouts
-from stridewise.backends.cpu.passes.reshapes import postpone_reshapes
 from stridewise.backends.cpu.plans.arena import Arenas
 from stridewise.backends.cpu.plans.planner import Planner
 from stridewise.compiler.passes.hoisting import separate
-from stridewise.compiler.passes.simplification import simplify
 from stridewise.compiler.pipeline import Compilation, Executable, Fallback, Passes, rewritten
 from stridewise.compiler.program import Program
 from stridewise.core.caching import lazy
 from stridewise.core.dims import Shape
 from stridewise.ir.sizes import holds_unknown_size
 from stridewise.ops.array.casts import Cast
-from stridewise.ops.array.pad import Pad
-from stridewise.ops.array.reshape import BroadcastTo, Reshape, Transpose
+from stridewise.ops.array.reshape import Reshape, Transpose
 from stridewise.ops.array.slicing import Concatenate, Slice
 from stridewise.ops.general import ViewOp
 from stridewise.ops.math.elementwise import Elementwise
 from stridewise.ops.math.matmul import MatMul
-from stridewise.ops.math.reduce import SumTo
 
 _PASSES: Passes = {
     merge_picks: (Concatenate, Slice, Transpose),
@@ -42,19 +37,12 @@ class CpuCompilation(Compilation):
 
     def plan(self, shapes: Sequence[Shape], fallbacks: list[str]) -> Executable:
         """The shapes alone decide whether the shared planner serves, so earlier runs change no bit."""
-        sizes = self.program.sizes(shapes)
-        if not self._any_size:
-            # A planner of fixed sizes holds its kernels, which must go when the executable does.
-            return self._planner(self.program).executable(sizes)
-        try:
-            return self._shared.executable(sizes)
-        except Fallback as reason:
-            fallbacks.append(f"planned for these sizes alone: {reason}")
-        program = self.specialised(shapes)
-        if _gains_from_sizes(self.program):
-            # Constants that follow from the sizes belong to one plan, and are not worth packing.
-            program = replace(simplify(program), invariant=program.invariant)
-        return self._planner(program).executable({})
+        if self._any_size:  # A planner of fixed sizes holds its kernels, which must go when the executable does.
+            try:
+                return self._shared.executable(self.program.sizes(shapes))
+            except Fallback as reason:
+                fallbacks.append(f"planned for these sizes alone: {reason}")
+        return self._planner(self.specialised(shapes)).executable({})
 
     @lazy
     def _any_size(self) -> bool:
@@ -62,21 +50,8 @@ class CpuCompilation(Compilation):
 
     @lazy
     def _shared(self) -> Planner:
-        if _gains_from_sizes(self.program):
-            raise Fallback("a step pads, broadcasts or sums to an unknown size, and may turn out to be idle")
         return self._planner(self.program)
 
     def _planner(self, program: Program) -> Planner:
         arenas = self.workspaces.setdefault(self.backend, Arenas())
         return Planner(finish_products(program, self._any_size), self.backend, self.weights, arenas)
-
-
-def _gains_from_sizes(program: Program) -> bool:
-    """Whether known sizes might show that some step of a run is idle."""
-    of_sizes, gains = set(program.constants), False
-    for op, inputs, outputs in program.steps:
-        if of_sizes.issuperset(inputs):
-            of_sizes.update(outputs)
-        elif isinstance(op, BroadcastTo | Pad | SumTo):
-            gains = gains or holds_unknown_size(op)
-    return gains

@@ -19,8 +19,6 @@ _OLDEST_CUPY = 14
 class CudaBackend(Backend):
     """What graphs keep on a GPU is filed under its back end, so each has its own. Kernels serve them all."""
 
-    name = "cuda"
-
     def __init__(self, cupy: ModuleType, number: int) -> None:
         if int(cupy.__version__.partition(".")[0]) < _OLDEST_CUPY:
             raise ImportError(f"stridewise needs CuPy {_OLDEST_CUPY} or later, but found {cupy.__version__}")

@@ -35,7 +35,7 @@ def invariant_slots(program: Program) -> set[int]:
 
 
 def separate(program: Program) -> tuple[Program, Program]:
-    """The steps of a run, and a program whose outputs are all that the run reads beside its feeds."""
+    """The steps of a run, and a program whose outputs are all that the run reads apart from its feeds."""
     invariant = invariant_slots(program)
     run = replace(
         program, steps=[step for step in program.steps if step.outputs[0] not in invariant], invariant=invariant

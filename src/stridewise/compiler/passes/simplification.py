@@ -18,7 +18,6 @@ from stridewise.ir.function import Step, needed_steps
 from stridewise.ir.sizes import holds_unknown_size
 from stridewise.ops.array.reshape import BroadcastTo
 from stridewise.ops.math.elementwise import Elementwise
-from stridewise.ops.math.reduce import Reduce, SumTo
 from stridewise.ops.window.max_pool import MaxPool
 
 
@@ -117,10 +116,6 @@ def _canonical(program: Program, step: Step) -> Step:
     given, spec = program.specs[inputs[0]], program.specs[outputs[0]]
     if isinstance(op, Elementwise) and op.function == "power" and scalar(program, inputs[1]) == 2 and given == spec:
         return Step(Elementwise("square"), inputs[:1], outputs)
-    if isinstance(op, SumTo) and given != spec and size_if_known(given) + size_if_known(spec) < math.inf:
-        axes = tuple(axis for axis, size in enumerate(spec.shape) if size != given.shape[axis])
-        if (total := Reduce("sum", axes, keepdims=True)).infer(given) == spec:
-            return Step(total, inputs, outputs)
     return step
 
 

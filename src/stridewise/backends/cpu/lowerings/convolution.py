@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,12 +11,11 @@ from stridewise.backends.cpu.buffers import DeferredKernel, contiguous, element
 from stridewise.backends.cpu.lowerings import lowers, lowers_any_size
 from stridewise.backends.cpu.lowerings.fused import epilogue
 from stridewise.backends.cpu.native import native, options
+from stridewise.backends.cpu.ops import DenseMatMul, LayoutConv, WithEpilogue
 from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.deferred import Deferred
-from stridewise.core.dims import Dim, Shape
+from stridewise.core.dims import Dim, Shape, product
 from stridewise.core.dtypes import FLOAT64, DType, accumulator
-from stridewise.core.formula import Formula
-from stridewise.core.op import Op
 from stridewise.core.settings import override
 from stridewise.core.spec import Spec
 from stridewise.ops.math.matmul import MatMul
@@ -25,15 +24,6 @@ from stridewise.ops.window.problems import ConvProblem
 
 # Up to this size of a sum, the fast algorithms' error in float64, 1e-12 of it, stays well below a half.
 _LARGEST_ROUNDED_SUM = 2**38
-
-
-class Extras(NamedTuple):
-    """What the optimiser may add to a convolution."""
-
-    packed: bool = False  # Whether the weights are laid out ahead of the runs,
-    any_size: bool = False  # and in a form that also serves other sizes.
-    epilogue: Formula | None = None  # Of the result, and then `operands`.
-    operands: Sequence[Spec] = ()
 
 
 class Packer:
@@ -51,47 +41,56 @@ class Packer:
 
 
 @lowers_any_size(Conv, ConvTranspose, ConvWeightGrad)
-def conv(op: ConvOp, inputs: Sequence[Spec], results: Sequence[Spec]) -> DeferredKernel | None:
+def conv(op: ConvOp, inputs: tuple[Spec, ...], results: Sequence[Spec]) -> DeferredKernel | Deferred:
     problem = conv_problem(op, inputs[0], inputs[1], results[0])
-    if problem.of_integers:
-        return None
-    return conv_kernel(type(op), problem, (op.channels_last, op.channels_last), inputs, results[0], Extras())
+    kernel = None if problem.of_integers else _plain_conv(op, problem, inputs, results[0])
+    return kernel or Deferred(_integer_conv, op, *inputs)
 
 
-def conv_kernel(
-    kind: type[Op], problem: ConvProblem, nhwc: tuple[bool, bool], inputs: Sequence[Spec], result: Spec, extras: Extras
+@lowers_any_size(LayoutConv)
+def layout_conv(op: LayoutConv, inputs: tuple[Spec, ...], results: Sequence[Spec]) -> DeferredKernel | None:
+    a, b, *_ = op.plain_inputs(inputs)
+    problem = conv_problem(op.op, a, b, op.relaid_result(results[0], True))
+    nhwc = op.nhwc[::-1] if isinstance(op.op, ConvTranspose) else op.nhwc
+    return _conv_kernel(op, type(op.op), problem, nhwc, inputs, results[0])
+
+
+def _plain_conv(op: ConvOp, problem: ConvProblem, inputs: Sequence[Spec], result: Spec) -> DeferredKernel | None:
+    nhwc = op.channels_last, op.channels_last
+    return _conv_kernel(WithEpilogue(op, len(inputs)), type(op), problem, nhwc, inputs, result)
+
+
+def _conv_kernel(
+    op: WithEpilogue, kind: type, problem: ConvProblem, nhwc: tuple[bool, bool], inputs: Sequence[Spec], result: Spec
 ) -> DeferredKernel | None:
     """Every native convolution is planned here. `nhwc` says whether x and y have their channels last."""
+    inputs, operands = inputs[: op.arity], inputs[op.arity :]
     if any(0 in spec.shape for spec in (*inputs, result)):
         return None
     dtype, transposed = accumulator(result.dtype), kind is ConvTranspose
     sizes = problem.batch, problem.groups, problem.x_channels, problem.y_channels, tuple(map(tuple, problem.axes))
     described = Deferred(native.ConvProblem, element(dtype), *sizes, *nhwc)
-    packed, any_size, formula, operands = extras
-    finish = formula and epilogue(formula, [result, *operands])
-    if formula and not finish:
+    finish = op.epilogue and epilogue(op.epilogue.formula, [result, *operands])
+    if op.epilogue and not finish:
         return None
     if kind is ConvWeightGrad:
         plan = Deferred(native.plan_conv_weight_grad, described, Deferred(options))
     else:
-        flags = transposed, len(inputs) > 2, packed
-        plan = Deferred(native.plan_conv, described, Deferred(options), *flags, finish, any_size)
-    packer = Deferred(Packer, plan, dtype, transposed, problem.groups) if packed else None
+        flags = transposed, len(inputs) > 2, op.packed
+        plan = Deferred(native.plan_conv, described, Deferred(options), *flags, finish, op.any_size)
+    packer = Deferred(Packer, plan, dtype, transposed, problem.groups) if op.packed else None
     dtypes = [dtype] * len(inputs) + [operand.dtype for operand in operands]
     # With known channels and weights, any image will do that leaves the result some elements.
     fixed = [inputs[0].shape[-1 if nhwc[0] else 1], *(size for spec in inputs[1:] for size in spec.shape)]
-    return DeferredKernel(
-        plan, dtypes, [result], [dtype], operands, kind is not Conv or Dim in map(type, fixed), packer
-    )
+    checks_shapes = kind is not Conv or Dim in map(type, fixed)
+    return DeferredKernel(plan, dtypes, [result], [dtype], operands, checks_shapes, packer)
 
 
-@lowers(Conv, ConvTranspose, ConvWeightGrad)
-def integer_conv(op: ConvOp, a: Spec, b: Spec, *bias: Spec) -> Kernel:
+def _integer_conv(op: ConvOp, a: Spec, b: Spec, *bias: Spec) -> Kernel:
     """Exact float64 sums: a fast algorithm's rounded, or if they may be large, direct ones. Or none, of no terms."""
     result = op.infer(a, b, *bias)
     sums, problem = Spec(result.shape, FLOAT64), conv_problem(op, a, b, result)
-    deferred = conv_kernel(type(op), problem, (op.channels_last, op.channels_last), (a, b), sums, Extras())
-    if deferred is None:
+    if (deferred := _plain_conv(op, problem, (a, b), sums)) is None:
         return FunctionKernel(functools.partial(only_bias, np, op, result))
     chosen = deferred.resolve()
     is_rounded = chosen.algorithm.startswith(("winograd", "fft"))
@@ -126,7 +125,25 @@ def matmul(op: MatMul, a: Spec, b: Spec) -> Kernel | None:
     return op.as_stack(np, a, b, _multiplier)
 
 
-def matmul_kernel(sizes: Shape, transposed: tuple[bool, ...], result: Spec) -> DeferredKernel:
+@lowers_any_size(DenseMatMul)
+def dense_matmul(op: DenseMatMul, inputs: Sequence[Spec], results: Sequence[Spec]) -> DeferredKernel | None:
+    (a, b, *_), (result,), transposed = inputs, results, (op.op.transpose_a, op.op.transpose_b)
+    if 0 in (*a.shape, *b.shape):
+        return None
+    *batch, rows, columns = result.shape
+    count, depth = product(batch), a.shape[-2 if transposed[0] else -1]
+    if set(b.shape[:-2]) <= {1} and not transposed[0]:
+        count, rows = 1, count * rows
+    if not op.packed:
+        return _matmul_kernel((count, rows, depth, columns), transposed, result)
+    # A matrix (depth, columns) lies as the weights of a transposed convolution do.
+    kind, channels = (Conv, (depth, columns)) if transposed[1] else (ConvTranspose, (columns, depth))
+    problem = ConvProblem._make((1, 1, *channels, [(rows, rows, 1, 1, 1, 0, 0)], True, result.dtype, False))
+    kernel = _conv_kernel(op, kind, problem, (True, True), inputs, result)
+    return kernel and kernel._replace(checks_shapes=depth != b.shape[-1 if transposed[1] else -2])
+
+
+def _matmul_kernel(sizes: Shape, transposed: tuple[bool, ...], result: Spec) -> DeferredKernel:
     """`sizes` are the batch, the rows, the depth and the columns."""
     dtype = accumulator(result.dtype)
     plan = Deferred(native.plan_matmul, element(dtype), *sizes, *transposed, Deferred(options))
@@ -136,7 +153,7 @@ def matmul_kernel(sizes: Shape, transposed: tuple[bool, ...], result: Spec) -> D
 def _multiplier(batch: int, rows: int, depth: int, columns: int, dtype: DType) -> Kernel:
     @functools.cache
     def kernel(*transposed: bool) -> Kernel:
-        return matmul_kernel((batch, rows, depth, columns), transposed, Spec((batch, rows, columns), dtype)).resolve()
+        return _matmul_kernel((batch, rows, depth, columns), transposed, Spec((batch, rows, columns), dtype)).resolve()
 
     def multiply(*operands: Array) -> Array:
         # A transposed view is read as it lies. That changes no bit of the result.

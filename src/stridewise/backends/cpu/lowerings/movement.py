@@ -9,6 +9,7 @@ import numpy as np
 from stridewise.backends.cpu.buffers import NativeKernel, element
 from stridewise.backends.cpu.lowerings import lowers
 from stridewise.backends.cpu.native import native, options
+from stridewise.backends.cpu.ops import Pick
 from stridewise.core.backend import FunctionKernel, Kernel
 from stridewise.core.dims import known
 from stridewise.core.dtypes import FLOAT32, FLOAT64, accumulator
@@ -27,10 +28,14 @@ _LONGEST_TABLE = 4096
 _BY_SIZE = {2: "float16", 4: "float32", 8: "float64"}
 
 
-@lowers(Concatenate)
-def concatenate(op: Concatenate, *parts: Spec) -> NativeKernel | None:
-    pieces = [(n, 0, math.prod(known(part.shape[op.axis :]))) for n, part in enumerate(parts)]
-    return pick(parts, op.axis, pieces, op.infer(*parts))
+@lowers(Concatenate, Pick)
+def pick(op: Concatenate | Pick, *parts: Spec) -> NativeKernel | None:
+    result, lead = op.infer(*parts), op.lead if isinstance(op, Pick) else op.axis
+    if 0 in result.shape:
+        return None
+    rows, widths = math.prod(known(result.shape[:lead])), [math.prod(known(part.shape[lead:])) for part in parts]
+    pieces = op.pieces if isinstance(op, Pick) else [(part, 0, width) for part, width in enumerate(widths)]
+    return _mover(native.plan_pick(result.dtype.itemsize, rows, widths, pieces, options()), len(parts), result)
 
 
 @lowers(SliceGrad)
@@ -69,14 +74,6 @@ def copy_of_view(op: ViewOp, x: Spec) -> NativeKernel | None:
     """For a plan that needs the view's elements in a buffer of their own."""
     source = op.view(View.whole(known(x.shape)))
     return _copy(x, source, Spec(source.shape, x.dtype), View.whole(source.shape))
-
-
-def pick(parts: Sequence[Spec], lead: int, pieces: Sequence[tuple[int, int, int]], result: Spec) -> NativeKernel | None:
-    """The arguments are as `copy_ops.Pick` has them."""
-    if 0 in result.shape:
-        return None
-    rows, widths = math.prod(known(result.shape[:lead])), [math.prod(known(part.shape[lead:])) for part in parts]
-    return _mover(native.plan_pick(result.dtype.itemsize, rows, widths, pieces, options()), len(parts), result)
 
 
 def _copy(x: Spec, source: View, result: Spec, target: View) -> NativeKernel | None:

@@ -11,6 +11,7 @@ from stridewise.backends.cpu.lowerings import lowers, lowers_any_size
 from stridewise.backends.cpu.lowerings.reductions import reduce
 from stridewise.backends.cpu.native import native, options
 from stridewise.core.backend import Array, FunctionKernel, Kernel
+from stridewise.core.deferred import Deferred
 from stridewise.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, accumulator, is_float
 from stridewise.core.op import as_tuple
 from stridewise.core.settings import current_settings
@@ -87,21 +88,21 @@ def unpool(op: Unpool, y: Spec, indices: Spec) -> Kernel:
 
 
 @lowers_any_size(AvgPool)
-def global_avg_pool(op: AvgPool, inputs: Sequence[Spec], results: Sequence[Spec]) -> DeferredKernel | None:
-    """Threads can share the sum of one image, where they could not share one window."""
+def avg_pool(op: AvgPool, inputs: Sequence[Spec], results: Sequence[Spec]) -> DeferredKernel | Deferred:
+    """A global pool is a mean, since threads can share the sum of one image, where they could not share one window."""
     space = op.space(inputs[0].shape)
     if isinstance(op.window, Bins):
         is_whole = set(op.window.count) == {1}
     else:
         is_whole = op.window.kernel == op.window.span == space and set(op.window.pads(space)) == {(0, 0)}
         is_whole = is_whole and set(op.space(results[0].shape)) == {1}
-    if not (is_whole and op.channels_last and isinstance(op.divisor, str)) or current_settings().algorithm:
-        return None
-    return reduce(Reduce("mean", spatial_axes(inputs[0].ndim, True)), inputs, results)
+    is_mean = is_whole and op.channels_last and isinstance(op.divisor, str) and not current_settings().algorithm
+    mean = reduce(Reduce("mean", spatial_axes(inputs[0].ndim, True)), inputs, results) if is_mean else None
+    return mean or Deferred(window_averages, op, *inputs)
 
 
-@lowers(AvgPool, AvgPoolGrad)
-def avg_pool(op: AvgPool | AvgPoolGrad, given: Spec) -> Kernel:
+@lowers(AvgPoolGrad)
+def window_averages(op: AvgPool | AvgPoolGrad, given: Spec) -> Kernel:
     result, divisor, backward = op.infer(given), op.divisor, isinstance(op, AvgPoolGrad)
     problem = op.problem((result if backward else given).shape, result.dtype)
     counted, constant = native.Counted.none, divisor

@@ -11,14 +11,14 @@ from stridewise.backends.cpu.buffers import DeferredKernel, NativeKernel, elemen
 from stridewise.backends.cpu.lowerings import lowers, lowers_any_size
 from stridewise.backends.cpu.lowerings.fused import epilogue
 from stridewise.backends.cpu.native import native, options
+from stridewise.backends.cpu.ops import WithEpilogue
 from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.deferred import Deferred
 from stridewise.core.dtypes import accumulator, is_float
-from stridewise.core.formula import Formula
 from stridewise.core.op import as_tuple
 from stridewise.core.spec import Spec
 from stridewise.ops.math.log_space import LogProbabilities
-from stridewise.ops.math.reduce import Reduce
+from stridewise.ops.math.reduce import Reduce, SumTo
 from stridewise.ops.nn.activations import Softmax
 from stridewise.ops.nn.normalization import BatchNorm, BatchNormFixed, BatchNormGrad, LayerNorm
 
@@ -35,6 +35,13 @@ def reduce(op: Reduce, inputs: Sequence[Spec], results: Sequence[Spec]) -> Defer
     dtype = accumulator(inputs[0].dtype)
     plan = Deferred(native.plan_sum, grouping, op.function == "mean", Deferred(options))
     return DeferredKernel(plan, [dtype], results, [dtype])
+
+
+@lowers(SumTo)
+def sum_to(op: SumTo, x: Spec) -> NativeKernel | None:
+    axes = tuple(axis for axis, size in enumerate(op.shape) if size != x.shape[axis])
+    kernel = reduce(Reduce("sum", axes), [x], [op.infer(x)]) if axes else None
+    return kernel.resolve() if kernel else None
 
 
 @lowers(Softmax)
@@ -60,19 +67,18 @@ def log_probabilities(op: LogProbabilities, x: Spec) -> Kernel | None:
     return FunctionKernel(run, log_softmax.algorithm)
 
 
-@lowers(*_NORMALIZATIONS)
-def normalize(op: Any, *inputs: Spec, formula: Formula | None = None, operands: Sequence[Spec] = ()) -> Kernel | None:
-    """`formula` is an epilogue: of the first result, and then `operands`."""
-    results = as_tuple(op.infer(*inputs))
-    if (grouping := _grouping(results[0], op.axes if isinstance(op, LayerNorm) else op.axes(inputs[0]))) is None:
+@lowers(*_NORMALIZATIONS, WithEpilogue)
+def normalize(op: Any, *inputs: Spec) -> Kernel | None:
+    whole = op if isinstance(op, WithEpilogue) else WithEpilogue(op, len(inputs))
+    op, results, operands = whole.op, as_tuple(op.infer(*inputs)), inputs[whole.arity :]
+    grouping = _grouping(results[0], op.axes if isinstance(op, LayerNorm) else op.axes(inputs[0]))
+    finish = whole.epilogue and epilogue(whole.epilogue.formula, [results[0], *operands])
+    if not grouping or (whole.epilogue and not finish):
         return None
     dtype = accumulator(results[0].dtype)
-    finish = epilogue(formula, [results[0], *operands]) if formula else None
-    if formula and not finish:
-        return None
     kind = native.Normalization[_NORMALIZATIONS[type(op)]]
     plan = native.plan_normalization(grouping.resolve(), kind, op.eps, finish and finish.resolve(), options())
-    dtypes = [dtype] * len(inputs) + [operand.dtype for operand in operands]
+    dtypes = [dtype] * whole.arity + [operand.dtype for operand in operands]
     return NativeKernel(plan, dtypes, results, [dtype] * len(results))
 
 

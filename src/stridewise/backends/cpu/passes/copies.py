@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stridewise.backends.cpu.passes.copy_ops import Pick, Views
+from stridewise.backends.cpu.ops import Pick, Views
 from stridewise.compiler.passes.folding import has_one_native_float
 from stridewise.compiler.passes.simplification import prune
 from stridewise.compiler.program import Program

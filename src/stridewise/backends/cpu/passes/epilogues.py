@@ -2,17 +2,47 @@
 
 from dataclasses import replace
 
-from stridewise.backends.cpu.passes.product_ops import DenseMatMul, FinishedNorm, LayoutConv, Product
-from stridewise.compiler.passes.folding import ADD, has_one_native_float
+from stridewise.backends.cpu.ops import DenseMatMul, LayoutConv, WithEpilogue
+from stridewise.compiler.passes.folding import ADD, has_one_native_float, reshaped
+from stridewise.compiler.passes.simplification import prune
 from stridewise.compiler.program import Program
 from stridewise.core.dims import Dim, Shape
 from stridewise.core.formula import Formula
 from stridewise.core.spec import Spec
 from stridewise.ir.function import Step
+from stridewise.ops.array.reshape import Reshape
+from stridewise.ops.math.elementwise import Elementwise
 from stridewise.ops.math.fused import Fused
 from stridewise.ops.math.matmul import MatMul
 from stridewise.ops.nn.normalization import BatchNorm, LayerNorm
 from stridewise.ops.window.conv import ConvWeightGrad
+
+
+def postpone_reshapes(program: Program) -> Program:
+    """Let elementwise steps come before the reshapes that part them from a product."""
+    reads, result = program.reads(), program.with_steps()
+    specs = result.specs
+    finishing: set[int] = set()  # The results of products, and of the elementwise steps that follow those.
+    sources: dict[int, int] = {}  # For a reshape's result, which of those holds its elements.
+    for step in program.steps:
+        op, inputs, (y, *_) = step
+        full = [slot for slot in inputs if specs[slot].shape == specs[y].shape]
+        found = [sources[slot] for slot in full if slot in sources]
+        follows = any(slot in finishing and (reads[slot] == 1 or not found) for slot in full)
+        if isinstance(op, WithEpilogue | MatMul) or (isinstance(op, Elementwise) and follows):
+            finishing.add(y)
+        elif isinstance(op, Reshape) and reads[x := inputs[0]] == 1 and (x in finishing or x in sources):
+            sources[y] = sources.get(x, x)
+        elif isinstance(op, Elementwise) and found:
+            shape = specs[found[0]].shape
+            shapes = {slot: _operand_shape(specs[slot].shape, specs[y].shape, shape) for slot in inputs}
+            if None not in shapes.values():
+                moved = {s: reshaped(result, sources.get(s, s), new) for s, new in shapes.items() if new is not None}
+                sources[y] = result.new_slot(Spec(shape, specs[y].dtype), y)
+                result.steps.append(Step(op, tuple([moved[slot] for slot in inputs]), (sources[y],)))
+                step = Step(Reshape(specs[y].shape), (sources[y],), (y,))
+        result.steps.append(step)
+    return prune(result)
 
 
 def absorb_biases(program: Program) -> Program:
@@ -23,9 +53,9 @@ def absorb_biases(program: Program) -> Program:
         for y, bias in (step.inputs, step.inputs[::-1]) if step.op == ADD else ():
             if not (y in steps and isinstance(steps[y].op, MatMul) and reads[y] == 1 and bias in program.invariant):
                 continue
-            shape, product = specs[bias].shape, _as_product(program, steps[y], [])
+            shape, op = specs[bias].shape, _as_product(program, steps[y], []).op
             is_vector = shape[-1:] == specs[y].shape[-1:] and set(shape[:-1]) <= {1}
-            if is_vector and specs[y] == specs[step.outputs[0]] and isinstance(op := product.op, Product) and op.packed:
+            if is_vector and specs[y] == specs[step.outputs[0]] and isinstance(op, DenseMatMul) and op.packed:
                 step = Step(replace(op, arity=3), (*steps.pop(y).inputs, bias), step.outputs)
                 break
         steps[step.outputs[0]] = step
@@ -46,7 +76,7 @@ def finish_products(program: Program, any_size: bool) -> Program:
         y = step.outputs[0]
         for slot in normalised.keys() & step.inputs:
             ready.pop(normalised[slot], None)  # An epilogue would move the batch norm past this reader.
-        if isinstance(step.op, Product | MatMul):
+        if isinstance(step.op, WithEpilogue | MatMul):
             step = _as_product(program, step, assumed, any_size)
             if _takes_epilogue(step) and reads[y] == 1:
                 ready[y] = position
@@ -63,6 +93,15 @@ def finish_products(program: Program, any_size: bool) -> Program:
     return replace(program, steps=list(steps.values()), assumed=tuple([(a, b) for a, b in assumed if a != b]))
 
 
+def _operand_shape(operand: Shape, old: Shape, new: Shape) -> Shape | None:
+    """The shape in which an operand meets the same elements, once the result's changes from `old` to `new`."""
+    if operand == old:
+        return new
+    if set(operand) <= {1}:
+        return operand[: len(new)]
+    return operand[-1:] if set(operand[:-1]) <= {1} and operand[-1:] == old[-1:] == new[-1:] else None
+
+
 def _may_be_equal(a: Spec, b: Spec) -> bool:
     pairs = zip(a.shape, b.shape, strict=False)
     is_close = all(m == n or (isinstance(m, Dim) and n != 1) for m, n in pairs)
@@ -72,7 +111,7 @@ def _may_be_equal(a: Spec, b: Spec) -> bool:
 def _as_product(program: Program, step: Step, assumed: list[tuple[Shape, Shape]], any_size: bool = False) -> Step:
     op, is_invariant = step.op, step.inputs[1] in program.invariant
     if not isinstance(op, MatMul):
-        assert isinstance(op, Product)
+        assert isinstance(op, WithEpilogue)
         packs = is_invariant and not op.packed and _takes_epilogue(step)
         return step._replace(op=replace(op, packed=True, any_size=any_size)) if packs else step
     a, b, c = (tuple([n for n in program.specs[slot].shape[:-2] if n != 1]) for slot in (*step.inputs, *step.outputs))
@@ -85,19 +124,18 @@ def _as_product(program: Program, step: Step, assumed: list[tuple[Shape, Shape]]
 
 def _takes_epilogue(step: Step) -> bool:
     op = step.op
-    if not isinstance(op, Product) or op.epilogue:
+    if not isinstance(op, WithEpilogue) or op.epilogue:
         return False
     return not isinstance(op.op, ConvWeightGrad) if isinstance(op, LayoutConv) else op.packed
 
 
 def _with_epilogue(product: Step, formula: Step) -> Step:
-    assert isinstance(product.op, Product | BatchNorm | LayerNorm) and isinstance(formula.op, Fused)
+    assert isinstance(formula.op, Fused)
     position = formula.inputs.index(product.outputs[0])
     epilogue = replace(formula.op, formula=_with_first(formula.op.formula, position))
     operands = formula.inputs[:position] + formula.inputs[position + 1 :]
-    op = product.op
-    finished = replace(op, epilogue=epilogue) if isinstance(op, Product) else FinishedNorm(op, epilogue)
-    return Step(finished, product.inputs + operands, formula.outputs + product.outputs[1:])
+    op = product.op if isinstance(product.op, WithEpilogue) else WithEpilogue(product.op, len(product.inputs))
+    return Step(replace(op, epilogue=epilogue), product.inputs + operands, formula.outputs + product.outputs[1:])
 
 
 def _with_first(formula: Formula, operand: int) -> Formula:

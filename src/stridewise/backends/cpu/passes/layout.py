@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
-from stridewise.backends.cpu.passes.product_ops import LayoutConv
+from stridewise.backends.cpu.ops import LayoutConv
 from stridewise.compiler.passes.folding import has_one_native_float
 from stridewise.compiler.passes.hoisting import invariant_slots
 from stridewise.compiler.passes.simplification import prune
@@ -141,8 +141,7 @@ class _Layouts:
                 order = last
             orders.append(order)
         op = replace(op, channels_last=False) if op.channels_last else op
-        placed = LayoutConv(op, len(inputs), nhwc=(orders[0] == last, orders[1] == last))
-        self.emit(step, placed, inputs, order)
+        self.emit(step, LayoutConv(op, len(inputs), nhwc=(orders[0] == last, orders[1] == last)), inputs, order)
 
     def add_matmul(self, step: Step, op: MatMul) -> None:
         orders = [self.order(slot) for slot in step.inputs]

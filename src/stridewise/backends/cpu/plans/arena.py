@@ -1,6 +1,5 @@
 """One block of memory for a run's intermediate values, laid out by their lifetimes."""
 
-import contextlib
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -31,14 +30,14 @@ class Arenas:
     """Idle arenas. Every size of input uses the same ones, and there are as many as runs have overlapped."""
 
     def __init__(self) -> None:
-        self._idle: list[Arena] = []
+        self._idle: dict[Arena, None] = {}  # A stack from which threads can also remove, without a lock.
         self._needs: deque[int] = deque(maxlen=_LATEST_RUNS)
 
     def take(self, size: int) -> Arena:
         self._needs.append(size)
         try:
-            arena = self._idle.pop()
-        except IndexError:
+            arena = self._idle.popitem()[0]
+        except KeyError:
             arena = None
         if arena is None or arena.memory.size < size:
             del arena
@@ -49,9 +48,8 @@ class Arenas:
         return arena
 
     def give_back(self, arena: Arena) -> None:
-        self._idle.append(arena)
+        self._idle[arena] = None
         # All are looked at, since no later run may come to those of runs that overlapped.
-        for idle in self._idle[:]:
+        for idle in list(self._idle):
             if idle.touched > ALWAYS_KEPT_BYTES and sum([2 * need >= idle.touched for need in list(self._needs)]) < 2:
-                with contextlib.suppress(ValueError):  # Another thread has taken it.
-                    self._idle.remove(idle)
+                self._idle.pop(idle, None)

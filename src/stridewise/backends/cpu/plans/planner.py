@@ -108,7 +108,7 @@ class _Lowered:
         self._written.update(outputs if writes else ())
         self.steps[number] = step
         kernel = lowers_any_size.find(op)(op, given, results)
-        if not (kernel and _converts_nothing(kernel, given, results)):
+        if not (isinstance(kernel, DeferredKernel) and _converts_nothing(kernel, given, results)):
             self.checks.append(check)
             self.kernels.append(Deferred(_kernel, self._backend, op, given, results, writes))
             return
