@@ -1,4 +1,6 @@
 // The matrix product, on the convolutions' register tile and thread pool.
+#include "matmul.h"
+
 #include "runtime/memory.h"
 #include "runtime/threads.h"
 #include "tiles/grid.h"
@@ -15,7 +17,7 @@ class Matmul final : public Kernel {
   static constexpr Index kDepth = tuning::matmul::kBlockDepth;
 
  public:
-  Matmul(const MatmulProblem& m, int threads) : m_(m) {
+  Matmul(const MatmulProblem& m, Index a_pitch, int threads) : m_(m), a_pitch_(a_pitch) {
     using namespace tuning::matmul;
     const double vectors = double(m.batch) * m.depth * ceil_div(m.columns, V);
     threads_ = threads_for(vectors * (m.rows / tuning::kMultiplyAddsPerCycle + tuning::packing::kCycles), threads);
@@ -69,7 +71,7 @@ class Matmul final : public Kernel {
                  .depth = 0,
                  .columns = vectors,
                  .a = a_packed,
-                 .a_rows = multiples(rows.size(), m_.a_transposed ? 1 : m_.depth),
+                 .a_rows = multiples(rows.size(), m_.a_transposed ? 1 : a_pitch_),
                  .a_depth = multiples(depth, m_.a_transposed ? a_line : 1),
                  .b = b_packed,
                  .b_depth = b_in_place ? m_.columns : V,
@@ -82,9 +84,9 @@ class Matmul final : public Kernel {
     for (Index k = 0, block = 0; k < m_.depth; k += depth, ++block) {
       p.accumulate = sum.accumulates(block, [&](auto&& visit) { p.for_each_sum(visit); });
       p.depth = std::min(depth, m_.depth - k);
-      if (!m_.a_transposed) p.a = a + rows.begin * m_.depth + k;
+      if (!m_.a_transposed) p.a = a + rows.begin * a_pitch_ + k;
       for (Index i = 0; m_.a_transposed && i < p.depth; ++i)
-        std::copy_n(a + (k + i) * m_.rows + rows.begin, rows.size(), a_packed + i * a_line);
+        std::copy_n(a + (k + i) * a_pitch_ + rows.begin, rows.size(), a_packed + i * a_line);
       if (b_in_place)
         p.b = b + k * m_.columns + columns.begin;
       else
@@ -109,6 +111,7 @@ class Matmul final : public Kernel {
   }
 
   MatmulProblem m_;
+  Index a_pitch_;
   int threads_;
   Index rows_, columns_;
 };
@@ -116,8 +119,12 @@ class Matmul final : public Kernel {
 }  // namespace
 
 KernelPtr plan_matmul(const MatmulProblem& problem, const Options& options) {
+  return plan_pitched_matmul(problem, problem.a_transposed ? problem.rows : problem.depth, options);
+}
+
+KernelPtr plan_pitched_matmul(const MatmulProblem& problem, Index a_pitch, const Options& options) {
   return with_float(problem.element, [&]<class T>(T) -> KernelPtr {
-    return arithmetic(std::make_shared<Matmul<T>>(problem, options.threads), options);
+    return arithmetic(std::make_shared<Matmul<T>>(problem, a_pitch, options.threads), options);
   });
 }
 

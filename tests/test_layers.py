@@ -115,3 +115,16 @@ def test_a_failed_layer_leaves_nothing_behind():
         layers.dense(np.ones((2, 2)), 3)
     assert list(g) == ["x"]
     assert layers.conv(x, 3, 3, name="first").name == "first"
+
+
+@pytest.mark.parametrize(("name", "gates"), [("lstm", 4), ("gru", 3), ("rnn", 1)])
+def test_a_recurrent_layer_is_its_op_on_its_own_variables(name, gates):
+    g, x = sw.Graph(), RNG.standard_normal((2, 4, 5))
+    options = {"direction": "both", "lengths": [4, 2]}
+    results = getattr(layers, name)(g.placeholder("x", (2, None, 5), "float64"), 3, **options)
+    assert [node.name for node in results] == [name, f"{name}/h", f"{name}/c"][: 2 + (name == "lstm")]
+    arrays = [node.value for node in g.variables.values()]
+    assert [array.shape for array in arrays[:3]] == [(2, 3 * gates, 5), (2, 3 * gates, 3), (2, 3 * gates)]
+    assert arrays[2].tolist() == [[name == "lstm" and 3 <= row < 6 for row in range(3 * gates)]] * 2
+    for node, expected in zip(results, getattr(sw, name)(x, *arrays, **options), strict=True):
+        assert_allclose(node.eval({"x": x}), expected)

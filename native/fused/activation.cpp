@@ -10,19 +10,6 @@ namespace {
 using Floats = Vec<float>;
 using FloatBundle = Bundle<float>;
 
-// 2^t is `rest * power`, to 1e-7. The power is 0 at t = -127, and infinite at 128.
-struct Exp2 {
-  FloatBundle rest, power;
-};
-
-SW_INLINE Exp2 exp2_of(const FloatBundle& t) {
-  constexpr float kRounder = 0x1.8p23f + 127;
-  constexpr std::array kFit{1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151318, 0.00132647291};
-  const FloatBundle rounded = t + kRounder;
-  return {polynomial(t - (rounded - kRounder), kFit),
-          rounded.map([](Floats v) SW_LAMBDA { return Floats(Vec<std::uint32_t>(v) << 23); })};
-}
-
 template <class Function>
 SW_INLINE void map_runs(float* values, const Runs& runs, Function&& of) {
   constexpr Index V = kLanes<float>, kSize = FloatBundle::kSize;

@@ -21,4 +21,17 @@ SW_INLINE Vec<T> magnitude(Vec<T> x) {
   return Vec<T>(Mask<T>(x) & ~Mask<T>(splat(T(-0.0))));
 }
 
+// 2^t is `rest * power`, to 1e-7. The power is 0 at t = -127, and infinite at 128.
+struct Exp2 {
+  Bundle<float> rest, power;
+};
+
+SW_INLINE Exp2 exp2_of(const Bundle<float>& t) {
+  constexpr float kRounder = 0x1.8p23f + 127;
+  constexpr std::array kFit{1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151318, 0.00132647291};
+  const Bundle<float> rounded = t + kRounder;
+  return {polynomial(t - (rounded - kRounder), kFit),
+          rounded.map([](Vec<float> v) SW_LAMBDA { return Vec<float>(Vec<std::uint32_t>(v) << 23); })};
+}
+
 }  // namespace stridewise

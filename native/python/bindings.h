@@ -17,6 +17,7 @@ inline Element floating(Element element) {
 
 void bind_kernels(nanobind::module_&);
 void bind_fused(nanobind::module_&);
+void bind_sequence_models(nanobind::module_&);
 void bind_sequence(nanobind::module_&);
 
 }  // namespace stridewise

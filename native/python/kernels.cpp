@@ -174,6 +174,7 @@ void bind_kernels(nb::module_& module) {
   bind_products(module);
   bind_pooling(module);
   bind_fused(module);
+  bind_sequence_models(module);
   bind_sequence(module);
 }
 

@@ -11,9 +11,11 @@ from stridewise.ops.array.casts import stop_gradient
 from stridewise.ops.array.gather import embedding
 from stridewise.ops.math.statistics import clip_by_norm, logsumexp
 from stridewise.ops.nn.activations import erf, gelu, hard_swish, log_softmax, relu, sigmoid, silu, softmax
+from stridewise.ops.nn.attention import attention, rotary_embedding
 from stridewise.ops.nn.dropout import dropout
 from stridewise.ops.nn.losses import sigmoid_cross_entropy, softmax_cross_entropy, squared_error
 from stridewise.ops.nn.normalization import batch_norm, layer_norm
+from stridewise.ops.nn.recurrent import gru, lstm, rnn
 from stridewise.ops.nn.response_norm import local_response_norm
 from stridewise.ops.window.avg_pool import adaptive_avg_pool, avg_pool
 from stridewise.ops.window.columns import col2im, im2col
@@ -58,6 +60,7 @@ __all__ = [
     "Graph",
     "adaptive_avg_pool",
     "adaptive_max_pool",
+    "attention",
     "avg_pool",
     "batch_norm",
     "callbacks",
@@ -76,6 +79,7 @@ __all__ = [
     "grad",
     "grey_dilation",
     "grey_erosion",
+    "gru",
     "hard_swish",
     "im2col",
     "jit",
@@ -86,11 +90,14 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "lp_pool",
+    "lstm",
     "max_pool",
     "max_unpool",
     "optim",
     "output_size",
     "relu",
+    "rnn",
+    "rotary_embedding",
     "separable_conv",
     "show_config",
     "sigmoid",

@@ -1,5 +1,16 @@
 """Layers: functions that make and initialise their variables in the graph of their input."""
 
-from stridewise.train.layers import batch_norm, conv, conv_transpose, dense, dropout, embedding, layer_norm
+from stridewise.train.layers import (
+    batch_norm,
+    conv,
+    conv_transpose,
+    dense,
+    dropout,
+    embedding,
+    gru,
+    layer_norm,
+    lstm,
+    rnn,
+)
 
-__all__ = ["batch_norm", "conv", "conv_transpose", "dense", "dropout", "embedding", "layer_norm"]
+__all__ = ["batch_norm", "conv", "conv_transpose", "dense", "dropout", "embedding", "gru", "layer_norm", "lstm", "rnn"]

@@ -17,7 +17,7 @@ from stridewise.ir.function import evaluate, verify
 PASSES = [
     simplification.simplify,
     simplification.drop_broadcasts,
-    simplification.share_pools,
+    simplification.share_forward_steps,
     folding.expand_batch_norm,
     folding.fold_padding,
     folding.fold_scales,

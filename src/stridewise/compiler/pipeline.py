@@ -7,7 +7,7 @@ from stridewise.compiler.execution import Interpreter
 from stridewise.compiler.passes.folding import expand_batch_norm, fold_padding, fold_scales
 from stridewise.compiler.passes.hoisting import mark_invariant, separate
 from stridewise.compiler.passes.norms import find_layer_norms
-from stridewise.compiler.passes.simplification import drop_broadcasts, share_pools, simplify
+from stridewise.compiler.passes.simplification import drop_broadcasts, share_forward_steps, simplify
 from stridewise.compiler.program import Program, specialise
 from stridewise.compiler.weights import Store, Weights
 from stridewise.core.backend import Array, Backend
@@ -19,6 +19,7 @@ from stridewise.ops.array.pad import Pad
 from stridewise.ops.array.reshape import BroadcastTo
 from stridewise.ops.math.reduce import Reduce
 from stridewise.ops.nn.normalization import BatchNormFixed
+from stridewise.ops.nn.pullback import Expandable
 from stridewise.ops.window.conv import Conv, ConvTranspose
 from stridewise.ops.window.max_pool import MaxPool
 
@@ -26,7 +27,7 @@ from stridewise.ops.window.max_pool import MaxPool
 Passes: TypeAlias = dict[Callable[[Program], Program], tuple[type[Op], ...]]
 
 _FOR_ANY_DEVICE: Passes = {
-    share_pools: (MaxPool,),
+    share_forward_steps: (MaxPool, Expandable),
     simplify: (Op,),
     drop_broadcasts: (BroadcastTo,),
     find_layer_norms: (Reduce,),

@@ -92,7 +92,7 @@ class Op(Facts):
         return ALL_INPUTS not in self.linear_in
 
     def for_gradient(self) -> Op:
-        """The op to run when a gradient will follow: itself, or one that adds to its sole result for `grad`."""
+        """The op to run when a gradient will follow: itself, or one that adds to its results for `grad`."""
         return self
 
     def flops(self, *inputs: Any) -> int:

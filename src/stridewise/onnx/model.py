@@ -42,6 +42,7 @@ _READERS: dict[int, Callable[[onnx.AttributeProto, Path | None], Any]] = {
     onnx.AttributeProto.INT: lambda entry, _: entry.i,
     onnx.AttributeProto.INTS: lambda entry, _: entry.ints[:],
     onnx.AttributeProto.STRING: lambda entry, _: entry.s.decode(errors="replace"),
+    onnx.AttributeProto.STRINGS: lambda entry, _: [text.decode(errors="replace") for text in entry.strings],
     onnx.AttributeProto.TENSOR: lambda entry, source: array_of(entry.t, source),
     onnx.AttributeProto.SPARSE_TENSOR: lambda entry, source: dense_array_of(entry.sparse_tensor, source),
 }

@@ -31,7 +31,8 @@ from stridewise.ir.tracing import Tracer
 from stridewise.ops.array import gather
 from stridewise.ops.array.casts import cast
 from stridewise.ops.nn import dropout as dropout_ops
-from stridewise.ops.nn import normalization
+from stridewise.ops.nn import normalization, recurrent
+from stridewise.ops.nn.cells import ROLES
 from stridewise.ops.window import conv as conv_ops
 from stridewise.train.checks import bounded, seed_number
 
@@ -190,6 +191,57 @@ def embedding(
         return layer.result(gather.embedding(layer.weight(shape, init, *shape), indices))
 
 
+def lstm(
+    x: GraphNode,
+    units: int,
+    *,
+    bias: bool = True,
+    init: Init = "uniform",
+    seed: int = 0,
+    name: str | None = None,
+    **options: Any,
+) -> tuple[GraphNode, GraphNode, GraphNode]:
+    """`sw.lstm` with so many units, giving (y, last h, last c). It also takes that function's keywords.
+
+    The forget gate's bias starts at 1, so that the memory lasts from the first step of training.
+    """
+    with _layer("lstm", x, name, seed) as layer:
+        y, h, c = recurrent.lstm(x, *layer.recurrent_weights(units, bias, init, options), **options)
+        return layer.result(y), h.named("h"), c.named("c")
+
+
+def gru(
+    x: GraphNode,
+    units: int,
+    *,
+    bias: bool = True,
+    init: Init = "uniform",
+    seed: int = 0,
+    name: str | None = None,
+    **options: Any,
+) -> tuple[GraphNode, GraphNode]:
+    """`sw.gru` with so many units, giving (y, last h). It also takes that function's keywords."""
+    with _layer("gru", x, name, seed) as layer:
+        y, h = recurrent.gru(x, *layer.recurrent_weights(units, bias, init, options), **options)
+        return layer.result(y), h.named("h")
+
+
+def rnn(
+    x: GraphNode,
+    units: int,
+    *,
+    bias: bool = True,
+    init: Init = "uniform",
+    seed: int = 0,
+    name: str | None = None,
+    **options: Any,
+) -> tuple[GraphNode, GraphNode]:
+    """`sw.rnn` with so many units, giving (y, last h). It also takes that function's keywords."""
+    with _layer("rnn", x, name, seed) as layer:
+        y, h = recurrent.rnn(x, *layer.recurrent_weights(units, bias, init, options), **options)
+        return layer.result(y), h.named("h")
+
+
 class _Layer:
     def __init__(self, op: str, x: GraphNode, name: str, seed: int) -> None:
         self.op, self.x, self.name = op, x, x.graph.names.prefix + name
@@ -214,14 +266,27 @@ class _Layer:
             raise ValueError(f"{self.op}: groups={count} must divide the {inputs} input and {outputs} output channels")
         return inputs // count, outputs // count, taps
 
-    def weight(self, shape: tuple[int, ...], init: Init, fan_in: int, fan_out: int) -> GraphNode:
+    def recurrent_weights(self, units: int, bias: bool, init: Init, options: dict[str, Any]) -> list[GraphNode]:
+        """w, r and the biases. Only a GRU has use for a second one."""
+        inputs, count = self.width(self.x.shape[-1:]), arguments.integer(self.op, "units", units)
+        gates = str(options.get("gates", ROLES[self.op]))
+        rows = (2,) * (options.get("direction") == "both") + (len(ROLES[self.op]) * count,)
+        weights = [
+            self.weight((*rows, inputs), init, inputs, count),
+            self.weight((*rows, count), init, count, count, "recurrent_weight"),
+        ]
+        start = np.broadcast_to(np.arange(rows[-1]) // count == gates.find("f"), rows)
+        names = ("bias", "recurrent_bias")[: 2 if self.op == "gru" else 1] if bias else ()
+        return weights + [self.x.graph.variable(name, start, self.dtype) for name in names]
+
+    def weight(self, shape: tuple[int, ...], init: Init, fan_in: int, fan_out: int, name: str = "weight") -> GraphNode:
         if callable(init):
             value = init(shape, self.rng)
         else:
             value = _INITS[arguments.choice(self.op, "init", init, list(_INITS))](self.rng, shape, fan_in, fan_out)
         if np.shape(value) != shape:
             raise ValueError(f"{self.op}: init gave shape {np.shape(value)}, but the weight has shape {shape}")
-        return self.x.graph.variable("weight", value, self.dtype)
+        return self.x.graph.variable(name, value, self.dtype)
 
     def vector(self, name: str, size: int, fill: float) -> GraphNode:
         return self.x.graph.variable(name, np.full(size, fill), self.dtype)

@@ -7,7 +7,7 @@ import numpy as np
 
 from stridewise.core.dtypes import is_differentiable
 from stridewise.core.node import Call, Node, ScopedRecorder, Value, current, detached
-from stridewise.core.op import Op, as_tuple
+from stridewise.core.op import Op, as_tuple, inferred_specs
 from stridewise.core.values import on_device_of, spec_of
 from stridewise.transforms.snapshots import Snapshots
 
@@ -75,7 +75,9 @@ class Tape(ScopedRecorder):
             # Gradient rules use operators, and a GPU's arrays take no operand from the host.
             operands = [on_device_of(operand, results[0]) for operand in operands]
         call = Call(saving, edges, operands, results)
-        if saving is not op or type(returned) is not tuple:
+        if saving is not op:
+            results = results[: len(as_tuple(inferred_specs(op, *map(spec_of, operands))))]
+        if type(returned) is not tuple or (saving is not op and len(results) == 1):
             return Traced(self, call, 0, results[0]) if is_differentiable(results[0].dtype) else results[0]
         return tuple(
             Traced(self, call, index, result) if is_differentiable(result.dtype) else _own_copy(result)

@@ -13,6 +13,7 @@ from stridewise.backends.cpu.lowerings import (  # noqa: F401 - Importing a modu
     movement,
     pooling,
     reductions,
+    sequences,
 )
 from stridewise.backends.cpu.native import show_config
 from stridewise.core.backend import Array, Backend, Kernel

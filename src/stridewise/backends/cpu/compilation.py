@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from stridewise.backends.cpu.passes.attention import find_attention
 from stridewise.backends.cpu.passes.copies import merge_picks, merge_views
 from stridewise.backends.cpu.passes.epilogues import absorb_biases, finish_products, postpone_reshapes
 from stridewise.backends.cpu.passes.fusion import fuse_elementwise
 from stridewise.backends.cpu.passes.layout import choose_layouts
+from stridewise.backends.cpu.passes.recurrent_weights import pack_recurrent_weights
 from stridewise.backends.cpu.plans.arena import Arenas
 from stridewise.backends.cpu.plans.planner import Planner
 from stridewise.compiler.passes.hoisting import separate
@@ -20,7 +22,14 @@ from stridewise.ops.array.slicing import Concatenate, Slice
 from stridewise.ops.general import ViewOp
 from stridewise.ops.math.elementwise import Elementwise
 from stridewise.ops.math.matmul import MatMul
+from stridewise.ops.nn.activations import Softmax
+from stridewise.ops.nn.attention import Attention
+from stridewise.ops.nn.recurrence import Recurrence
 
+_BEFORE_HOISTING: Passes = {
+    find_attention: (Softmax, Attention),
+    pack_recurrent_weights: (Recurrence,),
+}
 _PASSES: Passes = {
     merge_picks: (Concatenate, Slice, Transpose),
     merge_views: (ViewOp,),
@@ -32,7 +41,7 @@ _PASSES: Passes = {
 
 class CpuCompilation(Compilation):
     def device_passes(self, program: Program) -> tuple[Program, Program]:
-        program, derivation = separate(choose_layouts(program))
+        program, derivation = separate(choose_layouts(rewritten(program, _BEFORE_HOISTING)))
         return rewritten(program, _PASSES), derivation
 
     def plan(self, shapes: Sequence[Shape], fallbacks: list[str]) -> Executable:

@@ -37,7 +37,7 @@ def expand_batch_norm(program: Program) -> Program:
         scale, bias, center, variance = vectors
         spec = program.specs[x]
         shape = program.specs[scale].shape + (1,) * (0 if op.channels_last else spec.ndim - 2)
-        deviation = result.add(Elementwise("sqrt"), result.add(ADD, variance, _constant(result, op.eps, spec)))
+        deviation = result.add(Elementwise("sqrt"), result.add(ADD, variance, constant(result, op.eps, spec)))
         gain = result.add(DIVIDE, scale, deviation)
         center, gain, bias = (reshaped(result, slot, shape) for slot in (center, gain, bias))
         centred, scaled = (result.new_slot(spec, outputs[0]) for _ in range(2))
@@ -167,7 +167,7 @@ def reshaped(program: Program, slot: int, shape: Shape) -> int:
     return slot if program.specs[slot].shape == shape else program.add(Reshape(shape), slot)
 
 
-def _constant(program: Program, value: float, like: Spec) -> int:
+def constant(program: Program, value: float, like: Spec) -> int:
     slot = program.new_slot(Spec((), like.dtype))
     program.constants[slot] = np.array(value, like.dtype)
     program.constants[slot].flags.writeable = False

@@ -18,6 +18,7 @@ from stridewise.ir.function import Step, needed_steps
 from stridewise.ir.sizes import holds_unknown_size
 from stridewise.ops.array.reshape import BroadcastTo
 from stridewise.ops.math.elementwise import Elementwise
+from stridewise.ops.nn.pullback import Expandable
 from stridewise.ops.window.max_pool import MaxPool
 
 
@@ -63,18 +64,19 @@ def constant_results(op: Op, *arrays: Array) -> list[Array]:
     return results
 
 
-def share_pools(program: Program) -> Program:
-    """Let a max pool whose indices are found elsewhere find them too, so that the two steps become one."""
-    indexed = {
-        (replace(step.op, indices=None), step.inputs): step
-        for step in program.steps
-        if isinstance(step.op, MaxPool) and step.op.indices
-    }
+def share_forward_steps(program: Program) -> Program:
+    """Where a gradient runs a step again to save more results, let the first save them too, so that the two merge."""
+    saving: dict[tuple[Op, tuple[int, ...]], Step] = {}
+    for step in program.steps:
+        if isinstance(step.op, MaxPool) and step.op.indices:
+            saving[replace(step.op, indices=None), step.inputs] = step
+        elif isinstance(step.op, Expandable) and step.op.saves:
+            saving[replace(step.op, saves=False), step.inputs] = step  # type: ignore[type-var]
     result = program.with_steps()
     for step in program.steps:
-        if isinstance(step.op, MaxPool) and (twin := indexed.get((step.op, step.inputs))):
-            indices = twin.outputs[1]
-            step = Step(twin.op, step.inputs, (*step.outputs, result.new_slot(result.specs[indices], indices)))
+        if isinstance(step.op, MaxPool | Expandable) and (twin := saving.get((step.op, step.inputs))):
+            saved = twin.outputs[-1]
+            step = Step(twin.op, step.inputs, (*step.outputs, result.new_slot(result.specs[saved], saved)))
         result.steps.append(step)
     return result
 

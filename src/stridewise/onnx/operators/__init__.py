@@ -1,5 +1,15 @@
 """ONNX's operators in terms of core ops, one module per family. Importing them fills the registry."""
 
-from stridewise.onnx.operators import arithmetic, einsum, indexing, networks, reductions, resize, shapes, windows
+from stridewise.onnx.operators import (
+    arithmetic,
+    einsum,
+    indexing,
+    networks,
+    reductions,
+    resize,
+    sequences,
+    shapes,
+    windows,
+)
 
-__all__ = ["arithmetic", "einsum", "indexing", "networks", "reductions", "resize", "shapes", "windows"]
+__all__ = ["arithmetic", "einsum", "indexing", "networks", "reductions", "resize", "sequences", "shapes", "windows"]

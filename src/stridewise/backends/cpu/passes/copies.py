@@ -57,7 +57,7 @@ def merge_views(program: Program) -> Program:
     """A view of a view becomes one step, unless something else needs the first."""
     specs, written = program.specs, set(program.outputs)
     for op, inputs, (y, *_) in reversed(program.steps):
-        splits = isinstance(op, Reshape) and y not in written and _only_splits(specs[inputs[0]].shape, specs[y].shape)
+        splits = isinstance(op, Reshape) and y not in written and only_splits(specs[inputs[0]].shape, specs[y].shape)
         if not (splits or isinstance(op, ViewOp)):
             written.update(inputs)
     chains: dict[int, tuple[int, tuple[ViewOp | Reshape, ...]]] = {}
@@ -130,5 +130,5 @@ def _pick(row: _Row, y: int) -> Step:
     return Step(Pick(row.lead, row.origins.shape, tuple(pieces)), tuple(sources.tolist()), (y,))
 
 
-def _only_splits(source: Shape, target: Shape) -> bool:
+def only_splits(source: Shape, target: Shape) -> bool:
     return all(sum([source[axis] != 1 for axis in axes]) <= 1 for axes, _ in axis_runs(source, target))
