@@ -23,7 +23,8 @@ class Layers:
     def __init__(self, library: str, parameters: list[Any], training: bool) -> None:
         self.is_torch, self.parameters, self.training, self.taken = library == "torch", parameters, training, 0
         self.relu = functional.relu if self.is_torch else sw.relu
-        self.max_pool = functional.max_pool2d if self.is_torch else sw.max_pool
+        self.gelu = functional.gelu if self.is_torch else sw.gelu
+        self.concatenate = torch.cat if self.is_torch else np.concatenate
         self.loss = functional.cross_entropy if self.is_torch else sw.softmax_cross_entropy
 
     def parameter(self, *shape: int, mean: float = 0.0, deviation: float = 0.1) -> Any:
@@ -34,12 +35,35 @@ class Layers:
         return self.parameters[self.taken - 1]
 
     def conv(self, x: Any, filters: int, kernel: int, stride: int = 1, groups: int = 1, bias: bool = True) -> Any:
-        depth = int(x.shape[1]) // groups
-        w = self.parameter(filters, depth, kernel, kernel, deviation=(depth * kernel**2) ** -0.5)
-        convolve: Any = functional.conv2d if self.is_torch else sw.conv
+        depth, rank = int(x.shape[1]) // groups, x.ndim - 2
+        w = self.parameter(filters, depth, *[kernel] * rank, deviation=(depth * kernel**rank) ** -0.5)
+        convolve: Any = getattr(functional, f"conv{rank}d") if self.is_torch else sw.conv
         return convolve(
             x, w, self.parameter(filters) if bias else None, stride=stride, padding=kernel // 2, groups=groups
         )
+
+    def doubled(self, x: Any, filters: int) -> Any:
+        """A transposed convolution of size and stride 2."""
+        rank = x.ndim - 2
+        w = self.parameter(x.shape[1], filters, *[2] * rank, deviation=x.shape[1] ** -0.5)
+        convolve: Any = getattr(functional, f"conv_transpose{rank}d") if self.is_torch else sw.conv_transpose
+        return convolve(x, w, self.parameter(filters), stride=2)
+
+    def max_pool(self, x: Any, size: int, **options: int) -> Any:
+        pool: Any = getattr(functional, f"max_pool{x.ndim - 2}d") if self.is_torch else sw.max_pool
+        return pool(x, size, **options)
+
+    def global_pool(self, x: Any) -> Any:
+        return functional.adaptive_avg_pool2d(x, 1) if self.is_torch else x.mean(axis=(2, 3), keepdims=True)
+
+    def hard_sigmoid(self, x: Any) -> Any:
+        return functional.hardsigmoid(x) if self.is_torch and self.training else (x + 3).clip(0, 6) / 6
+
+    def hard_swish(self, x: Any) -> Any:
+        """In an export it is spelled out, as in many published files."""
+        if not self.training:
+            return x * self.hard_sigmoid(x)
+        return functional.hardswish(x) if self.is_torch else sw.hard_swish(x)
 
     def conv_norm(self, x: Any, filters: int, kernel: int, stride: int = 1, groups: int = 1) -> Any:
         y = self.conv(x, filters, kernel, stride, groups, bias=False)
@@ -52,6 +76,26 @@ class Layers:
     def dense(self, x: Any, units: int) -> Any:
         inputs = int(x.shape[-1])
         return x @ self.parameter(inputs, units, deviation=inputs**-0.5) + self.parameter(units)
+
+    def layer_norm(self, x: Any) -> Any:
+        scale, bias = self.parameter(x.shape[-1], mean=1), self.parameter(x.shape[-1])
+        return functional.layer_norm(x, x.shape[-1:], scale, bias) if self.is_torch else sw.layer_norm(x, scale, bias)
+
+    def self_attention(self, x: Any, heads: int) -> Any:
+        q, k, v = (self.dense(x, x.shape[2]).reshape(*x.shape[:2], heads, -1) for _ in range(3))
+        if self.is_torch:
+            y = functional.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (q, k, v))).transpose(1, 2)
+        else:
+            y = sw.attention(q, k, v, heads_last=True)
+        return self.dense(y.reshape(x.shape), x.shape[2])
+
+    def lstm(self, x: Any, units: int) -> Any:
+        shapes = (4 * units, x.shape[2]), (4 * units, units), (4 * units,), (4 * units,)
+        weights = [self.parameter(*shape, deviation=0.5 * units**-0.5) for shape in shapes]
+        if not self.is_torch:
+            return sw.lstm(x, *weights)[0]
+        # What torch.nn.LSTM calls: with biases, one layer, no dropout, training, one direction, batch first.
+        return torch.lstm(x, [x.new_zeros(1, len(x), units)] * 2, weights, True, 1, 0.0, True, False, True)[0]
 
 
 Network = Callable[[Layers, Any], Any]
@@ -84,14 +128,8 @@ def _resnet(nn: Layers, x: Any, depths: tuple[int, ...], branch: Callable[[int, 
 
 
 def mobilenet_v3(nn: Layers, x: Any) -> Any:
-    """The large one, with its hard-swish spelled out. It is for PyTorch only."""
-
-    def gate(x: Any) -> Any:
-        return (x + 3).clamp(0, 6) / 6
-
-    def hard_swish(x: Any) -> Any:
-        return x * gate(x)
-
+    """The large one."""
+    hard_swish = nn.hard_swish
     # Kernel, inner width, width, stride.
     blocks = [
         (3, 16, 16, 1), (3, 64, 24, 2), (3, 72, 24, 1), (5, 72, 40, 2), (5, 120, 40, 1), (5, 120, 40, 1),
@@ -104,11 +142,35 @@ def mobilenet_v3(nn: Layers, x: Any) -> Any:
         y = x if inner == x.shape[1] else activate(nn.conv_norm(x, inner, 1))
         y = activate(nn.conv_norm(y, inner, kernel, stride, groups=inner))
         if width in (40, 112, 160):
-            squeezed = nn.relu(nn.conv(functional.adaptive_avg_pool2d(y, 1), -(-inner // 32) * 8, 1))
-            y = y * gate(nn.conv(squeezed, inner, 1))
+            squeezed = nn.relu(nn.conv(nn.global_pool(y), -(-inner // 32) * 8, 1))
+            y = y * nn.hard_sigmoid(nn.conv(squeezed, inner, 1))
         y = nn.conv_norm(y, width, 1)
         x = x + y if stride == 1 and x.shape[1] == width else y
     return nn.dense(hard_swish(nn.dense(hard_swish(nn.conv_norm(x, 960, 1)).mean(axis=(2, 3)), 1280)), 1000)
+
+
+def unet_3d(nn: Layers, x: Any) -> Any:
+    """It gives scores for each voxel."""
+
+    def level(x: Any, width: int, *inner: int) -> Any:
+        x = nn.relu(nn.conv_norm(nn.relu(nn.conv_norm(x, width, 3)), width, 3))
+        if not inner:
+            return x
+        x = nn.concatenate([x, nn.doubled(level(nn.max_pool(x, 2), *inner), width)], 1)
+        return nn.relu(nn.conv_norm(nn.relu(nn.conv_norm(x, width, 3)), width, 3))
+
+    return nn.conv(level(x, 16, 32, 64, 128), 10, 1)
+
+
+def transformer_encoder(nn: Layers, x: Any) -> Any:
+    for _ in range(4):
+        x = x + nn.self_attention(nn.layer_norm(x), 4)
+        x = x + nn.dense(nn.gelu(nn.dense(nn.layer_norm(x), 4 * x.shape[2])), x.shape[2])
+    return nn.dense(nn.layer_norm(x).mean(axis=1), 10)
+
+
+def lstm_network(nn: Layers, x: Any) -> Any:
+    return nn.dense(nn.lstm(nn.lstm(x, 256), 256).mean(axis=1), 10)
 
 
 def exported(network: Network) -> Path:
@@ -156,4 +218,11 @@ INFERENCE: list[tuple[str, Callable[[], Path], tuple[int, ...]]] = [
     ("file_type", lambda: published("magika==1.0.3", "model.onnx"), (1, 2048)),
 ]
 
-TRAINING: list[tuple[Network, tuple[int, ...]]] = [(small_cnn, (64, 1, 28, 28)), (resnet18, (8, 3, 224, 224))]
+TRAINING: list[tuple[Network, tuple[int, ...]]] = [
+    (small_cnn, (64, 1, 28, 28)),
+    (resnet18, (8, 3, 224, 224)),
+    (mobilenet_v3, (8, 3, 224, 224)),
+    (unet_3d, (2, 1, 48, 48, 48)),
+    (transformer_encoder, (8, 256, 256)),
+    (lstm_network, (32, 64, 128)),
+]

@@ -71,8 +71,9 @@ def inference_runs(path: Path, shape: Shape) -> dict[str, Run]:
 def training_run(trainer: str, network: Network, shape: Shape) -> Run:
     """One batch's loss and gradients, with batch statistics. It gives the gradients."""
     rng, parameters = np.random.default_rng(0), list[Any]()
-    images, labels = rng.standard_normal(shape, np.float32), rng.integers(10, size=shape[0])
-    network(Layers("torch", parameters, training=True), torch.from_numpy(images[:1]))
+    images = rng.standard_normal(shape, np.float32)
+    places = network(Layers("torch", parameters, training=True), torch.from_numpy(images[:1])).shape[2:]
+    labels = rng.integers(10, size=(shape[0], *places))
 
     def loss(parameters: list[Any], images: Any, labels: Any) -> Any:
         layers = Layers(trainer.partition("-")[0], parameters, training=True)
@@ -81,9 +82,9 @@ def training_run(trainer: str, network: Network, shape: Shape) -> Run:
     if trainer == "stridewise":
         step, arrays = sw.jit(sw.value_and_grad(loss)), [parameter.numpy() for parameter in parameters]
         return lambda: step(arrays, images, labels)[1]
-    layout = torch.channels_last if trainer == "torch-nhwc" else torch.contiguous_format
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d} if trainer == "torch-nhwc" else {}
     tensors = (torch.from_numpy(images), *parameters)
-    x, *leaves = (tensor.contiguous(memory_format=layout) if tensor.ndim == 4 else tensor for tensor in tensors)
+    x, *leaves = (t.contiguous(memory_format=layouts.get(t.ndim, torch.contiguous_format)) for t in tensors)
     leaves = [leaf.requires_grad_() for leaf in leaves]
     return lambda: torch.autograd.grad(loss(leaves, x, torch.from_numpy(labels)), leaves)
 
