@@ -28,10 +28,24 @@ class Kernel {
 
 using KernelPtr = std::shared_ptr<Kernel>;
 
-enum class Element { float16, bfloat16, float32, float64, int32, int64 };
+enum class Element {
+  float16,
+  bfloat16,
+  float32,
+  float64,
+  int32,
+  int64,
+  boolean,
+  int8,
+  uint8,
+  int16,
+  uint16,
+  uint32,
+  uint64
+};
 
 constexpr Index size_of(Element element) {
-  constexpr Index bytes[] = {2, 2, 4, 8, 4, 8};
+  constexpr Index bytes[] = {2, 2, 4, 8, 4, 8, 1, 1, 1, 2, 2, 4, 8};
   return bytes[int(element)];
 }
 

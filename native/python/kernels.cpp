@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "filters/array.h"
 #include "kernel.h"
 #include "python/bindings.h"
 #include "python/unlocked.h"
@@ -91,7 +92,20 @@ void bind_runtime(nb::module_& module) {
       .value("float32", Element::float32)
       .value("float64", Element::float64)
       .value("int32", Element::int32)
-      .value("int64", Element::int64);
+      .value("int64", Element::int64)
+      .value("bool", Element::boolean)
+      .value("int8", Element::int8)
+      .value("uint8", Element::uint8)
+      .value("int16", Element::int16)
+      .value("uint16", Element::uint16)
+      .value("uint32", Element::uint32)
+      .value("uint64", Element::uint64);
+  nb::enum_<Border>(module, "Border")
+      .value("constant", Border::constant)
+      .value("edge", Border::edge)
+      .value("symmetric", Border::symmetric)
+      .value("reflect", Border::reflect)
+      .value("wrap", Border::wrap);
   nb::class_<Options>(module, "Options").def(nb::init<int, bool, std::string>(), "threads"_a, "exact"_a, "algorithm"_a);
   nb::class_<Kernel>(module, "Kernel")
       .def_ro("algorithm", &Kernel::algorithm)
