@@ -109,7 +109,7 @@ namespace weight_grad {
 constexpr Index kManyTasks = 64, kFewTasks = 4;  // Enough for a large machine, and for a small one.
 constexpr double kLongChunkFactor = 3;           // Where there cannot be many, longer chunks cost less.
 constexpr double kTaskCycles = 40000;            // The least work in a task.
-constexpr double kDirectSteps = 384, kDepthwiseSteps = 48, kWinogradTiles = 64, kFftStacks = 4;  // The least chunks.
+constexpr double kDirectSteps = 384, kDepthwiseSteps = 48, kWinogradTiles = 64, kFftBoxes = 4;  // The least chunks.
 constexpr Index kBlockWeights = 640, kBlockInputs = 256;    // Larger blocks stage less; smaller ones give more tasks.
 constexpr Index kStackSteps = 256, kSmallestBoxSteps = 16;  // The depth of one product, and the least box.
 constexpr Index kDirectChunkBoxes = 4, kWinogradChunkBoxes = 3;  // With so many in each, chunks are even enough.
@@ -143,11 +143,17 @@ inline Index l3_share_bytes() { return 16 * caches().l2; }   // What can be coun
 }  // namespace winograd
 
 namespace fft {
-constexpr Index kMostCells = 1 << 18;  // In a tile, which bounds the scratch.
-constexpr Index kSizes = 5;            // Powers of two that are tried on each axis, from the kernel's own.
-constexpr double kStageCycles = 2, kRowCycles = 100, kStackCycles = 1500;  // For each cell; to start a row; a stack.
-constexpr double kCrowdingFactor = 0.15;                // More for each doubling of a tile beyond `staging::box_bytes`.
+constexpr double kVectorCycles = 8, kPassCycles = 2.2;  // Of a transform: moving and transposing; and each stage.
+constexpr double kFarCycles = 3;                        // More for each doubling of a tile beyond `near_bytes`.
+constexpr double kTransformCycles = 400, kRowCycles = 25, kGatherCycles = 2;    // The last for a cell, channels last.
+constexpr double kProductCycles = 1.5, kFarProductCycles = 1.5, kFarthest = 4;  // The last in doublings.
+constexpr double kSpectraBytes = 32 << 20, kSpectraOverArrays = 8;  // The filters' spectra stay within the larger.
+constexpr Index kSharedTileBytes = 128 << 10;                       // From here on, threads may share one transform.
+constexpr Index kCellsForEachInfinity = 16;                         // With more of them, direct summation is cheaper.
+constexpr Index kInputsSummedTogether = 32;                         // So that a long sum does not drift.
 inline Index block_bytes() { return caches().l1 / 2; }  // A transform that fits runs all of its stages at once.
+inline double near_bytes() { return caches().l2 / 2; }
+inline double sums_bytes() { return 4 * caches().l2; }  // Of the spectra that one task of a weight gradient sums.
 }  // namespace fft
 
 namespace matmul {

@@ -2,8 +2,8 @@
 #include <atomic>
 #include <mutex>
 
-#include "conv/fft.h"
 #include "conv/winograd.h"
+#include "fourier/fft.h"
 #include "runtime/threads.h"
 
 namespace stridewise {
@@ -49,7 +49,7 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
   if (may_save &&
       (choice.winograd = design_winograd(job, width, weight_grad, prepacked, wants_winograd ? forced.back() - '0' : 8)))
     wins(Method::winograd, kWinogradFactor * choice.winograd->cycles, wants_winograd);
-  if ((job.taps >= kFewestFftTaps || forced == "fft") && (choice.fft = design_fft(job, width)))
+  if ((job.taps >= kFewestFftTaps || forced == "fft") && (choice.fft = design_fft(job, width, weight_grad)))
     wins(Method::fft, kFftFactor * choice.fft->cycles, forced == "fft");
   return choice;
 }
@@ -100,6 +100,7 @@ Choice choose_for_packing(const ConvJob& job, Index width, const Options& option
   const bool is_heavy = tap_bytes * job.taps > heavy_bytes();
   const bool is_padded = std::ranges::any_of(job.axes, [](const Axis& axis) { return axis.before + axis.after > 0; });
   const bool has_one_form = any_size && tap_bytes * job.taps >= kOneFormBytes;
+  if (own.method == Method::fft) return own;
   if (!is_heavy || (job.transposed && !has_one_form) || job.taps == 1 || own.lanes != Lanes::channels) return own;
   const double nearest = windows < kSmallFromWindows    ? kTinyWindows
                          : windows < kMediumFromWindows ? kSmallWindows
