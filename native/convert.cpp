@@ -118,6 +118,11 @@ bool is_aligned(const Strided& array) {
 
 }  // namespace
 
+void convert_halves(const void* from, Element source, void* to, Element target, Index count) {
+  const CopyAxis run{count, size_of(source), size_of(target)};
+  convert_run(static_cast<const char*>(from), source, static_cast<char*>(to), target, run);
+}
+
 void convert(const Strided& source, const Strided& target, const std::vector<Index>& shape, int threads) {
   std::vector<CopyAxis> axes = order_axes(source, target, shape);
   const CopyAxis row = axes.back();

@@ -197,4 +197,7 @@ struct Strided {
 // and a half-width float, to which values are rounded to nearest even.
 void convert(const Strided& source, const Strided& target, const std::vector<Index>& shape, int threads);
 
+// The same between contiguous runs, of float32 and of a half-width float.
+void convert_halves(const void* from, Element source, void* to, Element target, Index count);
+
 }  // namespace stridewise

@@ -212,6 +212,26 @@ constexpr Index kFewestGroups = 32, kMostGroups = 512;  // Side by side in a til
 constexpr Index kFewestRows = 128, kMostRows = 512;     // Enough for the partial sums to be few.
 }  // namespace groups
 
+namespace box_pool {
+constexpr double kPassCycles = 8, kMoveCycles = 8, kRowCycles = 60, kSetupCycles = 8000;
+constexpr Index kMostReachOverSize = 8;  // A window that is mostly padding is better clipped.
+}  // namespace box_pool
+
+namespace filters {
+constexpr Index kShortRowElements = 24;  // A shorter row costs more in calls than gathering a longer axis does.
+constexpr Index kLeastStripBytes = 2048, kMostStripBytes = 16384;  // Of the part of a row in a tile.
+constexpr Index kTileOverHalo = 4, kStripOverHalo = 8;             // A halo is staged and summed twice.
+constexpr Index kLongestChainRows = 64;  // So many stay in the first cache for the taps beside them.
+constexpr Index kLeastBoxGroupRows = 8;
+constexpr double kBoxTaps = 10, kMoveTaps = 8;  // What a pass of a box, and reading and writing, cost as much as.
+inline Index ring_bytes() { return caches().l2 / 2; }
+}  // namespace filters
+
+namespace polyphase {
+constexpr Index kTileCells = 128, kTileOverHalo = 4;  // Of each segment in a task, at least.
+constexpr Index kMoveTaps = 8;                        // What transposing in and out costs as much as.
+}  // namespace polyphase
+
 namespace copies {
 constexpr double kBytesPerCycle = 8, kClearedBytesPerCycle = 16, kConvertCycles = 0.5;  // The last for one element.
 constexpr Index kTaskBytes = 16384, kClearedTaskBytes = 65536;

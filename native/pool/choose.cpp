@@ -89,15 +89,19 @@ class Pool final : public Kernel {
   }
 
  private:
-  void consider_faster(const Options& options) {
+  bool fits_tiles() const {
     double cells = 1;
     for (const Axis& axis : job_.axes) {
-      if (axis.kernel == 0 || axis.kernel > tuning::tiled_pool::kMostTaps) return;
+      if (axis.kernel == 0 || axis.kernel > tuning::tiled_pool::kMostTaps) return false;
       // Backward, a tile holds every phase of the stride, and the whole span of a dilated window.
       cells *= job_.backward ? double(axis.stride + (axis.kernel - 1) * (axis.stride > 1 ? axis.dilation : 1))
                              : double(axis.kernel);
     }
-    if (cells > tuning::tiled_pool::kMostCells || std::isinf(job_.p) || options.algorithm == "walked") return;
+    return cells <= tuning::tiled_pool::kMostCells;
+  }
+
+  void consider_faster(const Options& options) {
+    if (std::isinf(job_.p) || options.algorithm == "walked") return;
     double least = walked_cycles(job_, kLanes<T>);
     const auto wins = [&](const std::string& name, double cycles) {
       if (options.algorithm == name) cycles = 0;
@@ -106,8 +110,12 @@ class Pool final : public Kernel {
     };
     std::optional<Lanes> tiled;
     for (const Lanes lanes : {Lanes::groups, Lanes::boxes})
-      if (wins(std::string("tiled-") + name_of(lanes), tiled_cycles(job_, lanes, kLanes<T>))) tiled = lanes;
-    if (suits_row_pool(job_, kLanes<T>) && wins("rows", row_pool_cycles(job_, kLanes<T>)))
+      if (fits_tiles() && wins(std::string("tiled-") + name_of(lanes), tiled_cycles(job_, lanes, kLanes<T>)))
+        tiled = lanes;
+    const bool rows = fits_tiles() && suits_row_pool(job_, kLanes<T>) && wins("rows", row_pool_cycles(job_, kLanes<T>));
+    if (suits_box_pool(job_) && wins("box", box_pool_cycles(job_, kLanes<T>)))
+      fast_ = plan_box_pool<T>(job_, options);
+    else if (rows)
       fast_ = plan_row_pool<T>(job_, options.threads);
     else if (tiled)
       fast_ = plan_tiled_pool<T>(job_, *tiled, options.threads);

@@ -76,6 +76,13 @@ double row_pool_cycles(const PoolJob&, Index width);
 template <class T>
 std::unique_ptr<PoolMethod<T>> plan_row_pool(const PoolJob&, int threads);
 
+// Sums each window from parts that it shares with its neighbours. For averages of long windows that overlap.
+bool suits_box_pool(const PoolJob&);
+double box_pool_cycles(const PoolJob&, Index width);
+
+template <class T>
+std::unique_ptr<PoolMethod<T>> plan_box_pool(const PoolJob&, const Options&);
+
 // Reads each window where it lies. For any window, and the fastest for small ones with channels last.
 template <class T>
 std::unique_ptr<PoolMethod<T>> plan_walked_pool(const PoolJob&, int threads);

@@ -16,6 +16,7 @@ inline Element floating(Element element) {
 }
 
 void bind_kernels(nanobind::module_&);
+void bind_filters(nanobind::module_&);
 void bind_fused(nanobind::module_&);
 void bind_sequence_models(nanobind::module_&);
 void bind_sequence(nanobind::module_&);

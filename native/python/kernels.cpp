@@ -187,6 +187,7 @@ void bind_kernels(nb::module_& module) {
   bind_runtime(module);
   bind_products(module);
   bind_pooling(module);
+  bind_filters(module);
   bind_fused(module);
   bind_sequence_models(module);
   bind_sequence(module);

@@ -29,7 +29,7 @@ from stridewise.ops.window.unpool import max_unpool
 from stridewise.transforms.gradients import grad, value_and_grad, vjp
 
 if TYPE_CHECKING:
-    from stridewise import callbacks, dialects, extend, layers, optim, testing
+    from stridewise import callbacks, dialects, extend, layers, ndimage, optim, signal, testing
     from stridewise import onnx as onnx
     from stridewise.graph import Graph, load
     from stridewise.transforms.jit import jit
@@ -93,6 +93,7 @@ __all__ = [
     "lstm",
     "max_pool",
     "max_unpool",
+    "ndimage",
     "optim",
     "output_size",
     "relu",
@@ -102,6 +103,7 @@ __all__ = [
     "show_config",
     "sigmoid",
     "sigmoid_cross_entropy",
+    "signal",
     "silu",
     "softmax",
     "softmax_cross_entropy",

@@ -10,7 +10,7 @@ import reference
 
 DIRECT = ["direct-channels", "direct-groups", "direct-boxes", "direct-rows", "depthwise", "depthwise-ring"]
 WINOGRAD = ["winograd-4", "winograd-6", "winograd-8"]
-POOLING = ["walked", "tiled-groups", "tiled-boxes", "rows"]
+POOLING = ["walked", "tiled-groups", "tiled-boxes", "rows", "box"]
 CASES = 60
 
 

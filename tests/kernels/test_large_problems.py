@@ -99,7 +99,7 @@ def test_pools(shape, kernel, stride, padding, channels_last):
         norm, pull_norm = sw.vjp(lambda x: sw.lp_pool(x, kernel, **window), x)
         return y, sw.max_pool(x, kernel, **window), mean, norm, *pull_max(dy), *pull_mean(dy), *pull_norm(dy)
 
-    for algorithm in ("walked", "tiled-groups", "tiled-boxes", "rows"):
+    for algorithm in ("walked", "tiled-groups", "tiled-boxes", "rows", "box"):
         traced, plain, mean, norm, max_dx, mean_dx, norm_dx = on_any_threads(algorithm, compute)
         assert np.array_equal(traced, maxima) and np.array_equal(plain, maxima), algorithm
         np.testing.assert_allclose(mean, means, rtol=1e-6, atol=1e-5, err_msg=algorithm)

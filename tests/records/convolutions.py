@@ -25,7 +25,7 @@ def biases(channels):
 def conv_cases(draw, batch):
     images, kernel, _, options = draw(slidings(batch))
     groups, depth, filters = draw(groupings(len(kernel)))
-    mode = draw(st.just("zeros") | st.sampled_from(["zeros", "reflect", "edge", "wrap"]))
+    mode = draw(st.just("zeros") | st.sampled_from(["zeros", "reflect", "symmetric", "edge", "wrap"]))
     w, bias = Floats((groups * filters, depth, *kernel)), draw(biases(groups * filters))
     return Case(images.floats(groups * depth), w, bias, groups=groups, padding_mode=mode, **options)
 

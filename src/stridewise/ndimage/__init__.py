@@ -1,3 +1,28 @@
 """The filters of `scipy.ndimage`, with its signatures, results and errors, and with gradients."""
 
-__all__: list[str] = []
+from stridewise.ndimage._derivatives import generic_gradient_magnitude, generic_laplace, laplace, prewitt, sobel
+from stridewise.ndimage._gaussian import (
+    gaussian_filter,
+    gaussian_filter1d,
+    gaussian_gradient_magnitude,
+    gaussian_laplace,
+)
+from stridewise.ndimage._linear import convolve, convolve1d, correlate, correlate1d, uniform_filter, uniform_filter1d
+
+__all__ = [
+    "convolve",
+    "convolve1d",
+    "correlate",
+    "correlate1d",
+    "gaussian_filter",
+    "gaussian_filter1d",
+    "gaussian_gradient_magnitude",
+    "gaussian_laplace",
+    "generic_gradient_magnitude",
+    "generic_laplace",
+    "laplace",
+    "prewitt",
+    "sobel",
+    "uniform_filter",
+    "uniform_filter1d",
+]

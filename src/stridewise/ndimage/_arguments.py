@@ -41,7 +41,7 @@ def as_array(op: str, name: str, value: Any, *, allow_complex: bool = False) -> 
 
 def parse_axis(op: str, axis: Any, ndim: int) -> int:
     if not -ndim <= operator.index(axis) < ndim:
-        raise np.exceptions.AxisError(axis, ndim, op)
+        raise np.exceptions.AxisError(f"{op}: axis {axis} is out of range for an array of {ndim} axes")
     return operator.index(axis) % ndim
 
 
@@ -65,7 +65,10 @@ def per_axis(op: str, name: str, value: Any, count: int) -> list[Any]:
     """One entry for each of `count` filtered axes, from a sequence of that length or from a single value."""
     entries = list(value) if is_per_axis(value) else [value] * count
     if len(entries) != count:
-        raise RuntimeError(f"{op}: {name} has {len(entries)} entries, but {count} axes are filtered")
+        raise RuntimeError(
+            f"{op}: {name} has {len(entries)} entries for {count} filtered axes; "
+            "a sequence argument must have length equal to input rank, or to len(axes)"
+        )
     return entries
 
 

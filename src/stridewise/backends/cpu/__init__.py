@@ -9,6 +9,7 @@ from stridewise.backends.cpu import buffers
 from stridewise.backends.cpu.lowerings import (  # noqa: F401 - Importing a module enters its lowerings.
     convolution,
     fused,
+    linear_filters,
     lowers_any_size,
     movement,
     pooling,

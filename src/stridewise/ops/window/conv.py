@@ -25,7 +25,7 @@ from stridewise.ops.math.reduce import sum_
 from stridewise.ops.window.pooling import parse_sliding_window
 from stridewise.ops.window.problems import ConvProblem
 
-PADDING_MODES = ("zeros", "reflect", "edge", "wrap")
+PADDING_MODES = ("zeros", "reflect", "symmetric", "edge", "wrap")
 
 _Count: TypeAlias = Annotated[int, between(1, arguments.MAX_ARGUMENT)]
 

@@ -1,0 +1,1 @@
+"""Filters of bare arrays, which read past the ends as a border says."""
