@@ -17,7 +17,8 @@ def session(model):
 
 def parsed(text, opset=17, **arrays):
     """A model from a graph in ONNX's text syntax. `arrays` are its initialisers."""
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> model {text}')
+    other = ', "com.microsoft": 1' * ("com.microsoft" in text)
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}{other}]> model {text}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(a), name) for name, a in arrays.items())
     return model
 

@@ -15,6 +15,8 @@ NO_FORWARD = {"fused": "it exists only inside plans, whose results every validat
 NO_GRADIENT = {
     "arange": "it reads no value",
     "arg_reduce": GIVES_INTEGERS,
+    "bit_cast": "bits have no gradient",
+    "random_bits": GIVES_INTEGERS,
     "fused": "passes make it after differentiating",
     "dropout_mask": GIVES_INTEGERS,
     "last_indices": GIVES_INTEGERS,

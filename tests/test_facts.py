@@ -13,12 +13,13 @@ from stridewise.core.facts import ALL_INPUTS, AxisOrder, Facts, Reach, sole_inpu
 from stridewise.core.op import OPS, Op, as_tuple
 from stridewise.core.values import spec_of
 from stridewise.core.window import Window
-from stridewise.ops.array.casts import Cast, Rounded, StopGradient, Unrounded
+from stridewise.ops.array.casts import BitCast, Cast, Rounded, StopGradient, Unrounded
 from stridewise.ops.array.pad import MODES, Pad
 from stridewise.ops.array.reshape import BroadcastTo, Reshape
 from stridewise.ops.array.slicing import Concatenate, Slice, SliceGrad
 from stridewise.ops.math.elementwise import Elementwise
 from stridewise.ops.math.reduce import Cumsum, SumTo
+from stridewise.ops.named import NamedResult
 from stridewise.ops.nn.normalization import BatchNormFixed
 from stridewise.ops.window import interpolation
 from stridewise.ops.window.avg_pool import AvgPool
@@ -75,6 +76,8 @@ def rare_calls():
         *((Elementwise(name), pair) for name in ("multiply", "divide") for pair in ([X, one], [one, X])),
         *((kind(window, (24,)), [indices, y]) for kind in (PaddedIndices, TapIndices)),
         (BatchNormFixed(), [X, *np.abs(X[0, :, :4].T)]),
+        (NamedResult("softplus", ()), [np.logaddexp(X, 0), X]),
+        (BitCast(np.dtype(np.int64)), [X]),
         (Unrounded(), [X.astype(np.float16), X]),
     ]
 

@@ -9,12 +9,26 @@ from stridewise.backends.cpu import show_config
 from stridewise.core.settings import config
 from stridewise.ops.array.casts import stop_gradient
 from stridewise.ops.array.gather import embedding
+from stridewise.ops.array.random import random_normal, random_uniform
 from stridewise.ops.math.statistics import clip_by_norm, logsumexp
-from stridewise.ops.nn.activations import erf, gelu, hard_swish, log_softmax, relu, sigmoid, silu, softmax
+from stridewise.ops.nn.activations import (
+    elu,
+    erf,
+    gelu,
+    hard_swish,
+    leaky_relu,
+    log_softmax,
+    prelu,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+)
 from stridewise.ops.nn.attention import attention, rotary_embedding
 from stridewise.ops.nn.dropout import dropout
 from stridewise.ops.nn.losses import sigmoid_cross_entropy, softmax_cross_entropy, squared_error
-from stridewise.ops.nn.normalization import batch_norm, layer_norm
+from stridewise.ops.nn.normalization import batch_norm, group_norm, instance_norm, layer_norm
 from stridewise.ops.nn.recurrent import gru, lstm, rnn
 from stridewise.ops.nn.response_norm import local_response_norm
 from stridewise.ops.window.avg_pool import adaptive_avg_pool, avg_pool
@@ -72,6 +86,7 @@ __all__ = [
     "conv_weight_grad",
     "dialects",
     "dropout",
+    "elu",
     "embedding",
     "erf",
     "extend",
@@ -79,12 +94,15 @@ __all__ = [
     "grad",
     "grey_dilation",
     "grey_erosion",
+    "group_norm",
     "gru",
     "hard_swish",
     "im2col",
+    "instance_norm",
     "jit",
     "layer_norm",
     "layers",
+    "leaky_relu",
     "load",
     "local_response_norm",
     "log_softmax",
@@ -96,6 +114,9 @@ __all__ = [
     "ndimage",
     "optim",
     "output_size",
+    "prelu",
+    "random_normal",
+    "random_uniform",
     "relu",
     "rnn",
     "rotary_embedding",
@@ -107,6 +128,7 @@ __all__ = [
     "silu",
     "softmax",
     "softmax_cross_entropy",
+    "softplus",
     "squared_error",
     "stop_gradient",
     "testing",

@@ -227,7 +227,7 @@ def test_bad_files_are_explained(contents, message, tmp_path):
         ("y = Relu (x, x)", 17, "Relu node 'y'"),
         ("y = MaxPool <kernel_shape = [1], shift = 1> (x)", 17, "MaxPool node 'y'.*shift"),
         ("y = Transpose <perm = [0, 0, 1]> (x)", 17, "Transpose node 'y'.*twice"),
-        ("y = Cast <to = 8> (x)", 17, "STRING is not supported"),
+        ("y = Cast <to = 8> (x)", 17, "STRING: strings .* are not supported"),
         ("s = Cast <to = 7> (x) y = Reshape (x, s)", 17, "values of the input 'x' decide shapes"),
         ("y = Squeeze (x)", 17, "fix them with shapes="),
         ("y = Add (x, x)", 6, "opset is 6"),

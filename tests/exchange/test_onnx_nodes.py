@@ -18,10 +18,10 @@ KNOWN_FAILURES = re.compile(
     "|".join(
         [
             "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",  # It counts the overhang.
-            "training_dropout(_default)?(_mask)?",  # They expect the masks of NumPy's generator.
-            "logsoftmax_small_log_probability_(float64.*|(?!float16).*_expanded.*)",  # They want -1e-17 for our 0.
-            "scatter(_elements|nd)_.*(mean|mul|max|min).*",  # Only assigning and adding are supported.
-            "attention_4d_causal_fp16_expanded",  # It rounds to float16 in other places.
+            "training_dropout(_default)?(_mask)?|bernoulli.*",  # They expect the draws of NumPy's generator.
+            "logsoftmax_small_log_probability_(float64_axis_-?.|float(32|64).*_expanded(_ver18)?)",  # They want -1e-17 for our 0.
+            "sce_small_loss_float64_.*",  # The same.
+            "attention_4d_causal_fp16(_expanded)?",  # It rounds to float16 in other places.
         ]
     )
 )
@@ -33,17 +33,22 @@ def is_ordinary(value):
     return is_supported(np.dtype(onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)))
 
 
+def is_translated(case):
+    return all(node.op_type in {*TRANSLATIONS, "Constant"} and not node.domain for node in case.model.graph.node)
+
+
 def selected_cases():
     from onnx.backend.test.loader import load_model_tests
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = load_model_tests(kind="node")
+    by_name = {case.name: case for case in cases}
     return [
         case
         for case in cases
         if case.model is not None
-        and all(node.op_type in {*TRANSLATIONS, "Constant"} and not node.domain for node in case.model.graph.node)
+        and (is_translated(case) or is_translated(by_name.get(f"{case.name}_expanded", case)))
         and all(map(is_ordinary, [*case.model.graph.input, *case.model.graph.output]))
     ]
 
@@ -76,7 +81,8 @@ def test_node(case):
 
 def test_every_supported_operator_has_a_node_test():
     standard = set(filter(onnx.defs.has, TRANSLATIONS))
-    assert standard - {node.op_type for case in CASES for node in case.model.graph.node} <= {"GlobalLpPool"}
+    untested = {"GlobalLpPool", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"}
+    assert standard - {node.op_type for case in CASES for node in case.model.graph.node} <= untested
 
 
 def test_onnx_runner_accepts_the_back_end():

@@ -3,6 +3,8 @@
 import numpy as np
 from hypothesis import strategies as st
 
+from stridewise.ops.array.scatter import ScatterReduce
+
 from harness import Bad, Case, Floats, Record, shapes
 
 V, M, T = Floats((5,)), Floats((3, 4)), Floats((2, 3, 4))
@@ -56,6 +58,26 @@ def index_of(x, index):
     return x[index]
 
 
+def scatter_record(function):
+    def reference(x, updates, *indices):
+        y = x.copy()
+        for place, update in zip(zip(*indices, strict=True), updates, strict=True):
+            y[place] = getattr(np, function)(y[place], update)
+        return y
+
+    rows = np.array([1, -2, 0, 1, 2])
+    cases = [Case(M, V, rows, np.array([3, 3, 0, 1, 1])), Case(M, Floats((5, 4)), rows)]
+    bad = [Bad(Case(M, Floats((5, 4)), rows + 1), "index 3 is out of range")]
+    return Record(
+        f"scatter_{function}", ScatterReduce(function), reference, st.sampled_from(cases), bad, exact=True, examples=4
+    )
+
+
+EINSUMS = [
+    *(Case("ij,kj", M, M), Case("b i j, ij -> jb", T, M), Case("...j,...j->...", T, M), Case("i,j", V, V)),
+    *(Case("iij->ji", Floats((2, 2, 3))), Case("ikj->j", T), Case("ij,ij->", M, COLUMN), Case(",Ba", Floats(()), M)),
+    *(Case("bij,k,ij,k->b", T, V, M, V), Case(T, [0, ..., 2], M, [..., 2], [..., 0])),
+]
 BAD_AXES = [
     Bad(Case(M, axis=2), "axis 2 is out of bounds"),
     Bad(Case(M, axis=(0, -2)), "names an axis twice"),
@@ -89,6 +111,7 @@ RECORDS = [
         Bad(Case(T, 2), "needs one axis or two"),
     ),
     record(np.cumsum, [Case(T), Case(T, 1), Case(M, -1)], exact=True),
+    record(np.cumprod, [Case(M), Case(T, 1), Case(M, -1)], exact=True),
     record(np.diff, [Case(T), Case(T, 2, 1), Case(V, 0)], exact=True),
     record(
         np.reshape,
@@ -168,6 +191,17 @@ RECORDS = [
     ),
     record(np.dot, [Case(V, V), Case(T, Floats((4, 2))), Case(M, Floats((2, 4, 3))), Case(M, Floats(()))]),
     record(np.tensordot, [Case(T, M), Case(T, T, ((0, 2), (0, 2))), Case(V, M, 0)], Bad(Case(M, M, 1), "equal sizes")),
+    record(
+        np.einsum,
+        EINSUMS,
+        Bad(Case("ij,jk", M), "2 terms, but there are 1 operands"),
+        Bad(Case("ijk", M), "does not fit shape"),
+        Bad(Case("ii", M), "differ in size"),
+        Bad(Case("ij->k", M), "each letter of the result"),
+        Bad(Case("ij,jk", M, M), "cannot be broadcast"),
+        exact=True,
+    ),
+    *(scatter_record(function) for function in ("multiply", "maximum", "minimum")),
     record(np.outer, [Case(V, M)]),
     record(lambda x: np.full_like(x, 3) * x + np.ones(x.shape[-1], x.dtype, like=x), [Case(M)], name="creation"),
     record(lambda x: x / x.shape[0] + np.arange(1, x.shape[1] + 1, like=x), [Case(M)], name="sizes_as_numbers"),

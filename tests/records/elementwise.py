@@ -72,5 +72,8 @@ RECORDS = [
     activation(sw.gelu, lambda x: x * special.ndtr(x)),
     activation(sw.silu, lambda x: x * special.expit(x)),
     activation(sw.hard_swish, lambda x: np.select([x < -3, x > 3], [0, x], x * (x + 3) / 6)),
+    activation(sw.leaky_relu, lambda x: np.maximum(x, x / 100)),
+    activation(sw.elu, lambda x: np.maximum(x, 0) + np.exp(np.minimum(x, 0)) - 1),
+    activation(sw.softplus, lambda x: np.log(1 + np.exp(x))),
     Record("tanh_gelu", lambda x: sw.gelu(x, approximate=True), tanh_gelu, broadcasting((-5, 5)), examples=5),
 ]

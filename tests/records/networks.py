@@ -9,6 +9,7 @@ import stridewise as sw
 from harness import Bad, Case, Floats, Record, shapes
 
 M, T, C = Floats((5, 3)), Floats((4, 3, 2)), Floats((3,))
+G = Floats((2, 6, 3, 4))
 LABELS = np.array([2, 0, 0, 1, 2])
 REDUCTIONS = ("none", "sum", "mean_by_weight", "mean_by_nonzero_weight_count")
 
@@ -26,6 +27,55 @@ def layer_norm(x, scale=1, bias=0, axis=(-1,), eps=1e-5):
     last = range(-len(axis), 0)
     y = (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + eps)
     return np.moveaxis(np.moveaxis(y, axis, last) * scale + bias, last, axis)
+
+
+def group_norm(x, groups, scale=1, bias=0, eps=1e-5, channels_last=False):
+    x = x if channels_last else np.moveaxis(x, 1, -1)
+    axes = tuple(range(1, x.ndim))
+    y = np.concatenate([layer_norm(part, axis=axes, eps=eps) for part in np.split(x, groups, -1)], -1) * scale + bias
+    return y if channels_last else np.moveaxis(y, -1, 1)
+
+
+def instance_norm(x, *vectors, channels_last=False, **options):
+    return group_norm(x, x.shape[-1 if channels_last else 1], *vectors, channels_last=channels_last, **options)
+
+
+def prelu(x, slope, channels_last=False):
+    slope = slope if channels_last else slope.reshape(slope.shape + (1,) * (x.ndim - 2))
+    return np.maximum(x, 0) + slope * np.minimum(x, 0)
+
+
+def splitmix(shape, *seeds):
+    """The generator's words, in Python's integers."""
+
+    def mixed(z):
+        z %= 2**64
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+        return z ^ z >> 31
+
+    key, step = 0, 0x9E3779B97F4A7C15
+    for seed in seeds:
+        key = mixed((key ^ seed) + step)
+    return np.array([mixed(key + step * (i + 1)) for i in range(np.prod(shape))], np.uint64).reshape(shape)
+
+
+def seed_of(x):
+    """A 7 that is a node if x is."""
+    return np.full_like(x, 7, np.int64, shape=())
+
+
+def random_uniform(low, high):
+    return sw.random_uniform(low.shape, (3, seed_of(low)), low, high, dtype=low.dtype)
+
+
+def random_normal(mean, std):
+    return sw.random_normal(mean.shape, seed_of(mean), mean, std, dtype=mean.dtype)
+
+
+def box_muller(mean, std):
+    first, second = ((half + 0.5) / 2**32 for half in divmod(splitmix(mean.shape, 7), 2**32))
+    return mean + std * np.sqrt(-2 * np.log(first)) * np.cos(2 * np.pi * second)
 
 
 def reduced(losses, weights, reduction):
@@ -110,6 +160,39 @@ RECORDS = [
         [Case(M), Case(M, C, C), Case(T, C, axis=(1,), eps=0.5), Case(T, *[Floats((2, 4))] * 2, axis=(2, 0))],
         Bad(Case(T, C), r"scale has shape \(3,\).*needs \(2,\)"),
     ),
+    record(
+        sw.group_norm,
+        group_norm,
+        [
+            Case(G, 2),
+            Case(G, 3, *[Floats((6,))] * 2, eps=0.5),
+            Case(G, 2, Floats((4,)), channels_last=True),
+            Case(M, 1, eps=1),
+        ],
+        Bad(Case(G, 4), "6 channels .* do not divide into 4 groups"),
+        Bad(Case(G, 2, C), r"scale has shape \(3,\)"),
+        Bad(Case(C, 1), "needs a batch axis"),
+    ),
+    record(
+        sw.instance_norm,
+        instance_norm,
+        [Case(G), Case(T, C, C, eps=0.5), Case(G, *[Floats((4,))] * 2, channels_last=True)],
+        Bad(Case(M), "at least one spatial axis"),
+        Bad(Case(T, C, C, channels_last=True), "one value per channel"),
+    ),
+    record(
+        sw.prelu,
+        prelu,
+        [Case(T, C), Case(M, C), Case(T, Floats((2,)), channels_last=True), Case(C, Floats(())), Case(T, Floats((1,)))],
+        Bad(Case(T, Floats((2,))), "one per channel"),
+    ),
+    record(
+        random_uniform,
+        lambda low, high: low + (high - low) * (splitmix(low.shape, 3, 7) / 2**64),
+        [Case(M, C), Case(T, Floats(()))],
+        Bad(Case(M, T), "high has shape"),
+    ),
+    record(random_normal, box_muller, [Case(M, Floats((3,), 0.5, 2))], Bad(Case(M, -1), "std must be at least 0")),
     record(
         sw.softmax_cross_entropy,
         softmax_cross_entropy,

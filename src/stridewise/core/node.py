@@ -211,6 +211,7 @@ class Node(NDArrayOperatorsMixin):
     astype = _method(np.astype)
     clip = _method(np.clip)
     copy = __copy__ = _method(np.copy)
+    cumprod = _method(np.cumprod)
     cumsum = _method(np.cumsum)
     diagonal = _method(np.diagonal)
     dot = _method(np.dot)

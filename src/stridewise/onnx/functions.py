@@ -21,9 +21,10 @@ class Scope(NamedTuple):
 
 
 class Functions:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._functions = {(entry.domain, entry.name, entry.overload): entry for entry in model.functions}
-        self._taken = set(_names_in(model.graph)) if model.functions else set()
+    def __init__(self, functions: Iterable[onnx.FunctionProto], taken: set[str], suffix: str = "_") -> None:
+        """The names inside a call get `suffix` and a number, and are added to those `taken`."""
+        self._functions = {(entry.domain, entry.name, entry.overload): entry for entry in functions}
+        self._taken, self._suffix = taken, suffix
         self._numbers, self._inlined = itertools.count(1), 0
 
     def inlined(self, nodes: Iterable[onnx.NodeProto], scope: Scope) -> Iterator[tuple[onnx.NodeProto, Scope]]:
@@ -49,8 +50,8 @@ class Functions:
         for formal, actual in zip(function.output, call.output, strict=False):
             if actual and names.setdefault(formal, actual) != actual:
                 copies.append(onnx.helper.make_node("Identity", [names[formal]], [actual]))
-        suffix = f"__{next(self._numbers)}"
-        for name in _names_in(body):
+        suffix = f"{self._suffix}_{next(self._numbers)}"
+        for name in names_in(body):
             if name not in names:
                 names[name] = self._claim(f"{name}{suffix}")
         _bind(body, names, attributes, suffix)
@@ -63,13 +64,13 @@ class Functions:
         return name
 
 
-def _names_in(graph: onnx.GraphProto) -> Iterator[str]:
+def names_in(graph: onnx.GraphProto) -> Iterator[str]:
     yield from (entry.name for entry in _declarations(graph))
     for node in graph.node:
         yield from (*node.input, *node.output)
         for entry in node.attribute:
             if entry.HasField("g"):
-                yield from _names_in(entry.g)
+                yield from names_in(entry.g)
 
 
 def _declarations(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto | onnx.TensorProto]:

@@ -18,9 +18,8 @@ from stridewise.graph import Graph
 from stridewise.onnx.batches import Rebatcher, batch_changes, with_batch
 from stridewise.onnx.errors import explained
 from stridewise.onnx.model import OLDEST_OPSET, Model, parse, read_file
-from stridewise.onnx.operators.registry import translation_for
 from stridewise.onnx.roles import Roles
-from stridewise.onnx.translation import Translator
+from stridewise.onnx.translation import Translator, is_supported
 from stridewise.storage.files import MAX_PATH_LENGTH, FilePath
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
@@ -95,12 +94,12 @@ def check_supported(model: Model, roles: Roles) -> None:
     lacking = Counter(
         step.operator
         for step in steps
-        if not (
-            roles.fed.isdisjoint(step.inputs) if step.operator == "If" else translation_for(step.operator, step.opset)
-        )
+        if not (roles.fed.isdisjoint(step.inputs) if step.operator == "If" else is_supported(step))
     )
     if lacking:
         names = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in sorted(lacking.items()))
+        if any(name.startswith("com.microsoft.nchwc.") for name in lacking):
+            names += "; ONNX Runtime has laid it out for one processor, so optimise it with ORT_ENABLE_EXTENDED instead"
         raise ValueError(f"it uses operators that are not supported: {names}")
     if old := [step for step in steps if step.opset < OLDEST_OPSET and not _is_unchanged(step.operator, step.opset)]:
         raise ValueError(

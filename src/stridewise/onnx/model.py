@@ -15,16 +15,18 @@ from google.protobuf.message import DecodeError
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType
 from stridewise.core.messages import listing
-from stridewise.onnx.functions import Functions, Scope
+from stridewise.onnx.functions import Functions, Scope, names_in
 from stridewise.onnx.operators.registry import Ints, translation_for
 from stridewise.onnx.schemas import STANDARD_DOMAINS, attribute_type, has_schema, standard_opset
-from stridewise.onnx.tensors import array_of, dense_array_of, dtype_of
+from stridewise.onnx.tensors import NOT_NUMERIC, array_of, dense_array_of, dtype_of
 from stridewise.storage.files import FilePath
 
 OLDEST_OPSET = 7
 
 # Older files had to list every initialiser as an input.
 _FIRST_IR_WITH_DEFAULTS = 4
+
+_NOT_NUMERIC = ("ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", "TfIdfVectorizer")
 
 _LFS_POINTER = b"version https://git-lfs"
 _CONSTANT_DTYPES = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
@@ -125,7 +127,8 @@ def parse(proto: onnx.ModelProto, source: Path | None) -> Model:
     if not proto.graph.output or not proto.opset_import:
         raise ValueError("it is empty, damaged or not an ONNX model, for it has no graph outputs or no opset")
     scope = Scope(standard_opset(proto.opset_import, onnx.defs.onnx_opset_version()))
-    body = _body(proto.graph, source, Functions(proto), scope)
+    functions = Functions(proto.functions, set(names_in(proto.graph) if proto.functions else ()))
+    body = parse_body(proto.graph, source, functions, scope)
     if body.captured:
         raise ValueError(f"it is damaged, for nothing defines {listing(sorted(body.captured))}")
     inputs = {entry.name: _input(entry) for entry in proto.graph.input if entry.name not in body.arrays}
@@ -139,7 +142,7 @@ def parse(proto: onnx.ModelProto, source: Path | None) -> Model:
     if any(isinstance(name, bytes) for name in names):
         raise ValueError("it is damaged, for one of its names is not text")
     if any(step.operator == "If" for step in body.steps):
-        body = _renamed(body, {}, {*inputs, *body.defined})
+        body = renamed(body, {}, {*inputs, *body.defined})
     return Model(inputs, defaults, body, {entry.key: entry.value for entry in proto.metadata_props})
 
 
@@ -157,7 +160,7 @@ def _input(entry: onnx.ValueInfoProto) -> Input:
         raise ValueError(f"the input {entry.name!r}: {error}") from None
 
 
-def _body(graph: onnx.GraphProto, source: Path | None, functions: Functions, outer: Scope) -> Body:
+def parse_body(graph: onnx.GraphProto, source: Path | None, functions: Functions, outer: Scope) -> Body:
     arrays = {tensor.name: array_of(tensor, source) for tensor in graph.initializer}
     arrays |= {tensor.values.name: dense_array_of(tensor, source) for tensor in graph.sparse_initializer}
     defined = {*arrays, *(entry.name for entry in graph.input)}
@@ -179,6 +182,8 @@ def _body(graph: onnx.GraphProto, source: Path | None, functions: Functions, out
 
 def _step(node: onnx.NodeProto, source: Path | None, functions: Functions, scope: Scope) -> OnnxNode:
     operator = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+    if operator in _NOT_NUMERIC:
+        raise ValueError(f"its {operator} node {node.name or ''.join(node.output[:1])!r}: {NOT_NUMERIC}")
     outputs = tuple(node.output[:])  # Iterating over a protobuf field is several times slower than slicing it.
     if not any(outputs):
         raise ValueError(f"it is damaged, for its {operator} node {node.name!r} has no output")
@@ -186,7 +191,7 @@ def _step(node: onnx.NodeProto, source: Path | None, functions: Functions, scope
     for entry in node.attribute[:]:
         _check_attribute(step, entry)
         if entry.type == onnx.AttributeProto.GRAPH:
-            step.attributes[entry.name] = _body(entry.g, source, functions, scope)
+            step.attributes[entry.name] = parse_body(entry.g, source, functions, scope)
         else:
             read = _READERS.get(entry.type)
             step.attributes[entry.name] = read(entry, source) if read else onnx.helper.get_attribute_value(entry)
@@ -212,10 +217,12 @@ def _constant(step: OnnxNode) -> Array:
             return array
         case [(kind, numbers)] if kind in _CONSTANT_DTYPES:
             return np.array(numbers, _CONSTANT_DTYPES[kind])
+        case [("value_string" | "value_strings", _)]:
+            raise ValueError(f"{step}: {NOT_NUMERIC}")
     raise ValueError(f"{step} must hold one value made of numbers, but has {listing(step.attributes)}")
 
 
-def _renamed(body: Body, names: Mapping[str, str], taken: set[str]) -> Body:
+def renamed(body: Body, names: Mapping[str, str], taken: set[str]) -> Body:
     """`body` under new `names`. Branches may reuse one another's names, so each gets some that are not `taken`."""
 
     def new(old: Iterable[str]) -> tuple[str, ...]:
@@ -229,7 +236,7 @@ def _renamed(body: Body, names: Mapping[str, str], taken: set[str]) -> Body:
     def attribute(value: Any) -> Any:
         if not isinstance(value, Body):
             return value
-        return _renamed(value, {**names, **{name: claim(name) for name in value.defined}}, taken)
+        return renamed(value, {**names, **{name: claim(name) for name in value.defined}}, taken)
 
     steps = [
         step._replace(

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import is_differentiable
-from stridewise.onnx.model import Model, OnnxNode
+from stridewise.core.dtypes import FLOAT32, is_differentiable
+from stridewise.onnx.inlining import inlined
+from stridewise.onnx.model import Input, Model, OnnxNode
 from stridewise.onnx.operators.registry import Role, translation_for
 
 
@@ -17,6 +18,8 @@ class Roles:
     def __init__(self, model: Model, given: Collection[str] = ()) -> None:
         """`given` are the inputs whose values are known at load."""
         links = [(step, list(_inputs(step))) for step in model.body.walk()]
+        self.names = {*model.inputs, *model.body.arrays, *(name for step, _ in links for name in step.outputs)}
+        self.names.update(name for step, _ in links for body in step.bodies for name in body.arrays)
         self.fed = set(model.inputs).difference(given)  # These change with the values of the feeds.
         for step, inputs in links:
             if any(name in self.fed for name, role in inputs if role != "shape"):
@@ -61,9 +64,21 @@ def _inputs(step: OnnxNode) -> Iterator[tuple[str, Role]]:
         return
     translation = translation_for(step.operator, step.opset)
     if translation is None:
-        yield from ((name, "data") for name in step.inputs if name)
+        yield from _roles_in_body(step).items()
     else:
         yield from [pair for pair in translation.with_roles(step.inputs) if pair[0]]
+
+
+def _roles_in_body(step: OnnxNode) -> dict[str, Role]:
+    """From a trial of the operator's function body. Where that needs the inputs' shapes, all count as data."""
+    names = [name for name in step.inputs if name]
+    try:
+        body = inlined(step, None, {*names, *step.outputs})
+    except ValueError:
+        return dict.fromkeys(names, "data")
+    inner = Roles(Model(dict.fromkeys(names, Input(None, FLOAT32)), {}, body, {}))
+    ranked: dict[Role, set[str]] = {"fixed": inner.fixed, "weight": inner.weights, "data": inner.data}
+    return {name: next((role for role, found in ranked.items() if name in found), "setting") for name in names}
 
 
 def _is_written(number: float) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 import onnx
 
@@ -18,6 +19,12 @@ def standard_opset(imports: Iterable[onnx.OperatorSetIdProto], default: int) -> 
 def has_schema(operator: str) -> bool:
     """False for ONNX Runtime's own operators."""
     return bool(_schemas(operator, onnx.defs.onnx_opset_version()))
+
+
+def function_schema(operator: str, opset: int) -> onnx.defs.OpSchema | None:
+    """The operator's schema, if that defines it in terms of others."""
+    schema: Any = next((schema for schema in _schemas(operator, opset) if schema.since_version <= opset), None)
+    return schema if schema and (schema.has_function or schema.has_context_dependent_function) else None
 
 
 @functools.lru_cache(1024)

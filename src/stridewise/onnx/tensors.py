@@ -12,12 +12,19 @@ from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType, is_supported
 from stridewise.core.messages import quoted
 
+NOT_NUMERIC = (
+    "strings and encoded images are not supported; tokenise or decode them in Python, and cut the model down to its "
+    "numeric part with onnx.utils.extract_model"
+)
+
 
 @functools.cache
 def dtype_of(code: int) -> DType:
     """NumPy's type for one of ONNX's."""
     if code not in onnx.helper.get_all_tensor_dtypes():
         raise ValueError(f"ONNX has no element type number {code}")
+    if code == onnx.TensorProto.STRING:
+        raise ValueError(f"its element type is STRING: {NOT_NUMERIC}")
     dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     if not is_supported(dtype):
         raise ValueError(f"the element type {onnx.TensorProto.DataType.Name(code)} is not supported")

@@ -11,17 +11,23 @@ from stridewise.builder.nodes import GraphNode, Kind
 from stridewise.compiler.cell import Cell
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import FLOAT32, DType, is_float, is_half
+from stridewise.core.messages import listing
 from stridewise.core.op import as_tuple
 from stridewise.core.spec import Spec
 from stridewise.onnx import symbolic
 from stridewise.onnx.batches import Rebatcher
+from stridewise.onnx.inlining import inlined
 from stridewise.onnx.model import Body, OnnxNode
 from stridewise.onnx.operators.registry import Role, Site, Translation, single, translation_for
 from stridewise.onnx.roles import Roles
-from stridewise.onnx.schemas import has_schema, inputs_typed_like
+from stridewise.onnx.schemas import function_schema, has_schema, inputs_typed_like
 from stridewise.onnx.symbolic import NotSymbolic, Symbolic
 from stridewise.ops.array.casts import Rounded, unrounded
 from stridewise.ops.array.reshape import Reshape
+
+
+def is_supported(step: OnnxNode) -> bool:
+    return bool(translation_for(step.operator, step.opset) or function_schema(step.operator, step.opset))
 
 
 class Translator:
@@ -78,9 +84,18 @@ class Translator:
         for inner, outer in zip(body.outputs, step.outputs, strict=True):
             self._apply(OnnxNode("Identity", step.opset, step.name, (inner,), (outer,), {}))
 
+    def _inline(self, step: OnnxNode) -> None:
+        specs = [Spec(self.value(name).shape, self._dtype(name)) if name else None for name in step.inputs]
+        body = inlined(step, specs, self.roles.names)
+        if lacking := {inner.operator for inner in body.walk() if inner.operator != "If" and not is_supported(inner)}:
+            raise ValueError(f"its function body uses operators that are not supported: {listing(sorted(lacking))}")
+        self.roles.data.update(name for inner in body.walk() for name in inner.outputs)
+        self.translate(body)
+
     def _apply(self, step: OnnxNode) -> None:
         translation = translation_for(step.operator, step.opset)
-        assert translation is not None  # The loader has refused such a model.
+        if translation is None:
+            return self._inline(step)
         inputs = translation.with_roles(step.inputs)
         is_live = any(name in self.live for name, role in inputs if role in ("data", "weight", "flat"))
         is_evaluable = all(name in self.known for name, role in inputs if name and role != "shape")
@@ -91,10 +106,11 @@ class Translator:
                 pass
             else:
                 if not is_live or self.roles.data.isdisjoint(step.outputs):
-                    return
+                    return None
         arguments = self._widened(step, inputs, self._recorded_argument)
         for name, result in self._named(step, self._call(step, translation, arguments, self.graph)):
             self.live[name] = self._give_name(self._declared(self.graph.lift(result), name), name)
+        return None
 
     def _evaluate(self, step: OnnxNode, translation: Translation, inputs: Sequence[tuple[str, Role]]) -> Sequence[Any]:
         arguments = self._widened(step, inputs, self._evaluated_argument)

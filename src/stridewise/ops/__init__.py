@@ -1,7 +1,7 @@
 """One module per family of ops: public functions, shape rules, kernel choice and gradient rules."""
 
 # These have no public names: importing them, and what they import, teaches NumPy's functions about nodes.
-from stridewise.ops.array import indexing, pad
-from stridewise.ops.math import linalg, matmul
+from stridewise.ops.array import indexing, pad, scatter
+from stridewise.ops.math import einsum, linalg, matmul
 
-__all__ = ["indexing", "linalg", "matmul", "pad"]
+__all__ = ["einsum", "indexing", "linalg", "matmul", "pad", "scatter"]

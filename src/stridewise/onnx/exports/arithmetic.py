@@ -49,6 +49,8 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "log1p": _log1p,
     "arctan2": _arctan2,
     "fmod": lambda w, a, b: w.emit("Mod", a, b, fmod=1),
+    "left_shift": lambda w, a, b: w.emit("BitShift", a, b, direction="LEFT"),
+    "right_shift": lambda w, a, b: w.emit("BitShift", a, b, direction="RIGHT"),
     "square": lambda w, x: x * x,
     "hypot": lambda w, a, b: np.sqrt(a * a + b * b),
     "logaddexp": lambda w, a, b: np.maximum(a, b) + w.emit("Softplus", where(a == b, 0, -abs(a - b))),

@@ -7,12 +7,15 @@ from stridewise.core.dtypes import INT64
 from stridewise.core.node import Value
 from stridewise.core.op import Op
 from stridewise.core.spec import Spec
-from stridewise.onnx.exports.writer import Writer, writes
+from stridewise.onnx.exports.writer import Inexpressible, Writer, writes
+from stridewise.onnx.operators.indexing import SCATTERS
 from stridewise.ops.array.casts import Cast, Rounded, StopGradient
 from stridewise.ops.array.creation import Arange, SizeValue, zeros_like
 from stridewise.ops.array.gather import Gather, ScatterAdd
 from stridewise.ops.array.pad import Pad
+from stridewise.ops.array.random import RandomBits, random_words
 from stridewise.ops.array.reshape import BroadcastTo, Reshape, Transpose, broadcast_to, reshape
+from stridewise.ops.array.scatter import ScatterReduce
 from stridewise.ops.array.slicing import Concatenate, Slice, SliceGrad
 from stridewise.ops.general import replaced
 from stridewise.ops.math.elementwise import where
@@ -121,6 +124,22 @@ def _scatter_add(w: Writer, op: ScatterAdd, result: Spec, dy: Value, *indices: V
     zeros = zeros_like(dy, shape=(outer, product(op.shape[op.axis : end]), inner))
     spread = broadcast_to(reshape(places, (places.size, 1)), shape)
     return reshape(w.emit("ScatterElements", zeros, spread, reshape(dy, shape), axis=1, reduction="add"), op.shape)
+
+
+@writes(ScatterReduce)
+def _scatter_reduce(w: Writer, op: ScatterReduce, result: Spec, x: Value, updates: Value, *indices: Value) -> Value:
+    places, inner = _flat_index(w, indices, x.shape[: len(indices)]), product(x.shape[len(indices) :])
+    rows, shape = reshape(x, (product(x.shape[: len(indices)]), inner)), (places.size, inner)
+    spread = broadcast_to(reshape(places, (places.size, 1)), shape)
+    reduction = next(name for name, function in SCATTERS.items() if function == op.function)
+    return reshape(w.emit("ScatterElements", rows, spread, reshape(updates, shape), reduction=reduction), x.shape)
+
+
+@writes(RandomBits)
+def _random_bits(w: Writer, op: RandomBits, result: Spec, *seeds: Value) -> Value:
+    if any(isinstance(seed.size, Dim) for seed in seeds):
+        raise Inexpressible("the length of its seed is unknown")
+    return reshape(random_words(w.cast(numbers(w, product(op.shape)), result.dtype), seeds), op.shape)
 
 
 def _flat_index(w: Writer, indices: tuple[Value, ...], sizes: tuple[Size, ...]) -> Value:

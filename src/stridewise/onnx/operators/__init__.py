@@ -2,9 +2,10 @@
 
 from stridewise.onnx.operators import (
     arithmetic,
-    einsum,
     indexing,
+    microsoft,
     networks,
+    random,
     reductions,
     resize,
     sequences,
@@ -12,4 +13,15 @@ from stridewise.onnx.operators import (
     windows,
 )
 
-__all__ = ["arithmetic", "einsum", "indexing", "networks", "reductions", "resize", "sequences", "shapes", "windows"]
+__all__ = [
+    "arithmetic",
+    "indexing",
+    "microsoft",
+    "networks",
+    "random",
+    "reductions",
+    "resize",
+    "sequences",
+    "shapes",
+    "windows",
+]

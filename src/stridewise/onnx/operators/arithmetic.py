@@ -10,12 +10,14 @@ from stridewise.core.dtypes import FLOAT64, is_float
 from stridewise.core.node import Value
 from stridewise.onnx.operators.registry import Site, operator
 from stridewise.onnx.tensors import dtype_of
-from stridewise.ops.array.casts import cast, narrowed, widened
+from stridewise.ops.array.casts import BitCast, cast, narrowed, widened
 from stridewise.ops.array.reshape import reshape, squeeze, with_ndim
+from stridewise.ops.math.einsum import einsum
 from stridewise.ops.math.elementwise import clip, elementwise, where
 from stridewise.ops.math.linalg import Det
 from stridewise.ops.math.matmul import MatMul, matmul
 from stridewise.ops.math.scalar_functions import FUNCTIONS
+from stridewise.ops.named import named_result
 from stridewise.ops.nn import activations
 
 # The operators that are one elementwise primitive. Saving reads this table backwards.
@@ -35,6 +37,8 @@ PRIMITIVES = {
     "LessOrEqual": "less_equal",
     "GreaterOrEqual": "greater_equal",
     "Where": "where",
+    "Expm1": "expm1",
+    "Log1p": "log1p",
 }
 
 
@@ -60,6 +64,17 @@ def _div(site: Site, a: Value, b: Value) -> Value:
 @operator("Mod", b="setting")
 def _mod(site: Site, a: Value, b: Value, *, fmod: int = 0) -> Value:
     return elementwise("fmod" if fmod else "remainder", a, b)
+
+
+@operator("BitShift", x="flat", shift="flat")
+def _bit_shift(site: Site, x: Value, shift: Value, *, direction: str) -> Value:
+    side = arguments.choice("BitShift", "direction", direction, ("LEFT", "RIGHT"))
+    return elementwise(f"{side.lower()}_shift", x, shift)
+
+
+@operator("BitCast", x="flat")
+def _bit_cast(site: Site, x: Value, *, to: int) -> Value:
+    return BitCast(dtype_of(to))(cast(x, site.dtypes[0]))
 
 
 @operator("Reciprocal")
@@ -92,8 +107,11 @@ def _is_inf(site: Site, x: Value, *, detect_negative: int = 1, detect_positive: 
 
 @operator("Clip", min="setting", max="setting")
 def _clip(site: Site, x: Value, min: Any = None, max: Any = None) -> Value:
-    bounds = (bound if bound is None or isinstance(bound, float) else reshape(bound, ()) for bound in (min, max))
-    return clip(x, *bounds)
+    bounds = [bound if bound is None or isinstance(bound, float) else reshape(bound, ()) for bound in (min, max)]
+    if any(bound is None for bound in bounds):
+        return clip(x, *bounds)
+    bounds = [site.lift(np.asarray(bound, x.dtype)) if isinstance(bound, float) else bound for bound in bounds]
+    return named_result(clip(x, *bounds), "clip", [x, *bounds])
 
 
 # `saturate` and `round_mode` concern only the 8-bit floats, which are refused.
@@ -109,27 +127,27 @@ def _cast_like(site: Site, x: Value, like: Value, *, saturate: int = 1, round_mo
 
 @operator("LeakyRelu")
 def _leaky_relu(site: Site, x: Value, *, alpha: float = 0.01) -> Value:
-    return where(x > 0, x, elementwise("multiply", x, alpha))
+    return activations.leaky_relu(x, alpha)
 
 
 @operator("PRelu", slope="weight")
 def _prelu(site: Site, x: Value, slope: Value) -> Value:
-    return where(x > 0, x, x * slope)
+    return activations.broadcast_prelu(x, slope)
 
 
 @operator("ThresholdedRelu")
 def _thresholded_relu(site: Site, x: Value, *, alpha: float = 1.0) -> Value:
-    return where(x > alpha, x, 0)
+    return named_result(where(x > alpha, x, 0), "thresholded_relu", [x], alpha)
 
 
 @operator("HardSigmoid")
 def _hard_sigmoid(site: Site, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return narrowed(clip(widened(x) * alpha + beta, 0, 1), x)
+    return named_result(narrowed(clip(widened(x) * alpha + beta, 0, 1), x), "hard_sigmoid", [x], alpha, beta)
 
 
 @operator("HardSwish")
 def _hard_swish(site: Site, x: Value) -> Value:
-    return activations.hard_swish(x)
+    return named_result(activations.hard_swish(x), "hard_swish", [x])
 
 
 @operator("Gelu")
@@ -145,40 +163,44 @@ def _swish(site: Site, x: Value, *, alpha: float = 1.0) -> Value:
 
 @operator("Softplus")
 def _softplus(site: Site, x: Value) -> Value:
-    return elementwise("logaddexp", x, 0)
+    return activations.softplus(x)
 
 
 @operator("Softsign")
 def _softsign(site: Site, x: Value) -> Value:
-    return x / (1 + abs(x))
+    return named_result(x / (1 + abs(x)), "softsign", [x])
 
 
 @operator("Mish")
 def _mish(site: Site, x: Value) -> Value:
-    return x * np.tanh(_softplus(site, x))
+    return named_result(x * np.tanh(activations.softplus(x)), "mish", [x])
 
 
 @operator("Elu")
 def _elu(site: Site, x: Value, *, alpha: float = 1.0) -> Value:
-    # The exponential never sees a positive value, whose overflow would make the gradient NaN.
-    positive = x > 0
-    return where(positive, x, elementwise("multiply", np.expm1(where(positive, 0, x)), alpha))
+    return activations.elu(x, alpha)
 
 
 @operator("Selu")
 def _selu(site: Site, x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Value:
-    return elementwise("multiply", _elu(site, x, alpha=alpha), gamma)
+    return named_result(elementwise("multiply", activations.elu(x, alpha), gamma), "selu", [x], alpha, gamma)
 
 
 @operator("Celu")
 def _celu(site: Site, x: Value, *, alpha: float = 1.0) -> Value:
     positive = x > 0
-    return where(positive, x, narrowed(np.expm1(widened(where(positive, 0, x)) / alpha) * alpha, x))
+    y = where(positive, x, narrowed(np.expm1(widened(where(positive, 0, x)) / alpha) * alpha, x))
+    return named_result(y, "celu", [x], alpha)
 
 
 @operator("MatMul", a="weight", b="weight")
 def _matmul(site: Site, a: Value, b: Value) -> Value:
     return matmul(a, b)
+
+
+@operator("Einsum", operands="weight")
+def _einsum(site: Site, *operands: Value, equation: str) -> Value:
+    return einsum(equation, *operands)
 
 
 @operator("Det")

@@ -6,18 +6,23 @@ import numpy as np
 
 from stridewise.core import arguments
 from stridewise.core.dims import Size, product
-from stridewise.core.dtypes import INT64
+from stridewise.core.dtypes import FLOAT64, INT64, is_float
 from stridewise.core.node import Value
 from stridewise.onnx.operators.registry import Site, operator, single
 from stridewise.onnx.symbolic import Ratio
+from stridewise.onnx.tensors import dtype_of
 from stridewise.ops.array.casts import cast
-from stridewise.ops.array.creation import positions, positions_along
+from stridewise.ops.array.creation import Arange, positions, positions_along
 from stridewise.ops.array.gather import Gather, ScatterAdd, take
 from stridewise.ops.array.reshape import expand_dims, reshape, squeeze
+from stridewise.ops.array.scatter import ScatterReduce
 from stridewise.ops.array.slicing import concatenate, slice_axis
 from stridewise.ops.general import parse_axis
 from stridewise.ops.math.elementwise import where
 from stridewise.ops.window.unpool import Unpool
+
+# ONNX's names for the functions of `ScatterReduce`. Saving reads this table backwards.
+SCATTERS: dict[str, Any] = {"mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
 def placed(values: Value, places: Value, size: Size) -> Value:
@@ -42,7 +47,7 @@ def _gather_nd(site: Site, x: Value, indices: Value, *, batch_dims: int = 0) -> 
     return Gather(0)(x, *batches, *_columns(indices))
 
 
-@operator("ScatterElements")
+@operator("ScatterElements", "Scatter")
 def _scatter_elements(
     site: Site, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
@@ -52,6 +57,49 @@ def _scatter_elements(
 @operator("ScatterND")
 def _scatter_nd(site: Site, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     return _scatter(x, _columns(indices), updates, reduction)
+
+
+@operator("TensorScatter")
+def _tensor_scatter(
+    site: Site, cache: Value, update: Value, starts: Value = None, *, axis: int = -2, mode: str = "linear"
+) -> Value:
+    axis = parse_axis("TensorScatter", axis, cache.ndim)
+    places = [positions_along(size, other, axis + 1, cache) for other, size in enumerate(update.shape[: axis + 1])]
+    if starts is not None:
+        places[-1] = places[-1] + reshape(starts, (-1, *(1,) * axis))
+    if arguments.choice("TensorScatter", "mode", mode, ("linear", "circular")) == "circular":
+        places[-1] = places[-1] % cache.shape[axis]
+    return _scatter(cache, places, update, "none")
+
+
+@operator("ReverseSequence")
+def _reverse_sequence(site: Site, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    if {batch_axis, time_axis} != {0, 1}:
+        raise ValueError(f"batch_axis and time_axis must be 0 and 1, but are {batch_axis} and {time_axis}")
+    samples, times = (positions_along(x.shape[axis], axis, 2, x) for axis in (batch_axis, time_axis))
+    ends = expand_dims(lengths, time_axis)
+    sources = where(times < ends, ends - 1 - times, times)
+    return Gather(0, from_end=False)(x, *((sources, samples) if batch_axis else (samples, sources)))
+
+
+@operator("Hardmax", since=13, x="flat")
+def _hardmax(site: Site, x: Value, *, axis: int = -1) -> Value:
+    axis = parse_axis("Hardmax", axis, x.ndim)
+    return cast(np.argmax(x, axis, keepdims=True) == positions_along(x.shape[axis], axis, x.ndim, x), x.dtype)
+
+
+@operator("Hardmax", x="flat")
+def _hardmax_of_trailing_axes(site: Site, x: Value, *, axis: int = 1) -> Value:
+    first = parse_axis("Hardmax", axis, x.ndim)
+    return reshape(_hardmax(site, reshape(x, (*x.shape[:first], product(x.shape[first:])))), x.shape)
+
+
+@operator("EyeLike", x="shape")
+def _eye_like(site: Site, x: Value, *, dtype: int = 0, k: int = 0) -> Value:
+    if len(x.shape) != 2:
+        raise ValueError(f"its input must be a matrix, but has shape {x.shape}")
+    rows, columns = (Arange(0, size)(site.lift(np.zeros((), INT64))) for size in x.shape)
+    return cast(expand_dims(rows, 1) + k == columns, dtype_of(dtype) if dtype else x.dtype)
 
 
 @operator("OneHot", indices="flat", depth="fixed", values="setting")
@@ -81,8 +129,22 @@ def _columns(indices: Value) -> list[Value]:
 
 
 def _scatter(x: Value, indices: list[Value], updates: Value, reduction: str) -> Value:
-    if arguments.choice("scatter", "reduction", reduction, ("none", "add")) == "add":
-        return x + ScatterAdd(0, x.shape)(updates, *indices)
+    arguments.choice("scatter", "reduction", reduction, ("none", "add", "mean", *SCATTERS))
+    if not indices:  # Each update is for the whole of x.
+        rows = reshape(updates, (product(updates.shape[: updates.ndim - x.ndim]), *x.shape))
+        return _scatter(expand_dims(x, 0), [positions(rows.shape[0], x) * 0], rows, reduction)[0]
+    if reduction in SCATTERS:
+        return ScatterReduce(SCATTERS[reduction])(x, updates, *indices)
+    add = ScatterAdd(0, x.shape)
+    if reduction == "add":
+        return x + add(updates, *indices)
+    if reduction == "mean":
+        wide = FLOAT64 if is_float(x.dtype) else INT64
+        total, count = (
+            cast(x, wide) + add(cast(updates, wide), *indices),
+            add(np.ones_like(updates, wide), *indices) + 1,
+        )
+        return cast(total / count if is_float(x.dtype) else total // count, x.dtype)
     # Unpooling is in float64, which would round a large integer, so it moves only the updates' positions.
     size, count = product(x.shape), product(updates.shape)
     own = positions(size, x)

@@ -7,6 +7,7 @@ import numpy as np
 from stridewise.core.dims import product
 from stridewise.core.node import Value
 from stridewise.core.op import as_tuple
+from stridewise.onnx.operators.random import drawn
 from stridewise.onnx.operators.registry import Site, operator, single
 from stridewise.onnx.tensors import dtype_of
 from stridewise.ops.array.casts import cast, narrowed, widened
@@ -17,7 +18,7 @@ from stridewise.ops.math.reduce import mean
 from stridewise.ops.math.statistics import vector_norm
 from stridewise.ops.nn.activations import Softmax
 from stridewise.ops.nn.dropout import DropoutMask
-from stridewise.ops.nn.normalization import BatchNorm, BatchNormFixed, LayerNorm
+from stridewise.ops.nn.normalization import BatchNorm, BatchNormFixed, LayerNorm, group_norm, instance_norm
 
 
 @operator("BatchNormalization", scale="weight", bias="weight", center="setting", variance="setting")
@@ -50,22 +51,16 @@ def _batch_norm(
 
 @operator("InstanceNormalization", scale="weight", bias="weight")
 def _instance_norm(site: Site, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return _scaled_by_channel(LayerNorm(tuple(range(2, x.ndim)), epsilon)(x), scale, bias)
+    return instance_norm(x, scale, bias, eps=epsilon)
 
 
 @operator("GroupNormalization", scale="weight", bias="weight")
 def _group_norm(
     site: Site, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
-    groups = LayerNorm((2,), epsilon)(reshape(x, (x.shape[0], num_groups, product(x.shape[1:]) // num_groups)))
     if site.opset < 21:  # It had one scale per group.
-        return reshape(_scaled_by_channel(groups, scale, bias), x.shape)
-    return _scaled_by_channel(reshape(groups, x.shape), scale, bias)
-
-
-def _scaled_by_channel(x: Value, scale: Value, bias: Value) -> Value:
-    shape = (-1, *(1,) * (x.ndim - 2))
-    return x * reshape(scale, shape) + reshape(bias, shape)
+        scale, bias = (np.repeat(vector, x.shape[1] // num_groups) for vector in (scale, bias))
+    return group_norm(x, num_groups, scale, bias, eps=epsilon)
 
 
 @operator("LayerNormalization", scale="weight", bias="weight")
@@ -128,9 +123,5 @@ def _dropout(site: Site, x: Value, ratio: Any = None, training_mode: Any = None,
     if site.graph is None:
         kept = DropoutMask(rate)(x, np.asarray(seed))
     else:
-        # Each run in training mode draws a new mask. The position tells apart nodes that have one seed.
-        position = len(site.graph.calls)
-        runs = site.graph.state(f"dropout_{position}/counter", np.int64(0))
-        kept = DropoutMask(rate)(x, np.array([seed, position]), runs)
-        site.graph.update(runs, runs + 1, after=kept)
+        kept = drawn(site, seed, lambda seeds: DropoutMask(rate)(x, *seeds))
     return where(kept, narrowed(widened(x) / (1 - rate), x), 0), kept

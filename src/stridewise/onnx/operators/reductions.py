@@ -1,4 +1,4 @@
-"""Reductions over axes, and the running sum."""
+"""Reductions over axes, and the running sum and product."""
 
 from collections.abc import Callable
 
@@ -7,9 +7,10 @@ import numpy as np
 from stridewise.core.node import Value
 from stridewise.onnx.operators.registry import Ints, Site, operator, single
 from stridewise.ops.array.casts import cast
+from stridewise.ops.array.pad import pad
 from stridewise.ops.array.slicing import flip
 from stridewise.ops.general import parse_axes, parse_axis
-from stridewise.ops.math.reduce import ArgReduce, Cumsum, extreme, mean, prod, sum_
+from stridewise.ops.math.reduce import ArgReduce, Cumprod, Cumsum, extreme, mean, prod, sum_
 from stridewise.ops.math.statistics import logsumexp, vector_norm
 
 Reduction = Callable[[Value, tuple[int, ...], bool], Value]
@@ -44,12 +45,12 @@ def _search(site: Site, x: Value, *, axis: int = 0, keepdims: int = 1, select_la
     return -search(flip(x, axis)) + (x.shape[axis] - 1) if select_last_index else search(x)
 
 
-@operator("CumSum", axis="fixed")
-def _cumsum(site: Site, x: Value, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    axis = parse_axis("CumSum", single(axis), x.ndim)
+@operator("CumSum", "CumProd", axis="fixed")
+def _running(site: Site, x: Value, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    axis, multiplies = parse_axis(site.operator, single(axis), x.ndim), site.operator == "CumProd"
     terms = flip(x, axis) if reverse else x
     if exclusive:
-        shifted = np.pad(terms, [(int(other == axis), 0) for other in range(x.ndim)])
+        shifted = pad(terms, [(int(other == axis), 0) for other in range(x.ndim)], constant_values=int(multiplies))
         terms = shifted[(slice(None),) * axis + (slice(-1),)]
-    sums = cast(Cumsum(axis)(terms), x.dtype)
-    return flip(sums, axis) if reverse else sums
+    totals = cast((Cumprod if multiplies else Cumsum)(axis)(terms), x.dtype)
+    return flip(totals, axis) if reverse else totals

@@ -94,7 +94,7 @@ def translation_for(name: str, opset: int) -> Translation | None:
     return next((version for version in TRANSLATIONS.get(name, ()) if version.since <= opset), None)
 
 
-def applied(site: Site, name: str, *inputs: Value, opset: int = 20, **attributes: Any) -> Any:
+def applied(site: Site, name: str, *inputs: Value, opset: int = 24, **attributes: Any) -> Any:
     """What the operator `name` gives, for the translation of another that is made of it."""
     if (translation := translation_for(name, opset)) is None:
         raise ValueError(f"it is made of the operator {name!r}, which is not supported")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import DType, accumulator, float_result, is_inexact, parse_dtype
+from stridewise.core.dtypes import DType, accumulator, float_result, is_inexact, native_order, parse_dtype
 from stridewise.core.facts import ALL_INPUTS, Groups, sole_input
 from stridewise.core.node import Node, Value, current, implements, unwrapped
 from stridewise.core.op import register
@@ -62,6 +62,27 @@ class Unrounded(MovementOp):
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, rounded: Value, x: Value) -> list[Value | None]:
         return [Rounded(rounded.dtype)(dy), None]
+
+
+@register("bit_cast")
+class BitCast(MovementOp):
+    """x -> its bits, read as `dtype`"""
+
+    dtype: DType
+
+    is_elementwise = True
+
+    def infer(self, x: Spec) -> Spec:
+        if x.dtype.itemsize != self.dtype.itemsize:
+            raise TypeError(f"bit_cast: {x.dtype} and {self.dtype} differ in width")
+        return Spec(x.shape, self.dtype)
+
+    def compute(self, xp: ModuleType, x: Array) -> Array:
+        bits = x.astype(native_order(x.dtype))
+        return bits.view(np.uint8) != 0 if self.dtype.kind == "b" else bits.view(self.dtype)
+
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
+        return [None]
 
 
 @register("stop_gradient")

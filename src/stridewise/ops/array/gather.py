@@ -48,7 +48,7 @@ class Gather(MovementOp):
 
     def compute(self, xp: ModuleType, x: Array, *indices: Array) -> Array:
         if xp is np or not is_float(x.dtype) or not x.size:
-            _check_ranges(self.axis, x.shape, indices, self.from_end)
+            check_ranges(self.axis, x.shape, indices, self.from_end)
             return self._pick(xp, x, indices)
         # An error would have to wait for the device. CuPy wraps every index, so none reads out of bounds.
         picked, valid = self._pick(xp, x, indices), in_ranges(x.shape[self.axis :], indices, self.from_end)
@@ -84,7 +84,7 @@ class ScatterAdd(GeneralOp):
 
     def compute(self, xp: ModuleType, dy: Array, *indices: Array) -> Array:
         shape, end = known(self.shape), self.axis + len(indices)
-        _check_ranges(self.axis, shape, indices, True)
+        check_ranges(self.axis, shape, indices, True)
         if dy.size == 0:
             return xp.zeros(shape, dy.dtype)
         outer, inner = math.prod(shape[: self.axis]), math.prod(shape[end:])
@@ -122,7 +122,7 @@ def _gathered_shape(axis: int, shape: Shape, indices: Sequence[Spec]) -> Shape:
     return (*shape[:axis], *selected, *shape[axis + len(indices) :])
 
 
-def _check_ranges(axis: int, shape: tuple[int, ...], indices: Sequence[Array], from_end: bool) -> None:
+def check_ranges(axis: int, shape: tuple[int, ...], indices: Sequence[Array], from_end: bool) -> None:
     for index, size in zip(indices, shape[axis:], strict=False):
         if (bad := first_outside(index, -size if from_end else 0, size)) is not None:
             raise OutOfRangeError(f"gather: index {bad} is out of range for an axis of size {size} in shape {shape}")

@@ -1,4 +1,4 @@
-"""Reductions over axes, and the running sum."""
+"""Reductions over axes, and the running sum and product."""
 
 import math
 from collections.abc import Sequence
@@ -158,6 +158,30 @@ class Cumsum(GeneralOp):
         return [flip(self(flip(dy, self.axis)), self.axis)]
 
 
+@register("cumprod")
+class Cumprod(GeneralOp):
+    """x -> its running product along `axis`"""
+
+    axis: WholeAxis
+
+    infer = Cumsum.infer
+
+    def compute(self, xp: ModuleType, x: Array) -> Array:
+        return xp.cumprod(x, axis=self.axis, dtype=_running_dtype(x.dtype))
+
+    def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
+        # Exact in the first two derivatives, whatever the number of zeros.
+        running, zero, x = Cumsum(self.axis), x == 0, widened(x)
+        nonzero, zeros, met = where(zero, 1, x), where(zero, x, 0), running(zero)
+
+        def onwards(terms: Value) -> Value:
+            return flip(running(flip(dy * self(nonzero) * terms, self.axis)), self.axis)
+
+        alone, paired = met == 1, met == 2
+        at_zero = onwards(alone + where(paired, running(zeros), 0)) - zeros * onwards(paired)
+        return [where(zero, at_zero, onwards((met == 0) + where(alone, running(zeros), 0)) / nonzero)]
+
+
 def float64_sum(xp: ModuleType, x: Array, axes: tuple[int, ...]) -> Array:
     """A sum of an array that keeps its axes and does not drift; NumPy's is pairwise only along a contiguous axis."""
     if math.prod(x.shape[axis] for axis in axes) <= _SHORT_SUM:
@@ -249,10 +273,12 @@ def _all(a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     return count_nonzero(np.logical_not(a), axis, keepdims=keepdims) == 0
 
 
-@implements(np.cumsum)
-def _cumsum(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
-    x, op = (ravel(a), Cumsum(0)) if axis is None else (a, Cumsum(parse_axis("cumsum", axis, a.ndim)))
-    return _in_dtype(op, x, dtype)
+def _running(function: str, a: Value, axis: int | None = None, dtype: Any = None) -> Value:
+    x, axis = (ravel(a), 0) if axis is None else (a, parse_axis(function, axis, a.ndim))
+    return _in_dtype((Cumsum if function == "cumsum" else Cumprod)(axis), x, dtype)
+
+
+implements_each(_running, "cumsum", "cumprod")
 
 
 def _arg_reduce(function: str, a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array
+from stridewise.core.dims import shapes_differ
 from stridewise.core.dtypes import accumulator, float_result
 from stridewise.core.facts import WholeAxis
 from stridewise.core.node import Value
@@ -16,9 +17,11 @@ from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
 from stridewise.ops.array.casts import narrowed, widened
+from stridewise.ops.array.reshape import reshape
 from stridewise.ops.general import GeneralOp, check_axes, parse_axis
-from stridewise.ops.math.elementwise import clip, elementwise
+from stridewise.ops.math.elementwise import clip, elementwise, where
 from stridewise.ops.math.reduce import float64_sum, sum_
+from stridewise.ops.named import named_result
 
 
 @register("softmax")
@@ -93,6 +96,50 @@ def hard_swish(x: ArrayLike) -> Value:
     value = as_value("hard_swish", "x", x)
     wide = widened(value)
     return narrowed(elementwise("multiply", wide, clip(wide + 3, 0, 6) / 6), value)
+
+
+def leaky_relu(x: ArrayLike, slope: float = 0.01) -> Value:
+    """x where it is positive, and otherwise x * slope"""
+    value, factor = as_value("leaky_relu", "x", x), arguments.real("leaky_relu", "slope", slope)
+    return named_result(_sloped(value, factor), "leaky_relu", [value], factor)
+
+
+def prelu(x: ArrayLike, slope: ArrayLike, *, channels_last: bool = False) -> Value:
+    """`leaky_relu` with a slope that can be trained: an array with one value, or with one per channel."""
+    value, slopes = as_value("prelu", "x", x), as_value("prelu", "slope", slope)
+    is_last = arguments.flag("prelu", "channels_last", channels_last)
+    if slopes.shape in ((), (1,)):
+        return broadcast_prelu(value, reshape(slopes, ()))
+    if value.ndim < 2 or shapes_differ(slopes.shape, (value.shape[-1 if is_last else 1],)):
+        raise ValueError(
+            f"prelu: slope has shape {slopes.shape}, but must have one value, or one per channel of x, which has "
+            f"shape {value.shape} and channels_last={is_last}"
+        )
+    return broadcast_prelu(value, slopes if is_last else reshape(slopes, slopes.shape + (1,) * (value.ndim - 2)))
+
+
+def broadcast_prelu(x: Value, slope: Value) -> Value:
+    return named_result(_sloped(x, slope), "prelu", [x, slope])
+
+
+def _sloped(x: Value, slope: Value) -> Value:
+    return where(x > 0, x, elementwise("multiply", x, slope))
+
+
+def elu(x: ArrayLike, alpha: float = 1.0) -> Value:
+    """x where it is positive, and otherwise alpha * (exp(x) - 1)"""
+    value, factor = as_value("elu", "x", x), arguments.real("elu", "alpha", alpha)
+    wide = widened(value)
+    # The exponential never sees a positive value, whose overflow would make the gradient NaN.
+    positive = wide > 0
+    y = where(positive, wide, elementwise("multiply", elementwise("expm1", where(positive, 0, wide)), factor))
+    return named_result(narrowed(y, value), "elu", [value], factor)
+
+
+def softplus(x: ArrayLike) -> Value:
+    """log(1 + exp(x)), without overflow"""
+    value = as_value("softplus", "x", x)
+    return named_result(elementwise("logaddexp", narrowed(value, value), 0), "softplus", [value])
 
 
 def softmax(x: ArrayLike, axis: int = -1) -> Value:

@@ -1,4 +1,4 @@
-"""Batch norm and layer norm."""
+"""Batch, layer, group and instance norm."""
 
 import math
 from collections.abc import Sequence
@@ -10,18 +10,19 @@ from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array
-from stridewise.core.dims import Shape, shapes_differ
+from stridewise.core.dims import Shape, differ, product, shapes_differ
 from stridewise.core.dtypes import DType, accumulator, float_result
 from stridewise.core.facts import AxisMap, ChannelsLast, Valid, WholeAxes
 from stridewise.core.node import Value
 from stridewise.core.op import register
-from stridewise.core.spec import Spec
+from stridewise.core.spec import Spec, spatial_axes
 from stridewise.core.values import as_value
 from stridewise.ops.array.casts import cast, widened
 from stridewise.ops.array.reshape import broadcast_to, reshape, transpose
 from stridewise.ops.general import Axes, GeneralOp, check_axes, common_dtype, parse_axes
 from stridewise.ops.math.elementwise import elementwise
 from stridewise.ops.math.reduce import count, float64_mean, float64_sum, kept_shape, mean, sum_
+from stridewise.ops.named import named_result
 
 _Eps: TypeAlias = Annotated[float, Valid("be finite and at least 0", lambda eps, _: 0 <= eps < math.inf)]
 
@@ -258,6 +259,62 @@ def layer_norm(
             )
         shape = [factor.shape[axes.index(a)] if a in axes else 1 for a in range(min(axes, default=y.ndim), y.ndim)]
         y = elementwise(function, y, reshape(transpose(factor, [axes.index(a) for a in ordered]), shape))
+    return y
+
+
+def group_norm(
+    x: ArrayLike,
+    groups: int,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-5,
+    channels_last: bool = False,
+) -> Value:
+    """Give each sample mean 0 and variance 1 in `groups` runs of channels. `scale` and `bias` are per channel."""
+    name = "group_norm"
+    value, is_last = as_value(name, "x", x), arguments.flag(name, "channels_last", channels_last)
+    if value.ndim < 2:
+        raise ValueError(f"{name}: x has shape {value.shape}, but needs a batch axis and a channel axis")
+    number, channels = arguments.integer(name, "groups", groups), value.shape[-1 if is_last else 1]
+    if differ(channels % number, 0):
+        raise ValueError(f"{name}: the {channels} channels of x, {value.shape}, do not divide into {number} groups")
+    batch, width, cells = value.shape[0], channels // number, product(value.shape[1:-1] if is_last else value.shape[2:])
+    shape, axes = ((batch, cells, number, width), (1, 3)) if is_last else ((batch, number, width * cells), (2,))
+    y = reshape(LayerNorm(axes, _parse_eps(name, eps))(reshape(value, shape)), value.shape)
+    return _by_channel(name, y, scale, bias, is_last)
+
+
+def instance_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-5,
+    channels_last: bool = False,
+) -> Value:
+    """Give each channel of each sample mean 0 and variance 1. `scale` and `bias` are per channel."""
+    name = "instance_norm"
+    value, is_last = as_value(name, "x", x), arguments.flag(name, "channels_last", channels_last)
+    arguments.spatial_rank(name, "x", value.shape)
+    op = LayerNorm(tuple(spatial_axes(value.ndim, is_last)), _parse_eps(name, eps))
+    y = _by_channel(name, op(value), scale, bias, is_last)
+    if is_last or scale is None or bias is None:
+        return y
+    return named_result(y, name, [value, as_value(name, "scale", scale), as_value(name, "bias", bias)], op.eps)
+
+
+def _by_channel(op: str, y: Value, scale: ArrayLike | None, bias: ArrayLike | None, channels_last: bool) -> Value:
+    expected = (y.shape[-1 if channels_last else 1],)
+    for function, name, given in (("multiply", "scale", scale), ("add", "bias", bias)):
+        if given is None:
+            continue
+        if shapes_differ((vector := as_value(op, name, given)).shape, expected):
+            raise ValueError(
+                f"{op}: {name} has shape {vector.shape}, but x of shape {y.shape} needs one value per channel: "
+                f"{expected}, with channels_last={channels_last}"
+            )
+        y = elementwise(function, y, vector if channels_last else reshape(vector, vector.shape + (1,) * (y.ndim - 2)))
     return y
 
 
