@@ -39,6 +39,8 @@ IMAGE, FILTERS, ROWS = normal(2, 3, 5, 5), normal(4, 3, 3, 3), normal(2, 3, 8)
 A, B, C, SKIP = *(normal(8, seed=seed) for seed in range(3)), normal(2, 3, 8, seed=1)
 TOKENS, MASK = np.int32([[1, 4, 2], [0, 3, 3]]), np.int32([[1, 1, 1], [1, 1, 0]])
 TABLES = normal(5, 8), normal(6, 8), normal(2, 8)
+PROJECTION, PAST = (normal(8, 24) / 3, normal(24)), normal(2, 2, 2, 5, 4)
+MASKS = None, MASK, np.int32([3, 1]), np.tril(np.ones((2, 3, 3), np.int32))
 SUM = ("y", "", "", "sum")
 
 NODES = [
@@ -65,11 +67,26 @@ NODES = [
     one_node("SkipSimplifiedLayerNormalization", [ROWS, SKIP, A, B], SUM, epsilon=0.1),
     one_node("EmbedLayerNormalization", [TOKENS, MASK, *TABLES, A, B, MASK], ("y", "lengths", "sum")),
     one_node("EmbedLayerNormalization", [TOKENS, None, *TABLES[:2], None, A, B, None, TOKENS[:1]], ("y", "lengths")),
+    *(one_node("Attention", [ROWS, *PROJECTION, mask], num_heads=2) for mask in MASKS),
+    one_node("Attention", [ROWS, *PROJECTION], num_heads=2, qkv_hidden_sizes=[6, 6, 12], scale=0.1),
+    one_node("Attention", [ROWS, *PROJECTION, MASK, None, normal(1, 2, 3, 3)], num_heads=2, mask_filter_value=-2.0),
+    one_node("Attention", [ROWS, *PROJECTION, None, np.stack(PAST)], ("y", "present"), num_heads=2, unidirectional=1),
+    one_node("MultiHeadAttention", [ROWS, SKIP, ROWS, PROJECTION[1], MASK], num_heads=4),
+    one_node("MultiHeadAttention", [ROWS, *PAST, PROJECTION[1]], num_heads=2),
+    one_node("MultiHeadAttention", [ROWS, SKIP, ROWS, None, None, None, *PAST], "ykv", num_heads=2, unidirectional=1),
+    one_node("RotaryEmbedding", [ROWS, TOKENS.astype(np.int64), *normal(2, 6, 2)], interleaved=1),
+    one_node("RotaryEmbedding", [PAST[0], np.int64([1]), *normal(2, 6, 1)], num_heads=2, rotary_embedding_dim=2),
 ]
 
 
 @pytest.mark.parametrize(("model", "feeds"), NODES, ids=[model.graph.node[0].op_type for model, _ in NODES])
 def test_an_operator_gives_what_onnx_runtime_gives(model, feeds):
+    assert_runs_alike(model, feeds)
+
+
+def test_attention_between_ends_and_starts():
+    model, feeds = one_node("Attention", [ROWS, *PROJECTION, np.int32([3, 2, 1, 0])], num_heads=2)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 2
     assert_runs_alike(model, feeds)
 
 

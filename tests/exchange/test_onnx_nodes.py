@@ -19,8 +19,9 @@ KNOWN_FAILURES = re.compile(
         [
             "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",  # It counts the overhang.
             "training_dropout(_default)?(_mask)?|bernoulli.*",  # They expect the draws of NumPy's generator.
-            "logsoftmax_small_log_probability_(float64_axis_-?.|float(32|64).*_expanded(_ver18)?)",  # They want -1e-17 for our 0.
-            "sce_small_loss_float64_.*",  # The same.
+            # These want -1e-17 for our 0.
+            "logsoftmax_small_log_probability_(float64_axis_-?.|float(32|64).*_expanded(_ver18)?)",
+            "sce_small_loss_float64_.*",
             "attention_4d_causal_fp16(_expanded)?",  # It rounds to float16 in other places.
         ]
     )
