@@ -17,13 +17,17 @@ NO_GRADIENT = {
     "arg_reduce": GIVES_INTEGERS,
     "bit_cast": "bits have no gradient",
     "random_bits": GIVES_INTEGERS,
+    "as_sizes": GIVES_INTEGERS,
     "fused": "passes make it after differentiating",
     "dropout_mask": GIVES_INTEGERS,
     "last_indices": GIVES_INTEGERS,
+    "non_max_suppression": GIVES_INTEGERS,
+    "nonzero": GIVES_INTEGERS,
     "padded_indices": GIVES_INTEGERS,
     "size_value": "it reads no value",
     "stop_gradient": "it disagrees with finite differences by design",
     "tap_indices": GIVES_INTEGERS,
+    "top_indices": GIVES_INTEGERS,
 }
 
 

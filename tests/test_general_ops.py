@@ -337,16 +337,14 @@ def test_automatic_names_say_what_was_done():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (np.sort, "numpy.sort is not supported"),
+        (np.median, "numpy.median is not supported"),
         (np.fft.fft, "numpy.fft.fft is not supported"),
         (np.spacing, "spacing is not supported"),
         (np.add.accumulate, "numpy.add.accumulate is not supported"),
-        (np.where, "numpy.where does not take these arguments"),
+        (lambda x: np.sort(x, order="a"), "numpy.sort does not take these arguments"),
         (lambda x: np.exp(x, dtype=float), "exp.*dtype"),
         (lambda x: operator.iadd(np.ones(2), x), "write a = a \\+ b"),
         (lambda x: operator.setitem(x, 0, 1), "cannot be changed in place"),
-        (lambda x: x[x > 0], "use np.where"),
-        (lambda x: x[: x.argmax()], "must be known when the op is recorded"),
         (lambda x: x.astype(complex), "dtype must be"),
         (np.asarray, "no value until its graph runs"),
         (lambda x: int(x[0]), "no value until its graph runs"),

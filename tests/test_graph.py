@@ -197,7 +197,7 @@ def test_threads_share_a_graph_and_its_plans_stay_bounded(g):
     sizes = list(range(1, 3 * MAX_PLANS)) * 3
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, sizes)) == [[111 * rows] * rows for rows in sizes]
-    assert g.runner.compiled.entries.cache_info().currsize <= MAX_PLANS
+    assert g.runner.compiled._cache.entries.cache_info().currsize <= MAX_PLANS
 
 
 def test_summary_counts_parameters_and_flops():

@@ -10,6 +10,7 @@ from stridewise.core.settings import config
 from stridewise.ops.array.casts import stop_gradient
 from stridewise.ops.array.gather import embedding
 from stridewise.ops.array.random import random_normal, random_uniform
+from stridewise.ops.array.selection import top_k
 from stridewise.ops.math.statistics import clip_by_norm, logsumexp
 from stridewise.ops.nn.activations import (
     elu,
@@ -31,6 +32,7 @@ from stridewise.ops.nn.losses import sigmoid_cross_entropy, softmax_cross_entrop
 from stridewise.ops.nn.normalization import batch_norm, group_norm, instance_norm, layer_norm
 from stridewise.ops.nn.recurrent import gru, lstm, rnn
 from stridewise.ops.nn.response_norm import local_response_norm
+from stridewise.ops.nn.suppression import non_max_suppression
 from stridewise.ops.window.avg_pool import adaptive_avg_pool, avg_pool
 from stridewise.ops.window.columns import col2im, im2col
 from stridewise.ops.window.conv import conv, conv_transpose, conv_weight_grad, separable_conv
@@ -112,6 +114,7 @@ __all__ = [
     "max_pool",
     "max_unpool",
     "ndimage",
+    "non_max_suppression",
     "optim",
     "output_size",
     "prelu",
@@ -132,6 +135,7 @@ __all__ = [
     "squared_error",
     "stop_gradient",
     "testing",
+    "top_k",
     "upsample",
     "value_and_grad",
     "vjp",

@@ -219,7 +219,7 @@ def test_bad_files_are_explained(contents, message, tmp_path):
 @pytest.mark.parametrize(
     ("body", "opset", "message"),
     [
-        ("a = NonZero (x) b = NonZero (x) y = own.Op (a, b)", 17, r"NonZero \(2 nodes\), own.Op \(1 node\)"),
+        ("a = own.Two (x) b = own.Two (x) y = own.Op (a, b)", 17, r"own.Op \(1 node\), own.Two \(2 nodes\)"),
         ("a = Add (x, y) y = Relu (a)", 17, "cyclic"),
         ("y = Add (x, ghost)", 17, "nothing defines 'ghost'"),
         ("y = Relu (x) y = Neg (x)", 17, "defines 'y' twice"),
@@ -228,7 +228,8 @@ def test_bad_files_are_explained(contents, message, tmp_path):
         ("y = MaxPool <kernel_shape = [1], shift = 1> (x)", 17, "MaxPool node 'y'.*shift"),
         ("y = Transpose <perm = [0, 0, 1]> (x)", 17, "Transpose node 'y'.*twice"),
         ("y = Cast <to = 8> (x)", 17, "STRING: strings .* are not supported"),
-        ("s = Cast <to = 7> (x) y = Reshape (x, s)", 17, "values of the input 'x' decide shapes"),
+        ("s = Cast <to = 7> (x) y = Unsqueeze (x, s)", 17, "values of the input 'x' decide axes"),
+        ("s = Cast <to = 7> (x) y = Reshape (x, s)", 17, "its own must be known and small"),
         ("y = Squeeze (x)", 17, "fix them with shapes="),
         ("y = Add (x, x)", 6, "opset is 6"),
         ("y = Relu (x)", 999, "opset is 999"),
@@ -257,7 +258,7 @@ def test_the_back_end_follows_values_that_decide_shapes():
         prepared.run(normal(6))
     assert Backend.run_node(onnx.helper.make_node("Neg", ["a"], ["b"]), [F([2])])[0].tolist() == [-2]
     assert Backend.is_compatible(model)
-    assert not Backend.is_compatible(parsed("(float[2] x) => (int64[] y) { y = NonZero (x) }"))
+    assert not Backend.is_compatible(parsed("(float[2] x) => (int64[] y) { y = ImageDecoder (x) }"))
     assert not Backend.supports_device("CUDA")
 
 

@@ -13,7 +13,7 @@ from stridewise.backends.cpu.lowerings.convolution import Packer
 from stridewise.backends.cpu.native import native
 from stridewise.backends.cpu.plans.executable import CpuExecutable
 from stridewise.cli.profile import profile
-from stridewise.compiler.runner import MAX_PLANS
+from stridewise.compiler.executables import MAX_PLANS
 
 BORDER = ((0, 0), (0, 0), (1, 1), (2, 1))
 

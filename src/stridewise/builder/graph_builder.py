@@ -24,7 +24,7 @@ from stridewise.core.node import Call, Node, Recorder, Value
 from stridewise.core.op import Op, as_tuple, inferred_specs
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_array, spec_of
-from stridewise.ir.sizes import symbols_in
+from stridewise.ir.sizes import SizeSources, symbols_in
 from stridewise.ops.backprop import backpropagate
 
 MAX_SIZE = 2**48
@@ -48,6 +48,7 @@ class GraphBuilder(Recorder):
         self._outputs: list[GraphNode] = []
         self._updated: set[GraphNode] = set()
         self._symbols: set[str] = set()
+        self._sizes = SizeSources("#")
         # Nodes and their graph form cycles, which only a full collection frees. So nodes hold a twin with the same
         # attributes, and the plans and their memory go as soon as the user lets go of the graph itself.
         attributes = vars(self)
@@ -195,6 +196,7 @@ class GraphBuilder(Recorder):
     def record(self, op: Op, inputs: Sequence[Value]) -> Any:
         label = op.label
         specs = [self._check_own(value, label).spec if isinstance(value, Node) else spec_of(value) for value in inputs]
+        op = self._sizes.named(op, inputs)
         inferred = inferred_specs(op, *specs)
         nodes = tuple(map(self.lift, inputs))
         call = Call(op, nodes, nodes)
@@ -202,6 +204,7 @@ class GraphBuilder(Recorder):
         call.results = tuple([GraphNode(self, call, index, spec, "result", None) for index, spec in results])
         self.names.give_to_results(call.results, label)
         self.calls.append(call)
+        self._sizes.add(op, call)
         return call.results if type(inferred) is tuple else call.results[0]
 
     def lift(self, array: Value, like: Node | None = None) -> Value:
@@ -255,13 +258,14 @@ class GraphBuilder(Recorder):
 
     def unread(self) -> list[GraphNode]:
         """The results of the calls that no other call and no update reads."""
-        read = {node.call for call in self.calls for node in call.inputs} | {u.value.call for u in self.updates}
+        read = {node.call for call in self.calls for node in (*call.inputs, *call.sized_by)}
+        read.update(update.value.call for update in self.updates)
         return [node for call in self.calls if call.op is not None and call not in read for node in call.results]
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
         """If the block fails, remove what it added, so that it can be tried again under the same names."""
-        calls, updates = len(self.calls), len(self.updates)
+        calls, updates, sources = len(self.calls), len(self.updates), self._sizes.calls.copy()
         try:
             yield
         except BaseException:
@@ -270,6 +274,7 @@ class GraphBuilder(Recorder):
                     self.names.remove(node)
             self._updated.difference_update(update.state for update in self.updates[updates:])
             del self.calls[calls:], self.updates[updates:]
+            self._sizes.calls = sources
             raise
 
     @lazy

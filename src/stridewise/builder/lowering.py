@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeAlias
 from stridewise.builder.mode import chosen_input, triggered
 from stridewise.builder.nodes import GraphNode, Update
 from stridewise.compiler.cell import Cell
-from stridewise.compiler.pipeline import Executable
+from stridewise.compiler.executables import MAX_PLANS, Executable
 from stridewise.compiler.program import Computation, Program, UnboundSize, specialise
-from stridewise.compiler.runner import MAX_PLANS, Runner
+from stridewise.compiler.runner import Runner
 from stridewise.core.backend import Array
 from stridewise.core.messages import listing, quoted, shortened
 from stridewise.ir.function import Function

@@ -10,6 +10,7 @@ examples:
 import argparse
 import statistics
 import time
+import timeit
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,11 +22,15 @@ from stridewise.builder.nodes import GraphNode, cast_feeds
 from stridewise.cli import arrays, models
 from stridewise.cli.options import add_settings, positive
 from stridewise.cli.terminal import counted, print_json, table, wrapped
-from stridewise.core.backend import Array
-from stridewise.core.dims import Shape, known
+from stridewise.compiler.executables import Executable
+from stridewise.compiler.segments import SegmentedExecutable
+from stridewise.core.backend import HOST, Array, backend_on
+from stridewise.core.dims import Shape, Size, known
 from stridewise.core.dtypes import is_inexact
 from stridewise.core.settings import config, override
+from stridewise.core.values import spec_of
 from stridewise.graph import Graph
+from stridewise.ir.function import Step
 from stridewise.ir.sizes import Substitution, bind_sizes, symbol_name
 
 TIMING = ("ms", "share", "GFLOP/s")
@@ -49,24 +54,34 @@ def profile(
     outputs: Sequence[GraphNode], feeds: Mapping[GraphNode, Array], runs: int = 5, training: bool = False
 ) -> Profile:
     """Time the steps that compute `outputs` on the CPU, from feeds of their placeholders' dtypes. No state changes."""
+    graph, steps, fallbacks = outputs[0].graph, list[StepProfile](), list[str]()
+
+    def measure(part: Executable | Step, arrays: Sequence[Array], found: Mapping[str, Size]) -> None:
+        sizes = Substitution(found)
+        if isinstance(part, Step):
+            node, specs = graph[executable.program.names[part.outputs[0]]], list(map(spec_of, arrays))
+            seconds = statistics.median(timeit.repeat(lambda: part.op(*arrays), repeat=runs, number=1))
+            names = node.name, part.op.label, backend_on("profile", HOST).kernel(part.op, *specs).algorithm
+            steps.append(StepProfile(*names, sizes(node.shape), 0, seconds))
+            return
+        if not isinstance(part, CpuExecutable):
+            raise ValueError("; ".join(["profile: only an optimised run on the CPU can be timed", *part.fallbacks]))
+        _, *timings = (part.seconds(arrays) for _ in range(runs + 1))
+        program = part.buffers.program
+        for number, kernel, *times in zip(part.buffers.numbers, part.kernels, *timings, strict=True):
+            op, inputs, (result, *_) = program.steps[number]
+            node, flops = graph[program.names[result]], sizes(op).flops(*[sizes(program.specs[s]) for s in inputs])
+            names = node.name, op.label, kernel.algorithm
+            steps.append(StepProfile(*names, sizes(node.shape), flops, statistics.median(times)))
+        fallbacks.extend(part.fallbacks)
+
     with override(optimize=True):
-        executable = outputs[0].graph.runner.executable(outputs, feeds, training)
-        if not isinstance(executable, CpuExecutable):
-            raise ValueError(
-                "; ".join(["profile: only an optimised run on the CPU can be timed", *executable.fallbacks])
-            )
-        _, *timings = (executable.seconds(list(feeds.values())) for _ in range(runs + 1))
-    sizes = Substitution(bind_sizes({node: array.shape for node, array in feeds.items()}))
-    program, steps = executable.buffers.program, []
-    for number, kernel, *seconds in zip(executable.buffers.numbers, executable.kernels, *timings, strict=True):
-        op, inputs, (result, *_) = program.steps[number]
-        node, flops = (
-            outputs[0].graph[program.names[result]],
-            sizes(op).flops(*[sizes(program.specs[slot]) for slot in inputs]),
-        )
-        names = node.name, op.label, kernel.algorithm
-        steps.append(StepProfile(*names, sizes(node.shape), flops, statistics.median(seconds)))
-    return Profile(steps, executable.fallbacks)
+        executable = graph.runner.executable(outputs, feeds, training)
+        if isinstance(executable, SegmentedExecutable):
+            executable(list(feeds.values()), measure)
+        else:
+            measure(executable, list(feeds.values()), bind_sizes({node: x.shape for node, x in feeds.items()}))
+    return Profile(steps, fallbacks)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

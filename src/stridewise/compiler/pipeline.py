@@ -1,8 +1,9 @@
 """From a program to its executables: the passes in order, and the door to a device's own."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
+from stridewise.compiler.executables import Executable
 from stridewise.compiler.execution import Interpreter
 from stridewise.compiler.passes.folding import expand_batch_norm, fold_padding, fold_scales
 from stridewise.compiler.passes.hoisting import mark_invariant, separate
@@ -10,9 +11,9 @@ from stridewise.compiler.passes.norms import find_layer_norms
 from stridewise.compiler.passes.simplification import drop_broadcasts, share_forward_steps, simplify
 from stridewise.compiler.program import Program, specialise
 from stridewise.compiler.weights import Store, Weights
-from stridewise.core.backend import Array, Backend
+from stridewise.core.backend import Backend
 from stridewise.core.caching import lazy
-from stridewise.core.dims import Shape
+from stridewise.core.dims import Shape, Size
 from stridewise.core.op import Op
 from stridewise.core.settings import current_settings
 from stridewise.ops.array.pad import Pad
@@ -45,16 +46,6 @@ class Fallback(Exception):
     """A plan does not hold for these sizes, so a plainer one must serve. The message gives the reason."""
 
 
-class Executable(Protocol):
-    """A program made ready for feeds of certain shapes. Threads may share it, and a kernel may call it."""
-
-    table_bytes: int
-    fallbacks: Sequence[str]  # Why each better plan was passed over.
-
-    def __call__(self, feeds: Sequence[Array]) -> list[Array]:
-        """The program's outputs, which belong to the caller."""
-
-
 class Compilation:
     """An optimised program, which makes an executable per size. A back end overrides `device_passes` and `plan`."""
 
@@ -67,19 +58,19 @@ class Compilation:
             self.program, derivation = self.device_passes(rewritten(mark_invariant(written, training), _FOR_ANY_DEVICE))
             self.weights = Weights(derivation, backend, store, self._settings.exact)
 
-    def executable(self, shapes: Sequence[Shape]) -> Executable:
-        """For feeds of these shapes. The settings in force must be those that it was compiled under."""
+    def executable(self, shapes: Sequence[Shape], given: Mapping[str, Size] = {}) -> Executable:
+        """For feeds of these shapes, and sizes that they may not show. The settings must be those it was made under."""
         fallbacks: list[str] = []
         executable = None
         if self._settings.optimize:
             try:
-                executable = self.plan(shapes, fallbacks)
+                executable = self.plan(shapes, given, fallbacks)
             except Fallback as reason:
                 fallbacks.append(f"not optimised: {reason}")
         if executable is None:
             # This reports feeds that do not fit, by the user's own nodes and shapes.
             program, weights = self._as_written
-            executable = Interpreter(specialise(program, shapes), self.backend, weights)
+            executable = Interpreter(specialise(program, shapes, given), self.backend, weights)
         executable.fallbacks = fallbacks
         return executable
 
@@ -87,14 +78,14 @@ class Compilation:
         """The steps of a run, and those that derive its weights, as `separate` gives them."""
         return separate(program)
 
-    def plan(self, shapes: Sequence[Shape], fallbacks: list[str]) -> Executable:
+    def plan(self, shapes: Sequence[Shape], given: Mapping[str, Size], fallbacks: list[str]) -> Executable:
         """An executable of the optimised program. It raises `Fallback`, or notes one that it has dealt with itself."""
-        return Interpreter(self.specialised(shapes), self.backend, self.weights)
+        return Interpreter(self.specialised(shapes, given), self.backend, self.weights)
 
-    def specialised(self, shapes: Sequence[Shape]) -> Program:
+    def specialised(self, shapes: Sequence[Shape], given: Mapping[str, Size]) -> Program:
         """The optimised program with its sizes known."""
         try:
-            return specialise(self.program, shapes)
+            return specialise(self.program, shapes, given)
         except ValueError as error:  # From a shape rule. The written program takes these feeds, or explains better.
             raise Fallback(str(error)) from error
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -74,10 +74,10 @@ class Program:
         """The steps as a function of these slots."""
         return Function(tuple(self.specs), tuple(inputs), tuple(self.steps), tuple(self.outputs))
 
-    def sizes(self, shapes: Sequence[Shape]) -> dict[str, Size]:
-        """The value of each unknown size, for feeds of these shapes."""
+    def sizes(self, shapes: Sequence[Shape], given: Mapping[str, Size]) -> dict[str, Size]:
+        """The value of each unknown size, for feeds of these shapes and with some `given`."""
         feeds = [_Feed(slot, self.names[slot], self.specs[slot].shape) for slot in self.feeds]
-        return bind_sizes(dict(zip(feeds, shapes, strict=True)))
+        return bind_sizes(dict(zip(feeds, shapes, strict=True)), given)
 
     def new_slot(self, spec: Spec, like: int | None = None) -> int:
         """A slot that has the name of `like`."""
@@ -109,26 +109,27 @@ class Program:
         return Counter([slot for step in self.steps for slot in step.inputs] + self.outputs)
 
 
-def specialise(program: Program, shapes: Sequence[Shape]) -> Program:
-    """`program` with every size known, from the shapes of its feeds. This makes the checks that had to wait."""
-    substitution = Substitution(program.sizes(shapes))
+def specialise(program: Program, shapes: Sequence[Shape], given: Mapping[str, Size] = {}) -> Program:
+    """`program` with every size known but those that values decide. This makes the checks that had to wait."""
+    substitution = Substitution(program.sizes(shapes, given))
+    decided = {name for step in program.steps for name in step.op.new_sizes}
     result = program.with_steps()
     declared, specs = program.specs, result.specs
     for slot, shape in zip(program.feeds, shapes, strict=True):
         specs[slot] = Spec(shape, specs[slot].dtype)
     for step in program.steps:
-        given = [specs[slot] for slot in step.inputs]
+        inputs = [specs[slot] for slot in step.inputs]
         if holds_unknown_size(step.op):
             substitution.unbound.clear()
             step = step._replace(op=substitution(step.op))
-            if substitution.unbound:
-                raise UnboundSize(program.names[step.outputs[0]], symbols_in(*substitution.unbound))
-        elif given == [declared[slot] for slot in step.inputs]:
+            if missing := symbols_in(*substitution.unbound) - decided:
+                raise UnboundSize(program.names[step.outputs[0]], missing)
+        elif inputs == [declared[slot] for slot in step.inputs]:
             result.steps.append(step)
             continue
         result.steps.append(step)
         try:
-            inferred = as_tuple(step.op.infer(*given))
+            inferred = as_tuple(step.op.infer(*inputs))
         except ValueError as error:
             name = program.names[step.outputs[0]]
             raise ValueError(f"node {quoted(name)} cannot be computed from feeds of these shapes: {error}") from None

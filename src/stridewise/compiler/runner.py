@@ -1,28 +1,15 @@
 """The caches of compiled functions, through which `Graph.run`, `fit` and `jit` all compute."""
 
 import functools
-import weakref
 from collections.abc import Sequence
 
-from stridewise.compiler.pipeline import Compilation, Executable, Workspaces
+from stridewise.compiler.executables import MAX_PLANS, Executable, ExecutableCache
+from stridewise.compiler.pipeline import Compilation, Workspaces
 from stridewise.compiler.program import Computation, Program
+from stridewise.compiler.segments import SegmentedCompilation, compiled
 from stridewise.compiler.weights import Store
 from stridewise.core.backend import HOST, Array, backend_on, common_device, device_of
-from stridewise.core.caching import TABLES
 from stridewise.core.settings import Settings, current_settings
-
-MAX_PLANS = 32
-
-
-class _Entry:
-    """A place in the cache of executables, which the budget for tables may empty."""
-
-    executable: Executable | None = None
-
-
-def _empty(reference: "weakref.ref[_Entry]") -> None:
-    if entry := reference():
-        entry.executable = None
 
 
 class Runner:
@@ -31,7 +18,7 @@ class Runner:
     def __init__(self, workspaces: Workspaces | None = None) -> None:
         compiler = functools.partial(_compile, Store(), {} if workspaces is None else workspaces)
         self._compiled = functools.lru_cache(MAX_PLANS)(compiler)
-        self.entries = functools.lru_cache(MAX_PLANS)(lambda *key: _Entry())
+        self._cache = ExecutableCache()
 
     def __call__(self, computation: Computation, feeds: Sequence[Array]) -> list[Array]:
         """The outputs, which belong to the caller. Each feed already has its input's dtype."""
@@ -39,14 +26,13 @@ class Runner:
 
     def executable(self, computation: Computation, feeds: Sequence[Array]) -> Executable:
         signature, settings = tuple([(array.shape, device_of(array)) for array in feeds]), current_settings()
-        if (executable := (entry := self.entries(computation, signature, settings)).executable) is None:
+
+        def make() -> Executable:
             # A number goes to any device.
             devices = frozenset(device for shape, device in signature if shape or device != HOST)
-            compilation = self._compiled(computation, devices, settings)
-            executable = entry.executable = compilation.executable([shape for shape, _ in signature])
-            forget = functools.partial(_empty, weakref.ref(entry))
-            TABLES.admit((computation, signature, settings), executable.table_bytes, forget)
-        return executable
+            return self._compiled(computation, devices, settings).executable([shape for shape, _ in signature])
+
+        return self._cache.get((computation, signature, settings), make)
 
 
 def _compile(
@@ -55,13 +41,13 @@ def _compile(
     computation: Computation,
     devices: frozenset[str],
     settings: Settings,  # Kernels read the same settings while they are prepared.
-) -> Compilation:
+) -> Compilation | SegmentedCompilation:
     program = Program.of(computation)
     stored = (*program.constants.values(), *(cell.array for cell in program.variables.values()))
     # What is stored on the host follows the feeds to a GPU, but nothing leaves one unasked.
     backend = backend_on("run", common_device("run", devices | ({*map(device_of, stored)} - {HOST})))
     kind: type[Compilation] = (settings.optimize and backend.compilation()) or Compilation
-    return kind(program, backend, computation.trains, store, workspaces)
+    return compiled(program, lambda whole: kind(whole, backend, computation.trains, store, workspaces))
 
 
 # The host's passes load with this module, for which a fork waits, and not in the middle of a first run.

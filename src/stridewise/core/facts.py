@@ -119,6 +119,10 @@ class Facts:
     # Whether the first input gives only its shape, so that its values may lie in any order.
     reads_shape_only: ClassVar[bool] = False
 
+    # The symbols in its results' shapes that the inputs' values decide. It is a field of any op that has some, and a
+    # recorder gives each call its own.
+    new_sizes: tuple[str, ...] = ()
+
     @property
     def linear_in(self) -> Groups:
         """Groups of input positions. With the other inputs held fixed, the op is linear in a group taken as one."""

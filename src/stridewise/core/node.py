@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import operator
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias, TypeVar
@@ -22,6 +23,7 @@ from stridewise.core.aliasing import (
     is_in_c_order,
     stands_for_scalar,
 )
+from stridewise.core.callers import is_calling_with
 from stridewise.core.dims import Shape, Size, product, shapes_differ
 from stridewise.core.dtypes import DType
 from stridewise.core.spec import Spec
@@ -119,12 +121,13 @@ class Call:
     sees: in a graph the nodes themselves, and on a tape the values that they stand for.
     """
 
-    __slots__ = ("inputs", "op", "operands", "order", "results")
+    __slots__ = ("inputs", "op", "operands", "order", "results", "sized_by")
 
     def __init__(
         self, op: Op | None, inputs: Sequence[Value] = (), operands: Sequence[Value] = (), results: Sequence[Value] = ()
     ) -> None:
         self.op, self.inputs, self.operands, self.results = op, inputs, operands, results
+        self.sized_by: Sequence[Node] = ()  # Results of the calls that decide the sizes in the op's attributes.
         self.order = _next_order()  # Inputs are made before their readers, so this sorts topologically.
 
 
@@ -208,6 +211,7 @@ class Node(NDArrayOperatorsMixin):
     any = _method(np.any)
     argmax = _method(np.argmax)
     argmin = _method(np.argmin)
+    argsort = _method(np.argsort)
     astype = _method(np.astype)
     clip = _method(np.clip)
     copy = __copy__ = _method(np.copy)
@@ -218,6 +222,7 @@ class Node(NDArrayOperatorsMixin):
     max = _method(np.max)
     mean = _method(np.mean)
     min = _method(np.min)
+    nonzero = _method(np.nonzero)
     prod = _method(np.prod)
     ravel = _method(np.ravel)
     repeat = _method(np.repeat)
@@ -268,6 +273,12 @@ class Node(NDArrayOperatorsMixin):
         # Rounding has no gradient to lose.
         value = unwrapped(current(self))
         return self._refuse("a number") if isinstance(value, Node) else int(value)
+
+    def __index__(self) -> int:
+        # As for a `Dim`, which says why, this lets a node be a size in np.zeros(n, like=x).
+        if self.shape or not is_calling_with(sys._getframe().f_back, "like"):
+            raise TypeError(f"{self!r} cannot be interpreted as an integer")
+        return -1
 
     def __float__(self) -> float:
         self._refuse("a number")

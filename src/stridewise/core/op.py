@@ -24,7 +24,7 @@ from stridewise.core.backend import (
     devices_of,
 )
 from stridewise.core.caching import TABLES
-from stridewise.core.dims import known
+from stridewise.core.dims import Dim, known
 from stridewise.core.dtypes import native_order
 from stridewise.core.facts import ALL_INPUTS, Facts
 from stridewise.core.node import Node, Value, current
@@ -133,7 +133,10 @@ class Op(Facts):
     def kernel_for(self, backend: Backend, inputs: Sequence[Spec]) -> Kernel:
         """Check inputs of known sizes, and make a kernel for them."""
         for spec in as_tuple(inferred_specs(self, *inputs)):
-            if math.prod(size or 1 for size in known(spec.shape)) * spec.dtype.itemsize > MAX_RESULT_BYTES:
+            if (
+                math.prod(size or 1 for size in spec.shape if not isinstance(size, Dim)) * spec.dtype.itemsize
+                > MAX_RESULT_BYTES
+            ):
                 raise ValueError(
                     f"{self.name}: the result would have shape {spec.shape}, which is over the limit of "
                     f"{MAX_RESULT_BYTES >> 40} TiB; check the sizes, stride and padding"

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stridewise.core.caching import lazy
-from stridewise.core.dims import shapes_differ
+from stridewise.core.dims import Size, shapes_differ
 from stridewise.core.node import Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
+from stridewise.ir.sizes import Substitution, holds_unknown_size, new_sizes_of
 
 
 class Step(NamedTuple):
@@ -49,12 +50,19 @@ def evaluate(
 ) -> list[Value]:
     """The outputs, by calling each op in turn. On nodes, their recorder thereby copies, exports or differentiates.
 
-    `apply(step, operands)` stands in for the call of each op. A value is let go after its last use.
+    `apply(step, operands)` stands in for the call of each op. A value is let go after its last use. A size that values
+    decide goes into the later ops as it has come out: as a number, or as a symbol of the recorder.
     """
     values = dict(zip(function.inputs, inputs, strict=True))
+    found: dict[str, Size] = {}
     for step, dead in zip(function.steps, function._dead, strict=True):
+        if found and holds_unknown_size(step.op):
+            step = step._replace(op=Substitution(found)(step.op))
         operands = [values[slot] for slot in step.inputs]
         values.update(zip(step.outputs, as_tuple(apply(step, operands) if apply else step.op(*operands)), strict=True))
+        if step.op.new_sizes:
+            declared = [function.specs[slot] for slot in step.outputs]
+            found |= new_sizes_of(step.op, declared, [values[slot] for slot in step.outputs])
         for slot in dead:
             del values[slot]
     return [values[slot] for slot in function.outputs]
@@ -80,12 +88,12 @@ def verify(function: Function) -> None:
         inferred = as_tuple(op.infer(*read(inputs)))
         write(outputs)
         declared = read(outputs)
-        if len(inferred) != len(declared) or any(map(_differ, inferred, declared)):
+        if len(inferred) != len(declared) or any(map(specs_differ, inferred, declared)):
             raise ValueError(f"{op.label} gives {list(inferred)}, but the slots {outputs} are {declared}")
     read(function.outputs)
 
 
-def _differ(a: Spec, b: Spec) -> bool:
+def specs_differ(a: Spec, b: Spec) -> bool:
     return a.dtype != b.dtype or shapes_differ(a.shape, b.shape)
 
 

@@ -1,12 +1,15 @@
-"""Finding unknown sizes from the shapes of feeds, and putting them into ops."""
+"""Finding unknown sizes from the shapes of feeds and of results, and putting them into ops."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from stridewise.core.dims import Dim, Factor, Shape, Size, factors_in, substitute
 from stridewise.core.messages import quoted
+from stridewise.core.node import Call, Node, Value
+from stridewise.core.op import Op
+from stridewise.core.spec import Spec
 
 # Anything hashable that has a `name` and a declared `shape`, such as a graph's placeholder.
 Placeholder: TypeAlias = Any
@@ -24,9 +27,9 @@ def symbols_in(*sizes: Size) -> set[str]:
     return {factor.text for size in sizes for factor in factors_in(size) if factor.kind == "symbol"}
 
 
-def bind_sizes(shapes: Mapping[Placeholder, Shape]) -> dict[str, Size]:
+def bind_sizes(shapes: Mapping[Placeholder, Shape], given: Mapping[str, Size] = {}) -> dict[str, Size]:
     """The value of each symbol, from the shapes fed to placeholders. A shape that does not fit is an error."""
-    sizes: dict[str, Size] = {}
+    sizes = dict(given)
     source: dict[str, Placeholder] = {}
     for node, shape in shapes.items():
         if len(shape) != len(node.shape):
@@ -48,6 +51,41 @@ def bind_sizes(shapes: Mapping[Placeholder, Shape]) -> dict[str, Size]:
                 )
                 raise _misshapen(node, shape, f"axis {axis} must be {expected}, not {size}{fix}")
     return sizes
+
+
+def new_sizes_of(op: Op, declared: Sequence[Spec], results: Sequence[Value]) -> dict[str, Size]:
+    """What `op.new_sizes` have come to in these results."""
+    pairs = (pair for spec, y in zip(declared, results, strict=False) for pair in zip(spec.shape, y.shape, strict=True))
+    return {name: size for symbol, size in pairs if (name := symbol_name(symbol) or "") in op.new_sizes}
+
+
+class SizeSources:
+    """The calls of one recorder that decide sizes from values. Their symbols are `prefix` and a number."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self.calls: dict[str, Call] = {}
+
+    def named(self, op: Op, inputs: Sequence[Value]) -> Op:
+        """`op` with symbols of its own. A repeated call shares them, so that `x[mask]` and `y[mask]` have one size."""
+        if not op.new_sizes:
+            return op
+        for call in self.calls.values():
+            old: Any = call.op
+            is_alike = type(old) is type(op) and list(map(id, call.inputs)) == list(map(id, inputs))
+            if is_alike and dataclasses.replace(old, new_sizes=op.new_sizes) == op:
+                return old  # type: ignore[no-any-return]
+        names = tuple([f"{self._prefix}{len(self.calls) + number}" for number in range(len(op.new_sizes))])
+        return dataclasses.replace(op, new_sizes=names)  # type: ignore[type-var]
+
+    def add(self, op: Op, call: Call) -> None:
+        if self.calls and holds_unknown_size(op):
+            call.sized_by = self.of(unknown_symbols(op))
+        for name in op.new_sizes:
+            self.calls.setdefault(name, call)
+
+    def of(self, symbols: set[str]) -> list[Node]:
+        return [self.calls[name].results[0] for name in symbols & self.calls.keys()]
 
 
 class Substitution:
@@ -77,6 +115,13 @@ class Substitution:
             changes = {name: new for name, old in fields if (new := self(old)) is not old}
             return dataclasses.replace(value, **changes) if changes else value
         return value
+
+
+def unknown_symbols(value: Any) -> set[str]:
+    """The names of the symbols in an op, or in anything else that `Substitution` looks into."""
+    substitution = Substitution({})
+    substitution(value)
+    return symbols_in(*substitution.unbound)
 
 
 def holds_unknown_size(value: Any) -> bool:

@@ -13,6 +13,7 @@ from stridewise.core.op import Op, as_tuple, inferred_specs
 from stridewise.core.spec import Spec
 from stridewise.core.values import spec_of
 from stridewise.ir.function import Function, Step
+from stridewise.ir.sizes import SizeSources
 
 
 class Closure(NamedTuple):
@@ -67,6 +68,7 @@ class Tracing(ScopedRecorder):
         super().__init__()
         self.captured: dict[Node, Value] = {}
         self._outer: dict[Node, Tracer] = {}
+        self._sizes = SizeSources(f"#{self.level}.")
 
     def leaf(self, spec: Spec, name: str) -> Tracer:
         call = Call(None)
@@ -99,10 +101,12 @@ class Tracing(ScopedRecorder):
                 "stores one in a list, a global or an attribute; return it instead"
             )
         nodes = tuple(map(self.capture, inputs))
+        op = self._sizes.named(op, nodes)
         inferred = inferred_specs(op, *[node.spec for node in nodes])
         call = Call(op, nodes, nodes)
         results = enumerate(as_tuple(inferred))
         call.results = tuple([Tracer(self, call, index, spec, op.label) for index, spec in results])
+        self._sizes.add(op, call)
         return call.results if type(inferred) is tuple else call.results[0]
 
 
@@ -151,4 +155,5 @@ def needed_calls(
         if (node := stack.pop()).call not in found and node not in given:
             found.add(node.call)
             stack += node.call.inputs if (only := chosen(node.call)) is None else [only]
+            stack += node.call.sized_by
     return sorted(found, key=operator.attrgetter("order"))

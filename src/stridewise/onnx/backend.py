@@ -22,21 +22,28 @@ MAX_GRAPHS = 8
 
 
 class PreparedModel(base.BackendRep):
-    """A model ready to run. It builds one graph for each set of values of the inputs that decide shapes."""
+    """A model ready to run. Where inputs decide axes, steps or modes, it builds a graph for each choice of those."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._fixed = Roles(model).fixed
+        roles = Roles(model)
+        self._fixed = roles.fixed
+        # The length of a vector of sizes may be a rank.
+        self._open = {
+            name
+            for name, (shape, _) in model.inputs.items()
+            if shape is None or (name in roles.sizes and len(shape) == 1 and not isinstance(shape[0], int))
+        }
         check_supported(model, Roles(model, self._fixed))
         self._outputs = base.namedtupledict("Outputs", model.body.outputs)
         self._graph = functools.lru_cache(MAX_GRAPHS)(functools.partial(_specialised, model))
-        if self._fixed.isdisjoint(model.inputs) and all(entry.shape is not None for entry in model.inputs.values()):
+        if self._fixed.isdisjoint(model.inputs) and not self._open:
             self._graph((), ())
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, by position or by name, from a list of the inputs, a dict of them, or the only one."""
         feeds, model = self._by_name(inputs), self._model
-        open_shapes = [name for name in feeds if name in model.defaults or model.inputs[name].shape is None]
+        open_shapes = [name for name in feeds if name in model.defaults or name in self._open]
         shapes = tuple((name, feeds[name].shape) for name in open_shapes)
         deciding = [name for name in feeds if name in self._fixed]
         values = tuple((name, feeds[name].shape, feeds.pop(name).tobytes()) for name in deciding)

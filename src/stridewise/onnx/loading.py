@@ -108,8 +108,8 @@ def check_supported(model: Model, roles: Roles) -> None:
         )
     if deciding := [name for name in model.inputs if name in roles.fixed and name in roles.fed]:
         raise ValueError(
-            f"the values of the input {listing(deciding)} decide shapes inside it, which a graph must know from its "
-            "inputs' shapes alone; stridewise.onnx.Backend runs such a model"
+            f"the values of the input {listing(deciding)} decide axes, steps or modes inside it, which a graph must "
+            "know when it is built; stridewise.onnx.Backend runs such a model"
         )
 
 

@@ -29,9 +29,15 @@ class Roles:
         self.weights: set[str] = set()  # These end up where an operator expects its weights.
         self.settings: set[str] = set()  # These end up as settings or shapes.
         self.fixed: set[str] = set()  # These must be known at load.
+        self.sizes: set[str] = set()  # The values of these decide sizes, at load or in a run.
         for step, inputs in reversed(links):
             is_fed = not self.fed.isdisjoint(step.outputs)
             for name, role in inputs:
+                if role in ("size", "bound"):
+                    self.sizes.add(name)
+                    role = "flat" if name in self.fed else "fixed"
+                elif role != "shape" and not self.sizes.isdisjoint(step.outputs):
+                    self.sizes.add(name)
                 if role in ("data", "weight") and (is_fed or not self.data.isdisjoint(step.outputs)):
                     self.data.add(name)
                 if role == "weight" if is_fed else role == "data" and not self.weights.isdisjoint(step.outputs):

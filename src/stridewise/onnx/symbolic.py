@@ -12,14 +12,14 @@ import numpy as np
 
 from stridewise.builder.graph_builder import GraphBuilder
 from stridewise.core.backend import Array
-from stridewise.core.dims import Shape, Size, float_quotient, maximum, minimum, never_negative
+from stridewise.core.dims import Shape, Size, float_quotient, maximum, minimum, never_negative, product
 from stridewise.core.dtypes import FLOAT64, INT64, DType, is_float
 from stridewise.core.node import Value
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.creation import SizeValue
 from stridewise.ops.array.reshape import reshape
 from stridewise.ops.array.slicing import stack
-from stridewise.ops.general import BOOL
+from stridewise.ops.general import BOOL, as_sizes
 
 # Larger arrays are data, and are left to the graph.
 MAX_ENTRIES = 64
@@ -29,6 +29,9 @@ _DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 # An unknown float is held in fixed point. A quotient of unknowns keeps all its digits while it is above 2**-24.
 _QUOTIENT_BITS = 24
 _MAX_FRACTION_BITS = 256
+
+# A float that a run decides is a scale or a count. A float32 from 2**-16 on is a whole number of these parts.
+_SCALE_UNIT = 2**39
 
 
 class NotSymbolic(Exception):
@@ -168,6 +171,21 @@ class Symbolic:
     def of_sizes(sizes: Size | Shape) -> Array | Symbolic:
         return settled(_each(lambda size: Ratio(size, 1, True), np.array(sizes, object)), INT64)
 
+    @staticmethod
+    def of_node(node: Value, name: str) -> Array | Symbolic:
+        """The values that a node has in a run."""
+        if not is_small(node.shape):
+            raise ValueError(
+                f"{name!r} decides a shape, so its own must be known and small, not {node.shape}; fix it with shapes="
+            )
+        unit = _SCALE_UNIT if is_float(node.dtype) else 1
+        numbers = node
+        if unit > 1:
+            scaled = np.rint(cast(node, FLOAT64) * unit)
+            numbers = cast(np.where(abs(scaled) < 2**63, scaled, -1), INT64)
+        sizes = as_sizes(numbers, f"{name!r}, which must also be below {2**63 // unit},", signed=unit == 1)
+        return settled(np.array([Ratio(size, unit) for size in sizes], object).reshape(node.shape), node.dtype)
+
     def tolist(self) -> Any:
         """As an array's `tolist`. An unknown integer is a size, and an unknown float a `Ratio`."""
         return _each(Ratio.plain if is_float(self.dtype) else lambda entry: entry.top, self.entries).tolist()
@@ -184,6 +202,10 @@ class Symbolic:
 
         numbers = [number(entry) for entry in self.entries.flat]
         return reshape(stack(numbers) if len(numbers) > 1 else numbers[0], self.shape)
+
+
+def is_small(shape: Shape) -> bool:
+    return isinstance(count := product(shape), int) and count <= MAX_ENTRIES
 
 
 def settled(entries: Array, dtype: DType) -> Array | Symbolic:

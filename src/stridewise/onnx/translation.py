@@ -1,5 +1,6 @@
 """From a model's steps to the nodes of a graph."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,9 @@ from stridewise.onnx.symbolic import NotSymbolic, Symbolic
 from stridewise.ops.array.casts import Rounded, unrounded
 from stridewise.ops.array.reshape import Reshape
 
+# The roles whose values a translation gets as numbers.
+_NUMBERS = ("fixed", "size", "bound")
+
 
 def is_supported(step: OnnxNode) -> bool:
     return bool(translation_for(step.operator, step.opset) or function_schema(step.operator, step.opset))
@@ -46,6 +50,8 @@ class Translator:
         self.graph, self.roles, self._rebatcher = graph, roles, rebatcher
         self.known: dict[str, Array | Symbolic] = dict(given)
         self.live: dict[str, GraphNode] = graph.placeholders
+        self._moves: dict[str, OnnxNode] = {}  # The recorded steps that only move or cast, by their results.
+        self._scales: dict[str, Array | Symbolic] = {}
         self._lifted: dict[str, GraphNode] = {}
         self._halves: dict[str, DType] = {}  # The declared types of the results that are computed in float32.
         self._wide: dict[GraphNode, GraphNode] = {}
@@ -107,6 +113,8 @@ class Translator:
             else:
                 if not is_live or self.roles.data.isdisjoint(step.outputs):
                     return None
+        if step.operator in symbolic.MOVEMENTS or step.operator == "Cast":
+            self._moves.update(dict.fromkeys(step.outputs, step))
         arguments = self._widened(step, inputs, self._recorded_argument)
         for name, result in self._named(step, self._call(step, translation, arguments, self.graph)):
             self.live[name] = self._give_name(self._declared(self.graph.lift(result), name), name)
@@ -118,7 +126,7 @@ class Translator:
         if not unknown:
             results = self._call(step, translation, arguments, None)
             return [result if isinstance(result, Symbolic) else np.asarray(result) for result in results]
-        if "fixed" in unknown:
+        if not unknown.isdisjoint(_NUMBERS):
             raise NotSymbolic
         if step.operator in symbolic.MOVEMENTS:
             moved = len(arguments) if step.operator == "Concat" else 1
@@ -168,7 +176,7 @@ class Translator:
         for position, ((name, role), value) in enumerate(zip(inputs, arguments, strict=True)):
             if name and role == "shape" and name in self._halves and name in self.known:
                 arguments[position] = np.broadcast_to(np.zeros((), self._halves[name]), value.shape)
-            elif name and role not in ("fixed", "shape") and is_half(value.dtype):
+            elif name and role not in (*_NUMBERS, "shape") and is_half(value.dtype):
                 if isinstance(value, GraphNode):
                     arguments[position] = self._unrounded(value)
                 else:
@@ -202,17 +210,43 @@ class Translator:
         return [(name, result) for name, result in zip(step.outputs, results, strict=False) if name]
 
     def _evaluated_argument(self, name: str, role: Role) -> Any:
-        return self.known[name].tolist() if role == "fixed" else self.value(name)
+        return self.known[name].tolist() if role in _NUMBERS else self.value(name)
 
     def _recorded_argument(self, name: str, role: Role) -> Any:
+        if role == "size":
+            return self._as_sizes(name).tolist()
         if role == "fixed" and name not in self.known:
             raise ValueError(
-                f"its input {name!r} decides a shape, but cannot be worked out from sizes that are unknown; "
+                f"its input {name!r} must be known at load, but cannot be worked out from sizes that are unknown; "
                 "fix them with shapes="
             )
-        if role in ("fixed", "shape"):
+        if role == "shape" or (role in _NUMBERS and name in self.known):
             return self._evaluated_argument(name, role)
         return self._frozen(name) if role == "setting" and name in self.known else self.node(name)
+
+    def _as_sizes(self, name: str) -> Array | Symbolic:
+        """A value in terms of sizes. Only the entries that a run decides become unknown, as far as moves show them."""
+        if name in self.known:
+            return self.known[name]
+        node, step = self.live[name], self._moves.get(name)
+        if is_float(node.dtype):
+            if name not in self._scales:  # Other readers need its gradient, and all of its digits.
+                self._scales[name] = Symbolic.of_node(node, name)
+            return self._scales[name]
+        if step:
+            translation = translation_for(step.operator, step.opset)
+            assert translation is not None
+            inputs = translation.with_roles(step.inputs)
+            sources = [source for source, role in inputs if source and role != "shape"]
+            values = list(map(self.value, sources))
+            if all(value.dtype.kind == "i" and symbolic.is_small(value.shape) for value in values):
+                for source in sources:
+                    self._as_sizes(source)
+                with contextlib.suppress(NotSymbolic):
+                    self.known.update(self._named(step, self._evaluate(step, translation, inputs)))
+        if name not in self.known:
+            self.known[name] = Symbolic.of_node(node, name)
+        return self.known[name]
 
     def _frozen(self, name: str) -> GraphNode:
         if name not in self._lifted:

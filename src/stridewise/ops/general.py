@@ -10,12 +10,12 @@ import numpy as np
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array, FunctionKernel, Kernel
-from stridewise.core.dims import Dim, Shape, Size, maximum
+from stridewise.core.dims import Dim, Shape, Size, maximum, product, symbol
 from stridewise.core.dtypes import FLOAT32, DType, is_inexact, native_order
 from stridewise.core.facts import ALL_INPUTS
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
-from stridewise.core.op import Op, inferred_specs
+from stridewise.core.op import Op, as_tuple, inferred_specs, register
 from stridewise.core.spec import Spec
 from stridewise.core.values import on_device_of
 from stridewise.core.view import View
@@ -61,6 +61,40 @@ class ViewOp(MovementOp):
         raise NotImplementedError
 
 
+@register("as_sizes")
+class AsSizes(MovementOp):
+    """integers -> for each n, an empty array of shape (0, n). If `signed`, one for max(n, 0) and one for max(-n, 0)."""
+
+    what: str  # For the error about a negative one.
+    signed: bool
+    new_sizes: tuple[str, ...]
+
+    def infer(self, x: Spec) -> tuple[Spec, ...]:
+        if (
+            x.dtype.kind not in "iu"
+            or not self.new_sizes
+            or product(x.shape) * (1 + self.signed) != len(self.new_sizes)
+        ):
+            raise ValueError(f"as_sizes: {x.dtype} {x.shape} does not give {len(self.new_sizes)} sizes")
+        return tuple(Spec((0, symbol(name)), BOOL) for name in self.new_sizes)
+
+    def compute(self, xp: ModuleType, x: Array) -> tuple[Array, ...]:
+        numbers = x.ravel().tolist()
+        if not self.signed and min(numbers) < 0:
+            raise ValueError(f"{self.what} must not be negative")
+        signs = (1, -1) if self.signed else (1,)
+        return tuple(xp.empty((0, min(max(sign * n, 0), 2**63 - 1)), BOOL) for n in numbers for sign in signs)
+
+
+def as_sizes(value: Value, what: str, signed: bool = False) -> list[Size]:
+    """The elements of an integer array or node, in row-major order. A node's are unknown until it is computed."""
+    if value.dtype.kind not in "iu" or isinstance(count := product(value.shape), Dim):
+        raise TypeError(f"{what} must be a known number of integers, but is {value.dtype} {value.shape}")
+    found = as_tuple(AsSizes(what, signed, ("n",) * count * (1 + signed))(value)) if count else ()
+    sizes = [result.shape[1] for result in found]
+    return list(map(operator.sub, sizes[::2], sizes[1::2])) if signed else sizes  # A symbol is never negative.
+
+
 def implements_each(function: Callable[..., Value], *names: str) -> list[Callable[..., Value]]:
     """Stand in for several of NumPy's functions with one, which takes the name first."""
     return [implements(getattr(np, name))(functools.partial(function, name)) for name in names]
@@ -94,7 +128,8 @@ def parse_size(op: str, name: str, size: Any) -> Size:
     """A whole number of either sign, or an unknown size."""
     if isinstance(size, Dim) or type(size) is int:
         return size
-    size = _fixed(op, name, size)
+    if isinstance(size := _fixed(op, name, size), Dim):
+        return size
     try:
         return operator.index(size)
     except TypeError:
@@ -107,12 +142,15 @@ def parse_shape(op: str, name: str, shape: Any) -> Shape:
 
 
 def _fixed(op: str, name: str, value: Any) -> Any:
-    """An argument that decides a shape. A constant node stands for the value that it holds now."""
+    """An argument that decides a shape. A constant node stands for its present value, and any other for sizes."""
     if not isinstance(value, Node):
         return value
-    if (array := value.recorder.constant_value(value)) is None:
-        raise TypeError(f"{op}: {name} must be known when the op is recorded, so it cannot be the node {value!r}")
-    return array
+    if (array := value.recorder.constant_value(value)) is not None:
+        return array
+    if value.ndim > 1:
+        raise TypeError(f"{op}: {name} takes whole numbers, but got {value!r}")
+    sizes = as_sizes(value, f"{op}: {name}", signed=value.dtype.kind != "u")
+    return sizes if value.ndim else sizes[0]
 
 
 def is_negative(size: Size) -> bool:

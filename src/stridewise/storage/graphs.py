@@ -127,6 +127,8 @@ def rebuild(graph: GraphBuilder, structure: dict[str, Any], tensors: dict[str, A
         try:
             (op,) = _pick(ops, [entry["op"]], "op")
             results = as_tuple(graph.record(op, _pick(nodes, entry["inputs"], "earlier node")))
+            if results[0].call.op.new_sizes != op.new_sizes:
+                raise ValueError(f"its sizes {op.new_sizes} are not numbered in the order in which they appear")
             for result in results:
                 if not within(result.shape):
                     raise ValueError(f"{op.name} would give the shape {result.shape}")

@@ -18,7 +18,7 @@ from stridewise.core.messages import quoted
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.values import spec_of
 from stridewise.graph import Graph, load
-from stridewise.ir.function import Step, evaluate
+from stridewise.ir.function import Step, evaluate, specs_differ
 from stridewise.ops.backprop import calls_between
 from stridewise.storage.graphs import describe
 from stridewise.testing.expectations import Close, Expectation, complaint
@@ -143,7 +143,8 @@ def _run_op_by_op(nodes: Sequence[GraphNode], fed: Values, training: bool) -> Va
         for slot, array, contents in zip(step.inputs, operands, before, strict=True):
             if array.tobytes() != contents:
                 raise AssertionError(f"{where} changed its input {quoted(function.names[slot])}")
-        if (computed := list(map(spec_of, results))) != (declared := [function.specs[slot] for slot in step.outputs]):
+        computed, declared = list(map(spec_of, results)), [function.specs[slot] for slot in step.outputs]
+        if len(computed) != len(declared) or any(map(specs_differ, computed, declared)):
             raise AssertionError(f"{where} gave {computed}, but its shape rule gives {declared}")
         return results
 

@@ -1,6 +1,6 @@
 """Compiling a program for the CPU: its own passes, and the choice of a plan for each size."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from stridewise.backends.cpu.passes.attention import find_attention
 from stridewise.backends.cpu.passes.copies import merge_picks, merge_views
@@ -10,11 +10,12 @@ from stridewise.backends.cpu.passes.layout import choose_layouts
 from stridewise.backends.cpu.passes.recurrent_weights import pack_recurrent_weights
 from stridewise.backends.cpu.plans.arena import Arenas
 from stridewise.backends.cpu.plans.planner import Planner
+from stridewise.compiler.executables import Executable
 from stridewise.compiler.passes.hoisting import separate
-from stridewise.compiler.pipeline import Compilation, Executable, Fallback, Passes, rewritten
+from stridewise.compiler.pipeline import Compilation, Fallback, Passes, rewritten
 from stridewise.compiler.program import Program
 from stridewise.core.caching import lazy
-from stridewise.core.dims import Shape
+from stridewise.core.dims import Shape, Size
 from stridewise.ir.sizes import holds_unknown_size
 from stridewise.ops.array.casts import Cast
 from stridewise.ops.array.reshape import Reshape, Transpose
@@ -44,18 +45,19 @@ class CpuCompilation(Compilation):
         program, derivation = separate(choose_layouts(rewritten(program, _BEFORE_HOISTING)))
         return rewritten(program, _PASSES), derivation
 
-    def plan(self, shapes: Sequence[Shape], fallbacks: list[str]) -> Executable:
+    def plan(self, shapes: Sequence[Shape], given: Mapping[str, Size], fallbacks: list[str]) -> Executable:
         """The shapes alone decide whether the shared planner serves, so earlier runs change no bit."""
         if self._any_size:  # A planner of fixed sizes holds its kernels, which must go when the executable does.
             try:
-                return self._shared.executable(self.program.sizes(shapes))
+                return self._shared.executable(self.program.sizes(shapes, given))
             except Fallback as reason:
                 fallbacks.append(f"planned for these sizes alone: {reason}")
-        return self._planner(self.specialised(shapes)).executable({})
+        return self._planner(self.specialised(shapes, given)).executable({})
 
     @lazy
     def _any_size(self) -> bool:
-        return any(holds_unknown_size(self.program.specs[slot].shape) for slot in self.program.feeds)
+        shapes = [self.program.specs[slot].shape for slot in self.program.feeds]
+        return holds_unknown_size((*shapes, *(step.op for step in self.program.steps)))
 
     @lazy
     def _shared(self) -> Planner:

@@ -1,5 +1,5 @@
 """Core ops in terms of ONNX's operators, one module per family. Importing them fills the writer's rules."""
 
-from stridewise.onnx.exports import arithmetic, convolutions, movement, named, networks, pools, sequences
+from stridewise.onnx.exports import arithmetic, convolutions, movement, named, networks, pools, selection, sequences
 
-__all__ = ["arithmetic", "convolutions", "movement", "named", "networks", "pools", "sequences"]
+__all__ = ["arithmetic", "convolutions", "movement", "named", "networks", "pools", "selection", "sequences"]

@@ -124,6 +124,10 @@ class Writer(Recorder):
         """A vector of one entry."""
         return self.cast(self._size(size), dtype)
 
+    def define(self, size: Size, value: Tensor) -> None:
+        """Take a vector of one int64 for the value of an unknown size."""
+        self._sizes.setdefault(size, value)
+
     def _size(self, size: Size) -> Tensor:
         """In int64, or in float64 where floats have decided the size."""
         pending = [size]  # A stack, since sizes can be nested deeper than Python's.

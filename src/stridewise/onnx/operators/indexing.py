@@ -102,7 +102,7 @@ def _eye_like(site: Site, x: Value, *, dtype: int = 0, k: int = 0) -> Value:
     return cast(expand_dims(rows, 1) + k == columns, dtype_of(dtype) if dtype else x.dtype)
 
 
-@operator("OneHot", indices="flat", depth="fixed", values="setting")
+@operator("OneHot", indices="flat", depth="size", values="setting")
 def _one_hot(site: Site, indices: Value, depth: Any, values: Value, *, axis: int = -1) -> Value:
     size, axis = single(depth), parse_axis("OneHot", axis, indices.ndim + 1)
     size = Ratio.of(size).trunc().top if isinstance(size, float | Ratio) else size

@@ -1,5 +1,6 @@
 """Resize, and the Upsample that it replaced."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -38,7 +39,7 @@ _BLENDING_ERROR = 1e-4
 _UNIT = Ratio(2**48)
 
 
-@operator("Resize", since=11, roi="fixed", scales="fixed", sizes="fixed")
+@operator("Resize", since=11, roi="fixed", scales="size", sizes="size")
 def _resize(
     site: Site,
     x: Value,
@@ -109,7 +110,7 @@ def _resize(
     return cast(result, x.dtype)
 
 
-@operator("Resize", "Upsample", scales="fixed")
+@operator("Resize", "Upsample", scales="size")
 def _upsample(site: Site, x: Value, scales: Sequence[Any], *, mode: str = "nearest") -> Value:
     options: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
     # These opsets leave the rounding open. ONNX Runtime rounds up on the axes that shrink, which only Resize allows.
@@ -134,6 +135,9 @@ def _fitted(lengths: Shape, sizes: Shape, policy: str) -> tuple[Shape, list[Any]
     policies = ("stretch", "not_larger", "not_smaller")
     if arguments.choice("Resize", "keep_aspect_ratio_policy", policy, policies) == "stretch":
         return sizes, [None] * len(sizes)
-    ratios = [goal / length for goal, length in zip(known(sizes), known(lengths), strict=True)]
-    scale = min(ratios) if policy == "not_larger" else max(ratios)
-    return tuple(int(scale * length + 0.5) for length in known(lengths)), [scale] * len(sizes)
+    ratios = [Ratio(goal, length) for goal, length in zip(sizes, lengths, strict=True)]
+    scale = functools.reduce(Ratio.minimum if policy == "not_larger" else Ratio.maximum, ratios)
+    if scale.is_known:
+        factor = int(scale.top) / int(scale.bottom)
+        return tuple(int(factor * length + 0.5) for length in known(lengths)), [factor] * len(sizes)
+    return tuple((scale * Ratio(length) + Ratio(1, 2)).floor().top for length in lengths), [scale] * len(sizes)

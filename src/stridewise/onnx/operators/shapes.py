@@ -10,8 +10,8 @@ from stridewise.builder.graph_builder import MAX_SIZE
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Shape, Size, ceil_div, differ, maximum, minimum, never_negative, product
-from stridewise.core.dtypes import FLOAT32, FLOAT64, INT64, is_float
-from stridewise.core.node import Value
+from stridewise.core.dtypes import FLOAT32, FLOAT64, INT64, DType, is_float, is_half
+from stridewise.core.node import Node, Value
 from stridewise.onnx.operators.registry import Ints, Site, Sizes, operator, several, single
 from stridewise.onnx.symbolic import FALSE, Ratio, Symbolic
 from stridewise.ops.array.casts import cast
@@ -19,7 +19,7 @@ from stridewise.ops.array.creation import Arange, range_size
 from stridewise.ops.array.pad import pad
 from stridewise.ops.array.reshape import broadcast_to, expand_dims, filled_in, reshape, squeeze, tile, transpose
 from stridewise.ops.array.slicing import concatenate, from_front, slice_axis, slice_spans, span
-from stridewise.ops.general import broadcast_shapes, parse_axes, parse_axis
+from stridewise.ops.general import as_sizes, broadcast_shapes, parse_axes, parse_axis
 
 # ONNX spells "to the end" as a limit of either integer type.
 _INT32_LIMITS = (2**31 - 1, 1 - 2**31, -(2**31))
@@ -40,7 +40,7 @@ def _size(site: Site, x: Value) -> Array | Symbolic:
     return Symbolic.of_sizes(product(x.shape))
 
 
-@operator("Reshape", shape="fixed")
+@operator("Reshape", shape="size")
 def _reshape(site: Site, x: Value, shape: Sizes, *, allowzero: int = 0) -> Value:
     return reshape(x, reshaped_sizes(x.shape, several(shape), allowzero))
 
@@ -89,7 +89,7 @@ def _transpose(site: Site, x: Value, *, perm: Ints | None = None) -> Value:
     return transpose(x, perm)
 
 
-@operator("Expand", shape="fixed")
+@operator("Expand", shape="size")
 def _expand(site: Site, x: Value, shape: Sizes) -> Value:
     target = tuple(several(shape))
     sizes = list(broadcast_shapes("Expand", x.shape, target))
@@ -99,7 +99,7 @@ def _expand(site: Site, x: Value, shape: Sizes) -> Value:
     return broadcast_to(x, sizes)
 
 
-@operator("Tile", repeats="fixed")
+@operator("Tile", repeats="size")
 def _tile(site: Site, x: Value, repeats: Sizes) -> Value:
     return tile(x, repeats)
 
@@ -109,7 +109,7 @@ def _concat(site: Site, *parts: Value, axis: int) -> Value:
     return concatenate(parts, axis)
 
 
-@operator("Split", split="fixed")
+@operator("Split", split="size")
 def _split(site: Site, x: Value, split: Sizes | None = None, *, axis: int = 0, num_outputs: int = 0) -> Value:
     axis = parse_axis("Split", axis, x.ndim)
     if not split:
@@ -122,7 +122,7 @@ def _split(site: Site, x: Value, split: Sizes | None = None, *, axis: int = 0, n
     return tuple(slice_axis(x, axis, *cut) for cut in cuts)
 
 
-@operator("Slice", starts="fixed", ends="fixed", axes="fixed", steps="fixed")
+@operator("Slice", starts="size", ends="size", axes="fixed", steps="fixed")
 def _slice(
     site: Site, x: Value, starts: Sizes, ends: Sizes, axes: Ints | None = None, steps: Ints | None = None
 ) -> Value:
@@ -145,7 +145,7 @@ def _span(start: Size, end: Size, step: int, length: Size) -> Any:
     return span(slice(first, None if is_open(end, step) else end, step), length)
 
 
-@operator("Pad", pads="fixed", value="setting", axes="fixed")
+@operator("Pad", pads="size", value="setting", axes="fixed")
 def _pad(
     site: Site, x: Value, pads: Sizes, value: Any = None, axes: Ints | None = None, *, mode: str = "constant"
 ) -> Value:
@@ -193,24 +193,47 @@ def _is_depth_last(mode: str) -> bool:
     return arguments.choice("blocks", "mode", mode, ("DCR", "CRD")) == "DCR"
 
 
-@operator("ConstantOfShape", shape="fixed")
+@operator("ConstantOfShape", shape="size")
 def _constant_of_shape(site: Site, shape: Shape, *, value: Array = None) -> Value:
     return broadcast_to(site.lift(np.zeros((), FLOAT32) if value is None else value.reshape(())), shape)
 
 
-@operator("Range", start="fixed", limit="fixed", delta="fixed")
+@operator("Range", start="bound", limit="bound", delta="bound")
 def _range(site: Site, start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Value:
     start, limit, delta = map(single, (start, limit, delta))
-    if isinstance(delta, Dim | Ratio) or delta == 0:
-        raise ValueError(f"delta must be a known number other than 0, but is {delta}")
     dtype = site.dtypes[0]
+    if (
+        any(isinstance(x, Node) for x in (start, limit, delta))
+        or isinstance(delta, Dim | Ratio)
+        or type(start) is Ratio
+    ):
+        return _computed_range(site, *(_as_node(site, x, dtype) for x in (start, limit, delta)))
+    if delta == 0:
+        raise ValueError("delta must be a number other than 0")
     if not is_float(dtype):
         return Arange(start, range_size(start, limit, delta), delta)(site.lift(np.zeros((), dtype)))
-    if isinstance(start, Ratio):
-        raise ValueError("a range of floats cannot start at an unknown size")
     if isinstance(limit, Ratio):
         count = ((limit - Ratio.of(start)).rounded(FLOAT64) / Ratio.of(delta)).rounded(FLOAT64).ceil().top
     else:
         count = math.ceil((limit - start) / delta)
     steps = Arange(0, maximum(count, 0))(site.lift(np.zeros((), INT64)))
     return cast(cast(steps, FLOAT64 if dtype == FLOAT64 else FLOAT32) * delta + start, dtype)
+
+
+def _computed_range(site: Site, start: Value, limit: Value, delta: Value) -> Value:
+    if is_float(start.dtype):
+        count = np.ceil((cast(limit, FLOAT64) - start) / delta)
+        is_valid = abs(count) < MAX_SIZE
+    else:
+        count, is_valid = -((cast(start, INT64) - limit) // np.where(delta == 0, 1, delta)), delta != 0
+    what = "Range: its length, which needs finite bounds and a delta other than 0,"
+    (size,) = as_sizes(cast(np.where(is_valid, np.maximum(count, 0), -1), INT64), what)
+    return cast(Arange(0, size)(site.lift(np.zeros((), INT64))), start.dtype) * delta + start
+
+
+def _as_node(site: Site, number: Any, dtype: DType) -> Value:
+    dtype = FLOAT32 if is_half(dtype) else dtype
+    if isinstance(number, Dim | Ratio):
+        assert site.graph is not None
+        return Symbolic(np.array(number if isinstance(number, Ratio) else Ratio(number)), dtype).record(site.graph)
+    return reshape(cast(number, dtype), ()) if isinstance(number, Node) else site.lift(np.asarray(number, dtype))

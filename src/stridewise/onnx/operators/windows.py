@@ -114,13 +114,13 @@ def _global_pool(site: Site, x: Value) -> Value:
     return (MaxPool if site.operator == "GlobalMaxPool" else AvgPool)(Bins((1,) * (x.ndim - 2)))(x)
 
 
-@operator("MaxUnpool", output_shape="fixed")
+@operator("MaxUnpool", output_shape="size")
 def _max_unpool(site: Site, x: Value, indices: Value, output_shape: Sizes | None = None, **window: Any) -> Value:
     shape = output_shape or (*x.shape[:2], *_window(**window).smallest_input(x.shape[2:]))
     return reshape(placed(x, indices, product(shape)), shape)
 
 
-@operator("Col2Im", image_shape="fixed", block_shape="fixed")
+@operator("Col2Im", image_shape="size", block_shape="fixed")
 def _col2im(site: Site, x: Value, image_shape: Sizes, block_shape: Ints, **options: Any) -> Value:
     window, size = _window(block_shape, **options), tuple(image_shape)
     columns = reshape(x, (x.shape[0], x.shape[1] // product(window.kernel), *window.kernel, *window.output(size)))

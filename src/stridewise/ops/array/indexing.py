@@ -59,11 +59,6 @@ def _parse(entry: Any) -> Any:
     value = as_value("indexing", "an index", entry)
     if value.dtype != bool:
         return as_indices("indexing", "an index", entry)
-    if isinstance(value, Node):
-        raise TypeError(
-            f"indexing: the mask {value!r} is a node, so the result's shape would depend on its values; "
-            "use np.where(mask, x, 0)"
-        )
     if value.ndim == 0:
         raise TypeError("indexing: a single bool is not supported as an index on nodes; use None to add an axis")
     return value
@@ -91,9 +86,10 @@ def _one_per_axis(entries: list[Any], x: Value) -> list[Any]:
             spelt += [slice(None)] * (x.ndim - used)
         elif is_mask(entry):
             axis = sum(earlier is not None for earlier in spelt)
-            if shapes_differ(entry.shape, x.shape[axis : axis + entry.ndim]):
+            if shapes_differ(entry.shape, wanted := x.shape[axis : axis + entry.ndim]):
                 raise OutOfRangeError(f"indexing: a mask of shape {entry.shape} does not fit axis {axis} of {x.shape}")
-            spelt += np.nonzero(entry)
+            # The reshape checks the sizes that are still unknown.
+            spelt += np.nonzero(reshape(entry, wanted) if isinstance(entry, Node) else entry)
         else:
             spelt.append(entry)
     return spelt

@@ -30,7 +30,6 @@ from stridewise.ops.general import (
     parse_axes,
     parse_axis,
     parse_shape,
-    parse_size,
     replaced,
 )
 
@@ -252,10 +251,8 @@ def tile(A: Value, reps: Any) -> Value:
     return reshape(copies, [count * size for count, size in pairs])
 
 
-@implements(np.repeat)
-def repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
-    x, axis = (ravel(a), 0) if axis is None else (a, parse_axis("repeat", axis, a.ndim))
-    size, count = x.shape[axis], parse_size("repeat", "repeats", repeats)
+def repeat_each(x: Value, count: Size, axis: int) -> Value:
+    size = x.shape[axis]
     if is_negative(count):
         raise ValueError(f"repeat: repeats must not be negative, but is {count}")
     copies = broadcast_to(expand_dims(x, axis + 1), replaced(x.shape, axis, size, count))

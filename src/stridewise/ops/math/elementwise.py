@@ -126,7 +126,6 @@ for _name, _function in FUNCTIONS.items():
         implements(getattr(np, _name))(functools.partial(elementwise, _name))
 
 
-@implements(np.where)
 def where(condition: Any, x: Any, y: Any) -> Value:
     return elementwise("where", condition, x, y)
 

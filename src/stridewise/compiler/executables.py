@@ -1,0 +1,43 @@
+"""What compiling gives, and the cache that keeps it."""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol
+
+from stridewise.core.backend import Array
+from stridewise.core.caching import TABLES
+
+MAX_PLANS = 32
+
+
+class Executable(Protocol):
+    """A program made ready for feeds of certain shapes. Threads may share it, and a kernel may call it."""
+
+    table_bytes: int
+    fallbacks: Sequence[str]  # Why each better plan was passed over.
+
+    def __call__(self, feeds: Sequence[Array]) -> list[Array]:
+        """The program's outputs, which belong to the caller."""
+
+
+class _Entry:
+    """A place in the cache, which the budget for tables may empty."""
+
+    executable: Executable | None = None
+
+
+def _empty(reference: "weakref.ref[_Entry]") -> None:
+    if entry := reference():
+        entry.executable = None
+
+
+class ExecutableCache:
+    def __init__(self) -> None:
+        self.entries = functools.lru_cache(MAX_PLANS)(lambda *key: _Entry())
+
+    def get(self, key: tuple[Hashable, ...], make: Callable[[], Executable]) -> Executable:
+        if (executable := (entry := self.entries(*key)).executable) is None:
+            executable = entry.executable = make()
+            TABLES.admit(key, executable.table_bytes, functools.partial(_empty, weakref.ref(entry)))
+        return executable
