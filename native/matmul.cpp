@@ -3,6 +3,7 @@
 
 #include "runtime/memory.h"
 #include "runtime/threads.h"
+#include "sequences/numbers.h"
 #include "tiles/grid.h"
 #include "tiles/long_sum.h"
 #include "tiles/product.h"
@@ -22,7 +23,8 @@ class Matmul final : public Kernel {
     const double vectors = double(m.batch) * m.depth * ceil_div(m.columns, V);
     threads_ = threads_for(vectors * (m.rows / tuning::kMultiplyAddsPerCycle + tuning::packing::kCycles), threads);
     rows_ = even_piece(m.rows, kBlockRows);
-    columns_ = round_up(even_piece(m.columns, tuning::product::kPanelBytes / Index(sizeof(T))), kTileColumns * V);
+    const Index panel_bytes = m.a_transposed ? transposed_panel_bytes() : tuning::product::kPanelBytes;
+    columns_ = round_up(even_piece(m.columns, panel_bytes / Index(sizeof(T))), kTileColumns * V);
     while (tasks() < tuning::threads::kFewTasks * threads_ && tasks() % threads_) {
       if (columns_ > kTileColumns * V && (columns_ >= rows_ || rows_ <= kFewRows))
         columns_ = round_up(columns_ / 2, kTileColumns * V);
@@ -54,12 +56,12 @@ class Matmul final : public Kernel {
 
   void run_block(const T* a, const T* b, T* c, Span rows, Span columns) const {
     const Index vectors = ceil_div(columns.size(), V), depth = even_piece(m_.depth, kDepth);
-    const Index panel = odd_lines<T>(depth * V), a_line = odd_lines<T>(rows.size());
+    const Index panel = odd_lines<T>(depth * V);
     const bool ragged = columns.size() % V;
     // With few rows, each vector of b is used too seldom to be worth packing.
     const bool b_in_place = !m_.b_transposed && !ragged && rows.size() <= tile_rows(kTileColumns);
     Scratch scratch;
-    T* const a_packed = scratch.take<T>(m_.a_transposed ? depth * a_line : 0);
+    T* const a_packed = scratch.take<T>(m_.a_transposed ? ceil_div(rows.size(), V) * panel : 0);
     T* const b_packed = scratch.take<T>(b_in_place ? 0 : vectors * panel);
     T* const c_padded = scratch.take<T>(ragged ? rows.size() * vectors * V : 0);
     const auto multiples = [&](Index count, Index stride) {
@@ -67,12 +69,14 @@ class Matmul final : public Kernel {
       for (Index i = 0; i < count; ++i) offsets[i] = i * stride;
       return offsets;
     };
+    Index* const a_rows = multiples(rows.size(), a_pitch_);
+    for (Index r = 0; m_.a_transposed && r < rows.size(); ++r) a_rows[r] = r / V * panel + r % V;
     Product<T> p{.rows = rows.size(),
                  .depth = 0,
                  .columns = vectors,
                  .a = a_packed,
-                 .a_rows = multiples(rows.size(), m_.a_transposed ? 1 : a_pitch_),
-                 .a_depth = multiples(depth, m_.a_transposed ? a_line : 1),
+                 .a_rows = a_rows,
+                 .a_depth = multiples(depth, m_.a_transposed ? V : 1),
                  .b = b_packed,
                  .b_depth = b_in_place ? m_.columns : V,
                  .b_column = b_in_place ? V : panel,
@@ -84,9 +88,10 @@ class Matmul final : public Kernel {
     for (Index k = 0, block = 0; k < m_.depth; k += depth, ++block) {
       p.accumulate = sum.accumulates(block, [&](auto&& visit) { p.for_each_sum(visit); });
       p.depth = std::min(depth, m_.depth - k);
-      if (!m_.a_transposed) p.a = a + rows.begin * a_pitch_ + k;
-      for (Index i = 0; m_.a_transposed && i < p.depth; ++i)
-        std::copy_n(a + (k + i) * a_pitch_ + rows.begin, rows.size(), a_packed + i * a_line);
+      if (m_.a_transposed)
+        pack_rows(a, a_pitch_, {k, k + p.depth}, rows, a_packed, panel);
+      else
+        p.a = a + rows.begin * a_pitch_ + k;
       if (b_in_place)
         p.b = b + k * m_.columns + columns.begin;
       else
@@ -98,16 +103,21 @@ class Matmul final : public Kernel {
   }
 
   void pack(const T* b, Span depth, Span columns, T* packed, Index panel) const {
-    const T* const end = b + m_.depth * m_.columns;
     if (m_.b_transposed) {
       for (Index j = columns.begin; j < columns.end; j += V, packed += panel)
         rows_to_lanes(EvenRows(b + j * m_.depth, m_.depth, columns.end - j).rows, depth.begin, 1, depth.size(), 0,
                       packed, V);
       return;
     }
-    for (Index k = depth.begin; k < depth.end; ++k, packed += V)
+    pack_rows(b, m_.columns, depth, columns, packed, panel);
+  }
+
+  // Each vector's worth of `columns` becomes a panel, in which the rows follow one another.
+  static void pack_rows(const T* matrix, Index pitch, Span rows, Span columns, T* packed, Index panel) {
+    const T* const end = matrix + (rows.end - 1) * pitch + columns.end;
+    for (Index k = rows.begin; k < rows.end; ++k, packed += V)
       for (Index j = 0; j * V < columns.size(); ++j)
-        store(packed + j * panel, load_some(b + k * m_.columns + columns.begin + j * V, columns.size() - j * V, end));
+        store(packed + j * panel, load_some(matrix + k * pitch + columns.begin + j * V, columns.size() - j * V, end));
   }
 
   MatmulProblem m_;

@@ -386,3 +386,9 @@ def test_what_is_no_array_is_named_in_the_error(value):
     with pytest.raises(TypeError) as refusal:
         sw.conv(np.ones((1, 1, 3)), value)
     assert str(refusal.value) == f"conv: w must be an array, but is {value!r}"
+
+
+def test_hard_swish_has_the_mean_of_both_slopes_at_its_corners():
+    x = np.array([-np.inf, -4, -3, 0, 1.5, 3, 4, np.inf])
+    with np.errstate(invalid="ignore"):
+        assert sw.grad(lambda x: sw.hard_swish(x).sum())(x).tolist() == [0, 0, -0.25, 0.5, 1, 1.25, 1, 1]

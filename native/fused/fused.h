@@ -64,6 +64,7 @@ KernelPtr plan_softmax(const Grouping&, bool log, const Options&);
 
 enum class Normalization {
   layer,       // x -> y
+  layer_grad,  // (dy, x) -> dx
   batch,       // (x, scale, bias) -> (y, mean, variance)
   fixed,       // (x, scale, bias, mean, variance) -> y
   batch_grad,  // (dy, x, scale, mean, variance) -> (dx, dscale, dbias)

@@ -162,6 +162,12 @@ void sum_moments(const Tiles& tiles, const Tile& tile, const T* x, const double*
 }
 
 template <class T>
+void sum_products(const Tiles& tiles, const Tile& tile, const T* x, const T* dy, const double* centers, double* firsts,
+                  double* seconds) {
+  sum_tile<Summed::products>(tiles, tile, x, dy, centers, firsts, seconds);
+}
+
+template <class T>
 double sum_run(const T* x, Index count) {
   return sum_runs<Summed::values>(x, x, {0, count}, 0).first;
 }
@@ -170,6 +176,8 @@ template GroupSums::GroupSums(const Tiles&, Summed, const float*, const float*, 
 template GroupSums::GroupSums(const Tiles&, Summed, const double*, const double*, const double*);
 template void sum_moments(const Tiles&, const Tile&, const float*, const double*, double*, double*);
 template void sum_moments(const Tiles&, const Tile&, const double*, const double*, double*, double*);
+template void sum_products(const Tiles&, const Tile&, const float*, const float*, const double*, double*, double*);
+template void sum_products(const Tiles&, const Tile&, const double*, const double*, const double*, double*, double*);
 template double sum_run(const float*, Index);
 template double sum_run(const double*, Index);
 

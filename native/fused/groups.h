@@ -51,6 +51,11 @@ enum class Summed {
 template <class T>
 void sum_moments(const Tiles&, const Tile&, const T* x, const double* centers, double* firsts, double* seconds);
 
+// The same for `Summed::products`.
+template <class T>
+void sum_products(const Tiles&, const Tile&, const T* x, const T* dy, const double* centers, double* firsts,
+                  double* seconds);
+
 class GroupSums {
  public:
   template <class T>

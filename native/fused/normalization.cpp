@@ -47,6 +47,15 @@ void write_tile(const Tiles& tiles, const Tile& tile, const Lines<T>& lines, con
   }
 }
 
+// Moments about a member of the group need one pass, and a large mean does them no harm.
+template <class T>
+void choose_pivots(const Tiles& tiles, const T* x, Index outer, Span kept, double* pivots) {
+  for (Index k = kept.begin; k < kept.end; ++k) {
+    const T member = x[(outer * tiles.rows * tiles.kept + k) * tiles.run];
+    pivots[outer * tiles.kept + k] = std::isfinite(member) ? member : 0;
+  }
+}
+
 template <class T>
 class Normalize final : public Kernel {
  public:
@@ -84,7 +93,7 @@ class Normalize final : public Kernel {
     } else if (!has_own) {
       for (Index g = 0; g < groups; ++g) set_line(lines, g, arrays[1][g], arrays[2][g], arrays[3][g], 0, arrays[4][g]);
     } else if (!by_tile) {
-      for (Index outer = 0; outer < tiles_.outer; ++outer) choose_pivots(x, outer, {0, tiles_.kept}, pivots);
+      for (Index outer = 0; outer < tiles_.outer; ++outer) choose_pivots(tiles_, x, outer, {0, tiles_.kept}, pivots);
       const GroupSums sums(tiles_, Summed::moments, x, x, pivots);
       from_moments(lines, {0, groups}, affine, pivots, sums.first, sums.second);
     }
@@ -92,7 +101,7 @@ class Normalize final : public Kernel {
     const PostOps post_ops{epilogue_.get(), buffers + own_inputs_, arrays[own_inputs_]};
     tiles_.for_each(by_tile ? tuning::groups::kNormCycles : tuning::groups::kPassCycles, [&](const Tile& tile) {
       if (by_tile) {
-        choose_pivots(x, tile.outer, tile.kept, pivots);
+        choose_pivots(tiles_, x, tile.outer, tile.kept, pivots);
         sum_moments(tiles_, tile, x, pivots, pivots + groups, pivots + 2 * groups);
         const Span own{tiles_.group(tile, tile.kept.begin), tiles_.group(tile, tile.kept.end)};
         from_moments(lines, own, affine, pivots, pivots + groups, pivots + 2 * groups);
@@ -121,14 +130,6 @@ class Normalize final : public Kernel {
     // The offset makes up for the rounding of a large mean.
     lines.center[g] = mean, lines.slope[g] = T(slope),
     lines.offset[g] = T(std::abs(lost) > 0 ? bias - lost * slope : bias);
-  }
-
-  // Moments about a member of the group need one pass, and a large mean does them no harm.
-  void choose_pivots(const T* x, Index outer, Span kept, double* pivots) const {
-    for (Index k = kept.begin; k < kept.end; ++k) {
-      const T member = x[(outer * tiles_.rows * tiles_.kept + k) * tiles_.run];
-      pivots[outer * tiles_.kept + k] = std::isfinite(member) ? member : 0;
-    }
   }
 
   void from_moments(Lines<T>& lines, Span groups, const Affine& affine, const double* pivots, const double* firsts,
@@ -163,11 +164,50 @@ class Normalize final : public Kernel {
   std::size_t own_inputs_;
 };
 
+// A tile holds whole groups, so it finds their statistics again and writes its gradient while it is in the cache.
+template <class T>
+class LayerNormGrad final : public Kernel {
+ public:
+  LayerNormGrad(const Grouping& grouping, double eps, int threads) : tiles_(grouping, threads, true), eps_(eps) {
+    algorithm = "group-norm";
+    input_bytes = {grouping.bytes(), grouping.bytes()}, output_bytes = {grouping.bytes()};
+  }
+
+  void run(void* const* buffers) const override {
+    const T *const dy = static_cast<const T*>(buffers[0]), *const x = static_cast<const T*>(buffers[1]);
+    const Index groups = tiles_.groups();
+    const double members = double(tiles_.members());
+    Lines<T> lines(groups);
+    const Block block(5 * groups * Index(sizeof(double)));
+    double *const pivots = block.data<double>(), *const firsts = pivots + groups, *const seconds = firsts + groups;
+    double *const dys = seconds + groups, *const products = dys + groups;
+    tiles_.for_each(2 * tuning::groups::kNormCycles, [&](const Tile& tile) {
+      choose_pivots(tiles_, x, tile.outer, tile.kept, pivots);
+      sum_moments(tiles_, tile, x, pivots, firsts, seconds);
+      sum_products(tiles_, tile, x, dy, pivots, dys, products);
+      for (Index g = tiles_.group(tile, tile.kept.begin); g < tiles_.group(tile, tile.kept.end); ++g) {
+        const double shift = firsts[g] / members, spread = seconds[g] / members - shift * shift;
+        const double padded = (spread < 0 ? 0 : spread) + eps_;
+        const double slope = (shift * dys[g] - products[g]) / (members * padded);
+        lines.center[g] = T(pivots[g] + shift), lines.slope[g] = T(slope), lines.gain[g] = T(1 / std::sqrt(padded));
+        lines.offset[g] = T(-dys[g] / members - (pivots[g] - lines.center[g] + shift) * slope);
+      }
+      write_tile<true>(tiles_, tile, lines, x, dy, static_cast<T*>(buffers[2]));
+    });
+  }
+
+ private:
+  Tiles tiles_;
+  double eps_;
+};
+
 }  // namespace
 
 KernelPtr plan_normalization(const Grouping& grouping, Normalization kind, double eps,
                              std::shared_ptr<const Epilogue> epilogue, const Options& options) {
   return with_float(grouping.element, [&]<class T>(T) -> KernelPtr {
+    if (kind == Normalization::layer_grad)
+      return arithmetic(std::make_shared<LayerNormGrad<T>>(grouping, eps, options.threads), options);
     return arithmetic(std::make_shared<Normalize<T>>(grouping, kind, eps, epilogue, options.threads), options);
   });
 }

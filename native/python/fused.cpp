@@ -87,6 +87,7 @@ void bind_groups(nb::module_& module) {
       });
   nb::enum_<Normalization>(module, "Normalization")
       .value("layer", Normalization::layer)
+      .value("layer_grad", Normalization::layer_grad)
       .value("batch", Normalization::batch)
       .value("fixed", Normalization::fixed)
       .value("batch_grad", Normalization::batch_grad);
@@ -94,7 +95,11 @@ void bind_groups(nb::module_& module) {
   module.def(
       "plan_normalization",
       [](const Grouping& grouping, Normalization kind, double eps, std::shared_ptr<Epilogue> epilogue,
-         const Options& options) { return plan_normalization(grouping, kind, eps, std::move(epilogue), options); },
+         const Options& options) {
+        require(kind != Normalization::layer_grad || ((grouping.rows == 1 || grouping.run == 1) && !epilogue),
+                "layer norm's gradient is along one axis, and takes no epilogue");
+        return plan_normalization(grouping, kind, eps, std::move(epilogue), options);
+      },
       nb::arg("grouping"), nb::arg("kind"), nb::arg("eps"), nb::arg("epilogue").none(), nb::arg("options"));
   module.def("plan_softmax", [](const Grouping& grouping, bool log, const Options& options) {
     require(grouping.rows == 1 || grouping.run == 1, "a softmax is along one axis");

@@ -5,6 +5,10 @@
 
 namespace stridewise::tuning {
 
+namespace matmul {
+// A transposed a is packed too, so more columns share that, as far as all three blocks stay in L2.
+inline Index transposed_panel_bytes() { return caches().l2 < (1 << 20) ? 512 : 1024; }
+}
 namespace recurrence {
 constexpr double kNearBytesPerCycle = 28, kFarBytesPerCycle = 14;  // Of weights that fit L2, and of larger ones.
 constexpr double kGateCycles = 15;                                 // A gate's function, and the moves round it.

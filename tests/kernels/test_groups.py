@@ -1,5 +1,6 @@
 """Native sums, softmax and normalisation on shapes that span several tiles, against float64 formulas."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -13,7 +14,7 @@ from stridewise.core.formula import Formula, Term
 from stridewise.core.values import spec_of
 from stridewise.ops.math.fused import Fused
 from stridewise.ops.math.reduce import Reduce
-from stridewise.ops.nn.normalization import BatchNorm, BatchNormGrad
+from stridewise.ops.nn.normalization import BatchNorm, BatchNormGrad, LayerNormGrad
 
 from harness import assert_close
 
@@ -92,6 +93,17 @@ def test_layer_norm_over_any_axes(shape, dtype):
     x = normal(shape, dtype)
     for axes in (axes for count in (1, 2) for axes in itertools.combinations(range(x.ndim), count)):
         assert_close(at_any_thread_count(lambda: sw.layer_norm(x, axis=axes)), standardised(x, axes))  # noqa: B023
+
+
+@each_float
+@each_shape
+def test_layer_norms_gradient_over_any_axes(shape, dtype):
+    x, dy = normal(shape, dtype) + 100, normal(shape, dtype, seed=1)
+    for axes in (axes for count in (1, 2) for axes in itertools.combinations(range(x.ndim), count)):
+        wide, y = dy.astype(np.float64), standardised(x, axes, 0.1)
+        centred = wide - wide.mean(axes, keepdims=True) - y * (wide * y).mean(axes, keepdims=True)
+        expected = centred / np.sqrt(x.var(axes, np.float64, keepdims=True) + 0.1)
+        assert_close(at_any_thread_count(functools.partial(LayerNormGrad(axes, 0.1), dy, x)), expected)
 
 
 @each_float

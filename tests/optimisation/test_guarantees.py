@@ -79,7 +79,7 @@ def test_a_network_has_no_transposes_inside(case):
     assert case.check(dw).count("transpose") <= 1  # y is also summed as the user laid it out.
 
 
-def test_only_an_invariant_vector_for_the_columns_becomes_the_bias_of_a_matrix_product(case):
+def test_only_a_vector_for_the_columns_becomes_the_bias_of_a_matrix_product(case):
     bias, tokens = case.graph.variable("bias", normal(5)), case.x.reshape(-1, 6, 8)
     product = tokens @ normal(8, 5)
     for _ in range(2):
@@ -87,9 +87,23 @@ def test_only_an_invariant_vector_for_the_columns_becomes_the_bias_of_a_matrix_p
         bias.value = 1 - 2 * bias.value
     assert case.check(sw.relu(product + bias[None]))[-1] == "matmul+relu"
     assert case.check(product + normal(6, 1))[-1] == "matmul+add"
-    assert case.check(product + tokens[0, 0, :5])[-1] == "matmul+add"
+    assert case.check(product + tokens[0, 0, :5])[-1] == "matmul"
     assert case.check(product + bias, product)[-2:] == ["matmul", "add"]
     assert case.check(product + bias.reshape(1, 1, 1, 5))[-2:] == ["matmul", "add"]
+
+
+@pytest.mark.parametrize("flipped", [False, True])
+def test_a_matrix_that_changes_with_each_run_takes_a_bias_and_an_epilogue(case, flipped):
+    tokens = case.x.reshape(-1, 8)
+    matrix = (normal(5, 8) * tokens[0]).T if flipped else normal(8, 5) * tokens[0, :5]
+    assert case.check(sw.relu(tokens @ matrix + tokens[0, :5]))[-1] == "matmul+relu"
+    assert case.check(sw.relu(tokens[:1].reshape(1, 8) @ matrix))[-2:] == ["matmul", "relu"]
+
+
+def test_a_function_of_a_kept_array_is_computed_twice_and_not_stored(case):
+    curve = np.tanh(case.x * 2)
+    assert case.check(curve * case.x, curve + 1) == ["multiply+tanh+multiply", "multiply+tanh+add"]
+    assert case.check(curve * case.x, curve + 1, curve - 1)[0] == "multiply+tanh"
 
 
 def test_a_reshape_does_not_part_a_product_from_its_epilogue(case):

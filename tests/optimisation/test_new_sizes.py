@@ -152,7 +152,7 @@ def test_profile_gives_the_reason_for_a_fall_back(build, shapes, reason):
 
 
 @pytest.mark.parametrize("width", [None, 5])
-@pytest.mark.parametrize("place", ["plan_conv", "plan_max_pool", "plan_program", "assign_offsets"])
+@pytest.mark.parametrize("place", ["plan_conv", "plan_max_pool", "plan_elementwise", "assign_offsets"])
 def test_a_fault_in_planning_is_raised(place, width, monkeypatch):
     def faulty(*_):
         raise ValueError("planted")

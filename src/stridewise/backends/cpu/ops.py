@@ -100,14 +100,16 @@ class LayoutConv(WithEpilogue):
         return np.moveaxis(result, 1, -1) if self.nhwc[1] and len(images) == 1 else result
 
 
+@dataclass(frozen=True, eq=False)
 class DenseMatMul(WithEpilogue):
     """A product of matrices whose batch axes need no broadcasting.
 
-    When it is `packed` it runs as a convolution of one tap, and only then may it have an epilogue, or a third input: a
-    bias for each column.
+    If it `is_layer`, the second input is one matrix. Only then may it be `packed`, or have an epilogue, or a third
+    input: a bias for each column. With any of these it runs as a convolution of one tap.
     """
 
     op: MatMul
+    is_layer: bool = False
 
     def plain_inputs(self, inputs: tuple[Spec, ...]) -> tuple[Spec, ...]:
         return inputs[:2]

@@ -19,7 +19,7 @@ from stridewise.ops.math.elementwise import elementwise
 from stridewise.ops.math.log_space import Composite, LogProbabilities, ShiftedExp, SigmoidCrossEntropy
 from stridewise.ops.nn.activations import Softmax
 from stridewise.ops.nn.losses import CrossEntropy
-from stridewise.ops.nn.normalization import BatchNorm, BatchNormFixed, LayerNorm
+from stridewise.ops.nn.normalization import BatchNorm, BatchNormFixed, LayerNorm, LayerNormGrad
 from stridewise.ops.nn.response_norm import LocalResponseNorm, NeighbourSum
 from stridewise.ops.window.resample import Resample
 
@@ -73,6 +73,11 @@ def _layer_norm(w: Writer, op: LayerNorm, result: Spec, x: Value) -> Value:
         return w.emit("LayerNormalization", x, ones, axis=first, epsilon=float(op.eps))
     centred = widened(x) - widened(x).mean(axis=op.axes, keepdims=True)
     return centred / np.sqrt(np.square(centred).mean(axis=op.axes, keepdims=True) + op.eps)
+
+
+@writes(LayerNormGrad)
+def _layer_norm_grad(w: Writer, op: LayerNormGrad, result: Spec, dy: Value, x: Value) -> Value:
+    return op.expansion(dy, x)
 
 
 @writes(NeighbourSum)

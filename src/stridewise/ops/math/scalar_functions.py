@@ -79,6 +79,17 @@ def _logaddexp(apply: Callable[..., Any], a: Any, b: Any) -> Any:
     return apply("add", apply("log1p", apply("exp", gap)), apply("maximum", a, b))
 
 
+def _hard_swish(apply: Callable[..., Any], x: Any) -> Any:
+    return apply(
+        "multiply", x, apply("divide", apply("minimum", apply("maximum", apply("add", x, 3.0), 0.0), 6.0), 6.0)
+    )
+
+
+def _hard_swish_grad(dy: Value, y: Value, x: Value) -> Value:
+    # A third of the steps that the chain rule takes, and the same mean of two slopes at each corner.
+    return dy * (np.clip(x, -3, 3) * (np.sign(3 - abs(x)) + 3) / 12 + 0.5)
+
+
 _EXTREMUM: tuple[Rule, ...] = (_share, lambda dy, y, a, b: _share(dy, y, b, a))
 _FLAT_1, _FLAT_2 = (None,), (None, None)
 
@@ -146,6 +157,7 @@ FUNCTIONS: dict[str, ScalarFunction] = {
         lambda xp, x: xp.maximum(x, 0),
         expansion=lambda f, x: f("maximum", x, 0.0),
     ),
+    "hard_swish": ScalarFunction("float", (_hard_swish_grad,), expansion=_hard_swish),
     "sign": ScalarFunction("number", _FLAT_1, native=True),
     "trunc": ScalarFunction("float", _FLAT_1),
     **dict.fromkeys(("floor", "ceil", "rint"), ScalarFunction("float", _FLAT_1, native=True)),

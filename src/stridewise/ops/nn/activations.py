@@ -19,7 +19,7 @@ from stridewise.core.values import as_value
 from stridewise.ops.array.casts import narrowed, widened
 from stridewise.ops.array.reshape import reshape
 from stridewise.ops.general import GeneralOp, check_axes, parse_axis
-from stridewise.ops.math.elementwise import clip, elementwise, where
+from stridewise.ops.math.elementwise import elementwise, where
 from stridewise.ops.math.reduce import float64_sum, sum_
 from stridewise.ops.named import named_result
 
@@ -94,8 +94,7 @@ def silu(x: ArrayLike) -> Value:
 def hard_swish(x: ArrayLike) -> Value:
     """x * clip(x + 3, 0, 6) / 6"""
     value = as_value("hard_swish", "x", x)
-    wide = widened(value)
-    return narrowed(elementwise("multiply", wide, clip(wide + 3, 0, 6) / 6), value)
+    return narrowed(elementwise("hard_swish", widened(value)), value)
 
 
 def leaky_relu(x: ArrayLike, slope: float = 0.01) -> Value:

@@ -202,12 +202,49 @@ class LayerNorm(GeneralOp):
         return y
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
-        def average(value: Value) -> Value:
-            return mean(value, self.axes, keepdims=True)
+        return [LayerNormGrad(self.axes, self.eps)(dy, x)]
 
-        dy, y, x = map(widened, (dy, y, x))
-        deviation = np.sqrt(average(np.square(x - average(x))) + self.eps)
-        return [(dy - average(dy) - y * average(dy * y)) / deviation]
+
+@register("layer_norm_grad")
+class LayerNormGrad(GeneralOp):
+    """(dy, x) -> the gradient of x through `LayerNorm`"""
+
+    axes: WholeAxes
+    eps: _Eps = 1e-05
+
+    linear_in = ((0,),)
+    flops_per_element = 10
+
+    def infer(self, dy: Spec, x: Spec) -> Spec:
+        check_axes(self.name, self.axes, x)
+        if shapes_differ(dy.shape, x.shape):
+            raise ValueError(f"layer_norm_grad: dy has shape {dy.shape}, but x has shape {x.shape}")
+        return Spec(x.shape, _result_dtype(dy, x))
+
+    def compute(self, xp: ModuleType, dy: Array, x: Array) -> Array:
+        return self.expansion(dy, x)
+
+    @np.errstate(all="ignore")
+    def expansion(self, dy: Value, x: Value) -> Value:
+        dy, (normal, deviation) = widened(dy), self._normalised(x)
+        return (dy - self._mean(dy) - normal * self._mean(dy * normal)) / deviation
+
+    @np.errstate(all="ignore")
+    def grad(self, wanted: Sequence[bool], ddx: Value, dx: Value, dy: Value, x: Value) -> list[Value | None]:
+        ddx, dx, dy = map(widened, (ddx, dx, dy))
+        ddy = self(ddx, x)  # The Jacobian is symmetric.
+        if not wanted[1]:
+            return [ddy, None]
+        normal, deviation = self._normalised(x)
+        bent = ddy * self._mean(dy * normal) + dx * self._mean(ddx * normal) + normal * self._mean(ddx * dx)
+        return [ddy, -bent / deviation]
+
+    def _mean(self, x: Value) -> Value:
+        return mean(x, self.axes, keepdims=True)
+
+    def _normalised(self, x: Value) -> tuple[Value, Value]:
+        x = widened(x)
+        return LayerNorm(self.axes, self.eps)(x), np.sqrt(self._mean(np.square(x - self._mean(x))) + self.eps)
 
 
 def batch_norm(

@@ -134,7 +134,7 @@ def dense_matmul(op: DenseMatMul, inputs: Sequence[Spec], results: Sequence[Spec
     count, depth = product(batch), a.shape[-2 if transposed[0] else -1]
     if set(b.shape[:-2]) <= {1} and not transposed[0]:
         count, rows = 1, count * rows
-    if not op.packed:
+    if not (op.packed or op.epilogue or op.arity > 2):
         return _matmul_kernel((count, rows, depth, columns), transposed, result)
     # A matrix (depth, columns) lies as the weights of a transposed convolution do.
     kind, channels = (Conv, (depth, columns)) if transposed[1] else (ConvTranspose, (columns, depth))

@@ -20,9 +20,15 @@ from stridewise.core.spec import Spec
 from stridewise.ops.math.log_space import LogProbabilities
 from stridewise.ops.math.reduce import Reduce, SumTo
 from stridewise.ops.nn.activations import Softmax
-from stridewise.ops.nn.normalization import BatchNorm, BatchNormFixed, BatchNormGrad, LayerNorm
+from stridewise.ops.nn.normalization import BatchNorm, BatchNormFixed, BatchNormGrad, LayerNorm, LayerNormGrad
 
-_NORMALIZATIONS = {LayerNorm: "layer", BatchNorm: "batch", BatchNormFixed: "fixed", BatchNormGrad: "batch_grad"}
+_NORMALIZATIONS = {
+    LayerNorm: "layer",
+    LayerNormGrad: "layer_grad",
+    BatchNorm: "batch",
+    BatchNormFixed: "fixed",
+    BatchNormGrad: "batch_grad",
+}
 
 
 @lowers_any_size(Reduce)
@@ -71,10 +77,13 @@ def log_probabilities(op: LogProbabilities, x: Spec) -> Kernel | None:
 def normalize(op: Any, *inputs: Spec) -> Kernel | None:
     whole = op if isinstance(op, WithEpilogue) else WithEpilogue(op, len(inputs))
     op, results, operands = whole.op, as_tuple(op.infer(*inputs)), inputs[whole.arity :]
-    grouping = _grouping(results[0], op.axes if isinstance(op, LayerNorm) else op.axes(inputs[0]))
+    axes = op.axes if isinstance(op, LayerNorm | LayerNormGrad) else op.axes(inputs[0])
+    grouping = _grouping(results[0], axes)
     finish = whole.epilogue and epilogue(whole.epilogue.formula, [results[0], *operands])
     if not grouping or (whole.epilogue and not finish):
         return None
+    if isinstance(op, LayerNormGrad) and axes and max(axes) - min(axes) >= len(axes):
+        return None  # Its kernel needs neighbouring axes.
     dtype = accumulator(results[0].dtype)
     kind = native.Normalization[_NORMALIZATIONS[type(op)]]
     plan = native.plan_normalization(grouping.resolve(), kind, op.eps, finish and finish.resolve(), options())

@@ -6,6 +6,7 @@ from stridewise.backends.cpu.ops import DenseMatMul, LayoutConv, WithEpilogue
 from stridewise.compiler.passes.folding import ADD, has_one_native_float, reshaped
 from stridewise.compiler.passes.simplification import prune
 from stridewise.compiler.program import Program
+from stridewise.core import dims
 from stridewise.core.dims import Dim, Shape
 from stridewise.core.formula import Formula
 from stridewise.core.spec import Spec
@@ -16,6 +17,9 @@ from stridewise.ops.math.fused import Fused
 from stridewise.ops.math.matmul import MatMul
 from stridewise.ops.nn.normalization import BatchNorm, LayerNorm
 from stridewise.ops.window.conv import ConvWeightGrad
+
+# With fewer rows, packing a matrix for a single run costs more than an epilogue saves.
+_FEWEST_ROWS = 128
 
 
 def postpone_reshapes(program: Program) -> Program:
@@ -46,16 +50,16 @@ def postpone_reshapes(program: Program) -> Program:
 
 
 def absorb_biases(program: Program) -> Program:
-    """An invariant vector that is added to a product with an invariant matrix becomes its bias, which the tile adds."""
+    """A vector that is added to a product with one matrix becomes its bias, which the tile adds."""
     reads, specs = program.reads(), program.specs
     steps: dict[int, Step] = {}  # By their first result, in order.
     for step in program.steps:
         for y, bias in (step.inputs, step.inputs[::-1]) if step.op == ADD else ():
-            if not (y in steps and isinstance(steps[y].op, MatMul) and reads[y] == 1 and bias in program.invariant):
+            if not (y in steps and isinstance(steps[y].op, MatMul) and reads[y] == 1):
                 continue
             shape, op = specs[bias].shape, _as_product(program, steps[y], []).op
             is_vector = shape[-1:] == specs[y].shape[-1:] and set(shape[:-1]) <= {1}
-            if is_vector and specs[y] == specs[step.outputs[0]] and isinstance(op, DenseMatMul) and op.packed:
+            if is_vector and specs[y] == specs[step.outputs[0]] and isinstance(op, DenseMatMul) and op.is_layer:
                 step = Step(replace(op, arity=3), (*steps.pop(y).inputs, bias), step.outputs)
                 break
         steps[step.outputs[0]] = step
@@ -112,21 +116,23 @@ def _as_product(program: Program, step: Step, assumed: list[tuple[Shape, Shape]]
     op, is_invariant = step.op, step.inputs[1] in program.invariant
     if not isinstance(op, MatMul):
         assert isinstance(op, WithEpilogue)
-        packs = is_invariant and not op.packed and _takes_epilogue(step)
+        packs = is_invariant and isinstance(op, LayoutConv) and not op.packed and _takes_epilogue(step)
         return step._replace(op=replace(op, packed=True, any_size=any_size)) if packs else step
     a, b, c = (tuple([n for n in program.specs[slot].shape[:-2] if n != 1]) for slot in (*step.inputs, *step.outputs))
     is_one_matrix = not b and not op.transpose_a
     if not has_one_native_float(program, step) or not (is_one_matrix or len(a) == len(b) == len(c)):
         return step
     assumed += [] if is_one_matrix else [(a, c), (b, c)]
-    return step._replace(op=DenseMatMul(op, packed=is_invariant and is_one_matrix))
+    rows = dims.product(program.specs[step.outputs[0]].shape[:-1])
+    is_layer = is_one_matrix and (is_invariant or isinstance(rows, Dim) or rows >= _FEWEST_ROWS)
+    return step._replace(op=DenseMatMul(op, packed=is_invariant and is_layer, is_layer=is_layer))
 
 
 def _takes_epilogue(step: Step) -> bool:
     op = step.op
     if not isinstance(op, WithEpilogue) or op.epilogue:
         return False
-    return not isinstance(op.op, ConvWeightGrad) if isinstance(op, LayoutConv) else op.packed
+    return op.is_layer if isinstance(op, DenseMatMul) else not isinstance(op.op, ConvWeightGrad)
 
 
 def _with_epilogue(product: Step, formula: Step) -> Step:

@@ -15,31 +15,40 @@ from stridewise.ops.math.fused import Fused, can_fuse
 # So many steps stay within the native limits on operands and temporaries, however they are joined.
 MAX_STEPS = 20
 
+_MOST_REPEATS = 2
+_NO_FORMULA = -1
+
 
 def fuse_elementwise(program: Program) -> Program:
-    """A step joins its readers' formula if they all have the same one, and it would not be repeated by broadcasting."""
-    steps = program.steps
+    """A step joins its readers' formula if they all have the same one, and it would not be repeated by broadcasting.
+
+    A function of one array that is kept anyway joins each of several, since reading that array costs no more than
+    reading the step's result. So an activation's gradient needs nothing stored but its input.
+    """
+    steps, repeatable = program.steps, _functions_of_shared_arrays(program)
     groups: dict[int, list[Step]] = {}  # By the number of the last step, which gives the result; in reverse.
     dtypes: dict[int, DType] = {}
-    readers: dict[int, set[int | None]] = {slot: {None} for slot in program.outputs}
+    readers: dict[int, set[int]] = {slot: {_NO_FORMULA} for slot in program.outputs}
     joined = set()
+
+    def fits(step: Step, dtype: DType, group: int) -> bool:
+        has_room = group != _NO_FORMULA and len(groups[group]) < MAX_STEPS
+        is_alike = has_room and (BOOL in (dtype, dtypes[group]) or dtype == dtypes[group])
+        return is_alike and _have_one_extent(program, step, groups[group][0])
+
     for number in reversed(range(len(steps))):
-        step, group = steps[number], None
+        step, homes = steps[number], {_NO_FORMULA}
         if (dtype := _computed_type(program, step)) is not None:
-            group, *others = readers.get(step.outputs[0], {None})
-            fits = group is not None and not others and len(groups[group]) < MAX_STEPS
-            if fits and (BOOL in (dtype, dtypes[group]) or dtype == dtypes[group]):  # type: ignore[index]
-                fits = _have_one_extent(program, step, groups[group][0])  # type: ignore[index]
-            else:
-                fits = False
-            if group is None or not fits:
-                group = number
-                groups[group], dtypes[group] = [], BOOL
-            groups[group].append(step)
-            dtypes[group] = dtypes[group] if dtype == BOOL else dtype
+            homes = readers.get(step.outputs[0], homes)
+            most = _MOST_REPEATS if step.outputs[0] in repeatable else 1
+            if len(homes) > most or not all(fits(step, dtype, group) for group in homes):
+                homes, groups[number], dtypes[number] = {number}, [], BOOL
+            for group in homes:
+                groups[group].append(step)
+                dtypes[group] = dtypes[group] if dtype == BOOL else dtype
             joined.add(number)
         for slot in step.inputs:
-            readers.setdefault(slot, set()).add(group)
+            readers.setdefault(slot, set()).update(homes)
     result = program.with_steps()
     for number, step in enumerate(steps):
         if number in groups:
@@ -48,6 +57,16 @@ def fuse_elementwise(program: Program) -> Program:
         elif number not in joined:
             result.steps.append(step)
     return result
+
+
+def _functions_of_shared_arrays(program: Program) -> set[int]:
+    """The values that follow elementwise from numbers and from one array that has several readers."""
+    reads, found = program.reads(), set[int]()
+    for op, inputs, outputs in program.steps:
+        arrays = {slot for slot in inputs if scalar(program, slot) is None} if isinstance(op, Elementwise) else set()
+        if len(arrays) == 1 and any(slot in found or reads[slot] > 1 for slot in arrays):
+            found.add(outputs[0])
+    return found
 
 
 def _computed_type(program: Program, step: Step) -> DType | None:
