@@ -184,6 +184,11 @@ def cumsum(a, axis=None, dtype=None):
 
 
 @offered
+def cumprod(a, axis=None, dtype=None):
+    return wrap(np.cumprod(array_only(a), axis, dtype))
+
+
+@offered
 def argsort(a, axis=-1, kind=None):
     assert kind in (None, "stable"), "CuPy has no other"
     return wrap(np.argsort(array_only(a), axis, "stable"))

@@ -1,16 +1,19 @@
 """Combining values into an array at positions held in arrays, other than by adding them."""
 
+import math
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Literal
 
+import numpy as np
+
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import INT64
+from stridewise.core.dtypes import INT64, is_float
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.ops.array.casts import cast, widened
-from stridewise.ops.array.gather import Gather, ScatterAdd, check_ranges
+from stridewise.ops.array.gather import Gather, ScatterAdd, check_ranges, in_ranges
 from stridewise.ops.general import GeneralOp, check_same_dtype
 from stridewise.ops.math.elementwise import where
 
@@ -25,10 +28,33 @@ class ScatterReduce(GeneralOp):
         return Spec(ScatterAdd(0, x.shape).infer(updates, *indices).shape, check_same_dtype(self.name, x, updates))
 
     def compute(self, xp: ModuleType, x: Array, updates: Array, *indices: Array) -> Array:
-        check_ranges(0, x.shape, indices, True)
+        if xp is np or not is_float(x.dtype) or not x.size:
+            check_ranges(0, x.shape, indices, True)
         result = x.copy()
-        getattr(xp, self.function).at(result, tuple(index.astype(INT64) for index in indices), updates)
+        if xp is np:
+            getattr(np, self.function).at(result, tuple(index.astype(INT64) for index in indices), updates)
+        elif updates.size:
+            result = self._by_sorting(xp, result, updates, indices)
+            if is_float(x.dtype):  # An error would have to wait for the device.
+                result = xp.where(in_ranges(x.shape, indices, True).all(), result, xp.asarray(np.nan, x.dtype))
         return result
+
+    def _by_sorting(self, xp: ModuleType, x: Array, updates: Array, indices: Sequence[Array]) -> Array:
+        """CuPy has no `multiply.at`. The updates of each row are brought together, and combined by doubling."""
+        combine, count = getattr(xp, self.function), math.prod(x.shape[: len(indices)])
+        places: Array = 0
+        for index, size in zip(indices, x.shape, strict=False):
+            places = places * size + index.astype(INT64) % size
+        order = xp.argsort(places.ravel())
+        places, rows = xp.take(places, order), xp.take(updates.reshape(places.size, -1), order, axis=0)
+        for shift in (1 << power for power in range((len(rows) - 1).bit_length())):
+            together = (places[shift:] == places[:-shift])[:, None]
+            rows[shift:] = xp.where(together, combine(rows[shift:], rows[:-shift]), rows[shift:])
+        # All but the last of each run go to a spare row.
+        targets = xp.concatenate([xp.where(places[:-1] == places[1:], count, places[:-1]), places[-1:]])
+        table = xp.concatenate([x.reshape(count, -1), rows[:1]])
+        table[targets] = combine(xp.take(table, targets, axis=0), rows)
+        return table[:count].reshape(x.shape)
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, *inputs: Value) -> list[Value | None]:
         x, updates, *indices = inputs
