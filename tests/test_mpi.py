@@ -35,10 +35,11 @@ def trained(tmp_path_factory):
 
 
 WEIGHTED = ["weighted_means", "guarded_divisor", "normalised_weights"]
+SYNCED = ["whole_batch_norm", "whole_batch_norm_summed"]
 
 
 @pytest.mark.parametrize(
-    "run", ["last_batch_of_one", "odd_batches", "summed_loss", "given_batches", "stopped", *WEIGHTED]
+    "run", ["last_batch_of_one", "odd_batches", "summed_loss", "given_batches", "stopped", *WEIGHTED, *SYNCED]
 )
 def test_two_ranks_get_the_result_of_one_process(trained, run):
     alone, first, second, _ = trained

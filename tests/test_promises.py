@@ -23,7 +23,7 @@ FIELDS = json.loads((FIXTURES / "format-1-fields.json").read_text())
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_module_exports_what_it_has_promised(name):
-    if name == "stridewise.onnx":
+    if "onnx" in name:
         pytest.importorskip("onnx")
     module = importlib.import_module(name)
     assert set(module.__all__) == set(NAMES[name].split())

@@ -6,7 +6,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from stridewise.backends.cpu import show_config
-from stridewise.core.settings import config
+from stridewise.core.settings import config, set_config
 from stridewise.ops.array.casts import stop_gradient
 from stridewise.ops.array.gather import embedding
 from stridewise.ops.array.random import random_normal, random_uniform
@@ -124,6 +124,7 @@ __all__ = [
     "rnn",
     "rotary_embedding",
     "separable_conv",
+    "set_config",
     "show_config",
     "sigmoid",
     "sigmoid_cross_entropy",

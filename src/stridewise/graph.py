@@ -12,7 +12,8 @@ from stridewise.core.backend import Array
 from stridewise.core.messages import quoted
 from stridewise.storage.files import FilePath
 from stridewise.storage.graphs import describe, load_graph, rebuild, save_graph
-from stridewise.train.batches import Data, batches_of
+from stridewise.train import prediction
+from stridewise.train.batches import Data, Inputs, Reader
 from stridewise.train.callbacks import as_callbacks
 from stridewise.train.checkpoints import Position
 from stridewise.train.checks import seed_number
@@ -42,48 +43,84 @@ class Graph(GraphBuilder):
         resume: FilePath | None = None,
         comm: Any = None,
         progress: bool = True,
+        inputs: Inputs = None,
+        sync_batch_norm: bool = False,
     ) -> History:
         """Train the variables that `loss` depends on, and return the figures of each epoch.
 
         `data` and `validation` are dicts of arrays with one row per example, which are cut into batches
         of `batch_size` (32 by default); or iterables of such dicts, each a batch; or functions from the
-        epoch's number to such iterables. `metrics` are nodes whose means the history tracks.
+        epoch's number to such iterables. A batch may also be a tuple, as from a PyTorch `DataLoader`, of an array
+        for each of `inputs`, which by default are all placeholders in order. Zarr and HDF5 arrays are read a batch at
+        a time. `metrics` are nodes whose means the history tracks.
 
         `resume` is a checkpoint to go on from, until `epochs` have ended in all. With `comm`, an mpi4py
-        communicator, every rank passes the same data and computes its part of each batch.
+        communicator, every rank passes the same data and computes its part of each batch. With
+        `sync_batch_norm`, batch norm then uses the statistics of the whole batch.
         """
         ranks = ranks_of(comm)
         with ranks.working():
             if not isinstance(optimizer, Optimizer):
                 raise TypeError(f"fit: optimizer must be one such as sw.optim.Adam(1e-3), but got {quoted(optimizer)}")
             epochs = arguments.integer("fit", "epochs", epochs, least=0)
-            size = None if batch_size is None else arguments.integer("fit", "batch_size", batch_size)
-            batches = batches_of(self, "data", data, epochs, size, drop_last)
-            held_out = (
-                None if validation is None else batches_of(self, "validation", validation, epochs, size, drop_last)
-            )
+            reader = Reader("fit", self, inputs, batch_size, drop_last)
+            batches = reader.batches("data", data, epochs)
+            held_out = None if validation is None else reader.batches("validation", validation, epochs)
             order = ranks.from_first(
                 lambda: int.from_bytes(os.urandom(6)) if seed is None else seed_number("fit", seed)
             )
             start = Position(order if arguments.flag("fit", "shuffle", shuffle) else None, batches.layout)
-            training = Training(self, self._figures(loss, () if metrics is None else metrics), optimizer, ranks, start)
+            optimizer.check_groups(self.variables | self.constants)
+            syncs = arguments.flag("fit", "sync_batch_norm", sync_batch_norm)
+            training = Training(self, self._figures("fit", loss, metrics), optimizer, ranks, start, syncs)
             listeners = as_callbacks(callbacks)
             if resume is not None:
                 training.resume(resume)
             training.run(batches, held_out, epochs, listeners, progress)
         return training.history
 
-    def _figures(self, loss: NodeOrName, metrics: Nodes | Mapping[str, NodeOrName]) -> dict[str, GraphNode]:
+    def predict(
+        self,
+        data: Data,
+        outputs: Nodes | None = None,
+        *,
+        batch_size: int | None = None,
+        inputs: Inputs = None,
+        progress: bool = True,
+    ) -> dict[str, Array]:
+        """The values of `outputs` by name, in inference mode, with a row for each example. `data` is as for `fit`."""
+        nodes = self.default_outputs() if outputs is None else self.find(outputs, "predict")
+        batches = Reader("predict", self, inputs, batch_size, needed_by=nodes).batches("data", data)
+        return prediction.predict(self, nodes, batches, progress)
+
+    def evaluate(
+        self,
+        loss: NodeOrName,
+        data: Data,
+        *,
+        metrics: Nodes | Mapping[str, NodeOrName] | None = (),
+        batch_size: int | None = None,
+        inputs: Inputs = None,
+        progress: bool = True,
+    ) -> dict[str, float]:
+        """The loss and each metric over `data` in inference mode, as `fit` computes them for its validation."""
+        figures = self._figures("evaluate", loss, metrics)
+        batches = Reader("evaluate", self, inputs, batch_size).batches("data", data)
+        return prediction.evaluate(self, figures, batches, progress)
+
+    def _figures(
+        self, op: str, loss: NodeOrName, metrics: Nodes | Mapping[str, NodeOrName] | None
+    ) -> dict[str, GraphNode]:
         """What the history tracks, by key."""
-        losses = self.find(loss, "fit")
+        losses, metrics = self.find(loss, op), () if metrics is None else metrics
         if len(losses) != 1:
-            raise ValueError(f"fit: got {len(losses)} losses, but trains on one; add them into one node")
-        nodes = self.find(metrics.values() if isinstance(metrics, Mapping) else metrics, "fit")
+            raise ValueError(f"{op}: got {len(losses)} losses, but takes one; add them into one node")
+        nodes = self.find(metrics.values() if isinstance(metrics, Mapping) else metrics, op)
         keys = list(metrics) if isinstance(metrics, Mapping) else [node.name for node in nodes]
         for key in keys:
             if not isinstance(key, str) or key == "loss" or key.startswith(VALIDATION_PREFIX):
                 raise ValueError(
-                    f"fit: the history cannot track a metric as {quoted(key)}; pass metrics={{'name': node}}"
+                    f"{op}: the history cannot track a metric as {quoted(key)}; pass metrics={{'name': node}}"
                 )
         return {"loss": losses[0], **dict(zip(keys, nodes, strict=True))}
 

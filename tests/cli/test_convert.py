@@ -27,12 +27,25 @@ def test_the_other_commands_take_onnx(cli, net):
     np.testing.assert_allclose(np.load("hidden.npy"), net["hidden"].eval({"x": np.load("x.npy")}), atol=1e-5)
 
 
-def test_metadata_is_not_lost_silently(cli, net):
+def test_metadata_survives_conversion(cli, net):
     cli.text("convert", "net.safetensors", "net.onnx")
     model = onnx.load("net.onnx")
     onnx.helper.set_model_props(model, {"labels": "cat dog"})
     onnx.save(model, "net.onnx")
-    assert "metadata ('labels')" in cli("convert", "net.onnx", "back.safetensors").err
+    cli.text("convert", "net.onnx", "back.safetensors")
+    cli.text("convert", "back.safetensors", "again.onnx", "--opset", "14")
+    again = onnx.load("again.onnx")
+    assert (again.metadata_props, again.opset_import[0].version) == (model.metadata_props, 14)
+
+
+def test_every_command_takes_the_shape_that_a_model_needs(cli):
+    text = '<ir_version: 9, opset_import: ["": 17]> m (float[a, b] x) => (float[c] y) { y = Squeeze(x) }'
+    onnx.save(onnx.parser.parse_model(text), "squeeze.onnx")
+    np.save("x.npy", np.ones((1, 3)))
+    for command, *rest in ["summary"], ["profile"], ["run", "x.npy"], ["convert", "fixed.safetensors"]:
+        assert "shapes=" in cli.refusal(command, "squeeze.onnx", *rest)
+        cli.text(command, "squeeze.onnx", *rest, "--shape", "1,3")
+    assert "keeps its own" in cli.refusal("run", "fixed.safetensors", "x.npy", "--shape", "1,3")
 
 
 def test_refusals(cli, net):

@@ -46,7 +46,12 @@ def test_unknown_sizes_say_how_to_give_them(cli):
     assert "--shape a=b=?,3,?" in cli.text("summary", "m")
     assert cli.json("summary", "m")["flops"] is None
     assert cli.json("summary", "m", "--shape", "a=b=2x3x4")["flops"] == 24
-    for shape, reason in [("2,3", "does not fit"), ("2,4,4", "must be 3"), ("x=1", "no placeholder"), ("?", "numbers")]:
+    for shape, reason in [
+        ("2,3", "does not fit"),
+        ("2,4,4", "must be 3"),
+        ("x=1", "no placeholder"),
+        ("-", "numbers"),
+    ]:
         assert reason in cli.refusal("summary", "m", "--shape", shape)
 
 

@@ -55,6 +55,15 @@ def weighted(divide):
     return model(reduce)
 
 
+def normalised(reduce=np.mean):
+    g = sw.Graph()
+    h = np.tanh(sw.layers.batch_norm(sw.layers.conv(g.placeholder("x", (None, 2, 6), "float64"), 4, 3)))
+    logits, y = sw.layers.batch_norm(sw.layers.dense(h.mean(2), 3)), g.placeholder("y", (None,), "int64")
+    reduce(sw.softmax_cross_entropy(logits, y, reduction="none")).named("loss")
+    (logits.argmax(axis=1) == y).named("accuracy")
+    return g
+
+
 def two_library_means(losses, weights):
     by_weight = sw.squared_error(losses, losses * 0, weights + 0.1, reduction="mean_by_weight")
     return 0.1 * by_weight + sw.squared_error(losses, losses * 0, weights)
@@ -94,6 +103,8 @@ if job == "train":
         weighted_means=fit(weighted(two_library_means)),
         guarded_divisor=fit(weighted(lambda x, w: (x * w).sum() / np.maximum(w.sum(), 0.5)), batch_size=5),
         normalised_weights=fit(weighted(lambda x, w: (x * (w + 1) / (w + 1).mean()).mean())),
+        whole_batch_norm=fit(normalised(), sync_batch_norm=True),
+        whole_batch_norm_summed=fit(normalised(np.sum), batch_size=5, sync_batch_norm=True),
         given_batches=fit(model(), batches),
         stopped=fit(model(), callbacks=[stop_on_last_rank]),
         unbroken=fit(model(stateful=True)),

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from stridewise.builder.labels import Origin, checked_metadata
 from stridewise.builder.lowering import GraphRunner
+from stridewise.builder.mode import ancestors
 from stridewise.builder.names import Names, UnknownName, checked_name, suggestion
 from stridewise.builder.nodes import GraphNode, Kind, Update, cast_feeds, private_copy
 from stridewise.builder.summary import Summary, Survey, summarise, survey
@@ -45,6 +47,9 @@ class GraphBuilder(Recorder):
         self.training = False  # The mode of a run that does not name one.
         self.feedable: set[GraphNode] = set()  # Stored arrays that a feed may replace for one run.
         self.weight_gradients: set[GraphNode] = set()  # A run that computes one is a step of training.
+        self.presumed_weights: set[GraphNode] = set()  # Variables only because a loader could not rule it out.
+        self.origin = Origin()
+        self._metadata: dict[str, str] = {}
         self._outputs: list[GraphNode] = []
         self._updated: set[GraphNode] = set()
         self._symbols: set[str] = set()
@@ -135,6 +140,21 @@ class GraphBuilder(Recorder):
     def outputs(self, nodes: Nodes) -> None:
         self._outputs = self.find(nodes, "outputs")
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        """Text that travels with the graph through saving, copying and conversion, such as its class names."""
+        return self._metadata
+
+    @metadata.setter
+    def metadata(self, entries: Mapping[str, str]) -> None:
+        self._metadata = checked_metadata(entries)
+
+    def freeze_before(self, nodes: Nodes) -> list[GraphNode]:
+        """Freeze every variable that `nodes` depend on, and return those."""
+        ends = self.find(nodes, "freeze_before")
+        calls = {call for training in (True, False) for call in ancestors(ends, training)}
+        return [node.freeze() for node in self.variables.values() if node.call in calls]
+
     def run(
         self, feeds: Mapping[Any, Any] | None = None, outputs: Nodes | None = None, *, training: bool | None = None
     ) -> dict[str, Array]:
@@ -143,6 +163,15 @@ class GraphBuilder(Recorder):
         Only what the outputs need is computed, and only the placeholders in that part must be fed.
         Without `outputs` it computes `graph.outputs` or, if there are none, the results that nothing reads.
         """
+        if (
+            isinstance(outputs, Mapping)
+            and not isinstance(feeds, Mapping)
+            and self.placeholders.keys() & outputs.keys()
+        ):
+            raise TypeError(
+                "run: its arguments are swapped: it takes the feeds first, as in graph.run(feeds, outputs). "
+                "stridewise.dialects.onnxruntime has ONNX Runtime's order"
+            )
         nodes = self.default_outputs() if outputs is None else self.find(outputs, "run")
         mode = arguments.flag("run", "training", self.training if training is None else training)
         arrays = cast_feeds(self.match_feeds({} if feeds is None else feeds, "run"))
@@ -218,7 +247,8 @@ class GraphBuilder(Recorder):
         return [call.results[0] for call in self.calls if call.op is None]
 
     def survey(self, shapes: Mapping[GraphNode, Shape]) -> Survey:
-        return survey(self.calls, [*self.outputs, *self.unread()], self.updates, self.training, shapes)
+        ends = [*self.outputs, *self.unread()]
+        return survey(self.calls, ends, self.updates, self.training, shapes, self.presumed_weights)
 
     def add_leaf(self, kind: Kind, name: str | None, spec: Spec, cell: Cell | None = None) -> GraphNode:
         call = Call(None)
@@ -239,7 +269,9 @@ class GraphBuilder(Recorder):
         keys: Any = nodes if several else [nodes]
         return [self[key] if isinstance(key, str) else self._check_own(key, op) for key in keys]
 
-    def match_feeds(self, feeds: Mapping[Any, Any], op: str) -> dict[GraphNode, Array]:
+    def match_feeds(
+        self, feeds: Mapping[Any, Any], op: str, convert: Callable[[str, str, Any], Array] = as_array
+    ) -> dict[GraphNode, Array]:
         """The array for each placeholder, not yet cast or checked for its shape."""
         if not isinstance(feeds, Mapping):
             raise TypeError(
@@ -250,7 +282,7 @@ class GraphBuilder(Recorder):
         for key, value in feeds.items():
             if (node := self._placeholder(key, op)) in arrays:
                 raise ValueError(f"{op}: {quoted(node.name)} is fed twice, by name and by node; keep one")
-            arrays[node] = as_array(op, f"the feed for {quoted(node.name)}", value)
+            arrays[node] = convert(op, f"the feed for {quoted(node.name)}", value)
         return arrays
 
     def default_outputs(self) -> list[GraphNode]:

@@ -103,6 +103,7 @@ class GraphNode(Node):
         if self._kind not in ("variable", "constant"):
             raise TypeError(f"{action}: {self!r} is neither a variable nor a constant; pick one from graph.variables")
         self._kind = kind
+        self.graph.presumed_weights.discard(self)
         self.graph.forget_plans()
         return self
 

@@ -3,12 +3,14 @@
 import html
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Self
 
 from stridewise.builder.mode import ancestors
 from stridewise.builder.nodes import GraphNode, Update
+from stridewise.builder.tables import fixed_tables
 from stridewise.core.dims import Shape, known
+from stridewise.core.messages import listing
 from stridewise.core.node import Call
 from stridewise.ir.sizes import Substitution, bind_sizes, symbol_name
 
@@ -44,7 +46,11 @@ class Summary(str):
             sides = ("right" if heading in NUMERIC else "left" for heading in HEADINGS)
             cells = zip(sides, map(html.escape, row), strict=True)
             return (
-                "<tr>" + "".join(f'<{tag} style="text-align:{side}">{text}</{tag}>' for side, text in cells) + "</tr>"
+                "<tr>"
+                + "".join(
+                    f'<{tag} style="text-align:{side};white-space:pre-wrap">{text}</{tag}>' for side, text in cells
+                )
+                + "</tr>"
             )
 
         hidden = len(self.rows) - MAX_HTML_ROWS
@@ -81,6 +87,7 @@ class Survey(NamedTuple):
     training: bool
     flops: int | None
     assumes_batch: bool
+    tables: Sequence[GraphNode]  # Variables that do not look learnt.
 
 
 def survey(
@@ -89,6 +96,7 @@ def survey(
     updates: Sequence[Update],
     training: bool,
     shapes: Mapping[GraphNode, Shape],
+    presumed_weights: Collection[GraphNode],
 ) -> Survey:
     """Flops are those of `ends` in this mode, and of a batch of 1 unless `shapes` says otherwise."""
     nodes = [node for call in calls for node in call.results]
@@ -116,7 +124,8 @@ def survey(
     counts = [flops[call] for call in live if call in flops]
     total = None if None in counts else sum(count or 0 for count in counts)
     other = elements["constant"] + elements["state"]
-    return Survey(entries, len(flops), len(hidden), elements["variable"], other, training, total, bool(assumed))
+    tables = fixed_tables(node for node in nodes if node in presumed_weights)
+    return Survey(entries, len(flops), len(hidden), elements["variable"], other, training, total, bool(assumed), tables)
 
 
 def summarise(facts: Survey, how_to_give_sizes: str = "summary({name: shape})") -> Summary:
@@ -130,14 +139,28 @@ def summarise(facts: Survey, how_to_give_sizes: str = "summary({name: shape})") 
         f"parameters: {facts.trainable:,} trainable, {facts.untrainable:,} other",
         f"flops in {'training' if facts.training else 'inference'} mode: {cost}",
     ]
-    return Summary.of([_row(entry) for entry in facts.entries], totals)
+    if facts.tables:
+        totals.append(f"trainable, but probably fixed tables: {listing([node.name for node in facts.tables])}")
+    return Summary.of(_rows(facts.entries), totals)
 
 
-def _row(entry: Entry) -> list[str]:
+def _rows(entries: Sequence[Entry]) -> list[list[str]]:
+    """A stored array is listed under the first node that reads it."""
+    read = {source for entry in entries for source in entry.node.call.inputs}
+    waiting = {entry.node: entry for entry in entries if entry.node.cell and entry.node in read}
+    rows = []
+    for entry in [entry for entry in entries if entry.node not in waiting]:
+        rows.append(_row(entry))
+        if entry.node is entry.node.call.results[-1]:
+            rows += [_row(waiting.pop(source), "  ") for source in entry.node.call.inputs if source in waiting]
+    return rows + [_row(entry) for entry in waiting.values()]
+
+
+def _row(entry: Entry, indent: str = "") -> list[str]:
     node, shape, flops = entry
     sources = () if node.index else node.call.inputs
     cells = (
-        node.name,
+        indent + node.name,
         entry.op,
         shape_text(shape),
         str(node.dtype),

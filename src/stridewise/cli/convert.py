@@ -10,30 +10,30 @@ examples:
 import argparse
 
 from stridewise.cli import models
-from stridewise.cli.options import check_target
-from stridewise.cli.terminal import print_json, tell, wrapped
+from stridewise.cli.options import check_target, positive
+from stridewise.cli.terminal import print_json, wrapped
 from stridewise.core.messages import listing
-from stridewise.graph import Graph
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     models.add_model(parser)
     parser.add_argument("target", metavar="TARGET", help="the file to write")
     models.add_nodes(parser, "make this node an output")
+    parser.add_argument("--opset", type=positive, metavar="N", help="the opset of an ONNX target")
 
 
 def execute(options: argparse.Namespace) -> int:
     check_target(options.target, [options.model])
-    graph = models.load_model(options.model)
+    if options.opset and not models.is_onnx(options.target):
+        raise ValueError(f"--opset is for an ONNX file, but the name {options.target} does not end in .onnx")
+    graph = models.load_model(options)
     graph.outputs = models.chosen_nodes(graph, options.node)
     if to_onnx := models.is_onnx(options.target):
         import stridewise.onnx
 
-        stridewise.onnx.save(graph, options.target)
+        stridewise.onnx.save(graph, options.target, opset=options.opset)
     else:
         graph.save(options.target)
-        if models.is_onnx(options.model):
-            _note_lost_metadata(graph)
     names = [node.name for node in graph.outputs]
     if options.json:
         print_json({"file": options.target, "format": "onnx" if to_onnx else "stridewise", "outputs": names})
@@ -41,10 +41,3 @@ def execute(options: argparse.Namespace) -> int:
         kind = "an ONNX model" if to_onnx else "a stridewise graph"
         print(wrapped(f"Wrote {options.target}, {kind} that gives {listing(names)}."))
     return 0
-
-
-def _note_lost_metadata(graph: Graph) -> None:
-    from stridewise.onnx.loading import ORIGINS
-
-    if keys := ORIGINS[graph].metadata:
-        tell(f"note: a stridewise graph has no place for the model's metadata ({listing(keys)}), so keep the original")

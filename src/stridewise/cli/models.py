@@ -1,13 +1,14 @@
 """Model files, and the arguments that refer to a model's nodes."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from stridewise.builder.mode import ancestors
 from stridewise.builder.names import suggestion
 from stridewise.builder.nodes import GraphNode
 from stridewise.builder.summary import shape_text
-from stridewise.cli.options import integers, suffix
+from stridewise.cli.options import entries, suffix
 from stridewise.core.dims import Shape
 from stridewise.core.messages import listing
 from stridewise.graph import Graph, load
@@ -15,6 +16,9 @@ from stridewise.graph import Graph, load
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="FILE", help="a .onnx file, or a graph that stridewise saved")
+    parser.add_argument(
+        "--shape", action="append", default=[], metavar="[NAME=]N,C,...", help="an input's shape; repeatable"
+    )
 
 
 def add_nodes(parser: argparse.ArgumentParser, purpose: str) -> None:
@@ -23,22 +27,26 @@ def add_nodes(parser: argparse.ArgumentParser, purpose: str) -> None:
     )
 
 
-def add_shapes(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--shape", action="append", default=[], metavar="[NAME=]N,C,...", help="a placeholder's shape; repeatable"
-    )
-
-
 def is_onnx(path: str) -> bool:
     return suffix(path) == ".onnx"
 
 
-def load_model(path: str) -> Graph:
-    if not is_onnx(path):
-        return load(path)
-    import stridewise.onnx
+def load_model(options: argparse.Namespace, takes_sizes: bool = False) -> Graph:
+    """The model, with the shapes of --shape if it is ONNX. With `takes_sizes`, the command itself also reads those."""
+    if suffix(options.model) not in (".onnx", ".ort"):
+        if options.shape and not takes_sizes:
+            raise ValueError("--shape declares the inputs of an ONNX model, but a stridewise graph keeps its own")
+        return load(options.model)
+    from stridewise.onnx.errors import explained
+    from stridewise.onnx.loading import build, read_model
 
-    return stridewise.onnx.load(path)
+    with explained(f"cannot load {options.model}"):
+        model = read_model(options.model)
+    inputs = model.inputs | model.defaults
+    texts = [text for text in options.shape if "=" in text or len(model.inputs) == 1 or not takes_sizes]
+    shapes = _shapes_by_name(texts, {name: entry.shape for name, entry in inputs.items()}, list(model.inputs))
+    with explained(f"cannot load {options.model}"):
+        return build(model, shapes, {})
 
 
 def chosen_nodes(graph: Graph, names: Sequence[str]) -> list[GraphNode]:
@@ -59,32 +67,46 @@ def needed_placeholders(graph: Graph, nodes: Sequence[GraphNode]) -> list[GraphN
 
 
 def placeholder(graph: Graph, name: str) -> GraphNode:
-    known = graph.placeholders
+    return _input_named(name, graph.placeholders)
+
+
+def given_shapes(graph: Graph, texts: Sequence[str], candidates: Sequence[GraphNode]) -> dict[GraphNode, Shape]:
+    """The shapes that --shape gives in full. One without a name is for the only one of the `candidates`."""
+    declared = {name: node.shape for name, node in graph.placeholders.items()}
+    shapes: dict[str, Any] = _shapes_by_name(texts, declared, [node.name for node in candidates])
+    return {graph[name]: shape for name, shape in shapes.items() if all(isinstance(size, int) for size in shape)}
+
+
+def _shapes_by_name(
+    texts: Sequence[str], declared: Mapping[str, Any], candidates: Sequence[str]
+) -> dict[str, tuple[int | str | None, ...]]:
+    shapes: dict[str, tuple[int | str | None, ...]] = {}
+    for text in texts:
+        name, named, sizes = text.rpartition("=")
+        if not named and len(candidates) != 1:
+            names = listing(candidates)
+            raise ValueError(f"--shape {text} does not say which placeholder it is for; write NAME={text} for {names}")
+        name = name if named else candidates[0]
+        old, shape = _input_named(name, declared), tuple(map(_size, entries(sizes)))
+        if old is not None and len(shape) != len(old):
+            raise ValueError(f"--shape {text} does not fit {name!r}, which has shape {shape_text(old)}")
+        if shapes.setdefault(name, shape) != shape:
+            raise ValueError(f"--shape gives {name!r} two shapes; keep one")
+    return shapes
+
+
+def _size(text: str) -> int | str | None:
+    if not (text.isdecimal() or text.isidentifier() or text == "?"):
+        raise ValueError(f"--shape: {text!r} is not a size; write whole numbers, and a name or ? for an unknown one")
+    return int(text) if text.isdecimal() else None if text in ("?", "None") else text
+
+
+def _input_named(name: str, known: Mapping[str, Any]) -> Any:
     if name not in known:
         raise ValueError(
             f"there is no placeholder named {name!r}; {suggestion(name, known)}the placeholders are {listing(known)}"
         )
     return known[name]
-
-
-def given_shapes(graph: Graph, texts: Sequence[str], candidates: Sequence[GraphNode]) -> dict[GraphNode, Shape]:
-    """The shapes that --shape gives. One without a name is for the only one of the `candidates`."""
-    shapes: dict[GraphNode, Shape] = {}
-    for text in texts:
-        name, named, sizes = text.rpartition("=")
-        if not named and len(candidates) != 1:
-            names = listing([node.name for node in candidates])
-            raise ValueError(f"--shape {text} does not say which placeholder it is for; write NAME={text} for {names}")
-        node = placeholder(graph, name) if named else candidates[0]
-        try:
-            shape = integers(sizes)
-        except argparse.ArgumentTypeError as error:
-            raise ValueError(f"--shape: {error}") from None
-        if min(shape) < 0 or len(shape) != node.ndim:
-            raise ValueError(f"--shape {text} does not fit {node.name!r}, which has shape {shape_text(node.shape)}")
-        if shapes.setdefault(node, shape) != shape:
-            raise ValueError(f"--shape gives {node.name!r} two shapes; keep one")
-    return shapes
 
 
 def shape_hint(node: GraphNode) -> str:

@@ -11,7 +11,7 @@ from stridewise.storage.files import writable_path
 
 def entries(text: str) -> list[str]:
     """The entries of a list as people write it: 3,224 or 3x224 or "(3, 224)"."""
-    return re.split(r"\s*[,x]\s*|\s+", text.strip("()[], "))
+    return re.split(r"\s*,\s*|(?<=[\d?])\s*x\s*(?=[-\d?])|\s+", text.strip("()[], "))
 
 
 def integers(text: str) -> tuple[int, ...]:

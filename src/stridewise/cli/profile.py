@@ -87,7 +87,6 @@ def profile(
 def configure(parser: argparse.ArgumentParser) -> None:
     models.add_model(parser)
     arrays.add_feeds(parser)
-    models.add_shapes(parser)
     models.add_nodes(parser, "time what this node needs")
     parser.add_argument("--runs", type=positive, default=10, metavar="N", help="take the median of N runs (10)")
     parser.add_argument("--top", type=positive, metavar="N", help="list only the N slowest steps")
@@ -95,7 +94,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    graph = models.load_model(options.model)
+    graph = models.load_model(options, takes_sizes=True)
     nodes = models.chosen_nodes(graph, options.node)
     feeds = _feeds(graph, models.needed_placeholders(graph, nodes), options)
     with config(threads=options.threads, exact=options.exact):

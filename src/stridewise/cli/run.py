@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    graph = models.load_model(options.model)
+    graph = models.load_model(options)
     nodes = models.chosen_nodes(graph, options.node)
     sources = [arrays.parse_source(graph, text) for text in options.feeds]
     needed = models.needed_placeholders(graph, nodes)

@@ -19,12 +19,11 @@ from stridewise.core.messages import listing
 
 def configure(parser: argparse.ArgumentParser) -> None:
     models.add_model(parser)
-    models.add_shapes(parser)
     parser.add_argument("--draw", metavar="FILE", help="draw the graph in a .svg, .png or .pdf file")
 
 
 def execute(options: argparse.Namespace) -> int:
-    graph = models.load_model(options.model)
+    graph = models.load_model(options, takes_sizes=True)
     inputs, outputs = list(graph.placeholders.values()), graph.default_outputs()
     shapes = models.given_shapes(graph, options.shape, inputs)
     facts = graph.survey(shapes)

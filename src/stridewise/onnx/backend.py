@@ -11,6 +11,7 @@ from onnx.backend import base
 from stridewise.builder.nodes import cast
 from stridewise.core.backend import Array
 from stridewise.core.messages import listing, quoted
+from stridewise.core.spec import Spec
 from stridewise.core.values import as_array
 from stridewise.graph import Graph
 from stridewise.onnx.errors import explained
@@ -25,7 +26,7 @@ class PreparedModel(base.BackendRep):
     """A model ready to run. Where inputs decide axes, steps or modes, it builds a graph for each choice of those."""
 
     def __init__(self, model: Model) -> None:
-        self._model = model
+        self._model, self._declared = model, model.inputs | model.defaults
         roles = Roles(model)
         self._fixed = roles.fixed
         # The length of a vector of sizes may be a rank.
@@ -37,23 +38,37 @@ class PreparedModel(base.BackendRep):
         check_supported(model, Roles(model, self._fixed))
         self._outputs = base.namedtupledict("Outputs", model.body.outputs)
         self._graph = functools.lru_cache(MAX_GRAPHS)(functools.partial(_specialised, model))
-        if self._fixed.isdisjoint(model.inputs) and not self._open:
+        self._is_general = self._fixed.isdisjoint(model.inputs) and not self._open
+        if self._is_general:
             self._graph((), ())
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, by position or by name, from a list of the inputs, a dict of them, or the only one."""
-        feeds, model = self._by_name(inputs), self._model
+        results = self.by_name(self._feeds(inputs), self._model.body.outputs)
+        return self._outputs(*(results[name] for name in self._model.body.outputs))
+
+    def by_name(self, inputs: Mapping[str, Any], outputs: Sequence[str]) -> dict[str, Array]:
+        """Only what `outputs` need is computed. The names of `inputs` must be the model's."""
+        model, declared = self._model, self._declared
+        feeds = {
+            name: cast(f"the input {quoted(name)}", as_array("run", name, inputs[name]), entry.dtype)
+            for name, entry in declared.items()
+            if name in inputs
+        }
         open_shapes = [name for name in feeds if name in model.defaults or name in self._open]
         shapes = tuple((name, feeds[name].shape) for name in open_shapes)
         deciding = [name for name in feeds if name in self._fixed]
         values = tuple((name, feeds[name].shape, feeds.pop(name).tobytes()) for name in deciding)
         with explained("run"):
             graph = self._graph(shapes, values)
-        results = graph.run(feeds)
-        return self._outputs(*(results[name] for name in model.body.outputs))
+        return graph.run(feeds, outputs)
 
-    def _by_name(self, inputs: Any) -> dict[str, Array]:
-        required, declared = self._model.inputs, self._model.inputs | self._model.defaults
+    def output_spec(self, name: str) -> Spec | None:
+        """What is known of an output before any run."""
+        return self._graph((), ())[name].spec if self._is_general else None
+
+    def _feeds(self, inputs: Any) -> Mapping[str, Any]:
+        required, declared = self._model.inputs, self._declared
         if not isinstance(inputs, Mapping):
             arrays = inputs if isinstance(inputs, Sequence) else [inputs]
             if len(arrays) != len(required):
@@ -61,11 +76,7 @@ class PreparedModel(base.BackendRep):
             inputs = dict(zip(required, arrays, strict=True))
         if not required.keys() <= inputs.keys() <= declared.keys():
             raise ValueError(f"run: got the inputs {listing(inputs)}, but the model takes {listing(required)}")
-        return {
-            name: cast(f"the input {quoted(name)}", as_array("run", name, inputs[name]), dtype)
-            for name, (_, dtype) in declared.items()
-            if name in inputs
-        }
+        return inputs
 
 
 def _specialised(

@@ -1,26 +1,26 @@
 """`load`: an ONNX model as a graph."""
 
-import os
-import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 
 from stridewise.builder.graph_builder import GraphBuilder
 from stridewise.builder.nodes import GraphNode
+from stridewise.builder.tables import fixed_tables
+from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_float
-from stridewise.core.messages import listing, quoted, shortened
+from stridewise.core.messages import listing
 from stridewise.graph import Graph
 from stridewise.onnx.batches import Rebatcher, batch_changes, with_batch
 from stridewise.onnx.errors import explained
-from stridewise.onnx.model import OLDEST_OPSET, Model, parse, read_file
+from stridewise.onnx.model import OLDEST_OPSET, Model, parse
+from stridewise.onnx.parts import Names, part_of
 from stridewise.onnx.roles import Roles
+from stridewise.onnx.sources import Source, name_of, read
 from stridewise.onnx.translation import Translator, is_supported
-from stridewise.storage.files import MAX_PATH_LENGTH, FilePath
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 
@@ -28,29 +28,33 @@ Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 _NO_NAMES = ("?", "*", "-1", "none", "null", "unk", "unknown", "dynamic")
 
 
-class Origin(NamedTuple):
-    """What a graph does not hold, but `save` puts back."""
+def load(
+    path: Source,
+    *,
+    shapes: Shapes | None = None,
+    inputs: Names | Mapping[str, Any] = (),
+    outputs: Names | None = None,
+    freeze_tables: bool = False,
+) -> Graph:
+    """The graph of an ONNX model, under the model's own names. Its weights are variables.
 
-    inputs: tuple[str, ...]
-    metadata: dict[str, str]
-
-
-ORIGINS: weakref.WeakKeyDictionary[GraphBuilder, Origin] = weakref.WeakKeyDictionary()
-
-
-def load(path: FilePath | onnx.ModelProto, *, shapes: Shapes | None = None) -> Graph:
-    """The graph of an ONNX file or of a model in memory, under the model's own names. Its weights are variables.
-
-    `shapes` replaces the declared shapes of some inputs, written as for `Graph.placeholder`.
+    `path` may also be the model's bytes, a binary file or a `ModelProto`. `shapes` replaces the declared shapes of some
+    inputs, written as for `Graph.placeholder`. With `outputs` it loads only what those values need, and `inputs` names
+    values that will be fed instead of computed. `freeze_tables` makes constants of the arrays that were plainly not
+    learnt, such as filterbanks and anchors.
     """
-    if isinstance(path, onnx.ModelProto):
-        with explained("cannot load the model"):
-            return build(parse(path, None), shapes or {}, {})
-    name = os.fspath(path)
-    with explained(f"cannot load {shortened(name) if isinstance(name, str) else quoted(name)}"):
-        if len(name) > MAX_PATH_LENGTH or "\0" in (text := os.fsdecode(name)):
-            raise ValueError("it is not a path; for a model's bytes, pass onnx.load_model_from_string(data)")
-        return build(parse(read_file(text), Path(text).absolute()), shapes or {}, {})
+    freezes = arguments.flag("load", "freeze_tables", freeze_tables)
+    with explained(f"cannot load {name_of(path)}"):
+        graph = build(read_model(path, inputs, outputs), shapes or {}, {})
+    for table in fixed_tables(list(graph.presumed_weights)) if freezes else ():
+        table.freeze()
+    return graph
+
+
+def read_model(source: Source, inputs: Names | Mapping[str, Any] = (), outputs: Names | None = None) -> Model:
+    proto, file = read(source)
+    is_whole = (outputs is None and not inputs) or not proto.graph.output
+    return parse(proto if is_whole else part_of(proto, inputs, outputs), file)
 
 
 def build(model: Model, shapes: Shapes, given: Mapping[str, Array]) -> Graph:
@@ -84,7 +88,10 @@ def build(model: Model, shapes: Shapes, given: Mapping[str, Array]) -> Graph:
         graph, translator = translated(wanted)
     graph.outputs = [translator.node(name) for name in model.body.outputs]
     _drop_unread_constants(graph)
-    ORIGINS[graph] = Origin(tuple(graph.placeholders), model.metadata)
+    graph.presumed_weights.update(x for name, x in graph.variables.items() if not roles.is_untrained(name, x.value))
+    # Sizes that the caller has named take the place of the file's.
+    axes = {name: names for name, names in model.origin.axes.items() if not shapes or name in wanted.keys() - shapes}
+    graph.metadata, graph.origin = model.metadata, model.origin._replace(inputs=tuple(graph.placeholders), axes=axes)
     return graph
 
 
@@ -99,8 +106,10 @@ def check_supported(model: Model, roles: Roles) -> None:
     if lacking:
         names = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in sorted(lacking.items()))
         if any(name.startswith("com.microsoft.nchwc.") for name in lacking):
-            names += "; ONNX Runtime has laid it out for one processor, so optimise it with ORT_ENABLE_EXTENDED instead"
-        raise ValueError(f"it uses operators that are not supported: {names}")
+            fix = "ONNX Runtime has laid it out for one processor, so optimise it with ORT_ENABLE_EXTENDED instead"
+        else:
+            fix = "load's inputs= and outputs= can take a part of the model without them"
+        raise ValueError(f"it uses operators that are not supported: {names}; {fix}")
     if old := [step for step in steps if step.opset < OLDEST_OPSET and not _is_unchanged(step.operator, step.opset)]:
         raise ValueError(
             f"its opset is {old[0].opset}, and the oldest supported is {OLDEST_OPSET}; "

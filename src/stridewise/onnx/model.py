@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
+from stridewise.builder.labels import Origin
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType
 from stridewise.core.messages import listing
@@ -19,7 +19,6 @@ from stridewise.onnx.functions import Functions, Scope, names_in
 from stridewise.onnx.operators.registry import Ints, translation_for
 from stridewise.onnx.schemas import STANDARD_DOMAINS, attribute_type, has_schema, standard_opset
 from stridewise.onnx.tensors import NOT_NUMERIC, array_of, dense_array_of, dtype_of
-from stridewise.storage.files import FilePath
 
 OLDEST_OPSET = 7
 
@@ -28,7 +27,6 @@ _FIRST_IR_WITH_DEFAULTS = 4
 
 _NOT_NUMERIC = ("ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", "TfIdfVectorizer")
 
-_LFS_POINTER = b"version https://git-lfs"
 _CONSTANT_DTYPES = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
 
 # The types of the attributes of an operator that has no schema, by the annotations of its translation.
@@ -99,6 +97,7 @@ class Model(NamedTuple):
     defaults: dict[str, Input]  # The inputs that have an initialiser, and so need no feed.
     body: Body
     metadata: dict[str, str]
+    origin: Origin = Origin()
 
     def requiring(self, names: Collection[str]) -> Model:
         """The model in which those of the `defaults` that are in `names` are ordinary inputs."""
@@ -108,18 +107,6 @@ class Model(NamedTuple):
             defaults={name: entry for name, entry in self.defaults.items() if name not in required},
             body=self.body._replace(arrays={k: v for k, v in self.body.arrays.items() if k not in required}),
         )
-
-
-def read_file(path: FilePath) -> onnx.ModelProto:
-    """The file's contents, without its external data."""
-    with open(path, "rb") as file:
-        data = file.read()
-    if data.startswith(_LFS_POINTER):
-        raise ValueError("it is a Git LFS pointer, not the model itself; fetch that with `git lfs pull`")
-    try:
-        return onnx.load_model_from_string(data)
-    except DecodeError:
-        raise ValueError("it is damaged, truncated or not an ONNX file; copy or download it again") from None
 
 
 def parse(proto: onnx.ModelProto, source: Path | None) -> Model:
@@ -143,7 +130,29 @@ def parse(proto: onnx.ModelProto, source: Path | None) -> Model:
         raise ValueError("it is damaged, for one of its names is not text")
     if any(step.operator == "If" for step in body.steps):
         body = renamed(body, {}, {*inputs, *body.defined})
-    return Model(inputs, defaults, body, {entry.key: entry.value for entry in proto.metadata_props})
+    metadata = {_text(entry.key): _text(entry.value) for entry in proto.metadata_props}
+    return Model(inputs, defaults, body, metadata, _origin(proto, body))
+
+
+def _origin(proto: onnx.ModelProto, body: Body) -> Origin:
+    graph = proto.graph
+    axes = {
+        entry.name: [_text(axis.dim_param) or None for axis in entry.type.tensor_type.shape.dim]
+        for entry in (*graph.input, *graph.output)
+    }
+    return Origin(
+        name=_text(graph.name),
+        doc_string=_text(proto.doc_string),
+        graph_doc_string=_text(graph.doc_string),
+        domain=_text(proto.domain),
+        version=proto.model_version if proto.HasField("model_version") else None,
+        axes={name: names for name, names in axes.items() if any(names)},
+        nodes={_text(step.outputs[0]): _text(step.name) for step in body.steps if step.name != step.outputs[0]},
+    )
+
+
+def _text(field: str | bytes) -> str:
+    return field if isinstance(field, str) else field.decode(errors="replace")
 
 
 def _input(entry: onnx.ValueInfoProto) -> Input:

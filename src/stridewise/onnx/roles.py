@@ -1,15 +1,18 @@
 """What each value of a model is for, and so which stored floats are weights. The file does not say."""
 
-import math
+import re
 from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from stridewise.builder.tables import looks_chosen
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import FLOAT32, is_differentiable
 from stridewise.onnx.inlining import inlined
 from stridewise.onnx.model import Input, Model, OnnxNode
 from stridewise.onnx.operators.registry import Role, translation_for
+
+_PARAMETER = re.compile(r"[./_](weight|bias|gamma\w*|beta|lambda\d|[wb]_\d+)$|/scale$|(token|embed\w*)$")
 
 
 class Roles:
@@ -47,6 +50,11 @@ class Roles:
                 if role == "fixed" or (role != "shape" and not self.fixed.isdisjoint(step.outputs)):
                     self.fixed.add(name)
 
+        # Exporters spell a group norm with this operator, and give it ones and zeros.
+        self._of_instance_norm = {
+            x for step, _ in links if step.operator == "InstanceNormalization" for x in step.inputs
+        }
+
         # The defaults that a feed can replace. Training must not move a weight's use as a setting, which a feed would.
         self.feedable = {
             name
@@ -60,7 +68,12 @@ class Roles:
         if not np.isfinite(array).all():  # Such as an additive mask.
             return False
         # One number is usually part of a formula, such as the 3 and the 6 of a hard swish.
-        return array.size > 1 or name in self.weights or (array.ndim > 0 and not _is_written(float(array.item())))
+        return array.size > 1 or name in self.weights or (array.ndim > 0 and not looks_chosen(float(array.item())))
+
+    def is_untrained(self, name: str, array: Array) -> bool:
+        """Whether a parameter holds one value throughout, as a new layer's bias does. It is then no fixed table."""
+        is_parameter = _PARAMETER.search(name) or (name in self.weights and name not in self._of_instance_norm)
+        return bool(is_parameter and array.flat[0] == array.flat[-1] and (array == array.flat[0]).all())
 
 
 def _inputs(step: OnnxNode) -> Iterator[tuple[str, Role]]:
@@ -85,11 +98,3 @@ def _roles_in_body(step: OnnxNode) -> dict[str, Role]:
     inner = Roles(Model(dict.fromkeys(names, Input(None, FLOAT32)), {}, body, {}))
     ranked: dict[Role, set[str]] = {"fixed": inner.fixed, "weight": inner.weights, "data": inner.data}
     return {name: next((role for role, found in ranked.items() if name in found), "setting") for name in names}
-
-
-def _is_written(number: float) -> bool:
-    """Whether `number` looks chosen and not learnt: it has three digits, or is like 1/6, sqrt(2) or 1/sqrt(15)."""
-    if not 1e-30 < abs(number) < 1e30 or math.isclose(number, float(f"{number:.3g}"), rel_tol=1e-7):
-        return True
-    powers = (abs(number) ** power for power in (-1, 2, -2))
-    return any(power < 1025 and math.isclose(power, round(power), rel_tol=3e-7) for power in powers)

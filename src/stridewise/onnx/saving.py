@@ -1,78 +1,140 @@
 """`save`: a graph as an ONNX file."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import BinaryIO
 
+import numpy as np
 import onnx
 
 import stridewise
 from stridewise.builder.graph_builder import GraphBuilder, Nodes
+from stridewise.builder.labels import Origin, checked_metadata
 from stridewise.builder.lowering import lower
 from stridewise.builder.nodes import GraphNode
+from stridewise.core import arguments
+from stridewise.core.backend import Array
+from stridewise.core.messages import quoted
 from stridewise.core.op import as_tuple
 from stridewise.core.values import to_host
 from stridewise.ir.function import Step, evaluate, needed_steps
 from stridewise.ir.sizes import symbol_name
 from stridewise.onnx.errors import explained
 from stridewise.onnx.exports.writer import OPSET, Emitted, Inexpressible, Tensor, Writer
-from stridewise.onnx.loading import ORIGINS, Origin
-from stridewise.storage.files import FilePath, writable_path, write_atomically
+from stridewise.onnx.opsets import OLDEST_WRITTEN, converted
+from stridewise.storage.files import FilePath, staged, writable_path, write_atomically
 
-IR_VERSION = 9  # The one that came with the opset, so that older runtimes read the file.
+_MOST_INLINE_BYTES = 0.99 * onnx.checker.MAXIMUM_PROTOBUF
+_LARGE_BYTES = 1024  # Smaller arrays may hold shapes, which the checker and runtimes must find in the model itself.
+_ALIGNMENT = 4096  # Of external arrays, so that a runtime can map them.
 
 
-def save(graph: GraphBuilder, path: FilePath, outputs: Nodes | None = None) -> None:
-    """Write what `outputs` need in inference mode as an ONNX file, or refuse and name each node that ONNX lacks.
+def save(
+    graph: GraphBuilder,
+    path: FilePath | BinaryIO,
+    outputs: Nodes | None = None,
+    *,
+    opset: int | None = None,
+    external_data: bool | None = None,
+) -> None:
+    """Write what `outputs` need in inference mode as ONNX, or refuse and name each node that ONNX lacks.
 
-    `outputs` defaults to what `graph.run` computes: for a loaded model, its own outputs.
+    `path` may also be a binary file or a buffer. `outputs` defaults to what `graph.run` computes: for a loaded model,
+    its own outputs. With `external_data` the weights go to a second file, `path` + ".data". By default they do so only
+    above the 2 GiB that one file holds.
     """
     if not isinstance(graph, GraphBuilder):
         raise TypeError(f"save: takes a graph and then a path, but the first argument is a {type(graph).__name__}")
-    writable_path(path)
+    if opset is not None:
+        opset = arguments.integer("save", "opset", opset, least=OLDEST_WRITTEN, most=onnx.defs.onnx_opset_version())
+    is_external = None if external_data is None else arguments.flag("save", "external_data", external_data)
+    if hasattr(path, "write"):
+        if hasattr(path, "encoding"):
+            raise TypeError(f"save: {quoted(path)} is open as text; open it with mode 'wb'")
+        with explained("cannot save the graph as ONNX"):
+            model, weights = _model(graph, outputs, opset)
+            if is_external or _is_too_large(weights):
+                raise ValueError("external data needs a path to lie beside, and one file holds only 2 GiB")
+        path.write(_whole(model, weights))
+        return
+    target = writable_path(path)
     with explained(f"cannot save {os.fspath(path)} as ONNX"):
-        model = _model(graph, outputs)
-    write_atomically(path, model)
+        model, weights = _model(graph, outputs, opset)
+        if is_external is False and _is_too_large(weights):
+            raise ValueError("its arrays exceed the 2 GiB that one ONNX file holds; allow external_data")
+    if not (is_external or _is_too_large(weights)):
+        write_atomically(path, _whole(model, weights))
+        return
+    data = target.with_name(f"{target.name}.data")
+    # Both are complete before either replaces an old file.
+    with staged(data, _external(model, weights, data.name)), staged(path, model.SerializeToString()):
+        pass
 
 
-def _model(graph: GraphBuilder, outputs: Nodes | None) -> bytes:
+def _is_too_large(weights: Mapping[str, Array]) -> bool:
+    return sum(array.nbytes for array in weights.values()) > _MOST_INLINE_BYTES
+
+
+def _whole(model: onnx.ModelProto, weights: Mapping[str, Array]) -> bytes:
+    for name, array in weights.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(to_host(array), name))
+    return model.SerializeToString()
+
+
+def _external(model: onnx.ModelProto, weights: Mapping[str, Array], location: str) -> Iterator[bytes | memoryview]:
+    """The contents of the data file. The model learns where each array lies as they are produced."""
+    offset = 0
+    for name, array in weights.items():
+        tensor = model.graph.initializer.add(name=name, dims=array.shape, data_location=onnx.TensorProto.EXTERNAL)
+        tensor.data_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        for key, value in {"location": location, "offset": offset, "length": array.nbytes}.items():
+            tensor.external_data.add(key=key, value=str(value))
+        yield np.ravel(to_host(array)).view(np.uint8).data
+        yield bytes(gap := -array.nbytes % _ALIGNMENT)
+        offset += array.nbytes + gap
+
+
+def _model(graph: GraphBuilder, outputs: Nodes | None, opset: int | None) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """The checked model without its large arrays, and those."""
     results = list(dict.fromkeys(graph.default_outputs() if outputs is None else graph.find(outputs, "save")))
     if not results:
         raise ValueError("there are no outputs; name some with outputs=")
     writer, names = _written(graph, results)
-    wanted = {node.name for node in results}
+    wanted, origin = {node.name for node in results}, graph.origin
     nodes = needed_steps(writer.nodes, {label for label, name in names.items() if name in wanted})
     read = {label for node in nodes for label in node.inputs} | wanted
     arrays = {label: array for label, array in writer.arrays.items() if label in read}
-    if (size := sum(array.nbytes for array in arrays.values())) > 0.99 * onnx.checker.MAXIMUM_PROTOBUF:
-        raise ValueError(f"its arrays take {size:,} bytes, and one ONNX file holds 2 GiB")
+    weights = {label: array for label, array in arrays.items() if array.nbytes >= _LARGE_BYTES}
 
-    origin = ORIGINS.get(graph, Origin((), {}))
     # Code that feeds the original model must be able to feed this one, even an input that nothing reads.
     kept = read.union(origin.inputs if outputs is None else ())
     inputs = [node for name, node in graph.placeholders.items() if name in kept]
     inputs += [node for node in graph.nodes.values() if node in graph.feedable and node.name in arrays]
+    # While the model is converted and checked, the large arrays are further inputs. So nothing copies them.
+    stand_ins = [
+        onnx.helper.make_tensor_value_info(label, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for label, array in weights.items()
+        if label not in graph or graph[label] not in graph.feedable
+    ]
     body = onnx.helper.make_graph(
-        [_node(node, names) for node in nodes],
-        "stridewise",
-        list(map(_declared, inputs)),
-        list(map(_declared, results)),
+        _named([_node(node, names) for node in nodes], origin),
+        origin.name or "stridewise",
+        [_declared(node, origin) for node in inputs] + stand_ins,
+        [_declared(node, origin) for node in results],
+        [onnx.numpy_helper.from_array(to_host(x), label) for label, x in arrays.items() if label not in weights],
+        origin.graph_doc_string,
     )
-    model = onnx.helper.make_model(
-        body,
-        opset_imports=[onnx.helper.make_opsetid("", OPSET)],
-        ir_version=IR_VERSION,
-        producer_name="stridewise",
-        producer_version=stridewise.__version__,
-    )
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(to_host(array), name) for name, array in arrays.items())
-    onnx.helper.set_model_props(model, origin.metadata)
-    data = model.SerializeToString()
-    del model
+    model = onnx.helper.make_model(body, opset_imports=[onnx.helper.make_opsetid("", OPSET)])
+    model = converted(model, opset or OPSET)
+    model.MergeFrom(onnx.ModelProto(doc_string=origin.doc_string, domain=origin.domain, model_version=origin.version))
+    model.producer_name, model.producer_version = "stridewise", stridewise.__version__
+    onnx.helper.set_model_props(model, checked_metadata(graph.metadata))
     try:
-        onnx.checker.check_model(data, full_check=True)
+        onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise ValueError(f"ONNX's checker refuses it: {error}") from None
-    return data
+    del model.graph.input[len(inputs) :]
+    return model, weights
 
 
 def _written(graph: GraphBuilder, results: Sequence[GraphNode]) -> tuple[Writer, dict[str, str]]:
@@ -117,6 +179,20 @@ def _node(node: Emitted, names: Mapping[str, str]) -> onnx.NodeProto:
     return onnx.helper.make_node(node.operator, inputs, outputs, outputs[0], **node.attributes)
 
 
-def _declared(node: GraphNode) -> onnx.ValueInfoProto:
-    shape = [size if isinstance(size, int) else symbol_name(size) for size in node.shape]
+def _named(nodes: list[onnx.NodeProto], origin: Origin) -> list[onnx.NodeProto]:
+    """Nodes get back the names that they had in the file. ONNX Runtime refuses a name that is there twice."""
+    taken: set[str] = set()
+    for node in sorted(nodes, key=lambda node: node.name not in origin.nodes):
+        node.name = origin.nodes.get(node.name, node.name)
+        while node.name in taken:
+            node.name += "_"
+        taken.add(node.name)
+    return nodes
+
+
+def _declared(node: GraphNode, origin: Origin) -> onnx.ValueInfoProto:
+    names = origin.axes.get(node.name, ())
+    if len(names) != node.ndim:
+        names = [symbol_name(size) for size in node.shape]
+    shape = [size if isinstance(size, int) else name for size, name in zip(node.shape, names, strict=True)]
     return onnx.helper.make_tensor_value_info(node.name, onnx.helper.np_dtype_to_tensor_dtype(node.dtype), shape)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -25,6 +25,13 @@ def checked_path(op: str, path: FilePath) -> str:
 
 def write_atomically(path: FilePath, data: bytes | Iterable[bytes | memoryview]) -> None:
     """Replace the file at `path`. Whatever goes wrong, the old file stays whole until the new one is."""
+    with staged(path, data):
+        pass
+
+
+@contextlib.contextmanager
+def staged(path: FilePath, data: bytes | Iterable[bytes | memoryview]) -> Iterator[None]:
+    """Write a new file, which replaces that at `path` only if the block ends without an error."""
     target = writable_path(path)
     temporary = target.with_name(f".{target.name[:48]}.{os.urandom(6).hex()}.tmp")
     try:
@@ -34,6 +41,7 @@ def write_atomically(path: FilePath, data: bytes | Iterable[bytes | memoryview])
             file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(file.fileno())
+        yield
         os.replace(temporary, target)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from stridewise.builder.graph_builder import GraphBuilder
+from stridewise.builder.labels import Origin, checked_metadata
 from stridewise.builder.nodes import GraphNode
 from stridewise.compiler.cell import Cell
 from stridewise.core.backend import Array
@@ -22,7 +23,7 @@ from stridewise.storage.tensor_files import compact_json, read_tensors, verify_c
 FORMAT = "stridewise"
 FORMAT_VERSION = 1
 
-_OPTIONAL_SETS = ("feedable", "weight_gradients")
+_OPTIONAL_SETS = ("feedable", "weight_gradients", "presumed_weights")
 
 
 class Attachment(NamedTuple):
@@ -106,6 +107,8 @@ def describe(graph: GraphBuilder, tensors: dict[str, Array]) -> dict[str, Any]:
     return {
         **({"factors": encode_shared(shared)} if shared else {}),
         **{key: sorted(map(numbers.__getitem__, nodes)) for key in _OPTIONAL_SETS if (nodes := getattr(graph, key))},
+        **({"metadata": checked_metadata(graph.metadata)} if graph.metadata else {}),
+        **({"origin": graph.origin._asdict()} if graph.origin != Origin() else {}),
         "ops": [json.loads(text) for text in op_numbers],
         "nodes": entries,
         "named": [number for node, number in numbers.items() if node.is_named],
@@ -145,6 +148,8 @@ def rebuild(graph: GraphBuilder, structure: dict[str, Any], tensors: dict[str, A
         graph.update(state, value, after=trigger)
     graph.feedable.update(node for node in _pick(nodes, structure.get("feedable", []), "node") if node.cell)
     graph.weight_gradients.update(_pick(nodes, structure.get("weight_gradients", []), "node"))
+    graph.presumed_weights.update(_pick(nodes, structure.get("presumed_weights", []), "node"))
+    graph.metadata, graph.origin = structure.get("metadata", {}), Origin.from_json(structure.get("origin", {}))
     graph.training = structure["training"] is True
 
 

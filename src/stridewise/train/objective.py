@@ -14,17 +14,23 @@ from stridewise.builder.nodes import GraphNode
 from stridewise.compiler.program import Computation
 from stridewise.compiler.runner import Runner
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import is_float
+from stridewise.core.dims import symbol
+from stridewise.core.dtypes import FLOAT64, is_float
 from stridewise.core.messages import quoted
 from stridewise.core.node import Value
 from stridewise.core.op import as_tuple
+from stridewise.core.spec import Spec
 from stridewise.core.values import to_host
 from stridewise.ir.function import Step, evaluate
+from stridewise.ir.sizes import Substitution, symbol_name
 from stridewise.ir.tracing import trace
+from stridewise.ops.array.casts import cast
 from stridewise.ops.backprop import backpropagate
 from stridewise.ops.nn.dropout import DropoutMask
+from stridewise.ops.nn.normalization import BatchNorm
 from stridewise.train.batches import Batch
 from stridewise.train.ranks import Ranks
+from stridewise.train.shared_statistics import statistics_counts, whole_batch_norm
 from stridewise.train.totals import batch_totals
 
 
@@ -37,12 +43,15 @@ class Outcome(NamedTuple):
 class Objective:
     """Gradients are traced apart from the graph, so that training adds nothing to it."""
 
-    def __init__(self, graph: GraphBuilder, loss: GraphNode, metrics: Sequence[GraphNode], ranks: Ranks) -> None:
+    def __init__(
+        self, graph: GraphBuilder, loss: GraphNode, metrics: Sequence[GraphNode], ranks: Ranks, sync_batch_norm: bool
+    ) -> None:
         if not is_float(loss.dtype):
             raise TypeError(f"fit: the loss {loss!r} is not a float, so it has no gradient")
         self.graph, self.figures, self.ranks = graph, [loss, *metrics], ranks
         # Whether the loss sums over the batch or averages. It is None until known, and only matters between ranks.
         self._is_sum: bool | None = None if ranks.size > 1 else False
+        self._syncs = sync_batch_norm and ranks.size > 1
         self._reset()
 
     def on_training_batch(self, batch: Batch) -> Outcome:
@@ -51,8 +60,8 @@ class Objective:
             self._check_same_examples(batch)
             self._is_sum = self.ranks.from_first(lambda: self._find_whether_sum(batch))
         part, share = self._own_part(batch)
-        figures, own_gradients, states = self._run(part, batch)
-        gradients = self.ranks.summed(list(own_gradients.values()), self._loss_weight(share))
+        figures, own_gradients, states = self._run(part, batch, share if self._syncs else None)
+        gradients = self.ranks.summed(list(own_gradients.values()), 1 if self._syncs else self._loss_weight(share))
         return Outcome(self._combined(figures, share), dict(zip(own_gradients, gradients, strict=True)), states)
 
     def on_validation_batch(self, batch: Batch) -> list[float]:
@@ -90,13 +99,23 @@ class Objective:
             )
         return growth > math.sqrt(2)
 
-    def _run(self, part: Batch, whole: Batch) -> tuple[list[Array], dict[GraphNode, Array], dict[GraphNode, Array]]:
-        """The figures, the gradients and the new states in training mode. Nothing is assigned."""
+    def _run(
+        self, part: Batch, whole: Batch, share: float | None = None
+    ) -> tuple[list[Array], dict[GraphNode, Array], dict[GraphNode, Array]]:
+        """The figures, the gradients and the new states in training mode. Nothing is assigned.
+
+        With a `share`, batch norm spans the ranks. Their gradients then mix on the way, so each is weighted first.
+        """
         feeds = self._feeds(part, whole, True)
-        if (fed := tuple(feeds)) not in self._steps:
-            self._steps[fed] = self._training_step(fed)
-        computation, trained = self._steps[fed]
-        results = iter(self._runner(computation, list(feeds.values())))
+        if (key := (tuple(feeds), share is not None)) not in self._steps:
+            self._steps[key] = self._training_step(*key)
+        computation, trained = self._steps[key]
+        arrays = list(feeds.values())
+        if share is not None:
+            # One element for each example of the whole batch, so that the step knows that size.
+            shares = np.full((2, whole.size), [[share], [self._loss_weight(share)]])
+            arrays.insert(0, np.asarray(shares, like=arrays[0]))
+        results = iter(self._runner(computation, arrays))
         figures, states = [next(results) for _ in self.figures], {u.state: next(results) for u in self._updates}
         return figures, dict(zip(trained, results, strict=True)), states
 
@@ -131,28 +150,43 @@ class Objective:
         self._built_for, self._updates = graph.runner, triggered(graph.updates, self.figures)
         self._totals = {mode: batch_totals(graph, self.figures, mode) if is_shared else {} for mode in (True, False)}
         self._runner = Runner()
-        self._steps: dict[tuple[GraphNode, ...], tuple[Computation, list[GraphNode]]] = {}
+        self._steps: dict[tuple[tuple[GraphNode, ...], bool], tuple[Computation, list[GraphNode]]] = {}
 
-    def _training_step(self, fed: Sequence[GraphNode]) -> tuple[Computation, list[GraphNode]]:
+    def _training_step(self, fed: Sequence[GraphNode], syncs: bool) -> tuple[Computation, list[GraphNode]]:
         """What gives the figures, the new states and the gradients, and the variables that have one."""
         forward, leaves, _ = lower([*self.figures, *(update.value for update in self._updates)], fed, True)
         trained: list[GraphNode] = []
+        specs, whole = [forward.specs[slot] for slot in forward.inputs], symbol("the whole batch")
+        shares: list[Value] = []  # This rank's fraction of the examples, and the weight of its loss.
+        counts = statistics_counts(forward, forward.outputs[len(self.figures) :]) if syncs else ()
+        of_whole = Substitution({name: whole for node in fed if node.ndim and (name := symbol_name(node.shape[0]))})
 
         def apply(step: Step, operands: list[Value]) -> Value:
             if self.ranks.rank and isinstance(step.op, DropoutMask):
                 operands.append(np.asarray(self.ranks.rank))
-            results = as_tuple(step.op.for_gradient()(*operands))
+            if syncs and isinstance(step.op, BatchNorm):
+                results = whole_batch_norm(step.op, self.ranks, shares[0], *operands)
+            else:
+                results = as_tuple(
+                    (of_whole(step.op) if syncs and step in counts else step.op).for_gradient()(*operands)
+                )
             return tuple(result.named(forward.names[slot]) for slot, result in zip(step.outputs, results, strict=False))
 
         def with_gradients(*inputs: Value) -> list[Value]:
+            if syncs:
+                shares.extend(inputs[0][:, 0])
+                inputs = inputs[1:]
             outputs = evaluate(forward, inputs, apply)
+            seed = np.ones_like(outputs[0])
+            seed = seed * cast(shares[1], seed.dtype) if syncs else seed
             variables = {leaf: x for leaf, x in zip(leaves, inputs[len(fed) :], strict=True) if leaf.kind == "variable"}
-            found = backpropagate([(outputs[0], np.ones_like(outputs[0]))], list(variables.values()))
+            found = backpropagate([(outputs[0], seed)], list(variables.values()))
             gradients = {leaf: dx for leaf, dx in zip(variables, found, strict=True) if dx is not None}
             trained.extend(gradients)
             return [*outputs, *gradients.values()]
 
-        function, captured = trace(with_gradients, [forward.specs[slot] for slot in forward.inputs], forward.names)
+        extra = [Spec((2, whole), FLOAT64)] * syncs
+        function, captured = trace(with_gradients, extra + specs, ("shares",) * syncs + forward.names)
         if not trained:
             raise ValueError(
                 f"fit: the loss {quoted(self.figures[0].name)} has no gradient for any variable, so there is nothing "

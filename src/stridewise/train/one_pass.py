@@ -65,7 +65,7 @@ class OnePassOptimizer(Optimizer):
 
     def _hyperparameters(self) -> tuple[float, ...]:
         """The numbers that a trace fixes, any of which a user may assign between steps."""
-        leaves, _ = flatten([value for name, value in vars(self).items() if name not in ("lr", "state")])
+        leaves, _ = flatten([value for name, value in vars(self).items() if name not in ("lr", "state", "_groups")])
         return tuple([float(x) for x in leaves if isinstance(x, (int, float)) or getattr(x, "ndim", None) == 0])
 
     def _fused(self, dtype: DType, names: Sequence[str], rates: int) -> _FusedStep:

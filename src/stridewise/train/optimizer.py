@@ -1,7 +1,7 @@
 """What all optimisers share: nesting, clipping, regularisation, schedules and state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
@@ -9,13 +9,18 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array, common_device, devices_of
 from stridewise.core.dtypes import FLOAT64, accumulator, is_differentiable, native_order
+from stridewise.core.messages import listing, quoted
+from stridewise.core.node import Node
 from stridewise.core.values import as_array
 from stridewise.train.checks import bounded
 from stridewise.train.schedules import Schedule, as_schedule
-from stridewise.transforms.trees import flatten
+from stridewise.transforms.trees import Structure, flatten
 
 # What a rule remembers of one parameter. A slot that is absent has its starting value.
 Slots: TypeAlias = dict[str, Array]
+
+# Rates by a name, a scope or a variable, or by several of those. Pairs may stand for the dict.
+Groups: TypeAlias = Mapping[Any, float | Schedule] | Iterable[tuple[Any, float | Schedule]]
 
 
 class Options(TypedDict, total=False):
@@ -26,6 +31,7 @@ class Options(TypedDict, total=False):
     clip_value: float | None
     clip_norm: float | None
     maximize: bool
+    group_lr: Groups
 
 
 class Memory(NamedTuple):
@@ -47,7 +53,12 @@ class Optimizer(ABC):
     `clip_norm` bounds the norm of all gradients together; `l1 * sign(p)`, `l2 * p` and, as in PyTorch,
     `weight_decay * p` are added. With `decoupled_weight_decay`, the parameter instead shrinks by
     `lr * weight_decay * p`, outside the rule.
+
+    `group_lr` gives some parameters another rate or schedule, as in `{"backbone": 1e-5}`. A key is a variable, a name
+    or a list of those. A name also covers those that go on after a "/" or a ".", and the longest that fits wins.
     """
+
+    _groups: Mapping[str, float | Schedule] = {}  # An optimiser that the first release pickled has none of its own.
 
     def __init__(
         self,
@@ -60,6 +71,7 @@ class Optimizer(ABC):
         clip_value: float | None = None,
         clip_norm: float | None = None,
         maximize: bool = False,
+        group_lr: Groups = (),
     ) -> None:
         self.name = name = type(self).__name__
         as_schedule(name, lr)
@@ -70,6 +82,7 @@ class Optimizer(ABC):
         self.clip_value = None if clip_value is None else bounded(name, "clip_value", clip_value)
         self.clip_norm = None if clip_norm is None else bounded(name, "clip_norm", clip_norm)
         self.maximize = arguments.flag(name, "maximize", maximize)
+        self._groups = _by_name(name, group_lr)
         self.state = State(0, {})
 
     @abstractmethod
@@ -83,8 +96,14 @@ class Optimizer(ABC):
 
     def step(self, params: Any, gradients: Any) -> Any:
         """New parameters, nested as `params` is. Neither argument changes. A gradient of None skips its parameter."""
+        self.check_groups(params if isinstance(params, Mapping) else ())
         params, self.state = self.propose(params, gradients)
         return params
+
+    def check_groups(self, names: Iterable[Any]) -> None:
+        """Refuse a group that covers none of the parameters' `names`, as a misspelt one would."""
+        if self._groups and (unused := self._groups.keys() - {scope for name in names for scope in _scopes(name)}):
+            raise ValueError(f"{self.name}: group_lr names {listing(sorted(unused))}, but no parameter is called that")
 
     def propose(self, params: Any, gradients: Any) -> tuple[Any, State]:
         """The parameters and the state after a step, without taking it."""
@@ -92,13 +111,23 @@ class Optimizer(ABC):
         paths, given = structure.paths("params"), structure.leaves_of(gradients, self.name, "gradients")
         stepped = [number for number, gradient in enumerate(given) if gradient is not None]
         pairs = [self._checked(paths[number], leaves[number], given[number]) for number in stepped]
-        memories, lr = dict(self.state.memories), self.rate
+        memories, rates = dict(self.state.memories), self._rates_of(structure, len(leaves))
         clipped = self._clipped([gradient for _, gradient in pairs])
         for number, (param, _), gradient in zip(stepped, pairs, clipped, strict=True):
             steps, slots = self._recall(paths[number], param)
-            leaves[number] = self._moved(param, gradient, slots, steps + 1, lr)
+            leaves[number] = self._moved(param, gradient, slots, steps + 1, rates[number])
             memories[paths[number]] = Memory(steps + 1, slots)
         return structure.build(leaves), State(self.state.steps + 1, memories)
+
+    def _rates_of(self, structure: Structure, count: int) -> list[float]:
+        """The next step's rate for each leaf."""
+        if not self._groups:
+            return [self.rate] * count
+        rates: list[float] = []
+        for key, child in zip(structure.keys, structure.children, strict=True):
+            lr = next((self._groups[scope] for scope in _scopes(key) if scope in self._groups), self.lr)
+            rates += [bounded(self.name, "lr", as_schedule(self.name, lr)(self.state.steps))] * len(child.paths(""))
+        return rates
 
     def _checked(self, path: str, param: Any, gradient: Any) -> tuple[Array, Array]:
         param, gradient = as_array(self.name, path, param), as_array(self.name, f"the gradient of {path}", gradient)
@@ -152,3 +181,22 @@ class Optimizer(ABC):
 
     def _shrunk(self, value: Array, shrinkage: Array) -> Array:
         return value * shrinkage if self.decoupled_weight_decay and self.weight_decay else value
+
+
+def _by_name(op: str, groups: Groups) -> dict[str, float | Schedule]:
+    rates: dict[str, float | Schedule] = {}
+    for members, lr in groups.items() if isinstance(groups, Mapping) else groups:
+        as_schedule(op, lr)
+        for member in [members] if isinstance(members, str | Node) else members:
+            if not isinstance(name := getattr(member, "name", member), str):
+                raise TypeError(f"{op}: group_lr takes names or a graph's variables, but got {quoted(member)}")
+            if name.rstrip("/.") in rates:
+                raise ValueError(f"{op}: group_lr names {quoted(name)} twice; keep it in one group")
+            rates[name.rstrip("/.")] = lr
+    return rates
+
+
+def _scopes(name: Any) -> list[str]:
+    """The name, and then ever shorter beginnings of it."""
+    text = str(name)
+    return [text, *(text[:end] for end in reversed(range(len(text))) if text[end] in "/.")]

@@ -19,6 +19,7 @@ from stridewise.train.checkpoints import Position, check_resumable, read_checkpo
 from stridewise.train.history import VALIDATION_PREFIX, History
 from stridewise.train.objective import Objective
 from stridewise.train.optimizer import Optimizer
+from stridewise.train.plan import show_trained, warn_of_tables
 from stridewise.train.ranks import Ranks
 
 _TAME = "Lower the learning rate, set clip_norm on the optimiser, or look for NaN in the data"
@@ -49,7 +50,13 @@ class Training:
     """
 
     def __init__(
-        self, graph: GraphBuilder, figures: Mapping[str, GraphNode], optimizer: Optimizer, ranks: Ranks, start: Position
+        self,
+        graph: GraphBuilder,
+        figures: Mapping[str, GraphNode],
+        optimizer: Optimizer,
+        ranks: Ranks,
+        start: Position,
+        sync_batch_norm: bool,
     ) -> None:
         loss, *metrics = figures.values()
         self.graph, self.optimizer, self.rank = graph, optimizer, ranks.rank
@@ -58,8 +65,8 @@ class Training:
         self.loss = math.nan  # Of the latest batch.
         self.position = start
         self._names, self._ranks = list(figures), ranks
-        self._objective = Objective(graph, loss, metrics, ranks)
-        self._stopping = False
+        self._objective = Objective(graph, loss, metrics, ranks, sync_batch_norm)
+        self._stopping, self._has_begun, self._announces = False, False, False
 
     @property
     def epoch(self) -> int:
@@ -101,6 +108,7 @@ class Training:
                 self._objective.check_feeds(next(batches.epoch(0, None)), mode)
         self._follow_first_rank(stored_nodes(self.graph))
         notify("on_start")
+        self._announces = progress
         at = self.position
         total = None if data.count is None else at.step + max((epochs - at.epoch) * data.count - at.batch, 0)
         # A log file needs fewer redraws than a terminal.
@@ -127,6 +135,11 @@ class Training:
 
     def _train_on(self, batch: Batch) -> None:
         outcome, gradients, states = self._objective.on_training_batch(batch)
+        if not self._has_begun and self.rank == 0:
+            self._has_begun = True
+            warn_of_tables(self.graph, list(gradients))
+            if self._announces:
+                show_trained(self._objective.figures[0], list(gradients))
         # Parameters follow their gradients to the device that the batch is on.
         params = {node.name: np.asarray(node.value, like=gradient) for node, gradient in gradients.items()}
         with np.errstate(all="ignore"):

@@ -24,7 +24,7 @@ from stridewise.ops.array.reshape import broadcast_to, expand_dims, reshape
 from stridewise.ops.general import GeneralOp, OutOfRangeError, can_broadcast, check_axes, common_dtype, lifted, replaced
 from stridewise.ops.math.elementwise import clip, elementwise, where
 from stridewise.ops.math.log_space import LogProbabilities, SigmoidCrossEntropy, weighted
-from stridewise.ops.math.reduce import count_nonzero, sum_
+from stridewise.ops.math.reduce import count_nonzero, mean, sum_
 from stridewise.ops.nn.activations import Softmax
 
 Reduction: TypeAlias = Literal["none", "sum", "mean_by_weight", "mean_by_nonzero_weight_count"]
@@ -85,21 +85,38 @@ def softmax_cross_entropy(
     *,
     reduction: Reduction = "mean_by_nonzero_weight_count",
     channels_last: bool = False,
+    ignore_label: int | None = None,
+    label_smoothing: float = 0.0,
 ) -> Value:
     """Cross-entropy of `logits`, (N, C, *space), for integer `labels`, (N, *space). By default, its mean.
 
-    Float `labels` in the shape of the logits are each class's probability.
+    Float `labels` in the shape of the logits are each class's probability. A sample whose label is `ignore_label` has
+    a weight of 0. `label_smoothing` is the share of each sample's probability that is spread over all classes.
     """
     name = "softmax_cross_entropy"
     scores, truth = as_value(name, "logits", logits), as_value(name, "labels", labels)
     if scores.ndim == 0:
         raise ValueError(f"{name}: logits must have an axis of classes, but has no axes")
     axis = scores.ndim - 1 if arguments.flag(name, "channels_last", channels_last) else min(1, scores.ndim - 1)
+    if not 0 <= (smoothing := arguments.real(name, "label_smoothing", label_smoothing)) <= 1:
+        raise ValueError(f"{name}: label_smoothing must be from 0 to 1, but is {label_smoothing}")
+    counted = None
     if is_float(truth.dtype) and truth.ndim == scores.ndim:
+        if ignore_label is not None:
+            raise ValueError(f"{name}: ignore_label needs integer labels; with probabilities, pass weights of 0")
         scores, truth, dtype = _paired(name, "logits", scores, truth)
         losses = -sum_(weighted(LogProbabilities(axis)(scores), truth), axis)
-        return _reduced(name, losses, weights, reduction, dtype)
-    return _reduced(name, CrossEntropy(axis)(widened(scores), truth), weights, reduction, float_result(scores.dtype))
+    else:
+        scores, dtype = widened(scores), float_result(scores.dtype)
+        if ignore_label is not None and truth.dtype.kind in "iu":
+            ignored = arguments.integer(name, "ignore_label", ignore_label, least=-(2**63), most=2**63 - 1)
+            counted = cast(truth, INT64) != ignored
+            truth = where(counted, truth, 0)
+        losses = CrossEntropy(axis)(scores, truth)
+    if smoothing:
+        uniform = -mean(LogProbabilities(axis)(scores), axis)
+        losses = uniform if smoothing == 1 else (1 - smoothing) * losses + smoothing * uniform
+    return reduced_loss(name, losses, weights, reduction, dtype, counted)
 
 
 def sigmoid_cross_entropy(
@@ -113,7 +130,7 @@ def sigmoid_cross_entropy(
     name = "sigmoid_cross_entropy"
     scores, truth, dtype = _paired(name, "logits", logits, labels)
     losses = SigmoidCrossEntropy()(scores, truth)
-    return _reduced(name, losses, weights, reduction, dtype)
+    return reduced_loss(name, losses, weights, reduction, dtype)
 
 
 def squared_error(
@@ -126,7 +143,7 @@ def squared_error(
     """(predictions - labels) ** 2, for arrays of one shape. By default, its mean."""
     guess, truth, dtype = _paired("squared_error", "predictions", predictions, labels)
     losses = elementwise("square", elementwise("subtract", guess, truth))
-    return _reduced("squared_error", losses, weights, reduction, dtype)
+    return reduced_loss("squared_error", losses, weights, reduction, dtype)
 
 
 def _paired(op: str, name: str, outputs: Any, labels: Any) -> tuple[Value, Value, DType]:
@@ -145,9 +162,11 @@ def _paired(op: str, name: str, outputs: Any, labels: Any) -> tuple[Value, Value
     return cast(guess, accumulator(dtype)), cast(truth, accumulator(dtype)), dtype
 
 
-def _reduced(op: str, losses: Value, weights: Any, reduction: str, dtype: DType) -> Value:
+def reduced_loss(op: str, losses: Value, weights: Any, reduction: str, dtype: DType, counted: Value = None) -> Value:
     """Weight and reduce `losses`, which are in a wide type, to a result of `dtype` or the weights' type."""
     arguments.choice(op, "reduction", reduction, get_args(Reduction))
+    if weights is None and counted is not None:
+        weights = 1
     if weights is not None:
         given = as_operand(op, "weights", weights)
         if hasattr(given, "dtype") and is_float(given.dtype):
@@ -156,6 +175,7 @@ def _reduced(op: str, losses: Value, weights: Any, reduction: str, dtype: DType)
         if not can_broadcast(weights.shape, losses.shape):
             raise ValueError(f"{op}: weights of shape {weights.shape} do not broadcast to the losses' {losses.shape}")
         weights = broadcast_to(lifted(weights, losses), losses.shape)
+        weights = weights if counted is None else where(counted, weights, 0)
         # A cross-entropy is infinite for a label that the logits rule out, which a weight of 0 must still leave out.
         losses = elementwise("multiply", losses, weights) if op == "squared_error" else weighted(losses, weights)
     if reduction == "none":
