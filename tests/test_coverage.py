@@ -5,14 +5,22 @@ import importlib
 import pkgutil
 
 import pytest
+import test_ops_transformed
 
 import stridewise
 from stridewise.testing import coverage
+from stridewise.testing.ledger import name_of
 
 GIVES_INTEGERS = "it gives integers, which have no gradient"
+HOLDS_CODE = "it holds Python code, so it has no record; test_custom_gradients.py checks it"
 
-NO_FORWARD = {"fused": "it exists only inside plans, whose results every validate compares with the expected"}
+NO_FORWARD = {
+    "custom_vjp": HOLDS_CODE,
+    "foreign": HOLDS_CODE,
+    "fused": "it exists only inside plans, whose results every validate compares with the expected",
+}
 NO_GRADIENT = {
+    "foreign": "a custom_vjp's rule stands in for its gradient",
     "arange": "it reads no value",
     "arg_reduce": GIVES_INTEGERS,
     "bit_cast": "bits have no gradient",
@@ -29,6 +37,13 @@ NO_GRADIENT = {
     "tap_indices": GIVES_INTEGERS,
     "top_indices": GIVES_INTEGERS,
 }
+NO_JVP_OR_VMAP = {
+    "by_mode": "only a graph's layers make it, on the graph's own nodes",
+    "custom_vjp": HOLDS_CODE,
+    "foreign": HOLDS_CODE,
+    "fused": "passes make it after every transform",
+    "size_value": "it reads no value",
+}
 
 
 def is_whole_run(config):
@@ -38,14 +53,24 @@ def is_whole_run(config):
     return paths & everything and not any(config.getoption(name, None) for name in narrowing)
 
 
-def test_every_op_is_covered(request):
-    if not is_whole_run(request.config):
-        pytest.skip("coverage needs the whole suite")
+def register_every_op():
     for module in pkgutil.walk_packages(stridewise.__path__, "stridewise."):
         # Importing registers a module's ops. Programs have none, and some modules need an extra.
         if not module.name.rpartition(".")[2].startswith("_"):
             with contextlib.suppress(ImportError):
                 importlib.import_module(module.name)
+
+
+def test_a_record_enrols_every_op_in_the_checks_of_jvp_and_vmap():
+    register_every_op()
+    enrolled = {name_of(op) for name in test_ops_transformed.NAMES for op, _ in test_ops_transformed.calls(name)}
+    assert coverage(package="stridewise").ops - enrolled <= NO_JVP_OR_VMAP.keys(), "add a record, or give a reason"
+
+
+def test_every_op_is_covered(request):
+    if not is_whole_run(request.config):
+        pytest.skip("coverage needs the whole suite")
+    register_every_op()
     report = coverage(no_forward=NO_FORWARD, no_gradient=NO_GRADIENT, package="stridewise")
     assert report.ok, f"{report}\nEnrol each in tests/records/, pass it to validate, or give a reason in {__file__}."
     assert not report.gradient & NO_GRADIENT.keys(), "an op that has passed its check needs no excuse"

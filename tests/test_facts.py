@@ -53,7 +53,10 @@ def calls_of(record):
                 function(*arrays)  # A tape may run another op in its place.
 
     call()
-    return list(calls.values())
+    # A branch is an op only inside a loop's body.
+    bodies = [function for op, _ in calls.values() for function in getattr(op, "functions", ())]
+    inner = [(step, body.specs) for body in bodies for step in body.steps if step.op.name == "cond"]
+    return [*calls.values(), *((op, [np.ones(*specs[slot]) for slot in inputs]) for (op, inputs, _), specs in inner)]
 
 
 def rare_calls():

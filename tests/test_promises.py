@@ -34,7 +34,8 @@ def test_a_module_exports_what_it_has_promised(name):
 def test_the_fields_of_a_saved_op_keep_their_names_and_defaults(name):
     fields = dataclasses.fields({**OPS, "Window": Window, "Bins": Bins}[name])
     assert {field.name for field in fields if field.default is dataclasses.MISSING} == set(FIELDS[name]["required"])
-    assert {field.name: field.default for field in fields}.items() >= FIELDS[name]["defaults"].items()
+    defaults = {field.name: list(field.default) if type(field.default) is tuple else field.default for field in fields}
+    assert defaults.items() >= FIELDS[name]["defaults"].items()
 
 
 # An op as the release's guide wrote it. Its annotations are text, and one of them names nothing.

@@ -20,5 +20,6 @@ void bind_filters(nanobind::module_&);
 void bind_fused(nanobind::module_&);
 void bind_sequence_models(nanobind::module_&);
 void bind_sequence(nanobind::module_&);
+void bind_scalars(nanobind::module_&);
 
 }  // namespace stridewise

@@ -191,6 +191,7 @@ void bind_kernels(nb::module_& module) {
   bind_fused(module);
   bind_sequence_models(module);
   bind_sequence(module);
+  bind_scalars(module);
 }
 
 }  // namespace stridewise

@@ -1,10 +1,13 @@
 // Many kernels in one call, so that no Python runs between the layers of a network.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cstring>
+#include <optional>
 
 #include "kernel.h"
 #include "python/bindings.h"
@@ -32,6 +35,14 @@ struct Pinned {
 
   Views views;
   std::vector<std::pair<char*, Index>> spans;
+};
+
+// What joins one turn of a loop to the next. Arrays are given by their numbers.
+struct Joints {
+  std::vector<std::size_t> stacks;                          // Each turn sees its own row of these.
+  std::vector<std::pair<std::size_t, std::size_t>> copies;  // After the kernels, from the first to the second,
+  std::vector<std::pair<std::size_t, std::size_t>> swaps;   // and then these change places.
+  std::optional<std::size_t> flag;                          // The loop ends once this bool is false.
 };
 
 class KernelSequence {
@@ -76,15 +87,72 @@ class KernelSequence {
       if (!is_ready<Insist>(view)) return false;
       add(view.buf, view.len);
     }
+    add_pins(pinned, starts);
+    std::vector<void*> buffers(locations_.size());
+    Unlocked unlocked;
+    run_kernels(starts, buffers, unlocked);
+    return true;
+  }
+
+  // Runs the kernels up to `turns` times, and gives how often it has. The `others` are arrays that only the joints
+  // use, and are numbered after the pinned ones.
+  Index repeat(const nb::list& arrays, const Pinned& pinned, const nb::list& others, const Joints& joints, Index turns,
+               bool reverse) const {
+    require(arrays.size() + pins_.size() == needs_.size() && turns > 0, "the loop takes other arrays, or no turn");
+    std::vector<Need> needs = needs_;
+    needs.resize(needs_.size() + others.size());
+    for (const auto& [_, target] : joints.copies) needs.at(target).written = true;
+    for (const auto& [a, b] : joints.swaps) needs.at(a).written = needs.at(b).written = true;
+
+    Views views(arrays.size() + others.size());
+    std::vector<char*> starts;
+    std::vector<Index> bytes;
+    const auto add = [&](const nb::list& list) {
+      for (const nb::handle array : list) {
+        const Py_buffer& view = views.add(array, needs[starts.size()].written);
+        is_ready<true>(view);
+        starts.push_back(static_cast<char*>(view.buf)), bytes.push_back(view.len);
+      }
+    };
+    add(arrays);
+    for (const std::size_t pin : pins_) {
+      require(!needs[bytes.size()].written, "a pinned array is only read");
+      bytes.push_back(pinned.spans.at(pin).second);
+    }
+    add_pins(pinned, starts);
+    add(others);
+    for (const std::size_t stack : joints.stacks) {
+      bytes.at(stack) /= turns;
+      if (reverse) starts[stack] += (turns - 1) * bytes[stack];
+    }
+    for (std::size_t k = 0; k < needs.size(); ++k) require(bytes[k] >= needs[k].bytes, "an array is smaller than planned");
+    for (const auto* pairs : {&joints.copies, &joints.swaps})
+      for (const auto& [a, b] : *pairs) require(bytes.at(a) == bytes.at(b), "joined arrays differ in size");
+    require(!joints.flag || bytes.at(*joints.flag) == 1, "the flag is not one bool");
+
+    std::vector<void*> buffers(locations_.size());
+    Unlocked unlocked;
+    for (Index done = 1;; ++done) {
+      run_kernels(starts, buffers, unlocked);
+      for (const auto& [source, target] : joints.copies) std::memcpy(starts[target], starts[source], bytes[target]);
+      for (const auto& [a, b] : joints.swaps) std::swap(starts[a], starts[b]);
+      if (done == turns || (joints.flag && !*starts[*joints.flag])) return done;
+      for (const std::size_t stack : joints.stacks) starts[stack] += reverse ? -bytes[stack] : bytes[stack];
+    }
+  }
+
+ private:
+  void add_pins(const Pinned& pinned, std::vector<char*>& starts) const {
     for (const std::size_t pin : pins_) {
       const auto [start, bytes] = pinned.spans.at(pin);
       require(!needs_[starts.size()].written, "a pinned array is only read");
-      add(start, bytes);
+      require(bytes >= needs_[starts.size()].bytes, "an array is smaller than planned");
+      starts.push_back(start);
     }
-    std::vector<void*> buffers;
-    buffers.reserve(locations_.size());
-    for (const auto& [array, offset] : locations_) buffers.push_back(starts[array] + offset);
-    Unlocked unlocked;
+  }
+
+  void run_kernels(const std::vector<char*>& starts, std::vector<void*>& buffers, Unlocked& unlocked) const {
+    for (std::size_t k = 0; k < buffers.size(); ++k) buffers[k] = starts[locations_[k].first] + locations_[k].second;
     void* const* own = buffers.data();
     for (const KernelPtr& kernel : kernels_) {
       unlocked.poll_signals();
@@ -92,10 +160,8 @@ class KernelSequence {
       kernel->run(own);
       own += kernel->input_bytes.size() + kernel->output_bytes.size();
     }
-    return true;
   }
 
- private:
   struct Need {
     Index bytes = 0;
     bool written = false;
@@ -148,10 +214,14 @@ std::pair<std::vector<Index>, Index> assign_offsets(const std::vector<Lifetime>&
 
 void bind_sequence(nb::module_& module) {
   nb::class_<Pinned>(module, "Pinned").def(nb::init<const nb::list&>());
+  using Pairs = decltype(Joints::copies);
+  nb::class_<Joints>(module, "Joints").def(nb::init<std::vector<std::size_t>, Pairs, Pairs, std::optional<std::size_t>>(),
+                                           nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   nb::class_<KernelSequence>(module, "KernelSequence")
       .def(nb::init<std::vector<KernelPtr>, std::vector<Location>, const std::vector<Index>&, std::size_t,
                     std::vector<std::size_t>>())
       .def("run", &KernelSequence::run<true>)
+      .def("repeat", &KernelSequence::repeat)
       .def("try_run", &KernelSequence::run<false>);
   module.def("assign_offsets", assign_offsets);
 }

@@ -48,10 +48,19 @@ if TYPE_CHECKING:
     from stridewise import callbacks, dialects, extend, layers, ndimage, optim, signal, testing
     from stridewise import onnx as onnx
     from stridewise.graph import Graph, load
+    from stridewise.transforms.control import cond, scan, while_loop
+    from stridewise.transforms.custom import checkpoint, custom_vjp
+    from stridewise.transforms.forward import jvp
+    from stridewise.transforms.jacobians import hessian, jacobian
     from stridewise.transforms.jit import jit
+    from stridewise.transforms.vmap import vmap
 else:
     # Graphs and training would add half to the import's time, so they load at their first use.
     _HOMES = {"Graph": "graph", "load": "graph", "jit": "transforms.jit"}
+    _HOMES |= dict.fromkeys(("cond", "scan", "while_loop"), "transforms.control")
+    _HOMES |= dict.fromkeys(("checkpoint", "custom_vjp"), "transforms.custom")
+    _HOMES |= dict.fromkeys(("hessian", "jacobian"), "transforms.jacobians")
+    _HOMES |= {"jvp": "transforms.forward", "vmap": "transforms.vmap"}
 
     # A fork waits for such an import in another thread, or the child would wait for that thread for ever.
     _importing = threading.RLock()
@@ -80,12 +89,15 @@ __all__ = [
     "avg_pool",
     "batch_norm",
     "callbacks",
+    "checkpoint",
     "clip_by_norm",
     "col2im",
+    "cond",
     "config",
     "conv",
     "conv_transpose",
     "conv_weight_grad",
+    "custom_vjp",
     "dialects",
     "dropout",
     "elu",
@@ -99,9 +111,12 @@ __all__ = [
     "group_norm",
     "gru",
     "hard_swish",
+    "hessian",
     "im2col",
     "instance_norm",
+    "jacobian",
     "jit",
+    "jvp",
     "layer_norm",
     "layers",
     "leaky_relu",
@@ -123,6 +138,7 @@ __all__ = [
     "relu",
     "rnn",
     "rotary_embedding",
+    "scan",
     "separable_conv",
     "set_config",
     "show_config",
@@ -140,4 +156,6 @@ __all__ = [
     "upsample",
     "value_and_grad",
     "vjp",
+    "vmap",
+    "while_loop",
 ]

@@ -2,11 +2,13 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol
 
-from stridewise.core.backend import Array
+from stridewise.core.backend import Array, Backend
 from stridewise.core.caching import TABLES
+from stridewise.core.dims import Shape, Size
+from stridewise.ops.control.bodies import Progress, Turns
 
 MAX_PLANS = 32
 
@@ -19,6 +21,18 @@ class Executable(Protocol):
 
     def __call__(self, feeds: Sequence[Array]) -> list[Array]:
         """The program's outputs, which belong to the caller."""
+
+
+class Compiles(Protocol):
+    """A program after the passes that hold for every size."""
+
+    backend: Backend
+
+    def executable(self, shapes: Sequence[Shape], given: Mapping[str, Size] = {}) -> Executable:
+        """For feeds of these shapes, and sizes that they may not show."""
+
+    def repeat(self, executable: Executable, turns: Turns) -> Progress:
+        """Run one of its executables as a loop's body."""
 
 
 class _Entry:

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from stridewise.compiler.executables import Executable
+from stridewise.compiler.bodies import compile_bodies
+from stridewise.compiler.executables import Compiles, Executable
 from stridewise.compiler.execution import Interpreter
 from stridewise.compiler.passes.folding import expand_batch_norm, fold_padding, fold_scales
 from stridewise.compiler.passes.hoisting import mark_invariant, separate
+from stridewise.compiler.passes.loops import tidy_bodies
 from stridewise.compiler.passes.norms import find_layer_norms
 from stridewise.compiler.passes.simplification import drop_broadcasts, share_forward_steps, simplify
 from stridewise.compiler.program import Program, specialise
+from stridewise.compiler.segments import SegmentedCompilation
 from stridewise.compiler.weights import Store, Weights
 from stridewise.core.backend import Backend
 from stridewise.core.caching import lazy
@@ -18,6 +21,7 @@ from stridewise.core.op import Op
 from stridewise.core.settings import current_settings
 from stridewise.ops.array.pad import Pad
 from stridewise.ops.array.reshape import BroadcastTo
+from stridewise.ops.control.bodies import Control, Progress, Turns, take_turns
 from stridewise.ops.math.reduce import Reduce
 from stridewise.ops.nn.normalization import BatchNormFixed
 from stridewise.ops.nn.pullback import Expandable
@@ -28,6 +32,7 @@ from stridewise.ops.window.max_pool import MaxPool
 Passes: TypeAlias = dict[Callable[[Program], Program], tuple[type[Op], ...]]
 
 _FOR_ANY_DEVICE: Passes = {
+    tidy_bodies: (Control,),
     share_forward_steps: (MaxPool, Expandable),
     simplify: (Op,),
     drop_broadcasts: (BroadcastTo,),
@@ -39,7 +44,7 @@ _FOR_ANY_DEVICE: Passes = {
 
 
 # What each back end keeps from one run to the next. Programs that are given the same one share that memory.
-Workspaces: TypeAlias = dict[Backend, Any]
+Workspaces: TypeAlias = dict[Any, Any]
 
 
 class Fallback(Exception):
@@ -55,7 +60,8 @@ class Compilation:
         self.backend, self.workspaces, self._written, self._store = backend, workspaces, written, store
         self._settings = current_settings()
         if self._settings.optimize:
-            self.program, derivation = self.device_passes(rewritten(mark_invariant(written, training), _FOR_ANY_DEVICE))
+            program = rewritten(mark_invariant(written, training), _FOR_ANY_DEVICE)
+            self.program, derivation = self.device_passes(_with_compiled_bodies(program, backend, store, workspaces))
             self.weights = Weights(derivation, backend, store, self._settings.exact)
 
     def executable(self, shapes: Sequence[Shape], given: Mapping[str, Size] = {}) -> Executable:
@@ -82,6 +88,10 @@ class Compilation:
         """An executable of the optimised program. It raises `Fallback`, or notes one that it has dealt with itself."""
         return Interpreter(self.specialised(shapes, given), self.backend, self.weights)
 
+    def repeat(self, executable: Executable, turns: Turns) -> Progress:
+        """Run one of its executables as a loop's body."""
+        return take_turns(executable, turns)
+
     def specialised(self, shapes: Sequence[Shape], given: Mapping[str, Size]) -> Program:
         """The optimised program with its sizes known."""
         try:
@@ -93,6 +103,24 @@ class Compilation:
     def _as_written(self) -> tuple[Program, Weights]:
         program, derivation = separate(self._written)
         return program, Weights(derivation, self.backend, self._store, self._settings.exact)
+
+
+def compiled(program: Program, backend: Backend, training: bool, store: Store, workspaces: Workspaces) -> Compiles:
+    """Run the passes that hold for feeds of every size, under the settings in force."""
+    optimize = current_settings().optimize
+    kind: type[Compilation] = (optimize and backend.compilation()) or Compilation
+    if not any(step.op.new_sizes for step in program.steps):
+        return kind(program, backend, training, store, workspaces)
+    if optimize:
+        program = _with_compiled_bodies(mark_invariant(program, training), backend, store, workspaces)
+    return SegmentedCompilation(program, backend, lambda part: kind(part, backend, training, store, workspaces))
+
+
+def _with_compiled_bodies(program: Program, backend: Backend, store: Store, workspaces: Workspaces) -> Program:
+    # A body's runs overlap those of this program, so it has memory of its own.
+    return compile_bodies(
+        program, lambda body: compiled(body, backend, False, store, workspaces.setdefault(Control, {}))
+    )
 
 
 def rewritten(program: Program, passes: Passes) -> Program:

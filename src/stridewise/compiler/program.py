@@ -54,6 +54,8 @@ class Program:
     names: dict[int, str] = field(default_factory=dict)  # What a slot stands for, in errors and profiles.
     invariant: set[int] = field(default_factory=set)  # Leaves that change too seldom to derive from on every run.
     assumed: tuple[tuple[Shape, Shape], ...] = ()  # It only holds for sizes that make each of these pairs equal.
+    is_body: bool = False  # Whether a branch or a loop calls it, so that each return to Python counts.
+    bodies: tuple[object, ...] = ()  # What its steps refer to weakly.
 
     @classmethod
     def of(cls, computation: Computation) -> Program:

@@ -3,10 +3,9 @@
 import functools
 from collections.abc import Sequence
 
-from stridewise.compiler.executables import MAX_PLANS, Executable, ExecutableCache
-from stridewise.compiler.pipeline import Compilation, Workspaces
+from stridewise.compiler.executables import MAX_PLANS, Compiles, Executable, ExecutableCache
+from stridewise.compiler.pipeline import Workspaces, compiled
 from stridewise.compiler.program import Computation, Program
-from stridewise.compiler.segments import SegmentedCompilation, compiled
 from stridewise.compiler.weights import Store
 from stridewise.core.backend import HOST, Array, backend_on, common_device, device_of
 from stridewise.core.settings import Settings, current_settings
@@ -41,13 +40,12 @@ def _compile(
     computation: Computation,
     devices: frozenset[str],
     settings: Settings,  # Kernels read the same settings while they are prepared.
-) -> Compilation | SegmentedCompilation:
+) -> Compiles:
     program = Program.of(computation)
     stored = (*program.constants.values(), *(cell.array for cell in program.variables.values()))
     # What is stored on the host follows the feeds to a GPU, but nothing leaves one unasked.
     backend = backend_on("run", common_device("run", devices | ({*map(device_of, stored)} - {HOST})))
-    kind: type[Compilation] = (settings.optimize and backend.compilation()) or Compilation
-    return compiled(program, lambda whole: kind(whole, backend, computation.trains, store, workspaces))
+    return compiled(program, backend, computation.trains, store, workspaces)
 
 
 # The host's passes load with this module, for which a fork waits, and not in the middle of a first run.

@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from stridewise.compiler.executables import Executable, ExecutableCache
+from stridewise.compiler.executables import Compiles, Executable, ExecutableCache
 from stridewise.compiler.ownership import owned
-from stridewise.compiler.pipeline import Compilation
 from stridewise.compiler.program import Program
-from stridewise.core.backend import Array
+from stridewise.core.backend import Array, Backend
 from stridewise.core.dims import Shape, Size
 from stridewise.core.op import as_tuple
 from stridewise.ir.function import Step, needed_steps
 from stridewise.ir.sizes import Substitution, holds_unknown_size, new_sizes_of, unknown_symbols
+from stridewise.ops.control.bodies import Progress, Turns, take_turns
 
 
 class Segment(NamedTuple):
@@ -66,14 +66,17 @@ def cut(program: Program) -> list[Segment]:
 class SegmentedCompilation:
     """Stands in for a `Compilation`. A segment is compiled when it first runs, and planned once for each size."""
 
-    def __init__(self, program: Program, compile_segment: Callable[[Program], Compilation]) -> None:
-        self.program, self.segments = program, cut(program)
+    def __init__(self, program: Program, backend: Backend, compile_segment: Callable[[Program], Compiles]) -> None:
+        self.program, self.backend, self.segments = program, backend, cut(program)
         segments = self.segments
         self._compiled = functools.cache(lambda number: compile_segment(segments[number].program))
         self._caches = [ExecutableCache() for _ in segments]
 
     def executable(self, shapes: Sequence[Shape], given: Mapping[str, Size] = {}) -> "SegmentedExecutable":
         return SegmentedExecutable(self, self.program.sizes(shapes, given))
+
+    def repeat(self, executable: Executable, turns: Turns) -> Progress:
+        return take_turns(executable, turns)
 
     def of_segment(self, number: int, feeds: Sequence[Array], sizes: Mapping[str, Size]) -> Executable:
         shapes = tuple([feed.shape for feed in feeds])
@@ -110,9 +113,3 @@ class SegmentedExecutable:
                 if watch:
                     watch(Step(op, inputs, outputs), arrays, sizes)
         return owned([values[slot] for slot in program.outputs], borrowed=feeds)
-
-
-def compiled(program: Program, compile_whole: Callable[[Program], Compilation]) -> Compilation | SegmentedCompilation:
-    """A compilation of any program, from what makes one of a program whose sizes all follow from its feeds' shapes."""
-    is_cut = any(step.op.new_sizes for step in program.steps)
-    return SegmentedCompilation(program, compile_whole) if is_cut else compile_whole(program)

@@ -82,6 +82,9 @@ class Backend(ABC):
         """The device's subclass of `compiler.pipeline.Compilation`, if it has passes and executables of its own."""
         return None
 
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return self.xp.empty(shape, dtype)
+
     def copy(self, array: Array) -> Array:
         return array.copy()
 

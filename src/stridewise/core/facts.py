@@ -116,6 +116,9 @@ class Facts:
     # Whether each result cell is one function of the input cells that are broadcast to it.
     is_elementwise: ClassVar[bool] = False
 
+    # Whether it works on matrices, and broadcasts the axes before the last two, as `np.matmul` does.
+    takes_stacks: ClassVar[bool] = False
+
     # Whether the first input gives only its shape, so that its values may lie in any order.
     reads_shape_only: ClassVar[bool] = False
 

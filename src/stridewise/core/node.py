@@ -8,6 +8,7 @@ import operator
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -100,6 +101,13 @@ class ScopedRecorder(Recorder):
     def __init__(self) -> None:
         self.level, self.finished = _next_level(), False
 
+    def check_running(self, op: Op, call: str, hint: str = "") -> None:
+        if self.finished:
+            raise TypeError(
+                f"{op.label}: got a traced value that outlived its call of {call}, as happens when the function "
+                f"stores one in a list, a global or an attribute; return it instead{hint}"
+            )
+
     def __enter__(self) -> Self:
         return self
 
@@ -108,6 +116,11 @@ class ScopedRecorder(Recorder):
         # On `array[0] = node`, NumPy buries the node's refusal under an error about sequences.
         if type(error) is ValueError and isinstance(error.__cause__, NotConcrete):
             raise error.__cause__.with_traceback(traceback) from None
+
+
+# The trace of the innermost branch or loop body. It records even the ops that read only nodes from outside it, which
+# would otherwise be computed whether or not the body runs.
+STAGING: ContextVar[Recorder | None] = ContextVar("stridewise_staging", default=None)
 
 
 class NotConcrete(TypeError):

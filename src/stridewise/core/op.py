@@ -27,7 +27,7 @@ from stridewise.core.caching import TABLES
 from stridewise.core.dims import Dim, known
 from stridewise.core.dtypes import native_order
 from stridewise.core.facts import ALL_INPUTS, Facts
-from stridewise.core.node import Node, Value, current
+from stridewise.core.node import STAGING, Node, Value, current
 from stridewise.core.settings import current_settings
 from stridewise.core.spec import Spec
 from stridewise.core.values import spec_of
@@ -148,6 +148,8 @@ class Op(Facts):
             raise TypeError(f"{self.name}: out= cannot be used on nodes or under vjp; use the returned value")
         inputs = list(map(current, inputs))
         recorders = [value.recorder for value in inputs if isinstance(value, Node)]
+        if (staging := STAGING.get()) is not None:
+            recorders.append(staging)
         return max(recorders, key=_level).record(self, inputs)
 
     def _check_out(self, out: Array, inputs: Sequence[Array]) -> None:

@@ -1,15 +1,17 @@
 """A closed computation as a value, and the one interpreter of it."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from stridewise.core.caching import lazy
-from stridewise.core.dims import Size, shapes_differ
+from stridewise.core.dims import Size, shapes_differ, symbol
 from stridewise.core.node import Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.ir.sizes import Substitution, holds_unknown_size, new_sizes_of
+
+_OWN = "$"
 
 
 class Step(NamedTuple):
@@ -35,6 +37,19 @@ class Function:
 
     def __hash__(self) -> int:
         return self._hash
+
+    @lazy
+    def input_specs(self) -> tuple[Spec, ...]:
+        return tuple([self.specs[slot] for slot in self.inputs])
+
+    @lazy
+    def output_specs(self) -> tuple[Spec, ...]:
+        return tuple([self.specs[slot] for slot in self.outputs])
+
+    @lazy
+    def own_sizes(self) -> frozenset[str]:
+        """The symbols that its steps decide from values. They mean nothing outside it."""
+        return frozenset(name for step in self.steps for name in step.op.new_sizes)
 
     @lazy
     def _hash(self) -> int:
@@ -66,6 +81,28 @@ def evaluate(
         for slot in dead:
             del values[slot]
     return [values[slot] for slot in function.outputs]
+
+
+def with_plain_symbols(function: Function) -> Function:
+    """`function` with its own sizes named by their order, so that equal functions are equal in those too.
+
+    The names also count the functions nested in it that have any, and so differ from theirs.
+    """
+    if not function.own_sizes:
+        return function
+    height, old = _height(function), dict.fromkeys(name for step in function.steps for name in step.op.new_sizes)
+    names = {name: f"{_OWN * height}{number}" for number, name in enumerate(old)}
+    function = Substitution({name: symbol(new) for name, new in names.items()})(function)
+    steps = [
+        Step(replace(op, new_sizes=tuple(map(names.get, op.new_sizes))) if op.new_sizes else op, *slots)  # type: ignore[type-var]
+        for op, *slots in function.steps
+    ]
+    return replace(function, steps=tuple(steps))
+
+
+def _height(function: Function) -> int:
+    nested = [value for step in function.steps for value in vars(step.op).values() if isinstance(value, Function)]
+    return max([1, *map(_height, nested), *(name.count(_OWN) + 1 for inner in nested for name in inner.own_sizes)])
 
 
 def verify(function: Function) -> None:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from stridewise.core.dims import Dim, Factor, Shape, Size, factors_in, substitute
+from stridewise.core.dims import Dim, Factor, Shape, Size, factors_in, substitute, symbol
 from stridewise.core.messages import quoted
 from stridewise.core.node import Call, Node, Value
 from stridewise.core.op import Op
@@ -89,7 +89,10 @@ class SizeSources:
 
 
 class Substitution:
-    """Replaces the sizes inside ops, shapes and whatever they nest, noting the sizes that stay unknown."""
+    """Replaces the sizes inside ops, shapes and whatever they nest, noting the sizes that stay unknown.
+
+    Those that a function finds for itself, its `own_sizes`, are not noted.
+    """
 
     def __init__(self, sizes: Mapping[str, Size]) -> None:
         self.sizes = sizes
@@ -113,6 +116,8 @@ class Substitution:
         if hasattr(value, "__dataclass_fields__"):
             fields = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
             changes = {name: new for name, old in fields if (new := self(old)) is not old}
+            if own := getattr(value, "own_sizes", None):
+                self.unbound = {symbol(name) for name in symbols_in(*self.unbound) - own}
             return dataclasses.replace(value, **changes) if changes else value
         return value
 
@@ -133,6 +138,8 @@ def holds_unknown_size(value: Any) -> bool:
 
 @functools.lru_cache(4096)
 def _fields_hold_unknown_size(value: Any) -> bool:
+    if getattr(value, "own_sizes", None):
+        return bool(unknown_symbols(value))
     return holds_unknown_size(tuple([getattr(value, field.name) for field in dataclasses.fields(value)]))
 
 

@@ -2,17 +2,18 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
 from stridewise.core.messages import quoted, shortened
-from stridewise.core.node import Call, Node, ScopedRecorder, Value, current, detached
+from stridewise.core.node import STAGING, Call, Node, Recorder, ScopedRecorder, Value, current, detached
 from stridewise.core.op import Op, as_tuple, inferred_specs
 from stridewise.core.spec import Spec
 from stridewise.core.values import spec_of
-from stridewise.ir.function import Function, Step
+from stridewise.ir.function import Function, Step, with_plain_symbols
 from stridewise.ir.sizes import SizeSources
 
 
@@ -21,20 +22,38 @@ class Closure(NamedTuple):
     captured: list[Value]  # What its last inputs stand for.
 
 
-def trace(f: Callable[..., Iterable[Value]], specs: Sequence[Spec], names: Iterable[str] = ()) -> Closure:
+def trace(
+    f: Callable[..., Iterable[Value]], specs: Sequence[Spec], names: Iterable[str] = (), stages: bool = False
+) -> Closure:
     """The function that `f` computes from values of these specs. `f` returns a sequence of values.
 
     Whatever else its results depend on is captured as it was when read: an array as a copy, and a node of an enclosing
     graph, tape or trace as a node. So `evaluate(function, [*arguments, *captured])` does what `f(*arguments)` did.
+    With `stages`, an op that reads only such nodes is a step too, as the body of a branch or a loop needs.
     """
-    with Tracing() as tracing:
+    with Tracing() as tracing, _staged_by(tracing if stages else STAGING.get()):
         labels = itertools.chain(names, itertools.repeat("argument"))
         inputs = [tracing.leaf(spec, name) for spec, name in zip(specs, labels, strict=False)]
         outputs = [tracing.capture(current(value)) for value in f(*inputs)]
     function, leaves, _ = extract(inputs, outputs)
     captured = [tracing.captured[leaf] for leaf in leaves]
     tracing.captured.clear()  # Nodes form cycles, which would keep the arrays until the next full collection.
-    return Closure(function, captured)
+    tracing.examples.clear()
+    return Closure(with_plain_symbols(function) if stages else function, captured)
+
+
+@contextmanager
+def _staged_by(staging: Recorder | None) -> Iterator[None]:
+    token = STAGING.set(staging)
+    try:
+        yield
+    finally:
+        STAGING.reset(token)
+
+
+def unstaged() -> AbstractContextManager[None]:
+    """A block that computes as if no body were being traced."""
+    return _staged_by(None)
 
 
 class Tracer(Node):
@@ -53,7 +72,7 @@ class Tracer(Node):
     def __bool__(self) -> NoReturn:
         raise TypeError(
             f"{self!r} has no value while its function is traced, so `if`, `while`, `and` and `or` cannot test it; "
-            "choose with np.where(condition, a, b), or write `value is not None`"
+            "choose with np.where(condition, a, b) or sw.cond, or write `value is not None`"
         )
 
     def __deepcopy__(self, memo: Any) -> Value:
@@ -67,8 +86,10 @@ class Tracing(ScopedRecorder):
     def __init__(self) -> None:
         super().__init__()
         self.captured: dict[Node, Value] = {}
+        self.examples: dict[Node, Value] = {}  # Arrays that nodes may stand for, to try foreign code on.
         self._outer: dict[Node, Tracer] = {}
         self._sizes = SizeSources(f"#{self.level}.")
+        self._enclosing = STAGING.get()
 
     def leaf(self, spec: Spec, name: str) -> Tracer:
         call = Call(None)
@@ -81,25 +102,22 @@ class Tracing(ScopedRecorder):
                 return value
             if value not in self._outer:
                 self._outer[value] = self.leaf(value.spec, "captured")
-                self.captured[self._outer[value]] = detached(value)
+                with _staged_by(self._enclosing):
+                    self.captured[self._outer[value]] = detached(value)
             return self._outer[value]
         leaf = self.leaf(spec_of(value), "constant")
         self.captured[leaf] = (np.asarray(value) if isinstance(value, np.generic) else value).astype(leaf.dtype, "C")
         return leaf
 
     def lift(self, array: Value, like: Node) -> Value:
-        return self.capture(array)
+        return self.capture(current(array))
 
     def constant_value(self, node: Node) -> Any:
         value = self.captured.get(node)
         return value.recorder.constant_value(value) if isinstance(value, Node) else value
 
     def record(self, op: Op, inputs: Sequence[Value]) -> Any:
-        if self.finished:
-            raise TypeError(
-                f"{op.label}: got a traced value that outlived its call of jit, as happens when the function "
-                "stores one in a list, a global or an attribute; return it instead"
-            )
+        self.check_running(op, "jit, cond or a loop")
         nodes = tuple(map(self.capture, inputs))
         op = self._sizes.named(op, nodes)
         inferred = inferred_specs(op, *[node.spec for node in nodes])

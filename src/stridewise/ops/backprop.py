@@ -23,7 +23,7 @@ def backpropagate(seeds: Sequence[tuple[Node, Value]], targets: Sequence[Node]) 
     gradients: dict[Key, Value] = {}
 
     def add(node: Node, gradient: Value) -> None:
-        gradient, key = _conform(gradient, node.spec), _key(node)
+        gradient, key = conform(gradient, node.spec), _key(node)
         gradients[key] = gradients[key] + gradient if key in gradients else gradient
 
     for node, cotangent in seeds:
@@ -70,7 +70,7 @@ def calls_between(outputs: Iterable[Node], targets: Iterable[Node]) -> list[Call
     return list(between)
 
 
-def _conform(gradient: Value, spec: Spec) -> Value:
+def conform(gradient: Value, spec: Spec) -> Value:
     """Undo broadcasting and type promotion, so that no gradient rule has to."""
     if gradient.shape == spec.shape and gradient.dtype == spec.dtype:
         return gradient

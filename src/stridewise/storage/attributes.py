@@ -24,6 +24,8 @@ _MAX_COUNT_BITS = 512  # Inside a size, floats are written in fixed point.
 
 
 def encode_op(op: Op, shared: Shared | None = None) -> dict[str, Any]:
+    if not op.is_saved:
+        raise TypeError(f"the op {op.name!r} cannot be saved, for it holds Python code or only the optimiser makes it")
     return {"name": op.name, "attributes": _encode_fields(op, shared)}
 
 
@@ -50,6 +52,8 @@ def encode(value: Any, shared: Shared | None) -> Any:
         return {"dtype": value.name}
     if isinstance(value, Dim):
         return {"size": [[count, *(_encode_factor(f, shared) for f in factors)] for factors, count in value.terms]}
+    if isinstance(value, Op):
+        return {"op": encode_op(value, shared)}
     if _is_record(type(value)):
         return {"record": type(value).__name__, "fields": _encode_fields(value, shared)}
     if isinstance(value, tuple):
@@ -68,6 +72,8 @@ def decode(value: Any, records: dict[str, type], shared: Sequence[Size]) -> Any:
             return parse_dtype("load", name)
         case {"size": list(terms)}:
             return total([_decode_term(count, factors, shared) for count, *factors in terms])
+        case {"op": dict(entry)} if "Function" in records:
+            return decode_op(entry, shared)
         case {"record": str(name), "fields": dict(fields)} if name in records:
             return _decode_fields(records[name], fields, records, shared)
         case dict():

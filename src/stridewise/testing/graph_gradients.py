@@ -15,9 +15,10 @@ from stridewise.core.dtypes import FLOAT64, DType, is_float
 from stridewise.core.node import Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
-from stridewise.ir.function import Step, evaluate
+from stridewise.ir.function import Function, Step, evaluate
 from stridewise.ops.array.casts import StopGradient
 from stridewise.ops.backprop import calls_between
+from stridewise.ops.control.bodies import Control
 from stridewise.testing.gradients import Check
 
 
@@ -94,6 +95,14 @@ def _wide(dtype: DType) -> DType:
     return FLOAT64 if is_float(dtype) else dtype
 
 
+def _widened(function: Function) -> Function:
+    specs = tuple([Spec(shape, _wide(dtype)) for shape, dtype in function.specs])
+    steps = tuple([step._replace(op=_in_float64(step.op)) for step in function.steps])
+    return dataclasses.replace(function, specs=specs, steps=steps)
+
+
 def _in_float64(op: Op) -> Op:
+    if isinstance(op, Control):
+        return op.with_functions(_widened)
     dtypes = {name: _wide(value) for name, value in vars(op).items() if isinstance(value, np.dtype)}
     return dataclasses.replace(op, **dtypes)  # type: ignore[type-var]

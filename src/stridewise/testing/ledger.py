@@ -47,9 +47,9 @@ def coverage(
     excused = {"forward": dict(no_forward or {}), "gradient": dict(no_gradient or {})}
     if Elementwise.name in ops:
         # Each elementwise function has a rule of its own, so each needs its own checks.
-        ops = ops - {Elementwise.name} | {_name(Elementwise(function)) for function in FUNCTIONS}
+        ops = ops - {Elementwise.name} | {name_of(Elementwise(function)) for function in FUNCTIONS}
         constant = (name for name, function in FUNCTIONS.items() if not any(function.rules))
-        excused["gradient"] |= {_name(Elementwise(name)): "it is constant between its jumps" for name in constant}
+        excused["gradient"] |= {name_of(Elementwise(name)): "it is constant between its jumps" for name in constant}
     for check, reasons in excused.items():
         if unexplained := sorted(name for name, reason in reasons.items() if not reason):
             raise ValueError(f"coverage: no_{check} gives no reason for {', '.join(unexplained)}")
@@ -61,9 +61,9 @@ def coverage(
 
 
 def credit(*, forward: Iterable[Op] = (), gradient: Iterable[Op] = ()) -> None:
-    _passed["forward"].update(map(_name, forward))
-    _passed["gradient"].update(map(_name, gradient))
+    _passed["forward"].update(map(name_of, forward))
+    _passed["gradient"].update(map(name_of, gradient))
 
 
-def _name(op: Op) -> str:
+def name_of(op: Op) -> str:
     return f"{op.name}.{op.function}" if isinstance(op, Elementwise) else op.name

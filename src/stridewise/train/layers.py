@@ -24,7 +24,7 @@ from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis
 from stridewise.core.dims import Dim, Size, maximum
 from stridewise.core.dtypes import FLOAT32, DType, accumulator, is_inexact
-from stridewise.core.node import Recorder, detached
+from stridewise.core.node import STAGING, Recorder, detached
 from stridewise.core.spec import split_shape
 from stridewise.ir.function import evaluate
 from stridewise.ir.tracing import Tracer
@@ -62,6 +62,11 @@ def _also_under_jit(layer: Layer) -> Layer:
 
     @functools.wraps(layer)
     def build(*args: Any, **kwargs: Any) -> Any:
+        if STAGING.get() is not None:
+            raise TypeError(
+                f"layers.{layer.__name__}: a branch or a loop's body cannot make variables; "
+                "make them outside with graph.variable, and call the op on them inside"
+            )
         if not args or not isinstance(x := args[0], Tracer):
             return layer(*args, **kwargs)
         fed = _trace_graphs.setdefault(x.recorder, GraphBuilder()).add_leaf("placeholder", None, x.spec)

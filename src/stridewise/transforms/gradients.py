@@ -7,7 +7,6 @@ import numpy as np
 
 from stridewise.compiler.ownership import overlaps_another, owned
 from stridewise.core import arguments
-from stridewise.core.aliasing import is_in_c_order, stands_for_scalar
 from stridewise.core.backend import common_device, devices_of
 from stridewise.core.dims import shapes_differ
 from stridewise.core.dtypes import is_differentiable, native_order
@@ -16,7 +15,7 @@ from stridewise.core.node import Node, Value, current, detached, unwrapped
 from stridewise.core.values import as_value
 from stridewise.ops.backprop import backpropagate
 from stridewise.ops.general import lifted
-from stridewise.transforms.tape import Tape
+from stridewise.transforms.tape import Tape, like_argument
 from stridewise.transforms.transformed import Transformed
 from stridewise.transforms.trees import flatten, map_leaves
 
@@ -28,7 +27,7 @@ def vjp(f: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tuple[Any
     `has_aux`, `f` returns `(y, aux)` and this returns `(y, pullback, aux)`; no gradient flows through `aux`.
     The pullback may be called many times. It borrows the arguments and `y`, which must not change before then.
     """
-    return _vjp("vjp", f, arrays, range(len(arrays)), has_aux, arrays)
+    return linearised("vjp", f, arrays, range(len(arrays)), has_aux, arrays)
 
 
 def value_and_grad(
@@ -49,31 +48,39 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bo
     return Gradient(f, "grad", argnums, has_aux)
 
 
-class Gradient(Transformed):
-    def __init__(self, f: Callable[..., Any], op: str, argnums: int | Sequence[int], has_aux: bool) -> None:
+class Derivative(Transformed):
+    """A derivative of `f` by the arguments at `argnums`."""
+
+    def __init__(self, f: Callable[..., Any], op: str, argnums: int | Sequence[int], *options: Any) -> None:
         if not callable(f):
             raise TypeError(
                 f"{op}: f must be a function, but is a {type(f).__name__}; for a graph, use Graph.gradients"
             )
-        super().__init__(f, op, argnums, has_aux)
+        super().__init__(f, op, argnums, *options)
         self._several = arguments.is_sequence(argnums)
         given: Any = argnums if self._several else [argnums]
         self._numbers = [arguments.integer(op, "argnums", number, least=-arguments.MAX_ARGUMENT) for number in given]
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        op, argnums, has_aux = self._options
+    def of_chosen(self, args: Sequence[Any], kwargs: Any) -> tuple[Callable[..., Any], tuple[Any, ...], list[int]]:
+        """`f` as a function of those arguments alone, their values in this call, and their positions."""
+        op, argnums, *_ = self._options
         if not all(-len(args) <= number < len(args) for number in self._numbers):
             raise ValueError(f"{op}: argnums is {argnums}, but the call has {len(args)} positional arguments")
         positions = [number % len(args) for number in self._numbers]
         if len(set(positions)) < len(positions):
             raise ValueError(f"{op}: argnums {argnums} names an argument twice")
 
-        def f_of_chosen(*chosen: Any) -> Any:
+        def f(*chosen: Any) -> Any:
             replaced = dict(zip(positions, chosen, strict=True))
             return self.f(*(replaced.get(position, value) for position, value in enumerate(args)), **kwargs)
 
-        trees = tuple(args[position] for position in positions)
-        y, pullback, *aux = _vjp(op, f_of_chosen, trees, positions, has_aux, (args, kwargs))
+        return f, tuple(args[position] for position in positions), positions
+
+
+class Gradient(Derivative):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        op, _, has_aux = self._options
+        y, pullback, *aux = linearised(op, *self.of_chosen(args, kwargs), has_aux, (args, kwargs))
         _check_scalar(op, y)
         gradients = pullback(np.ones_like(y))
         gradient = gradients if self._several else gradients[0]
@@ -82,24 +89,28 @@ class Gradient(Transformed):
         return (y, *aux) if has_aux else y, gradient
 
 
-def _vjp(
+def differentiable_leaves(op: str, leaves: Sequence[Any], paths: Callable[[], list[str]]) -> list[Value]:
+    values = [as_value(op, "an argument", leaf) for leaf in leaves]
+    for number, value in enumerate(values):
+        if not is_differentiable(value.dtype):
+            raise TypeError(
+                f"{op}: {shortened(paths()[number])} has dtype {value.dtype}, and only floats have gradients; "
+                "convert it with astype(float), or close over it instead of passing it"
+            )
+    return values
+
+
+def linearised(
     op: str, f: Callable[..., Any], trees: tuple[Any, ...], positions: Sequence[int], has_aux: bool, passed: Any
 ) -> Any:
     """`trees` are the arguments at `positions`, and `passed` holds all of the call's."""
     given, structure = flatten(trees)
-    primals = [as_value(op, "an argument", leaf) for leaf in given]
-    for number, primal in enumerate(primals):
-        if not is_differentiable(primal.dtype):
-            pairs = zip(positions, structure.children, strict=True)
-            path = [path for position, tree in pairs for path in tree.paths(f"argument {position}")][number]
-            raise TypeError(
-                f"{op}: {shortened(path)} has dtype {primal.dtype}, and only floats have gradients; "
-                "convert it with astype(float), or close over it instead of passing it"
-            )
+    pairs = zip(positions, structure.children, strict=True)
+    primals = differentiable_leaves(
+        op, given, lambda: [path for n, tree in pairs for path in tree.paths(f"argument {n}")]
+    )
     with Tape() as tape:
-        leaves = [tape.watch(primal) for primal in primals]
-        for leaf, value in zip(leaves, given, strict=True):
-            leaf.is_scalar, leaf.in_c_order = stands_for_scalar(value), is_in_c_order(value)
+        leaves = [*map(like_argument, map(tape.watch, primals), given)]
         returned = f(*structure.build(leaves))
     for leaf, value in zip(leaves, given, strict=True):
         if leaf.alias and leaf.alias.memory.writes and overlaps_another(value, flatten(passed)[0]):
@@ -130,7 +141,7 @@ def _vjp(
             if tape.owns(y):
                 seeds.append((y, lifted(cotangent, y)))
         found = backpropagate(seeds, leaves)
-        gradients = [_zeros(x) if dx is None else dx for x, dx in zip(primals, found, strict=True)]
+        gradients = [zero_like(x) if dx is None else dx for x, dx in zip(primals, found, strict=True)]
         return structure.build(owned(gradients, borrowed=[cotangent for _, cotangent in seeds]))
 
     def released(value: Any) -> Any:
@@ -141,7 +152,7 @@ def _vjp(
     return (y, pullback, map_leaves(released, aux)) if has_aux else (y, pullback)
 
 
-def _zeros(like: Value) -> Value:
+def zero_like(like: Value) -> Value:
     if isinstance(like, Node):
         return np.zeros_like(like)
     return np.zeros_like(like, dtype=native_order(like.dtype), order="C")

@@ -119,12 +119,13 @@ class Jitted(Transformed):
         positions = [position for position, leaf in enumerate(given) if _is_array(leaf)]
         returned, writes, result_structure = list[Any](), list[Write](), LEAF
 
-        def flat_f(*inputs: Node) -> list[Value]:
+        def flat_f(*inputs: Any) -> list[Value]:
             nonlocal result_structure
             leaves = given.copy()
             for number in in_c_order:
                 inputs[number].in_c_order = True
-            for position, node in zip(positions, inputs, strict=True):
+            for position, node, array in zip(positions, inputs, arrays, strict=True):
+                node.recorder.examples[node] = array
                 node.is_scalar, alias_of(node).memory.values = stands_for_scalar(given[position]), {}
                 leaves[position] = node
             args, kwargs = structure.build(leaves)

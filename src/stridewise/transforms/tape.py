@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from stridewise.core.aliasing import is_in_c_order, stands_for_scalar
 from stridewise.core.dtypes import is_differentiable
 from stridewise.core.node import Call, Node, ScopedRecorder, Value, current, detached
 from stridewise.core.op import Op, as_tuple, inferred_specs
@@ -17,9 +18,9 @@ class Traced(Node):
 
     __slots__ = ("primal",)
 
-    recorder: "Tape"
+    recorder: "Differentiation"
 
-    def __init__(self, tape: "Tape", call: Call, index: int, primal: Value) -> None:
+    def __init__(self, tape: "Differentiation", call: Call, index: int, primal: Value) -> None:
         Node.__init__(self, tape, call, index, spec_of(primal))
         self.primal = primal
 
@@ -34,7 +35,27 @@ class Traced(Node):
         return f"Traced({latest.primal!r})"
 
 
-class Tape(ScopedRecorder):
+def like_argument(node: Node, argument: Any) -> Node:
+    """`node`, which now changes in place as the caller's `argument` would."""
+    node.is_scalar, node.in_c_order = stands_for_scalar(argument), is_in_c_order(argument)
+    return node
+
+
+class Differentiation(ScopedRecorder):
+    """A recorder whose nodes have their values."""
+
+    def owns(self, value: Any) -> bool:
+        return isinstance(value, Traced) and value.recorder is self
+
+    def unwrap(self, value: Any) -> Any:
+        return value.primal if self.owns(value) else value
+
+    def lift(self, array: Value, like: Node) -> Value:
+        primal = self.unwrap(like)
+        return primal.recorder.lift(array, primal) if isinstance(primal, Node) else array
+
+
+class Tape(Differentiation):
     """Nodes point to their inputs and the tape to nothing, so values are freed with the pullback."""
 
     def __init__(self) -> None:
@@ -44,18 +65,8 @@ class Tape(ScopedRecorder):
     def watch(self, primal: Value) -> Traced:
         return Traced(self, Call(None), 0, detached(primal))
 
-    def owns(self, value: Any) -> bool:
-        return isinstance(value, Traced) and value.recorder is self
-
-    def unwrap(self, value: Any) -> Any:
-        return value.primal if self.owns(value) else value
-
     def record(self, op: Op, inputs: Sequence[Value]) -> Any:
-        if self.finished:
-            raise TypeError(
-                f"{op.label}: got a traced value that outlived its call of vjp or grad, as happens when the function "
-                "stores one in a list, a global or an attribute; return it instead, with has_aux=True"
-            )
+        self.check_running(op, "vjp or grad", ", with has_aux=True")
         operands = [value.primal if type(value) is Traced and value.recorder is self else value for value in inputs]
         saving = op.for_gradient()
         returned = saving(*operands)
@@ -76,8 +87,9 @@ class Tape(ScopedRecorder):
             operands = [on_device_of(operand, results[0]) for operand in operands]
         call = Call(saving, edges, operands, results)
         if saving is not op:
-            results = results[: len(as_tuple(inferred_specs(op, *map(spec_of, operands))))]
-        if type(returned) is not tuple or (saving is not op and len(results) == 1):
+            returned = inferred_specs(op, *map(spec_of, operands))
+            results = results[: len(as_tuple(returned))]
+        if type(returned) is not tuple:
             return Traced(self, call, 0, results[0]) if is_differentiable(results[0].dtype) else results[0]
         return tuple(
             Traced(self, call, index, result) if is_differentiable(result.dtype) else _own_copy(result)
@@ -87,10 +99,6 @@ class Tape(ScopedRecorder):
     def _saved(self, value: Value) -> Value:
         """`value` as it is now. The function may change it before the gradient rule reads it."""
         return detached(value) if isinstance(value, Node) else self._snapshots.of(value)
-
-    def lift(self, array: Value, like: Node) -> Value:
-        primal = self.unwrap(like)
-        return primal.recorder.lift(array, primal) if isinstance(primal, Node) else array
 
 
 def _own_copy(value: Value) -> Value:

@@ -1,4 +1,4 @@
-"""What the functions that `jit`, `grad` and `value_and_grad` return have in common."""
+"""What the functions that `jit`, `grad` and the other transforms return have in common."""
 
 import functools
 import sys

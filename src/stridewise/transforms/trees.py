@@ -39,12 +39,18 @@ class Structure(NamedTuple):
         pairs = zip(self.keys, self.children, strict=True)
         return [path for key, child in pairs for path in child.paths(f"{name}[{key!r}]")]
 
-    def leaves_of(self, tree: Any, op: str, name: str) -> list[Any]:
-        """What `tree` holds where this structure has its leaves. None stands for a None at every leaf below it."""
+    def leaves_of(self, tree: Any, op: str, name: str, is_prefix: bool = False) -> list[Any]:
+        """What `tree` holds where this structure has its leaves. None stands for itself at every leaf below it.
+
+        In a prefix, so does any other leaf.
+        """
+        is_nest = isinstance(tree, Mapping | tuple | list)
         if self.kind is None:
+            if is_prefix and is_nest:
+                raise ValueError(f"{op}: {name} is {_describe(tree)}, but stands for one array")
             return [tree]
-        if tree is None:
-            return [None] * len(self.paths(name))
+        if tree is None or (is_prefix and not is_nest):
+            return [tree] * len(self.paths(name))
         if issubclass(self.kind, Mapping):
             if not isinstance(tree, Mapping) or tree.keys() != set(self.keys):
                 raise ValueError(
@@ -54,7 +60,7 @@ class Structure(NamedTuple):
             expected = "None" if self.kind is type(None) else f"a {self.kind.__name__} of {len(self.keys)}"
             raise ValueError(f"{op}: {name} must be {expected}, but is {_describe(tree)}")
         pairs = zip(self.keys, self.children, strict=True)
-        return [leaf for key, child in pairs for leaf in child.leaves_of(tree[key], op, f"{name}[{key!r}]")]
+        return [leaf for key, child in pairs for leaf in child.leaves_of(tree[key], op, f"{name}[{key!r}]", is_prefix)]
 
 
 LEAF = Structure(None)

@@ -37,6 +37,8 @@ class CpuBackend(Backend):
 
         return CpuCompilation
 
+    empty = staticmethod(buffers.empty)
+
     def copy(self, array: Array) -> Array:
         """A copy in the same order, in recycled memory: page faults would take longer than the copying."""
         axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))

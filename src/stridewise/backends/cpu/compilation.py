@@ -9,6 +9,8 @@ from stridewise.backends.cpu.passes.fusion import fuse_elementwise
 from stridewise.backends.cpu.passes.layout import choose_layouts
 from stridewise.backends.cpu.passes.recurrent_weights import pack_recurrent_weights
 from stridewise.backends.cpu.plans.arena import Arenas
+from stridewise.backends.cpu.plans.executable import CpuExecutable
+from stridewise.backends.cpu.plans.loops import repeat
 from stridewise.backends.cpu.plans.planner import Planner
 from stridewise.compiler.executables import Executable
 from stridewise.compiler.passes.hoisting import separate
@@ -20,6 +22,7 @@ from stridewise.ir.sizes import holds_unknown_size
 from stridewise.ops.array.casts import Cast
 from stridewise.ops.array.reshape import Reshape, Transpose
 from stridewise.ops.array.slicing import Concatenate, Slice
+from stridewise.ops.control.bodies import Progress, Turns, take_turns
 from stridewise.ops.general import ViewOp
 from stridewise.ops.math.elementwise import Elementwise
 from stridewise.ops.math.matmul import MatMul
@@ -53,6 +56,9 @@ class CpuCompilation(Compilation):
             except Fallback as reason:
                 fallbacks.append(f"planned for these sizes alone: {reason}")
         return self._planner(self.specialised(shapes, given)).executable({})
+
+    def repeat(self, executable: Executable, turns: Turns) -> Progress:
+        return (repeat if isinstance(executable, CpuExecutable) else take_turns)(executable, turns)  # type: ignore[arg-type]
 
     @lazy
     def _any_size(self) -> bool:

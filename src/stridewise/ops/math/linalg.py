@@ -26,6 +26,8 @@ from stridewise.ops.math.reduce import sum_
 class Det(GeneralOp):
     """x[..., n, n] -> the determinant of each matrix"""
 
+    takes_stacks = True
+
     def infer(self, x: Spec) -> Spec:
         _check_square(self.name, x)
         return Spec(x.shape[:-2], float_result(x.dtype))
@@ -43,6 +45,8 @@ class Det(GeneralOp):
 @register("cofactors")
 class Cofactors(GeneralOp):
     """x[..., n, n] -> each matrix's cofactors, which are the determinant's gradient even where it is singular"""
+
+    takes_stacks = True
 
     def infer(self, x: Spec) -> Spec:
         _check_square(self.name, x)

@@ -30,6 +30,7 @@ class MatMul(GeneralOp):
     transpose_b: bool = False
 
     linear_in = ((0,), (1,))
+    takes_stacks = True
 
     def infer(self, a: Spec, b: Spec) -> Spec:
         if a.ndim < 2 or b.ndim < 2:

@@ -29,6 +29,8 @@ class Im2col(PoolOp):
     channels_last: bool = False
     fill: float = 0.0
 
+    axis_map = PoolOp.by_planes
+
     def infer(self, x: Spec) -> Spec:
         return Spec(_columns_shape(self, x.shape), float_result(x.dtype))
 
@@ -56,6 +58,7 @@ class Col2im(PoolOp):
     channels_last: bool = False
 
     linear_in = (ALL_INPUTS,)
+    axis_map = PoolOp.by_planes
 
     def infer(self, columns: Spec) -> Spec:
         batch, channels, _ = split_shape(columns.shape, self.channels_last)

@@ -134,6 +134,13 @@ class ConvWeightGrad(Op):
             )
         return Spec((filters, channels // self.groups, *self.window.kernel), float_result(x.dtype, dy.dtype))
 
+    def axis_map(self, x: Spec, dy: Spec) -> AxisMap:
+        """Without groups, the channels of dy and of x are the first two axes of the result."""
+        filters, channels = (0, 1) if self.groups == 1 else (None, None)
+        space: Any = (None,) * self.window.rank
+        x_axes, dy_axes = ((None, *space, a) if self.channels_last else (None, a, *space) for a in (channels, filters))
+        return AxisMap((x_axes, dy_axes), ((filters, channels, *space),))
+
     def grad(self, wanted: Sequence[bool], ddw: Value, dw: Value, x: Value, dy: Value) -> list[Value | None]:
         return [
             _input_grad(self, x)(dy, ddw) if wanted[0] else None,

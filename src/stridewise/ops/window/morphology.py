@@ -54,9 +54,7 @@ class GreyDilation(PoolOp):
         return (y, Spec(shape, INT64), Spec(shape, INT64)) if self.indices else y
 
     def axis_map(self, x: Spec, structure: Spec) -> AxisMap:
-        if self.indices:
-            return super().axis_map(x, structure)
-        (image, _), results, reach = self.sliding(x, structure)
+        (image, _), results, reach = (self.by_planes if self.indices else self.sliding)(x, structure)
         return AxisMap((image, (image[-1 if self.channels_last else 1], *[None] * self.window.rank)), results, reach)
 
     def compute(self, xp: ModuleType, x: Array, structure: Array) -> Any:

@@ -7,7 +7,7 @@ from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis, SizeArgument
 from stridewise.core.dims import Shape, known, shapes_differ
 from stridewise.core.dtypes import DType
-from stridewise.core.facts import AxisMap
+from stridewise.core.facts import AxisMap, Labels
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec, join_shape, spatial_axes, split_shape
 from stridewise.core.window import Bins, PaddingArgument, Window
@@ -46,6 +46,15 @@ class PoolOp(Op):
         if isinstance(self.window, Bins):
             return math.prod(known(x.shape))
         return math.prod(known(self.pooled_shape(x.shape))) * math.prod(self.window.kernel)
+
+    def by_planes(self, *inputs: Spec) -> AxisMap:
+        """The axis map in which the batches and the channels line up, at any rank."""
+
+        def labels(spec: Spec) -> Labels:
+            whole = (None,) * (spec.ndim - 2)
+            return (0, *whole, 1) if self.channels_last else (0, 1, *whole)
+
+        return AxisMap(tuple(map(labels, inputs)), tuple(map(labels, as_tuple(self.infer(*inputs)))))
 
     def sliding(self, x: Spec, *others: Spec) -> AxisMap:
         """The axis map of a window that slides over x. Bins lie where the whole size puts them."""

@@ -3,7 +3,8 @@
 import functools
 import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -90,6 +91,28 @@ class CpuExecutable:
         # Weights and constants are read-only, which is enough for `owned` to copy them.
         return owned([self._array(values, slot) for slot in program.outputs], borrowed=feeds)
 
+    @contextmanager
+    def opened(self) -> Iterator[tuple[Values, Any]]:
+        """What a run starts from, for many runs in a row: the arrays, with an arena, and the pinned weights."""
+        stored, pinned = self._weights.bound(self._binding, self._bind)
+        arena = self._arenas.take(self._arena_bytes)
+        try:
+            yield stored | self._constants | {ARENA: arena.memory}, pinned
+        finally:
+            self._arenas.give_back(arena)
+
+    def results(self, values: Values, pinned: Any, feeds: Sequence[Array]) -> list[Array]:
+        """Run once from what `opened` gave. The results may share memory with the feeds and the weights."""
+        program = self.buffers.program
+        values.update(zip(program.feeds, feeds, strict=True))
+        for stage in self._stages:
+            stage(values, pinned)
+        return [self._array(values, slot) for slot in program.outputs]
+
+    def sequence(self, call: NativeCall) -> Any:
+        plans, offsets = [self.kernels[at] for at in call.positions], [self._offsets[n] for n in call.in_arena]
+        return native.KernelSequence(plans, call.locations, offsets, len(call.slots), call.pins)
+
     def _bind(self, current: Sequence[Weight]) -> tuple[Values, Any]:
         """The arrays that every run starts from, and those that native kernels read, ready for them."""
         buffers, weights = self.buffers, dict(zip(self._weights.slots, current, strict=True))
@@ -103,11 +126,9 @@ class CpuExecutable:
         return self._native_stage(entry) if isinstance(entry, NativeCall) else self._python_stage(entry)
 
     def _native_stage(self, call: NativeCall) -> Stage:
-        positions, slots, pins, in_arena, locations, made, dropped = call
+        slots, made, dropped, sequence = call.slots, call.made, call.dropped, self.sequence(call)
         specs, declared = self._specs, self.buffers.program.specs
         allocators = [(slot, allocator(known(specs[slot].shape), specs[slot].dtype)) for slot in made]
-        plans = [self.kernels[position] for position in positions]
-        sequence = native.KernelSequence(plans, locations, [self._offsets[n] for n in in_arena], len(slots), pins)
 
         def stage(values: Values, pinned: Any) -> None:
             for slot, allocate in allocators:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from stridewise.backends.cpu.buffers import DeferredKernel, NativeKernel
 from stridewise.backends.cpu.lowerings import lowers_any_size
+from stridewise.backends.cpu.lowerings.control import bookkeeping
 from stridewise.backends.cpu.lowerings.movement import copy_of_view
 from stridewise.backends.cpu.native import native
 from stridewise.backends.cpu.plans.arena import Arenas
@@ -85,6 +86,7 @@ class _Lowered:
         self.roots = list(range(len(program.specs)))
         self._program, self._backend = program, backend
         self._written: set[int] = set()  # Roots that are neither leaves nor views of one.
+        self._written.update(program.feeds if program.is_body else ())
         for number, step in enumerate(program.steps):
             self._add(number, step)
 
@@ -110,7 +112,7 @@ class _Lowered:
         kernel = lowers_any_size.find(op)(op, given, results)
         if not (isinstance(kernel, DeferredKernel) and _converts_nothing(kernel, given, results)):
             self.checks.append(check)
-            self.kernels.append(Deferred(_kernel, self._backend, op, given, results, writes))
+            self.kernels.append(Deferred(_kernel, self._backend, op, given, results, writes, self._program.is_body))
             return
         self.kernels.append(kernel.plan)
         self.checks += [check] if kernel.checks_shapes else []
@@ -124,9 +126,12 @@ class _Lowered:
             self.steps[number] = Step(op, (*inputs[:position], slot, *inputs[position:]), outputs)
 
 
-def _kernel(backend: Backend, op: Op, given: tuple[Spec, ...], results: tuple[Spec, ...], writes: bool) -> object:
+def _kernel(
+    backend: Backend, op: Op, given: tuple[Spec, ...], results: tuple[Spec, ...], writes: bool, in_body: bool
+) -> object:
     """An eager call's kernel, or its native plan where that is enough."""
-    kernel = (writes and isinstance(op, ViewOp) and copy_of_view(op, *given)) or backend.kernel(op, *given)
+    own = copy_of_view(op, *given) if writes and isinstance(op, ViewOp) else in_body and bookkeeping(op, *given)
+    kernel = own or backend.kernel(op, *given)
     return kernel.plan if isinstance(kernel, NativeKernel) and _converts_nothing(kernel, given, results) else kernel
 
 
