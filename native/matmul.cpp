@@ -116,8 +116,11 @@ class Matmul final : public Kernel {
   static void pack_rows(const T* matrix, Index pitch, Span rows, Span columns, T* packed, Index panel) {
     const T* const end = matrix + (rows.end - 1) * pitch + columns.end;
     for (Index k = rows.begin; k < rows.end; ++k, packed += V)
-      for (Index j = 0; j * V < columns.size(); ++j)
-        store(packed + j * panel, load_some(matrix + k * pitch + columns.begin + j * V, columns.size() - j * V, end));
+      for (Index j = 0; j * V < columns.size(); ++j) {
+        const T* const source = matrix + k * pitch + columns.begin + j * V;
+        prefetch(source, tuning::matmul::kRowsAhead * pitch * Index(sizeof(T)));
+        store(packed + j * panel, load_some(source, columns.size() - j * V, end));
+      }
   }
 
   MatmulProblem m_;

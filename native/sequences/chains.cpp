@@ -56,7 +56,7 @@ Sharing::Sharing(const RecurrentProblem& problem, bool projects, int threads)
   const double together =
       double(directions * fewest_groups) * (chain_cycles(together_rows, share) + double(meetings) * kMeetingCycles);
 
-  const bool shares_steps = together < apart;
+  shares_steps = together < apart;
   algorithm = shares_steps ? "recurrence-units" : "recurrence-chains";
   chain_threads_ = shares_steps ? 1 : threads;
   rows = shares_steps ? together_rows : apart_rows;

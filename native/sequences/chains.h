@@ -71,6 +71,7 @@ class Sharing {
   }
 
   Index padded_units, rows, width;  // A chain has at most `rows` sequences, and a tile `width` units.
+  bool shares_steps;
   std::string algorithm;
 
  private:

@@ -6,6 +6,7 @@
 namespace stridewise::tuning {
 
 namespace matmul {
+constexpr Index kRowsAhead = 3;  // Of the one that is packed. They are too short for the processor to fetch by itself.
 // A transposed a is packed too, so more columns share that, as far as all three blocks stay in L2.
 inline Index transposed_panel_bytes() { return caches().l2 < (1 << 20) ? 512 : 1024; }
 }

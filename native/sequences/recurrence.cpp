@@ -1,4 +1,6 @@
 // A recurrent layer's forward pass. The inputs of many steps share one product, whose result waits in the cache.
+#include <span>
+
 #include "runtime/threads.h"
 #include "sequences/cells.h"
 #include "sequences/chains.h"
@@ -97,17 +99,19 @@ class Recurrence final : public Kernel {
 
     void run() {
       start();
-      std::vector<Index> running(batch_steps_);
-      for (Index first = 0; first < chain_.length(0); first += batch_steps_) {
+      std::vector<Step> steps;
+      for (Index first = 0; first < chain_.length(0); first += batch_steps_, steps.clear()) {
         Index rows = 0;
-        for (Index i = 0; i < batch_steps_; ++i)
-          rows += running[i] = chain_.list_positions(first + i, positions_.data() + rows);
-        sharing_.for_each_share([&](Span units) { project(rows, units); });
-        for (Index i = 0, row = 0; i < batch_steps_ && running[i]; row += running[i++]) {
-          const Step step{first + i, row, running[i]};
-          if (p_.cell == CellKind::gru) sharing_.for_each_share([&](Span units) { advance(step, units, true); });
-          sharing_.for_each_share([&](Span units) { advance(step, units, false); });
+        for (Index number = first; number < std::min(first + batch_steps_, chain_.length(0)); ++number) {
+          const Index running = chain_.list_positions(number, positions_.data() + rows);
+          if (p_.cell == CellKind::gru) steps.push_back({number, rows, running, true});
+          steps.push_back({number, rows, running, false});
+          rows += running;
         }
+        sharing_.for_each_share([&](Span units) { project(rows, units); });
+        const std::size_t unbroken = sharing_.shares_steps ? 1 : steps.size();
+        for (std::size_t i = 0; i < steps.size(); i += unbroken)
+          sharing_.for_each_share([&](Span units) { advance({&steps[i], unbroken}, units); });
       }
       finish();
     }
@@ -115,6 +119,7 @@ class Recurrence final : public Kernel {
    private:
     struct Step {
       Index number, first_row, rows;  // Its rows in `positions_` and `projected_`.
+      bool resets;  // A `gru` has a stage that only resets its state, since its candidate needs that of every unit.
     };
 
     Panels<T> own_weights(const void* packed, Index depth) const {
@@ -169,33 +174,36 @@ class Recurrence final : public Kernel {
       }
     }
 
-    // A `gru` has a stage that only `resets` its state, since its candidate needs that of every unit.
-    void advance(const Step& step, Span share, bool resets) const {
+    void advance(std::span<const Step> steps, Span share) const {
       Scratch scratch;
       CellTile<T> tile(p_, p_.directions[chain_.direction], scratch, chain_.size(), sharing_.width, false);
+      Index* const tile_rows = scratch.take<Index>(chain_.size());
+      Product<T> product{.depth = p_.units,
+                         .a_rows = multiples(scratch, chain_.size(), state_pitch_),
+                         .a_depth = kernel_.counting_.data(),
+                         .c_rows = tile_rows};
+      for (const Step& step : steps) advance(step, share, tile, product, tile_rows);
+    }
+
+    void advance(const Step& step, Span share, CellTile<T>& tile, Product<T>& product, Index* tile_rows) const {
       const Index gates = p_.gates(), *const rows = chain_.rows.data(), *const positions = &positions_[step.first_row];
       const T *const old_h = h_[step.number % 2], *const projected = projected_ + step.first_row * gates_pitch_;
       const bool is_gru = p_.cell == CellKind::gru, is_linear = p_.cell == CellKind::gru_linear;
-      const auto is_due = [&](Index g) { return !is_gru || (g == p_.places[0]) == resets; };
+      const auto is_due = [&](Index g) { return !is_gru || (g == p_.places[0]) == step.resets; };
       const auto save = [&](const T* values, Index plane) {
         if (kernel_.saves_) tile.give(values, saved(plane), positions, p_.units);
       };
-      Index* const tile_rows = scratch.take<Index>(step.rows);
-      Product<T> product{.rows = step.rows,
-                         .depth = p_.units,
-                         .a_rows = multiples(scratch, step.rows, state_pitch_),
-                         .a_depth = kernel_.counting_.data(),
-                         .c_rows = tile_rows,
-                         .c_column = V};
       // Every other step reads the weights backwards, so that it starts with those that are still in the cache.
       const bool backwards = step.number % 2;
       sharing_.for_each_tile(share, backwards, [&](Span units) {
         tile.cover(step.rows, units);
         for (Index i = 0; i < step.rows; ++i) tile_rows[i] = i * units.size();
-        // A short row's gates lie side by side, and a wider product keeps more sums under way.
-        const bool is_one_row = units.size() == padded_ && tile.gates[1] == tile.gates[0] + padded_;
-        const Index together = is_one_row && p_.cell == CellKind::lstm ? gates : 1;
-        product.columns = together * units.size() / V;
+        // A short row's gates lie evenly, and a wider product keeps more sums under way.
+        const Index plane_size = tile.gates[1] - tile.gates[0];
+        const bool is_even = units.size() == padded_ && (plane_size == padded_ || padded_ == V);
+        const Index together = is_even && p_.cell == CellKind::lstm ? gates : 1;
+        product.rows = step.rows, product.columns = together * units.size() / V;
+        product.c_column = together > 1 && padded_ == V ? plane_size : V;
         for (Index i = 0; i < gates; i += together) {
           const Index g = backwards ? gates - together - i : i;
           r_.from(0, (g * padded_ + units.begin) / V).set_as_b(product);
@@ -213,7 +221,7 @@ class Recurrence final : public Kernel {
           save(tile.gates[g], g);
         }
         if (is_gru || is_linear || kernel_.saves_) tile.take(tile.before, old_h, rows, state_pitch_);
-        if (resets) {
+        if (step.resets) {
           tile.reset();
           tile.give(tile.operand, second_, rows, state_pitch_);
           return save(tile.operand, gates + 1);
