@@ -5,6 +5,7 @@ import os
 import pkgutil
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import threading
 import tracemalloc
@@ -63,6 +64,21 @@ def test_calls_from_several_threads_do_not_disturb_each_other():
     expected = [training_step(seed=seed) for seed in range(4)]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda seed: training_step(seed=seed % 4), range(16))) == expected * 4
+
+
+def test_a_system_without_fork_or_affinity_can_run_it():
+    code = """
+        import os, random, threading  # The standard library knows that this system can fork.
+        vars(os).pop("register_at_fork", None), vars(os).pop("sched_getaffinity", None)
+        import stridewise as sw
+        assert sw.conv([[[1, 2, 3]]], [[[1, 10]]]).tolist() == [[[21, 32]]]
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(code)], check=True)
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs a free-threaded Python")
+def test_a_free_threaded_python_keeps_its_gil_off():
+    assert run_python("import sys; sw.Graph(); print(sys._is_gil_enabled())") == "False"
 
 
 def test_the_gil_is_released():

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
-#include <unistd.h>
 
 #include <chrono>
 #include <exception>
+#include <thread>
 
 namespace stridewise {
 
@@ -38,7 +38,7 @@ class Unlocked {
     struct Trap {
       bool is_set = true;
       ~Trap() {
-        while (is_set) pause();
+        while (is_set) std::this_thread::sleep_for(std::chrono::hours(1));
       }
     } trap;
     PyEval_RestoreThread(state_);

@@ -1,13 +1,11 @@
 #include "runtime/memory.h"
 
-#include <pthread.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <mutex>
 #include <new>
+
+#include "runtime/system.h"
 
 namespace stridewise {
 namespace {
@@ -38,7 +36,7 @@ struct Idle {
 
   void release(std::size_t number) {
     const auto [data, capacity] = blocks[number];
-    munmap(data, capacity);
+    os::unmap_pages(data, capacity);
     bytes -= capacity;
     blocks.erase(blocks.begin() + number);
   }
@@ -61,7 +59,7 @@ struct Idle {
 
 // Never destroyed: arrays may be freed while the interpreter shuts down.
 Idle& idle = []() -> Idle& {
-  pthread_atfork([] { idle.mutex.lock(); }, [] { idle.mutex.unlock(); }, [] { idle.mutex.unlock(); });
+  os::at_fork([] { idle.mutex.lock(); }, [] { idle.mutex.unlock(); }, [] { idle.mutex.unlock(); });
   auto* created = new Idle;
   created->blocks.reserve(kMaxIdleBlocks + 1);
   return *created;
@@ -72,10 +70,8 @@ Index round_up(Index n, Index unit) { return (n + unit - 1) / unit * unit; }
 // Found at load: a static inside the function would take a lock, which a fork could leave held.
 const Caches found_caches = [] {
   Caches sizes{32 << 10, 512 << 10};
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  if (const long l1 = sysconf(_SC_LEVEL1_DCACHE_SIZE); l1 > 0) sizes.l1 = std::clamp(l1, 16L << 10, 128L << 10);
-  if (const long l2 = sysconf(_SC_LEVEL2_CACHE_SIZE); l2 > 0) sizes.l2 = std::clamp(l2, 256L << 10, 2L << 20);
-#endif
+  if (const long l1 = os::cache_bytes(1); l1 > 0) sizes.l1 = std::clamp(l1, 16L << 10, 128L << 10);
+  if (const long l2 = os::cache_bytes(2); l2 > 0) sizes.l2 = std::clamp(l2, 256L << 10, 2L << 20);
   return sizes;
 }();
 
@@ -101,12 +97,10 @@ Block::Block(Index bytes, bool recycled) : recycled_(recycled) {
     idle.note_miss(bytes);
   }
   const Index capacity = round_up(bytes, bytes >= 3 * kHugePage ? kHugePage : kLarge / 4);
-  void* mapped = mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
+  void* const mapped = os::map_pages(capacity);
+  if (!mapped) throw std::bad_alloc();
   // A block that no larger one will follow has small pages at its end, so that what is rounded up costs nothing.
-  if (capacity >= kHugePage) madvise(mapped, recycled ? capacity : bytes, MADV_HUGEPAGE);
-#endif
+  if (capacity >= kHugePage) os::prefer_huge_pages(mapped, recycled ? capacity : bytes);
   data_ = mapped, capacity_ = capacity;
 }
 
@@ -114,7 +108,7 @@ Block::~Block() {
   if (capacity_ < kLarge || !kRecycle) {
     ::operator delete(data_, std::align_val_t(kLine));
   } else if (!recycled_ || capacity_ > kMaxIdleBytes) {
-    munmap(data_, capacity_);
+    os::unmap_pages(data_, capacity_);
   } else {
     const std::lock_guard lock(idle.mutex);
     idle.add(data_, capacity_);

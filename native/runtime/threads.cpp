@@ -1,8 +1,5 @@
 #include "runtime/threads.h"
 
-#include <pthread.h>
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -11,6 +8,7 @@
 #include <thread>
 
 #include "runtime/float_mode.h"
+#include "runtime/system.h"
 
 namespace stridewise {
 namespace {
@@ -39,35 +37,6 @@ bool spin_until(Clock::duration patience, Done&& done) {
   return true;
 }
 
-int current_core() {
-#ifdef __linux__
-  return sched_getcpu();
-#else
-  return -1;
-#endif
-}
-
-// While another library's threads spin, Linux wakes a worker on its caller's core and leaves the two
-// to share it for many milliseconds. Forbidding that core for an instant moves the worker off it.
-void leave_core([[maybe_unused]] int core, [[maybe_unused]] int threads) {
-#ifdef __linux__
-  cpu_set_t allowed;
-  if (core < 0 || current_core() != core || sched_getaffinity(0, sizeof allowed, &allowed) ||
-      CPU_COUNT(&allowed) < threads)
-    return;
-  cpu_set_t others = allowed;
-  CPU_CLR(core, &others);
-  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
-#endif
-}
-
-int allowed_cores() {
-#ifdef __linux__
-  if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
-#endif
-  return kMaxThreads;
-}
-
 class Pool {
  public:
   explicit Pool(bool is_forked) : is_forked_(is_forked) {}
@@ -75,14 +44,14 @@ class Pool {
   bool try_run(Index tasks, int threads, void (*task)(const void*, Index), const void* context) {
     if (busy_.exchange(true, std::memory_order_acquire)) return false;
     // A child inherits plans that were made for its parent's cores.
-    if (is_forked_ && threads > workers_ + 1) threads = std::min(threads, allowed_cores());
+    if (is_forked_ && threads > workers_ + 1) threads = std::min(threads, os::allowed_cores());
     hire(threads - 1);
     task_ = task, context_ = context, threads_ = threads, flushes_ = FloatMode::flushes();
     for (int t = 0; t < threads; ++t) {
       shares_[t].next.store(tasks * t / threads, std::memory_order_relaxed);
       shares_[t].end = tasks * (t + 1) / threads;
     }
-    caller_core_ = current_core();
+    caller_core_ = os::current_core();
     open_ = true;
     ++generation_;
     generation_.notify_all();
@@ -123,7 +92,7 @@ class Pool {
       if (wanted) spin_until(kSpin, [&] { return generation_.load(std::memory_order_relaxed) != seen; });
       generation_.wait(seen);
       seen = generation_;
-      leave_core(caller_core_, threads_);
+      os::leave_core(caller_core_, threads_);
       ++inside_;
       if (open_ && (wanted = id < threads_)) work(id);
       --inside_;
@@ -167,7 +136,7 @@ class Pool {
 
 // Never destroyed, since its workers outlive main. A forked child has none of them, and starts afresh.
 Pool* pool = [] {
-  pthread_atfork(nullptr, nullptr, [] { new (pool) Pool(true); });
+  os::at_fork(nullptr, nullptr, [] { new (pool) Pool(true); });
   return new Pool(false);
 }();
 

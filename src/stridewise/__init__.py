@@ -1,12 +1,12 @@
 """Convolution, pooling and their gradients on NumPy arrays, at any rank and on any strides."""
 
 import importlib
-import os
 import threading
 from typing import TYPE_CHECKING, Any
 
 from stridewise.backends.cpu import show_config
 from stridewise.core.settings import config, set_config
+from stridewise.core.threads import at_fork
 from stridewise.ops.array.casts import stop_gradient
 from stridewise.ops.array.gather import embedding
 from stridewise.ops.array.random import random_normal, random_uniform
@@ -64,9 +64,7 @@ else:
 
     # A fork waits for such an import in another thread, or the child would wait for that thread for ever.
     _importing = threading.RLock()
-    os.register_at_fork(
-        before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
-    )
+    at_fork(before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release)
 
     def __getattr__(name: str) -> Any:
         if name not in __all__ and name != "onnx":  # A star import must work without that extra.
@@ -79,7 +77,7 @@ else:
         return sorted({*globals(), *__all__})
 
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Graph",

@@ -4,8 +4,15 @@ import functools
 import itertools
 import math
 import os
+from collections.abc import Callable
 
 from stridewise.core.settings import MAX_THREADS
+
+
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """`os.register_at_fork`, on the systems that can fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
 
 
 def cgroup_cores(top: str = "/") -> float:
@@ -42,4 +49,4 @@ def default_threads() -> int:
 
 
 # A worker process is often given its own cores, or its own limits, just after the fork.
-os.register_at_fork(after_in_child=default_threads.cache_clear)
+at_fork(after_in_child=default_threads.cache_clear)
