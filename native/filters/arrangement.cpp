@@ -59,19 +59,24 @@ Precision choose_precision(const Filter& filter, Element x, Element y, bool exac
                          !fits_float(constant);
   // A pass does not turn the constant into itself, unless that is zero or the pass takes a mean.
   const bool commutes = constant == 0 || (is_box && filter.is_mean);
-  if (is_float(y)) return {is_double, false, false, commutes};
-  if (is_float(x)) return {true, true, !is_whole, false};
+  if (is_float(y)) return {is_double ? 8 : 4, false, false, commutes};
+  if (is_float(x)) return {8, true, !is_whole, false};
 
   const Range from = range_of(x), to = range_of(y);
   const double least = std::min(from.least, constant), most = std::max(from.most, constant);
   is_whole &= constant == std::trunc(constant);
   const bool is_exact_in_float = is_whole && std::max(-least, most) * gain <= 0x1p24;
   // Whole numbers wrap round at the end to what they would have after each pass.
-  if (is_whole && !is_box) return {is_double || !is_exact_in_float, false, false, commutes};
+  const bool is_narrow = is_whole && size_of(x) <= 2 && size_of(y) <= 2 && y != Element::boolean;
+  if (is_narrow && !is_box && std::max(-least, most) * gain < 0x1p31) return {2, false, false, commutes};
+  if (is_whole && !is_box) return {is_double || !is_exact_in_float ? 8 : 4, false, false, commutes};
   const bool stays_in_range = averages && least >= to.least && most <= to.most;
   const bool float_serves = stays_in_range && (is_box ? is_exact_in_float : std::max(-least, most) <= 0x1p16);
   // Means that are all rounded down stay within 1 for each pass, in any order.
-  return {is_double || !float_serves, true, !is_box, commutes && stays_in_range && least >= 0};
+  const bool word_serves =
+      is_narrow && is_box && stays_in_range && least >= 0 && most <= 255 && gain <= MeanDivisor<Word>::kMost;
+  const Index bytes = word_serves ? 2 : is_double || !float_serves ? 8 : 4;
+  return {bytes, true, !is_box, commutes && stays_in_range && least >= 0};
 }
 
 Arrangement::Arrangement(const Filter& filter, const ArrayView& x, const ArrayView& y, const Precision& precision,
@@ -80,7 +85,7 @@ Arrangement::Arrangement(const Filter& filter, const ArrayView& x, const ArrayVi
   order_axes(filter, x, y, precision.commutes || filter.kind == Filter::Kind::dense);
   for (Dimension& level : levels)
     level.group = filter.kind == Filter::Kind::box ? BoxDown<float>::group_for(level.taps) : kRowGroup;
-  fit_caches(filter, precision.is_double ? 8 : 4);
+  fit_caches(filter, precision.bytes);
   share_out(filter);
 }
 
@@ -168,7 +173,8 @@ void Arrangement::fit_caches(const Filter& filter, Index element_bytes) {
 
 void Arrangement::share_out(const Filter& filter) {
   using namespace tuning::filters;
-  double elements = double(images) * row.out * depth, taps = row.taps;
+  double taps = row.taps;
+  elements = double(images) * row.out * depth;
   for (const Dimension& level : levels) {
     elements *= level.out;
     taps = filter.kind == Filter::Kind::dense ? taps * level.taps : taps + level.taps;

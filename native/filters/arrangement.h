@@ -7,7 +7,7 @@
 namespace stridewise {
 
 struct Precision {
-  bool is_double;
+  Index bytes;             // Of the type of the sums: `Word`, float or double.
   bool truncates_between;  // Whether each pass's results are cut to the result's integer type.
   bool nudges;             // Whether a sum that should be a whole number may fall just short of it.
   bool commutes;           // Whether the passes may run in another order.
@@ -35,6 +35,7 @@ struct Arrangement {
   RowFormat x_row, y_row;
   Index depth;  // The elements in a cell of the row.
   Index images = 1, images_per_task = 1;
+  double elements;  // Of the result.
   int threads;
 
   Arrangement(const Filter&, const ArrayView& x, const ArrayView& y, const Precision&, int threads);

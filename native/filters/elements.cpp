@@ -31,6 +31,11 @@ __attribute__((noinline)) void cast_run(const void* __restrict from, void* __res
   map_run<From, To>(from, to, count, [](From value) SW_LAMBDA { return To(value); });
 }
 
+void widen_run(Element element, const void* from, Word* to, Index count) {
+  if (size_of(element) == 2) return void(std::memcpy(to, from, 2 * count));
+  (element == Element::int8 ? cast_run<std::int8_t, Word> : cast_run<std::uint8_t, Word>)(from, to, count);
+}
+
 template <class T>
 void widen_run(Element element, const void* from, T* to, Index count) {
   switch (element) {
@@ -58,7 +63,6 @@ void truncate_to_int32(const T* from, std::int32_t* to, Index count, T nudge) {
   using Whole = Vec<std::int32_t, 4 * kLanes<T>>;
   for (Index i = 0; i < count; i += kLanes<T>) {
     Vec<T> value = load_some(from + i, count - i, from + count);
-    // A float holds only values that are known to be small.
     if constexpr (sizeof(T) == 4) {
       value += value * nudge;
     } else {
@@ -75,8 +79,12 @@ std::uint64_t truncate_to_64_bits(double value, double nudge) {
   return value > 0 && value < 0x1p64 ? std::uint64_t(value) : std::uint64_t(1) << 63;
 }
 
+void narrow_run(Element element, const Word* from, void* to, Index count, Word) {
+  size_of(element) == 2 ? void(std::memcpy(to, from, 2 * count)) : cast_run<Word, std::uint8_t>(from, to, count);
+}
+
 template <class T>
-void narrow_run(Element element, const T* from, void* to, Index count, T nudge) {
+void narrow_run(Element element, const T* __restrict from, void* __restrict to, Index count, T nudge) {
   if (element == Element::float64) return cast_run<T, double>(from, to, count);
   if (element == Element::float32) return cast_run<T, float>(from, to, count);
   if (is_float(element)) {
@@ -89,6 +97,12 @@ void narrow_run(Element element, const T* from, void* to, Index count, T nudge) 
     for (Index i = 0; i < count; ++i) wholes[i] = truncate_to_64_bits(from[i], nudge);
     if (element == Element::uint32) return cast_run<std::uint64_t, std::uint32_t>(wholes, to, count);
     return void(std::memcpy(to, wholes, 8 * count));
+  }
+  // A float holds only values that are known to be small.
+  if (sizeof(T) == 4 && size_of(element) <= 2 && element != Element::boolean) {
+    const auto whole = [nudge](T value) SW_LAMBDA { return std::int32_t(value + value * nudge); };
+    if (size_of(element) == 1) return map_run<T, std::uint8_t>(from, to, count, whole);
+    return map_run<T, std::uint16_t>(from, to, count, whole);
   }
   std::int32_t wholes[kPiece];
   truncate_to_int32(from, wholes, count, nudge);
@@ -135,29 +149,20 @@ void write_cells(const RowFormat& format, const T* from, Index cells, char* to, 
   }
 }
 
-template <class T>
-void truncate_to(Element element, T* values, Index count, T nudge) {
-  // Floats serve only where nothing wraps round between passes.
-  if constexpr (sizeof(T) == 4) {
-    for (Index i = 0; i < count; i += kLanes<T>) {
-      const Vec<T> value = load(values + i);
-      store(values + i, __builtin_convertvector(__builtin_convertvector(value + value * nudge, Mask<T>), Vec<T>));
-    }
-  } else {
-    if (element == Element::boolean) element = Element::uint8;
-    for (Index done = 0; done < count; done += kPiece) {
-      alignas(64) char wholes[kPiece * 8];
-      narrow_run(element, values + done, wholes, std::min(kPiece, count - done), nudge);
-      widen_run(element, wholes, values + done, std::min(kPiece, count - done));
-    }
+void truncate_to(Element element, double* values, Index count, double nudge) {
+  if (element == Element::boolean) element = Element::uint8;
+  for (Index done = 0; done < count; done += kPiece) {
+    alignas(64) char wholes[kPiece * 8];
+    narrow_run(element, values + done, wholes, std::min(kPiece, count - done), nudge);
+    widen_run(element, wholes, values + done, std::min(kPiece, count - done));
   }
 }
 
+template void read_cells(const RowFormat&, const char*, Index, Word*);
 template void read_cells(const RowFormat&, const char*, Index, float*);
 template void read_cells(const RowFormat&, const char*, Index, double*);
+template void write_cells(const RowFormat&, const Word*, Index, char*, Word);
 template void write_cells(const RowFormat&, const float*, Index, char*, float);
 template void write_cells(const RowFormat&, const double*, Index, char*, double);
-template void truncate_to(Element, float*, Index, float);
-template void truncate_to(Element, double*, Index, double);
 
 }  // namespace stridewise

@@ -1,4 +1,4 @@
-// Runs of elements of any type, to and from the float or double in which a filter computes.
+// Runs of elements of any type, to and from the type in which a filter computes: float, double or `Word`.
 #pragma once
 
 #include "filters/array.h"
@@ -10,8 +10,19 @@ constexpr bool is_float(Element element) {
          element == Element::float64;
 }
 
+// Sums of narrow integers wrap round in it, as the result does.
+using Word = std::uint16_t;
+
 template <class T>
-constexpr Element kElement = sizeof(T) == 4 ? Element::float32 : Element::float64;
+constexpr Element kElement = sizeof(T) == 2 ? Element::uint16 : sizeof(T) == 4 ? Element::float32 : Element::float64;
+
+template <class T>
+constexpr bool kIsWord = std::is_same_v<T, Word>;
+
+template <class T>
+T number_as(double value) {
+  return kIsWord<T> ? T(std::int64_t(value)) : T(value);
+}
 
 // How elements of an array lie along a row: `depth` of them in each cell, at `offsets` bytes from the cell's start.
 struct RowFormat {
@@ -34,7 +45,6 @@ template <class T>
 void write_cells(const RowFormat&, const T* from, Index cells, char* to, T nudge);
 
 // Replaces values by what an array of integers would hold of them.
-template <class T>
-void truncate_to(Element, T* values, Index count, T nudge);
+void truncate_to(Element, double* values, Index count, double nudge);
 
 }  // namespace stridewise

@@ -19,10 +19,11 @@ struct Job {
   Index margin, pitch;       // The elements kept free before a row, and from one row to the next.
   std::vector<Index> slabs;  // The elements in a slab, for each level.
   bool reads_in_place, writes_in_place;
+  bool prefetches;
 
   struct Term {
     std::vector<Chains<T>> down;
-    Chains<T> along;
+    SumAlong<T> along;
   };
   std::vector<Term> terms;
   std::vector<BoxDown<T>> boxes_down;
@@ -39,6 +40,7 @@ struct Job {
         slabs(axes.levels.size(), pitch),
         reads_in_place(holds_vectors(x, axes.x_row)),
         writes_in_place(holds_vectors(y, axes.y_row)),
+        prefetches(axes.elements * (size_of(x.element) + size_of(y.element)) > tuning::staging::far_bytes()),
         terms(filter.terms()) {
     for (Index a = std::ssize(slabs) - 1; a > 0; --a) {
       if (double(slabs[a]) * axes.levels[a].room > 0x1p44) throw std::bad_alloc();
@@ -75,9 +77,9 @@ struct Job {
       if (tap.weight != 0 || !filter.skips_zeros) taps.push_back(tap);
     }
     if (slabs.empty())
-      terms[0].along = Chains<T>::along(std::move(taps));
+      terms[0].along = SumAlong<T>(std::move(taps));
     else
-      terms[0].down.push_back(Chains<T>::down(std::move(taps)));
+      terms[0].down.emplace_back(std::move(taps));
   }
 
   void link_separable(Term& term, const std::span<const double>* weights) {
@@ -86,8 +88,8 @@ struct Job {
       for (Index t = 0; t < axis.taps; ++t) taps[t] = {t * row_step, t * offset_step, weights[axis.pass][t]};
       return taps;
     };
-    for (const Dimension& level : axes.levels) term.down.push_back(Chains<T>::down(taps_of(level, 1, 0)));
-    if (axes.row.pass >= 0) term.along = Chains<T>::along(taps_of(axes.row, 0, axes.depth));
+    for (const Dimension& level : axes.levels) term.down.emplace_back(taps_of(level, 1, 0));
+    if (axes.row.pass >= 0) term.along = SumAlong<T>(taps_of(axes.row, 0, axes.depth));
   }
 };
 
@@ -102,7 +104,7 @@ class Tile {
         stored_(row_.stored() * axes_.depth),
         results_(row_.count * axes_.depth),
         lead_((row_.low - row_.first) * axes_.depth),
-        constant_(job.filter.constant) {
+        constant_(number_as<T>(job.filter.constant)) {
     index /= axes_.row.tiles();
     for (const Dimension& axis : axes_.levels) {
       levels_.push_back({{axis, index % axis.tiles(), job.is_dense}});
@@ -130,7 +132,7 @@ class Tile {
 
  private:
   struct Level {
-    Reach reach;
+    TileReach reach;
     Index slab_rows = 1;          // The first so many of `rows_` make up one of its slabs.
     const T** sources = nullptr;  // The slab at each position.
     T *sums = nullptr, *totals = nullptr;
@@ -145,7 +147,7 @@ class Tile {
   void list_rows() {
     rows_ = result_rows_ = {{0, 0, false}};
     for (Index a = std::ssize(levels_) - 1; a > 0; --a) {
-      const Reach& reach = levels_[a].reach;
+      const TileReach& reach = levels_[a].reach;
       const Dimension& axis = axes_.levels[a];
       std::vector<Row> inner = std::exchange(rows_, {});
       for (Index slot = 0; slot < reach.stored(); ++slot) {
@@ -154,7 +156,6 @@ class Tile {
           rows_.push_back({slot * job_.slabs[a] + row.at, cell * axis.x_step + row.bytes, cell < 0 || row.is_constant});
       }
       levels_[a - 1].slab_rows = std::ssize(rows_);
-      if (!job_.is_dense) continue;
       inner = std::exchange(result_rows_, {});
       for (Index o = 0; o < reach.count; ++o)
         for (const Row& row : inner)
@@ -162,7 +163,7 @@ class Tile {
     }
   }
 
-  T* take_rows(Index elements) { return scratch_.take<T>(elements) + job_.margin; }
+  T* take_rows(Index elements) { return scratch_.take<T>(elements + 2 * kRowSlack<T>) + kRowSlack<T> + job_.margin; }
 
   void take_buffers() {
     Index group = 1, constants = 0;
@@ -213,7 +214,7 @@ class Tile {
 
   // The groups of a level may run past its last position. Their surplus results are dropped.
   void pad_sources(Index a) {
-    const Reach& reach = levels_[a].reach;
+    const TileReach& reach = levels_[a].reach;
     const T** end = levels_[a].sources + (reach.end - reach.first);
     std::fill_n(end, round_up(reach.count, axes_.levels[a].group) - reach.count, end[-1]);
   }
@@ -226,7 +227,7 @@ class Tile {
   // Makes the first `count` positions of the streamed level ready. The ring holds the cells of one group's windows.
   void stream(Index count) {
     const Dimension& axis = axes_.levels[0];
-    const Reach& reach = levels_[0].reach;
+    const TileReach& reach = levels_[0].reach;
     for (count = std::min(count, reach.end - reach.first); streamed_ < count; ++streamed_) {
       const Index cell = reach.cell(reach.first + streamed_);
       const T*& source = levels_[0].sources[streamed_];
@@ -245,6 +246,29 @@ class Tile {
     if (count == reach.end - reach.first) pad_sources(0);
   }
 
+  // The slabs that the group of results from `o` on adds to the stream, and its results.
+  void prefetch_group(Index o, const char* y) {
+    if (!job_.prefetches) return;
+    const Dimension& axis = axes_.levels[0];
+    const TileReach& reach = levels_[0].reach;
+    const auto add = [&](const char* first, Index slabs, Index step, const std::vector<Row>& rows, Index bytes) {
+      if (slabs <= 0) return;
+      prefetcher_.add(slabs, step, [&](auto run) SW_LAMBDA {
+        for (const Row& row : rows) run(first + row.bytes, bytes);
+      });
+    };
+    const Index cell = reach.first + streamed_, slabs = std::min(axis.group, reach.count - o);
+    prefetcher_.clear();
+    if (axes_.x_row.is_packed)
+      add(x_ + cell * axis.x_step + row_.low * axes_.row.x_step, std::min(slabs, axis.size - cell), axis.x_step, rows_,
+          row_.stored() * axes_.row.x_step);
+    if (axes_.y_row.is_packed)
+      add(y + (reach.start + o) * axis.y_step, slabs, axis.y_step, result_rows_, row_.count * axes_.row.y_step);
+    // A strip that is summed down has up to twelve vectors, and one that is summed along about a third as many.
+    const Index strip = (job_.is_dense || axes_.row.pass < 0 ? 12 : 4) * kLanes<T>;
+    prefetcher_.spread_over(axis.group * std::ssize(result_rows_) * results_ / strip);
+  }
+
   void stage_slab(const char* x, T* slab) const {
     for (const Row& row : rows_) {
       if (row.is_constant)
@@ -257,9 +281,9 @@ class Tile {
 
   void sweep(Index a, char* y) {
     const Dimension& axis = axes_.levels[a];
-    const Reach& reach = levels_[a].reach;
+    const TileReach& reach = levels_[a].reach;
     for (Index o = 0; o < reach.count; o += axis.group) {
-      if (a == 0) stream(o + axis.group + axis.taps - 1);
+      if (a == 0) stream(o + axis.group + axis.taps - 1), prefetch_group(o + axis.group, y);
       const Index count = std::min(axis.group, reach.count - o);
       char* first = y + (reach.start + o) * axis.y_step;
       if (job_.is_dense) {
@@ -273,26 +297,32 @@ class Tile {
     }
   }
 
-  void sum_group(Index a, Index o, Index start, Index at, Index count) {
+  void sum_group(Index a, Index o, Index start, Index at, Index count, Truncation truncation = {}) {
     const Level& level = levels_[a];
-    if (job_.boxes_down.empty()) return sum_down(job_.terms[term_].down[a], level.sources + o, start, count, targets_);
+    if (job_.boxes_down.empty())
+      return sum_down(job_.terms[term_].down[a], level.sources + o, start, count, targets_, truncation, prefetcher_);
     const BoxDown<T>& box = job_.boxes_down[a];
-    box(o / box.group, level.sources + o, start, count, targets_, level.totals + at, job_.slabs[a]);
+    box(o / box.group, level.sources + o, start, count, targets_, level.totals + at, job_.slabs[a], truncation,
+        prefetcher_);
   }
 
   void sum_slabs(Index a, Index o, Index count) {
     const Level& level = levels_[a];
+    const bool truncates = job_.precision.truncates_between;
     for (const Row& row : std::span(rows_).first(std::min<Index>(level.slab_rows, rows_.size()))) {
       for (Index r = 0; r < axes_.levels[a].group; ++r) targets_[r] = level.sums + r * job_.slabs[a] + row.at;
-      sum_group(a, o, a == 0 && reads_in_place_ ? row.bytes / Index(sizeof(T)) : row.at, row.at, stored_);
-      if (!job_.precision.truncates_between) continue;
-      for (Index r = 0; r < count; ++r) truncate_to(axes_.y_row.element, targets_[r], stored_, job_.nudge);
+      // Floats serve only where nothing wraps round between passes.
+      sum_group(a, o, a == 0 && reads_in_place_ ? row.bytes / Index(sizeof(T)) : row.at, row.at, stored_,
+                {truncates && sizeof(T) == 4, float(job_.nudge)});
+      if constexpr (sizeof(T) == 8)
+        for (Index r = 0; r < count && truncates; ++r)
+          truncate_to(axes_.y_row.element, targets_[r], stored_, job_.nudge);
     }
   }
 
   void descend(Index a, T* slab, char* y) {
     if (a == std::ssize(levels_)) return finish_row(slab, y);
-    const Reach& reach = levels_[a].reach;
+    const TileReach& reach = levels_[a].reach;
     for (Index position = reach.first; position < reach.end; ++position) {
       const Index slot = reach.slot(position);
       levels_[a].sources[position - reach.first] = slot < 0 ? constants_ : slab + slot * job_.slabs[a];
@@ -322,9 +352,9 @@ class Tile {
     row -= lead_;
     T* target = writes_in_place() ? reinterpret_cast<T*>(y) : line_;
     if (job_.box_along)
-      (*job_.box_along)(row, results_, target, box_buffers_);
+      (*job_.box_along)(row, results_, target, box_buffers_, prefetcher_);
     else
-      sum_along(job_.terms[term_].along, &row, results_, target);
+      job_.terms[term_].along(&row, results_, target, prefetcher_);
     if (target == line_) write(line_, y);
   }
 
@@ -332,7 +362,7 @@ class Tile {
   void write(T* values, char* y) const {
     const bool norm = job_.filter.norm, is_last = term_ + 1 == std::ssize(job_.terms);
     if (term_) read_cells(axes_.y_row, y, row_.count, earlier_);
-    for (Index i = 0; i < results_ && (term_ || norm); i += kLanes<T>) {
+    for (Index i = 0; i < results_ && (term_ || norm) && !kIsWord<T>; i += kLanes<T>) {
       Vec<T> value = load(values + i);
       if (norm) value *= value;
       if (term_) value += load(earlier_ + i);
@@ -343,7 +373,7 @@ class Tile {
 
   const Job<T>& job_;
   const Arrangement& axes_;
-  const Reach row_;
+  const TileReach row_;
   const Index stored_, results_, lead_;  // In elements. `lead_` are the border's before the stored ones.
   const T constant_;
   std::vector<Level> levels_;
@@ -351,6 +381,7 @@ class Tile {
   bool reads_in_place_;
 
   Scratch scratch_;
+  Prefetcher prefetcher_{scratch_};
   T *ring_ = nullptr, *constants_ = nullptr, *line_ = nullptr, *earlier_ = nullptr;
   T** targets_ = nullptr;
   Index* held_ = nullptr;    // The cell in each slot of the ring.
@@ -384,10 +415,8 @@ void run_tiles(const Job<T>& job, const ArrayView& x, const ArrayView& y) {
 void apply_filter(const Filter& filter, const ArrayView& x, const ArrayView& y, const Options& options) {
   const Precision precision = choose_precision(filter, x.element, y.element, options.exact);
   const Arrangement axes(filter, x, y, precision, options.threads);
-  if (precision.is_double)
-    run_tiles(Job<double>(filter, axes, precision, x, y), x, y);
-  else
-    run_tiles(Job<float>(filter, axes, precision, x, y), x, y);
+  const auto run = [&]<class T>(T) { run_tiles(Job<T>(filter, axes, precision, x, y), x, y); };
+  precision.bytes == 2 ? run(Word{}) : precision.bytes == 4 ? run(float{}) : run(double{});
 }
 
 }  // namespace stridewise

@@ -7,13 +7,13 @@ namespace stridewise {
 
 // The tile's results read the positions from `first` to `end`, and it stores those from `low` to `high`. Mostly the
 // others are borders, which copy stored cells after the earlier passes have filtered them.
-struct Reach {
+struct TileReach {
   Index start, count;  // The results.
   Index first, end, low, high;
   Index size;
   Border border;
 
-  Reach(const Dimension& axis, Index tile, bool stores_borders)
+  TileReach(const Dimension& axis, Index tile, bool stores_borders)
       : start(tile * axis.tile),
         count(std::min(axis.tile, axis.out - start)),
         first(start - axis.before),

@@ -1,42 +1,17 @@
 #include "filters/sums.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "tuning.h"
 
 namespace stridewise {
 namespace {
 
-constexpr Index kLongestChainDown = tuning::filters::kLongestChainRows;
-constexpr int kLongestChainAlong = 4;  // Its weights stay in registers.
-constexpr Index kLeastBlock = 128;
-
+constexpr int kPhases = 4, kWidestPhasedStep = 4;
 constexpr Index kBoxRadix = 4, kBoxLevels = 3, kBoxUnit = 64;
 
-// Joins taps that follow one another by these steps. `band` puts together those that may share a chain.
-template <class T>
-Chains<T> link(std::vector<WeightedTap>& taps, Index row_step, Index offset_step, Index longest,
-               Index (*band)(const WeightedTap&)) {
-  const auto key = [band](const WeightedTap& tap) { return std::tuple(band(tap), tap.offset, tap.row); };
-  std::sort(taps.begin(), taps.end(), [&](const auto& a, const auto& b) { return key(a) < key(b); });
-  const Index block = std::max(kLeastBlock, Index(std::sqrt(taps.size())));
-  Chains<T> linked;
-  Index in_block = 0;
-  for (const WeightedTap& tap : taps) {
-    auto* last = linked.chains.empty() ? nullptr : &linked.chains.back();
-    if (last && last->length < longest && tap.row == last->row + last->length * row_step &&
-        tap.offset == last->offset + last->length * offset_step) {
-      ++last->length;
-    } else {
-      if (in_block >= block) linked.block_ends.push_back(std::ssize(linked.chains)), in_block = 0;
-      linked.chains.push_back({tap.row, tap.offset, 1});
-    }
-    linked.weights.push_back(T(tap.weight)), ++in_block;
-  }
-  linked.block_ends.push_back(std::ssize(linked.chains));
-  return linked;
-}
+// The taps that are summed by themselves, which keeps a long sum from drifting.
+Index block_for(Index taps) { return taps <= 128 * 128 ? 128 : Index(std::sqrt(taps)); }
 
 template <int Count>
 struct Vectors {};
@@ -80,38 +55,98 @@ SW_INLINE void add_chain_down(Vec<T> (&sums)[kRowGroup][Width], const T* const* 
   SW_EACH(j, kRowGroup - 1) add_row(length + j, j + 1, kRowGroup - 1);
 }
 
-template <int Length, class T, int Width>
-SW_INLINE void add_chain_along(Vec<T> (&sums)[Width], const T* row, const T* weights) {
-  Vec<T> factors[Length];
-  SW_EACH(t, Length) factors[t] = splat(weights[t]);
-  SW_EACH(j, Width + Length - 1) {
-    const Vec<T> value = Length > 1 ? pinned(load(row + j * kLanes<T>)) : load(row + j * kLanes<T>);
-    SW_EACH(t, Length) {
-      if (j - t >= 0 && j - t < Width) sums[j - t] += factors[t] * value;
+template <int First>
+constexpr int lane_after(int lane) {
+  return First + lane;
+}
+
+// sums[p] takes sums[p - 1] from `Step` lanes earlier, for each phase in turn. `last` holds the vectors before these.
+template <int Step, class T, int Width>
+SW_INLINE void join_phases(Vec<T> (&sums)[kPhases][Width], Vec<T> (&last)[kPhases - 1]) {
+  constexpr int V = kLanes<T>, first = std::max(V - Step, 0);
+  SW_EACH(p, kPhases - 1) {
+    SW_EACH(v, Width) sums[p + 1][v] += shuffle<V, lane_after<first>>(v ? sums[p][v - 1] : last[p], sums[p][v]);
+    last[p] = sums[p][Width - 1];
+  }
+}
+
+// A load that straddles cache lines takes as long as two products. So four neighbouring taps share one, each with sums
+// of its own, which are shifted into place at the end.
+template <class T>
+void sum_in_phases(const T* row, const T* all_weights, Span taps, Index step, Index count, T* target,
+                   Prefetcher& prefetcher) {
+  constexpr Index V = kLanes<T>;
+  const Index lag = (kPhases - 1) * step, rest = taps.size() % kPhases;
+  const T *const weights = all_weights + taps.begin, *const end = weights + taps.size() - rest;
+  row += taps.begin * step + lag;
+  Vec<T> last[kPhases - 1] = {};
+  const auto strip = [&]<int Width>(Index i, Vectors<Width>) SW_LAMBDA {
+    Vec<T> sums[kPhases][Width];
+    SW_EACH(p, kPhases)
+      SW_EACH(v, Width) sums[p][v] = Vec<T>{};
+    const T *cells = row + i, *weight = weights;
+    const auto add = [&](Index phases) SW_LAMBDA {
+      Vec<T> values[Width];
+      SW_EACH(v, Width) values[v] = in_register(load(cells + v * V));
+      SW_EACH(p, kPhases) {
+        if (p >= phases) break;
+        const Vec<T> factor = splat(weight[p]);
+        SW_EACH(v, Width) sums[p][v] = pinned(sums[p][v] + factor * values[v]);
+      }
+    };
+    for (; weight != end; weight += kPhases, cells += kPhases * step) add(kPhases);
+    if (rest) add(rest);
+    with_constant<kWidestPhasedStep>(step, [&](auto s) SW_LAMBDA { join_phases<s, T, Width>(sums, last); });
+    if (i < 0) return;
+    SW_EACH(v, Width) {
+      T* const results = target + i + v * V;
+      Vec<T> sum = sums[kPhases - 1][v];
+      if (taps.begin) sum += Width > 1 ? load(results) : load_some(results, count - i, target + count);
+      store_some(results, sum, Width > 1 ? V : count - i);
     }
+  };
+  constexpr int wide = kRegisters >= 32 ? 4 : 3;
+  for (Index i = -round_up(lag, V); i < count;) {
+    if (i >= 0 && i + wide * V <= count)
+      prefetcher.fetch_some(), strip(i, Vectors<wide>{}), i += wide * V;
+    else
+      strip(i, Vectors<1>{}), i += V;
   }
 }
 
 // A power of two that keeps a sum of so many values from overflowing, and changes none of its digits.
-double headroom(Index taps) { return 1.0 / double(std::bit_ceil(std::uint64_t(taps))); }
+template <class T>
+double headroom(Index taps) {
+  return kIsWord<T> ? 1 : 1 / double(std::bit_ceil(std::uint64_t(taps)));
+}
 
 }  // namespace
 
 template <class T>
-Chains<T> Chains<T>::down(std::vector<WeightedTap> taps) {
-  return link<T>(taps, 1, 0, kLongestChainDown, [](const WeightedTap& tap) { return tap.row / kLongestChainDown; });
+Chains<T>::Chains(std::vector<WeightedTap> taps) {
+  constexpr Index longest = tuning::filters::kLongestChainRows;
+  const auto place = [](const WeightedTap& tap) { return std::tuple(tap.row / longest, tap.offset, tap.row); };
+  std::ranges::sort(taps, {}, place);
+  const Index block = block_for(std::ssize(taps));
+  Index in_block = 0;
+  for (const WeightedTap& tap : taps) {
+    Chain* last = chains.empty() ? nullptr : &chains.back();
+    if (last && last->length < longest && tap.row == last->row + last->length && tap.offset == last->offset) {
+      ++last->length;
+    } else {
+      if (in_block >= block) block_ends.push_back(std::ssize(chains)), in_block = 0;
+      chains.push_back({tap.row, tap.offset, 1});
+    }
+    weights.push_back(number_as<T>(tap.weight)), ++in_block;
+  }
+  block_ends.push_back(std::ssize(chains));
 }
 
 template <class T>
-Chains<T> Chains<T>::along(std::vector<WeightedTap> taps) {
-  return link<T>(taps, 0, kLanes<T>, kLongestChainAlong, [](const WeightedTap& tap) {
-    return tap.offset / (kLongestChainAlong * kLanes<T>)*kLanes<T> + tap.offset % kLanes<T>;
-  });
-}
-
-template <class T>
-void sum_down(const Chains<T>& taps, const T* const* rows, Index start, Index count, T* const* targets) {
+void sum_down(const Chains<T>& taps, const T* const* rows, Index start, Index count, T* const* targets,
+              Truncation truncation, Prefetcher& prefetcher) {
   for_each_strip<T, 3, 1>(count, [&]<int Width>(Index i, Vectors<Width>) SW_LAMBDA {
+    prefetcher.fetch_some();
     const auto* chain = taps.chains.data();
     const T* weights = taps.weights.data();
     bool adds = false;
@@ -124,6 +159,9 @@ void sum_down(const Chains<T>& taps, const T* const* rows, Index start, Index co
       if (std::exchange(adds, true))
         SW_EACH(r, kRowGroup)
           SW_EACH(v, Width) sums[r][v] += load(targets[r] + i + v * kLanes<T>);
+      if (truncation.applies && end == taps.block_ends.back())
+        SW_EACH(r, kRowGroup)
+          SW_EACH(v, Width) sums[r][v] = truncation(sums[r][v]);
       SW_EACH(r, kRowGroup) {
         T* target = targets[r] + i;
         SW_EACH(v, Width) store(target + v * kLanes<T>, sums[r][v]);
@@ -133,26 +171,42 @@ void sum_down(const Chains<T>& taps, const T* const* rows, Index start, Index co
 }
 
 template <class T>
-void sum_along(const Chains<T>& taps, const T* const* rows, Index count, T* target, T divisor) {
+SumAlong<T>::SumAlong(std::vector<WeightedTap> taps, T divisor) : taps_(std::move(taps)), divisor_{divisor} {
+  if (std::ssize(taps_) > kPhases + 1 && divisor == 1 && !kIsWord<T>) step_ = taps_[1].offset;
+  for (const WeightedTap& tap : taps_) {
+    if (tap.row || tap.offset != std::ssize(weights_) * step_) step_ = 0;
+    weights_.push_back(number_as<T>(tap.weight));
+  }
+  if (step_ > std::min<Index>(kWidestPhasedStep, kLanes<T>)) step_ = 0;
+}
+
+template <class T>
+void SumAlong<T>::operator()(const T* const* rows, Index count, T* target, Prefetcher& prefetcher) const {
+  if (!step_) return sum_plainly(rows, count, target, prefetcher);
+  const Index taps = std::ssize(taps_), block = kPhases * block_for(taps / kPhases);
+  if constexpr (!kIsWord<T>)
+    for (Index b = 0; b * block < taps; ++b)
+      sum_in_phases(rows[0], weights_.data(), piece(b, block, taps), step_, count, target, prefetcher);
+}
+
+template <class T>
+void SumAlong<T>::sum_plainly(const T* const* rows, Index count, T* target, Prefetcher& prefetcher) const {
+  const WeightedTap* const taps = taps_.data();
+  const T* const weights = weights_.data();
+  const MeanDivisor<T> divisor = divisor_;
+  const Index end = std::ssize(taps_), block = block_for(end);
   for_each_strip<T, 8, 2>(count, [&]<int Width>(Index i, Vectors<Width>) SW_LAMBDA {
-    const auto* chain = taps.chains.data();
-    const T* weights = taps.weights.data();
-    bool adds = false;
-    for (const Index end : taps.block_ends) {
+    prefetcher.fetch_some();
+    for (Index first = 0; first == 0 || first < end; first += block) {
       Vec<T> sums[Width];
       SW_EACH(v, Width) sums[v] = Vec<T>{};
-      for (const auto* last = taps.chains.data() + end; chain != last; weights += chain->length, ++chain) {
-        const T* row = opaque(rows[chain->row] + i + chain->offset);
-        switch (chain->length) {
-          case 1: add_chain_along<1, T, Width>(sums, row, weights); break;
-          case 2: add_chain_along<2, T, Width>(sums, row, weights); break;
-          case 3: add_chain_along<3, T, Width>(sums, row, weights); break;
-          default: add_chain_along<kLongestChainAlong, T, Width>(sums, row, weights);
-        }
+      for (Index t = first; t < std::min(first + block, end); ++t) {
+        const T* cells = opaque(rows[taps[t].row] + i + taps[t].offset);
+        SW_EACH(v, Width) sums[v] += weights[t] * load(cells + v * kLanes<T>);
       }
-      if (divisor != 1)
-        SW_EACH(v, Width) sums[v] /= divisor;
-      if (std::exchange(adds, true))
+      if (divisor.value != 1)
+        SW_EACH(v, Width) sums[v] = divisor(sums[v]);
+      if (first)
         SW_EACH(v, Width) sums[v] += load(target + i + v * kLanes<T>);
       SW_EACH(v, Width) store(target + i + v * kLanes<T>, sums[v]);
     }
@@ -167,12 +221,12 @@ Index BoxDown<T>::group_for(Index taps) {
 template <class T>
 BoxDown<T>::BoxDown(Index taps, bool is_mean) : taps(taps), group(group_for(taps)), totals(taps / group - 1) {
   if (totals < 2) totals = 0;
-  if (is_mean) scale = headroom(taps), divisor = taps * scale;
+  if (is_mean) scale = headroom<T>(taps), divisor = {T(taps * scale)};
 }
 
 template <class T>
 void BoxDown<T>::operator()(Index index, const T* const* rows, Index start, Index count, T* const* targets, T* kept,
-                            Index pitch) const {
+                            Index pitch, Truncation truncation, Prefetcher& prefetcher) const {
   constexpr Index V = kLanes<T>;
   const BoxDown box = *this;
   const Index oldest = totals ? index % totals : 0;
@@ -185,7 +239,7 @@ void BoxDown<T>::operator()(Index index, const T* const* rows, Index start, Inde
       SW_EACH(v, Width) sums[v] = Vec<T>{};
     };
     const auto add = [&](const T* row, T factor) SW_LAMBDA {
-      SW_EACH(v, Width) sums[v] += factor * load(row + v * V);
+      SW_EACH(v, Width) sums[v] += (kIsWord<T> ? T(1) : factor) * load(row + v * V);
     };
     const auto keep = [&](T* row) SW_LAMBDA {
       SW_EACH(v, Width) store(row + v * V, sums[v]);
@@ -201,25 +255,27 @@ void BoxDown<T>::operator()(Index index, const T* const* rows, Index start, Inde
     for (Index t = 0; t < box.totals; ++t) add(total(t) + i, 1);
     for (Index j = (box.totals + 1) * box.group; j < box.taps; ++j) add(rows[j] + start + i, box.scale);
     for (Index j = 0; j < box.group; ++j) {
+      if (j % 4 == 0) prefetcher.fetch_some();
       if (j) add(rows[box.taps + j - 1] + start + i, box.scale);
       T* target = targets[j] + i;
-      // A division leaves the mean of equal small numbers exact, where a reciprocal would not.
-      SW_EACH(v, Width) store(target + v * V, (load(target + v * V) + sums[v]) / box.divisor);
+      SW_EACH(v, Width) {
+        const Vec<T> sum = load(target + v * V) + sums[v];
+        store(target + v * V, box.divisor.value == 1 ? sum : truncation(box.divisor(sum)));
+      }
     }
   });
 }
 
 template <class T>
 BoxAlong<T>::BoxAlong(Index taps, Index step, bool is_mean) : taps_(taps), step_(step) {
-  if (is_mean) divisor_ = taps * headroom(taps);
   std::vector<WeightedTap> window;
   Index unit = 1, left = taps, level = 0;
-  const auto weight = [&] { return level || !is_mean ? 1 : headroom(taps); };
+  const auto weight = [&] { return level || !is_mean ? 1 : headroom<T>(taps); };
   for (; level < kBoxLevels && left >= 2 * kBoxRadix * unit; ++level, unit *= kBoxRadix) {
     for (; left % (kBoxRadix * unit); left -= unit) window.push_back({level, (left - unit) * step, weight()});
     std::vector<WeightedTap> parts;
     for (Index t = 0; t < kBoxRadix; ++t) parts.push_back({level, t * unit * step, weight()});
-    levels_.push_back(Chains<T>::along(std::move(parts)));
+    levels_.emplace_back(std::move(parts));
   }
   if (left >= 2 * kBoxRadix * unit) {
     top_.emplace(left / unit, false);
@@ -227,7 +283,7 @@ BoxAlong<T>::BoxAlong(Index taps, Index step, bool is_mean) : taps_(taps), step_
   } else {
     for (; left; left -= unit) window.push_back({level, (left - unit) * step, weight()});
   }
-  window_ = Chains<T>::along(std::move(window));
+  window_ = SumAlong<T>(std::move(window), is_mean ? taps * headroom<T>(taps) : 1);
 }
 
 template <class T>
@@ -248,28 +304,28 @@ auto BoxAlong<T>::take_buffers(Index count, Scratch& scratch) const -> Buffers {
 }
 
 template <class T>
-void BoxAlong<T>::operator()(T* row, Index count, T* target, Buffers& buffers) const {
+void BoxAlong<T>::operator()(T* row, Index count, T* target, Buffers& buffers, Prefetcher& prefetcher) const {
   buffers.levels[0] = row;
   Index unit = 1;
   for (std::size_t level = 0; level < levels_.size(); ++level) {
     unit *= kBoxRadix;
-    sum_along(levels_[level], buffers.levels, count + (taps_ - unit) * step_, buffers.levels[level + 1]);
+    levels_[level](buffers.levels, count + (taps_ - unit) * step_, buffers.levels[level + 1], prefetcher);
   }
   const Index width = kBoxUnit * step_;
   for (Index index = 0, r = 0; top_ && r * width < count; ++index, r += top_->group)
-    (*top_)(index, buffers.rows + r, 0, width, buffers.targets + r, buffers.totals, width);
-  sum_along(window_, buffers.levels, count, target, divisor_);
+    (*top_)(index, buffers.rows + r, 0, width, buffers.targets + r, buffers.totals, width, {}, prefetcher);
+  window_(buffers.levels, count, target, prefetcher);
 }
 
-template struct Chains<float>;
-template struct Chains<double>;
-template struct BoxDown<float>;
-template struct BoxDown<double>;
-template class BoxAlong<float>;
-template class BoxAlong<double>;
-template void sum_down(const Chains<float>&, const float* const*, Index, Index, float* const*);
-template void sum_down(const Chains<double>&, const double* const*, Index, Index, double* const*);
-template void sum_along(const Chains<float>&, const float* const*, Index, float*, float);
-template void sum_along(const Chains<double>&, const double* const*, Index, double*, double);
+#define SW_INSTANTIATE(T)     \
+  template struct Chains<T>;  \
+  template class SumAlong<T>; \
+  template struct BoxDown<T>; \
+  template class BoxAlong<T>; \
+  template void sum_down(const Chains<T>&, const T* const*, Index, Index, T* const*, Truncation, Prefetcher&)
+SW_INSTANTIATE(Word);
+SW_INSTANTIATE(float);
+SW_INSTANTIATE(double);
+#undef SW_INSTANTIATE
 
 }  // namespace stridewise

@@ -66,8 +66,8 @@ class FftTiles {
       Index cleared = fourier.place(cells.begin);
       for_each_run(clip, cells, [&](Index at, Index offset, Index count) SW_LAMBDA {
         std::fill(tile + std::exchange(cleared, at + count), tile + at, T(0));
-        move(array + offset, clip.strides[rank - 1], tile + at, 1, count,
-             [&](auto value) SW_LAMBDA { return check(splat_or_keep(value)), value * scale; });
+        move(array + offset, clip.strides[rank - 1], tile + at, 1, count, check,
+             [scale](auto value) SW_LAMBDA { return value * scale; });
       });
       std::fill(tile + cleared, tile + fourier.place(cells.end - 1) + 1, T(0));
     });
@@ -78,8 +78,7 @@ class FftTiles {
   bool unstage(const T* tile, const Clip& clip, T* array, int threads, Change change) const {
     return in_pieces(threads, [&](Span cells, FiniteCheck<T>& check) {
       for_each_run(clip, cells, [&](Index at, Index offset, Index count) SW_LAMBDA {
-        move(tile + at, 1, array + offset, clip.strides[rank - 1], count,
-             [&](auto value) SW_LAMBDA { return check(splat_or_keep(value)), change(value); });
+        move(tile + at, 1, array + offset, clip.strides[rank - 1], count, check, change);
       });
     });
   }
@@ -110,17 +109,20 @@ class FftTiles {
   Clip taps;  // Of one filter, in the order of a correlation.
 
  private:
-  SW_INLINE static Vec<T> splat_or_keep(T value) { return splat(value); }
-  SW_INLINE static Vec<T> splat_or_keep(Vec<T> value) { return value; }
-
   template <class Change>
-  SW_INLINE static void move(const T* from, Index from_step, T* to, Index to_step, Index count, Change change) {
-    if (from_step == 1 && to_step == 1 && count >= V)
-      return for_each_vector<T>(count, [&](Index i) SW_LAMBDA { store(to + i, change(load(from + i))); });
-    Index i = 0;
-    // Such as the parts of complex numbers.
-    for (; from_step == 2 && i + V <= count; i += V) store(to + i, change(load_alternate(from + 2 * i)));
-    for (; i < count; ++i) to[i * to_step] = change(from[i * from_step]);
+  SW_INLINE static void move(const T* from, Index from_step, T* to, Index to_step, Index count, FiniteCheck<T>& total,
+                             Change change) {
+    FiniteCheck<T> check = total;  // A store could alias that one, which would then go through memory.
+    const auto put = [&](Index i, Vec<T> value) SW_LAMBDA { check(value), store(to + i, change(value)); };
+    if (from_step == 1 && to_step == 1 && count >= V) {
+      for_each_vector<T>(count, [&](Index i) SW_LAMBDA { put(i, load(from + i)); });
+    } else {
+      Index i = 0;
+      // Such as the parts of complex numbers.
+      for (; from_step == 2 && i + V <= count; i += V) put(i, load_alternate(from + 2 * i));
+      for (; i < count; ++i) check(splat(from[i * from_step])), to[i * to_step] = change(from[i * from_step]);
+    }
+    total = check;
   }
 
   template <class Work>

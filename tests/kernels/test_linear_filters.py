@@ -108,6 +108,16 @@ def test_means_of_integers_are_exact_and_gaussians_are_within_one_for_each_axis(
         assert (ndimage.gaussian_filter(np.full((9, 40), level, dtype), sigma) == level).all()
 
 
+def test_means_of_bytes_are_rounded_down_exactly_at_every_size():
+    # Down the ramp, the sums take every remainder round each of the largest means.
+    for size in range(2, 132):
+        ramp = np.repeat(np.uint8([255, 254, 253, 1, 0]), size)
+        sums = np.convolve(np.pad(ramp, (size // 2, (size - 1) // 2), "edge"), np.ones(size, int), "valid")
+        np.testing.assert_array_equal(ndimage.uniform_filter1d(ramp, size, mode="nearest"), sums // size)
+        columns = ndimage.uniform_filter1d(np.tile(ramp[:, None], 70), size, 0, mode="nearest")
+        np.testing.assert_array_equal(columns[:, -1], sums // size)
+
+
 def test_every_type_is_read_and_written_in_every_layout():
     types, rng = [*INTEGERS, np.bool_, np.float16, bfloat16, np.float32, np.float64], np.random.default_rng(6)
     w = np.array([[1, 0, 2], [0, 3, 1]])
