@@ -82,6 +82,15 @@ constexpr Index kSlidingOutputs = 2, kSlidingSteps = 4;    // At most and at lea
 inline Index crowding_bytes() { return 2 * caches().l2; }  // Of such weights, which then double the time.
 }  // namespace direct
 
+namespace direct_clipped {
+constexpr double kFactor = 1.08, kPlanarFactor = 1.3;  // The source is read where it lies, and never prefetched.
+constexpr double kStartInputs = 12;                    // Adding a tap's products to the sums takes as long as so many.
+constexpr double kWeightCycles = 4;
+constexpr double kMostShare = 0.75;  // Of the taps inside the image. A smaller saving goes to the shorter products.
+constexpr Index kMostTaps = 128;
+constexpr Index kMostCells = 400, kFewestSteps = 48;  // In a task. A tap may be inside at few of them.
+}  // namespace direct_clipped
+
 namespace direct_rows {
 constexpr double kSlidingEfficiency = 0.85, kEfficiency = 0.88, kOneOutputEfficiency = 0.45;  // Loads straddle lines.
 constexpr double kRowCycles = 4, kCopyCycles = 1.2, kSplitCycles = 2.2;  // Starting a row; a move; one at stride 2.

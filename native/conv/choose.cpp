@@ -9,7 +9,7 @@
 namespace stridewise {
 namespace {
 
-enum class Method { direct, rows, depthwise, ring, winograd, fft };
+enum class Method { direct, clipped, rows, depthwise, ring, winograd, fft };
 
 struct Choice {
   Method method = Method::direct;
@@ -42,6 +42,8 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
     wins(Method::ring, choice.lanes == Lanes::groups ? kDepthwiseFactor * least : HUGE_VAL, forced == "depthwise-ring");
   if (least >= 0 && !weight_grad && suits_direct_rows(job))
     wins(Method::rows, direct_rows_cycles(job, width), forced == "direct-rows");
+  if (least >= 0 && !weight_grad && suits_direct_clipped(job))
+    wins(Method::clipped, direct_clipped_cycles(job, width), forced == "direct-clipped");
   if (options.exact || forced.starts_with("direct-") || forced.starts_with("depthwise")) return choice;
   // "winograd-6" allows at most 6 points on an axis.
   const bool wants_winograd = forced.starts_with("winograd-");
@@ -77,7 +79,7 @@ ConvJob with_standard_size(ConvJob job, double standard) {
 // `choice` with the algorithm that suits an image of `standard` windows.
 Choice as_for_standard_size(Choice choice, const ConvJob& job, double standard, Index width, const Options& options) {
   const Choice other = choose(with_standard_size(job, standard), width, options, false, true);
-  choice.method = other.method == Method::winograd ? Method::winograd : Method::direct;
+  choice.method = other.method == Method::winograd || other.method == Method::clipped ? other.method : Method::direct;
   if (choice.method == Method::winograd) {
     choice.winograd = other.winograd;
     choice.winograd->sweep = winograd_sweep(job), choice.winograd->cycles = direct_cycles(job, choice.lanes, width) / 2;
@@ -115,7 +117,7 @@ Choice choose_for_packing(const ConvJob& job, Index width, const Options& option
       kept = smaller;
   const bool is_point = windows == job.batch && is_padded;  // No standard image is like it.
   const bool is_few =
-      windows < kSmallFromWindows || (similar.method == Method::direct && kept.method == Method::winograd);
+      windows < kSmallFromWindows || (similar.method != Method::winograd && kept.method == Method::winograd);
   const bool suits = packed_taps(kept, job) == packed_taps(similar, job);
   // At either end, packing for each run costs about as much as a form meant for other sizes.
   if (!is_point && (suits || (!is_few && windows < kLargeWindows))) return kept;
@@ -127,6 +129,7 @@ Choice choose_for_packing(const ConvJob& job, Index width, const Options& option
 template <class T>
 std::unique_ptr<ConvMethod<T>> plan_chosen(const ConvJob& job, const Choice& choice, int threads) {
   switch (choice.method) {
+    case Method::clipped: return plan_direct_clipped<T>(job, threads);
     case Method::rows: return plan_direct_rows<T>(job, threads);
     case Method::depthwise: return plan_depthwise<T>(job, threads);
     case Method::ring: return plan_depthwise_ring<T>(job, threads);

@@ -204,6 +204,12 @@ std::unique_ptr<ConvMethod<T>> plan_direct(const ConvJob&, Lanes, int threads);
 template <class T>
 std::unique_ptr<WeightGradMethod<T>> plan_direct_weight_grad(const ConvJob&, Lanes, int threads);
 
+bool suits_direct_clipped(const ConvJob&);
+double direct_clipped_cycles(const ConvJob&, Index width);
+
+template <class T>
+std::unique_ptr<ConvMethod<T>> plan_direct_clipped(const ConvJob&, int threads);
+
 bool suits_direct_rows(const ConvJob&);
 double direct_rows_cycles(const ConvJob&, Index width);
 

@@ -8,7 +8,8 @@ from stridewise.core.settings import override
 
 import reference
 
-DIRECT = ["direct-channels", "direct-groups", "direct-boxes", "direct-rows", "depthwise", "depthwise-ring"]
+DIRECT = ["direct-channels", "direct-groups", "direct-boxes", "direct-rows", "direct-clipped"]
+DIRECT += ["depthwise", "depthwise-ring"]
 WINOGRAD = ["winograd-4", "winograd-6", "winograd-8"]
 POOLING = ["walked", "tiled-groups", "tiled-boxes", "rows", "box"]
 CASES = 60
