@@ -241,6 +241,19 @@ constexpr Index kTileCells = 128, kTileOverHalo = 4;  // Of each segment in a ta
 constexpr Index kMoveTaps = 8;                        // What transposing in and out costs as much as.
 }  // namespace polyphase
 
+namespace sampling {
+constexpr double kLocateCycles = 1, kTermCycles = 0.4;       // For one coordinate, and for one tap of one channel.
+constexpr Index kTilePoints = 128, kTileRows = 32;           // A turned tile reads cells that stay in the cache.
+constexpr Index kLinePoints = 1024;                          // Along a single axis, longer runs stream better.
+constexpr Index kBlockTerms = 8192, kBlockElements = 16384;  // The most that points located together have.
+constexpr Index kTaskLeads = 16;                             // Planes that share the locating, at the least.
+constexpr Index kInterleavedChannels = 8;                    // From here on, planes may be transposed to channels last,
+constexpr double kInterleavedTerms = 0.5;                    // if each cell is in about so many terms.
+constexpr Index kBinCells = 4;                               // Along one axis of a typical bin of a box.
+constexpr double kRecursionCycles = 1.5;                     // For one cell of a spline's filter.
+constexpr int kRecursedVectors = 4, kRowsAhead = 8;          // Side by side in that filter, and fetched ahead of it.
+}  // namespace sampling
+
 namespace copies {
 constexpr double kBytesPerCycle = 8, kClearedBytesPerCycle = 16, kConvertCycles = 0.5;  // The last for one element.
 constexpr Index kTaskBytes = 16384, kClearedTaskBytes = 65536;

@@ -81,6 +81,7 @@ class Record:
     # A window op takes out=, owns its result, converts integers, and confines NaN. Its cases take a `batch`.
     batched_cases: Callable | None = None
     examples: int = 10  # In each test.
+    cpu_only: bool = False  # A GPU refuses it.
 
 
 def window_record(function, reference, cases, bad, exact=False):

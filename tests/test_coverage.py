@@ -32,6 +32,8 @@ NO_GRADIENT = {
     "non_max_suppression": GIVES_INTEGERS,
     "nonzero": GIVES_INTEGERS,
     "padded_indices": GIVES_INTEGERS,
+    "roi_pool_winners": "its cells and weights do not change with x",
+    "saturate": GIVES_INTEGERS,
     "size_value": "it reads no value",
     "stop_gradient": "it disagrees with finite differences by design",
     "tap_indices": GIVES_INTEGERS,

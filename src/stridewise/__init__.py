@@ -33,7 +33,11 @@ from stridewise.ops.nn.normalization import batch_norm, group_norm, instance_nor
 from stridewise.ops.nn.recurrent import gru, lstm, rnn
 from stridewise.ops.nn.response_norm import local_response_norm
 from stridewise.ops.nn.suppression import non_max_suppression
+from stridewise.ops.sampling.convolutions import deform_conv, local_conv
+from stridewise.ops.sampling.grids import affine_grid, grid_sample
+from stridewise.ops.sampling.regions import roi_align, roi_pool
 from stridewise.ops.window.avg_pool import adaptive_avg_pool, avg_pool
+from stridewise.ops.window.blocks import depth_to_space, space_to_depth, spatial_pyramid_pool
 from stridewise.ops.window.columns import col2im, im2col
 from stridewise.ops.window.conv import conv, conv_transpose, conv_weight_grad, separable_conv
 from stridewise.ops.window.lp_pool import lp_pool
@@ -41,6 +45,7 @@ from stridewise.ops.window.max_pool import adaptive_max_pool, max_pool
 from stridewise.ops.window.morphology import grey_dilation, grey_erosion
 from stridewise.ops.window.pooling import output_size
 from stridewise.ops.window.resample import upsample
+from stridewise.ops.window.resize import resize
 from stridewise.ops.window.unpool import max_unpool
 from stridewise.transforms.gradients import grad, value_and_grad, vjp
 
@@ -83,6 +88,7 @@ __all__ = [
     "Graph",
     "adaptive_avg_pool",
     "adaptive_max_pool",
+    "affine_grid",
     "attention",
     "avg_pool",
     "batch_norm",
@@ -96,6 +102,8 @@ __all__ = [
     "conv_transpose",
     "conv_weight_grad",
     "custom_vjp",
+    "deform_conv",
+    "depth_to_space",
     "dialects",
     "dropout",
     "elu",
@@ -106,6 +114,7 @@ __all__ = [
     "grad",
     "grey_dilation",
     "grey_erosion",
+    "grid_sample",
     "group_norm",
     "gru",
     "hard_swish",
@@ -119,6 +128,7 @@ __all__ = [
     "layers",
     "leaky_relu",
     "load",
+    "local_conv",
     "local_response_norm",
     "log_softmax",
     "logsumexp",
@@ -134,7 +144,10 @@ __all__ = [
     "random_normal",
     "random_uniform",
     "relu",
+    "resize",
     "rnn",
+    "roi_align",
+    "roi_pool",
     "rotary_embedding",
     "scan",
     "separable_conv",
@@ -147,6 +160,8 @@ __all__ = [
     "softmax",
     "softmax_cross_entropy",
     "softplus",
+    "space_to_depth",
+    "spatial_pyramid_pool",
     "squared_error",
     "stop_gradient",
     "testing",

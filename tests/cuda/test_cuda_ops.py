@@ -15,7 +15,7 @@ from stridewise.core.dtypes import is_float
 
 from harness import Case, all_records, as_list, assert_close
 
-RECORDS = all_records()
+RECORDS = [record for record in all_records() if not record.cpu_only]
 WINDOW_RECORDS = [record for record in RECORDS if record.batched_cases]
 FLOAT_TYPES = (np.float32, np.float64, np.float16, bfloat16)
 
@@ -165,6 +165,13 @@ def test_cuda_bad_calls_are_refused_or_with_an_index_out_of_range_give_nan(recor
             assert re.search(bad.match, str(error))
         else:
             assert np.isnan(results[0].get()).any(), bad
+
+
+@for_each_case([record for record in all_records() if record.cpu_only], (np.float32,), share=0.1)
+def test_cuda_refuses_what_runs_only_on_the_cpu(record, case, dtype, rng):
+    with pytest.raises(TypeError, match="only on the CPU"):
+        on_device(record, case, case.draw(rng, dtype), rng)
+    return []
 
 
 @for_each_case(WINDOW_RECORDS, FLOAT_TYPES, share=0.2)

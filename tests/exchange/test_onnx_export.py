@@ -14,7 +14,7 @@ pytest.importorskip("onnxruntime")
 
 from stridewise.onnx import load, save
 
-REFUSED = {"conv_weight_grad", "cumprod", "dropout", "grey_dilation", "grey_erosion"}
+REFUSED = {"conv_weight_grad", "cumprod", "dropout", "grey_dilation", "grey_erosion", "saturate", "spline_filter"}
 
 
 def recorded(function, arrays, unknown):

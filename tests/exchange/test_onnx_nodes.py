@@ -82,7 +82,7 @@ def test_node(case):
 
 def test_every_supported_operator_has_a_node_test():
     standard = set(filter(onnx.defs.has, TRANSLATIONS))
-    untested = {"GlobalLpPool", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"}
+    untested = {"GlobalLpPool", "MaxRoiPool", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"}
     assert standard - {node.op_type for case in CASES for node in case.model.graph.node} <= untested
 
 

@@ -14,6 +14,7 @@ from stridewise.backends.cpu.lowerings import (  # noqa: F401 - Importing a modu
     movement,
     pooling,
     reductions,
+    sampling,
     sequences,
 )
 from stridewise.backends.cpu.native import show_config

@@ -1,5 +1,15 @@
 """Core ops in terms of ONNX's operators, one module per family. Importing them fills the writer's rules."""
 
-from stridewise.onnx.exports import arithmetic, convolutions, movement, named, networks, pools, selection, sequences
+from stridewise.onnx.exports import (
+    arithmetic,
+    convolutions,
+    movement,
+    named,
+    networks,
+    pools,
+    sampling,
+    selection,
+    sequences,
+)
 
-__all__ = ["arithmetic", "convolutions", "movement", "named", "networks", "pools", "selection", "sequences"]
+__all__ = ["arithmetic", "convolutions", "movement", "named", "networks", "pools", "sampling", "selection", "sequences"]

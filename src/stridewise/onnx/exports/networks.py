@@ -11,7 +11,7 @@ from stridewise.core.node import Value
 from stridewise.core.spec import Spec
 from stridewise.onnx.exports.windows import writes_channels_first
 from stridewise.onnx.exports.writer import Inexpressible, Writer, writes
-from stridewise.onnx.operators.resize import COORDINATES, ROUNDINGS, scaled
+from stridewise.onnx.operators.resize import COORDINATES, ONNX_MODES, ROUNDINGS, scaled
 from stridewise.ops.array.casts import widened
 from stridewise.ops.array.reshape import expand_dims, moveaxis, reshape
 from stridewise.ops.array.slicing import concatenate, slice_axis
@@ -101,6 +101,8 @@ def _local_response_norm(w: Writer, op: LocalResponseNorm, result: Spec, x: Valu
 def _resample(w: Writer, op: Resample, result: Spec, x: Value) -> Value:
     if op.coordinates == "half_pixel_unshifted":
         raise Inexpressible("ONNX dropped the coordinate mode tf_half_pixel_for_nn in opset 13")
+    if op.mode not in ONNX_MODES:
+        raise Inexpressible(f"ONNX's Resize has no mode {op.mode!r}")
     # ONNX Runtime resizes no doubles, and float32 holds the integers of an image.
     is_image = not is_float(x.dtype) and x.dtype.itemsize <= 2
     x, rank = w.cast(x, FLOAT32 if is_image else result.dtype), max(len(op.axes), 2)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.core import arguments
-from stridewise.core.dims import Shape, Size, known, product
+from stridewise.core.dims import Shape, Size, product
 from stridewise.core.dtypes import FLOAT32, INT64
 from stridewise.core.node import Value
 from stridewise.onnx.operators.registry import Ints, Site, Sizes, operator
@@ -19,6 +19,7 @@ from stridewise.ops.array.gather import take
 from stridewise.ops.array.reshape import ravel, reshape
 from stridewise.ops.general import parse_axes
 from stridewise.ops.window.resample import Resample
+from stridewise.ops.window.resize import FITS, fitted
 
 # ONNX's names for the conventions of `Resample`. Saving reads these tables backwards.
 COORDINATES = {
@@ -30,6 +31,7 @@ COORDINATES = {
     "tf_crop_and_resize": "align_corners",
     "asymmetric": "asymmetric",
 }
+ONNX_MODES = ("nearest", "linear", "cubic")
 ROUNDINGS = {"round_prefer_floor": "half_down", "round_prefer_ceil": "half_up", "floor": "floor", "ceil": "ceil"}
 
 # Weights do not add up to exactly 1, least of all in the float32 of a saved model.
@@ -84,7 +86,7 @@ def _resize(
     y = Resample(
         tuple(chosen[i] for i in changed),
         tuple(size[i] for i in changed),
-        mode,
+        arguments.choice("Resize", "mode", mode, ONNX_MODES),
         COORDINATES[convention],
         ROUNDINGS[arguments.choice("Resize", "nearest_mode", nearest_mode, list(ROUNDINGS))],
         tuple(((s * _UNIT).floor().top, _UNIT.top) if isinstance(s, Ratio) else s for s in scale)
@@ -132,12 +134,9 @@ def scaled(length: Size, scale: float | Ratio) -> Size:
 
 def _fitted(lengths: Shape, sizes: Shape, policy: str) -> tuple[Shape, list[Any]]:
     """The output's sizes under an aspect ratio policy, and the scale of each axis if that sets one."""
-    policies = ("stretch", "not_larger", "not_smaller")
-    if arguments.choice("Resize", "keep_aspect_ratio_policy", policy, policies) == "stretch":
-        return sizes, [None] * len(sizes)
+    is_known = all(isinstance(size, int) for size in (*lengths, *sizes))
+    if arguments.choice("Resize", "keep_aspect_ratio_policy", policy, FITS) == "stretch" or is_known:
+        return fitted("Resize", lengths, sizes, policy)
     ratios = [Ratio(goal, length) for goal, length in zip(sizes, lengths, strict=True)]
     scale = functools.reduce(Ratio.minimum if policy == "not_larger" else Ratio.maximum, ratios)
-    if scale.is_known:
-        factor = int(scale.top) / int(scale.bottom)
-        return tuple(int(factor * length + 0.5) for length in known(lengths)), [factor] * len(sizes)
     return tuple((scale * Ratio(length) + Ratio(1, 2)).floor().top for length in lengths), [scale] * len(sizes)

@@ -20,6 +20,7 @@ from stridewise.ops.array.pad import pad
 from stridewise.ops.array.reshape import broadcast_to, expand_dims, filled_in, reshape, squeeze, tile, transpose
 from stridewise.ops.array.slicing import concatenate, from_front, slice_axis, slice_spans, span
 from stridewise.ops.general import as_sizes, broadcast_shapes, parse_axes, parse_axis
+from stridewise.ops.window.blocks import depth_to_space, space_to_depth
 
 # ONNX spells "to the end" as a limit of either integer type.
 _INT32_LIMITS = (2**31 - 1, 1 - 2**31, -(2**31))
@@ -171,26 +172,12 @@ def _crop(x: Value, pairs: list[tuple[Size, Size]]) -> Value:
 
 @operator("DepthToSpace")
 def _depth_to_space(site: Site, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    batch, channels, height, width = x.shape
-    side, depth = blocksize, channels // blocksize**2
-    if _is_depth_last(mode):
-        blocks = transpose(reshape(x, (batch, side, side, depth, height, width)), (0, 3, 4, 1, 5, 2))
-    else:
-        blocks = transpose(reshape(x, (batch, depth, side, side, height, width)), (0, 1, 4, 2, 5, 3))
-    return reshape(blocks, (batch, depth, height * side, width * side))
+    return depth_to_space(x, blocksize, mode=mode)
 
 
 @operator("SpaceToDepth")
 def _space_to_depth(site: Site, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    batch, channels, height, width = x.shape
-    side, rows, columns = blocksize, height // blocksize, width // blocksize
-    blocks = reshape(x, (batch, channels, rows, side, columns, side))
-    order = (0, 3, 5, 1, 2, 4) if _is_depth_last(mode) else (0, 1, 3, 5, 2, 4)
-    return reshape(transpose(blocks, order), (batch, channels * side * side, rows, columns))
-
-
-def _is_depth_last(mode: str) -> bool:
-    return arguments.choice("blocks", "mode", mode, ("DCR", "CRD")) == "DCR"
+    return space_to_depth(x, blocksize, mode=mode)
 
 
 @operator("ConstantOfShape", shape="size")

@@ -45,7 +45,7 @@ def _parse_window(kernel_shape: Any, strides: Any, pads: Any, dilations: Any, au
     return Window.parse("window", rank, kernel_shape, strides or 1, padding, dilations or 1, ceil)
 
 
-def _convolution(w: Value, group: int = 1, kernel_shape: Ints | None = None, **window: Any) -> Conv:
+def convolution(w: Value, group: int = 1, kernel_shape: Ints | None = None, **window: Any) -> Conv:
     if kernel_shape and shapes_differ(tuple(kernel_shape), w.shape[2:]):
         raise ValueError(f"kernel_shape is {kernel_shape}, but the weights have shape {w.shape}")
     return Conv(_window(kernel_shape or known(w.shape[2:]), **window), arguments.integer("Conv", "group", group))
@@ -53,7 +53,7 @@ def _convolution(w: Value, group: int = 1, kernel_shape: Ints | None = None, **w
 
 @operator("Conv", w="weight", bias="weight")
 def _conv(site: Site, x: Value, w: Value, bias: Value = None, **options: Any) -> Value:
-    op = _convolution(w, **options)
+    op = convolution(w, **options)
     return op(x, w) if bias is None else op(x, w, bias)
 
 
@@ -68,7 +68,7 @@ def _conv_transpose(
     output_shape: Ints = (),
     **options: Any,
 ) -> Value:
-    forward = _convolution(w, **options)
+    forward = convolution(w, **options)
     window, space = forward.window, x.shape[2:]
     extra = arguments.per_axis("ConvTranspose", "output_padding", output_padding or 0, window.rank, least=0)
     if output_shape or isinstance(window.padding, str):

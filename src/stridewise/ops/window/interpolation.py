@@ -11,7 +11,40 @@ from stridewise.core.facts import Reach
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
 
-MODES = ("nearest", "linear", "cubic")
+
+class Filter(NamedTuple):
+    radius: float
+    weigh: Callable[[Floats, float], Floats]  # Of the distance, and of Keys's coefficient.
+    interpolates: bool = True  # Whether it gives a cell's own value at that cell.
+
+
+def _keys(distance: Floats, a: float) -> Floats:
+    inner = (distance - 1) * ((a + 2) * distance**2 - distance - 1)
+    outer = a * (distance - 1) * (distance - 2) ** 2
+    return np.select([distance <= 1, distance < 2], [inner, outer])
+
+
+def _mitchell(distance: Floats, _: float) -> Floats:
+    """Mitchell and Netravali's cubic with B = C = 1/3."""
+    inner, outer = ((21 * distance - 36) * distance**2 + 16), (2 - distance) ** 2 * (8 - 7 * distance)
+    return np.select([distance < 1, distance < 2], [inner, outer]) / 18
+
+
+def _lanczos(lobes: int) -> Filter:
+    # At a whole distance the sine is only nearly 0, which would let a NaN through.
+    return Filter(lobes, lambda d, _: np.sinc(d) * np.sinc(d / lobes) * (d < lobes) * ((d % 1 > 0) | (d == 0)))
+
+
+FILTERS = {
+    "linear": Filter(1, lambda distance, _: np.maximum(1 - distance, 0)),
+    "cubic": Filter(2, _keys),
+    "lanczos3": _lanczos(3),
+    "lanczos5": _lanczos(5),
+    "mitchell": Filter(2, _mitchell, interpolates=False),
+    "gaussian": Filter(1.5, lambda distance, _: np.exp(-2 * distance**2) * (distance < 1.5), interpolates=False),
+}
+
+MODES = ("nearest", *FILTERS, "area")
 
 # Where output o lies among n input cells. `width` is n * scale, which the output's size may round.
 COORDINATES: dict[str, Callable[[Floats, int, float], Floats]] = {
@@ -30,6 +63,9 @@ ROUNDINGS: dict[str, Callable[[Floats], Floats]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+
+# An overlap below this is the rounding of a box's end.
+_LEAST_OVERLAP = 1e-9
 
 # ONNX Runtime takes a place this near to midway between two cells for a tie.
 _TIE_WIDTH = 1e-6
@@ -54,15 +90,22 @@ class Blend(NamedTuple):
         return adjoint
 
 
+def interpolates(mode: str) -> bool:
+    """Whether an axis whose outputs lie on its cells stays as it is."""
+    return mode not in FILTERS or FILTERS[mode].interpolates
+
+
 def reach(stride: int, factor: int, mode: str, coordinates: str, antialias: bool) -> Reach | None:
     """What an output reads, where `stride` cells give `factor` outputs. Aligned corners depend on the whole size."""
     if stride == factor:
-        return Reach()
+        cells = 0 if interpolates(mode) else math.ceil(FILTERS[mode].radius) - 1
+        return Reach(cells, cells)
     if coordinates == "align_corners":
         return None
     # In units of half a cell over `factor`: how far output 0 lies from cell 0, and where the weights have ended.
     shift = {"asymmetric": 0, "half_pixel_unshifted": stride}.get(coordinates, stride - factor)
-    radius = (4 if mode == "cubic" else 2) * (max(stride, factor) if antialias else factor)
+    width = int(2 * FILTERS[mode].radius) if mode in FILTERS else 2
+    radius = stride + factor if mode == "area" else width * (max(stride, factor) if antialias else factor)
     return Reach((radius - shift - 1) // 2, (radius + shift - 1) // 2, stride, factor)
 
 
@@ -87,22 +130,20 @@ def nearest(at: Floats, size: int, rounding: str) -> Blend:
     return Blend(cells, np.ones(cells.shape))
 
 
-def filtered(at: Floats, size: int, cubic: float | None, stretch: float, exclude_outside: bool) -> Blend:
-    """A linear filter, or Keys's cubic with that coefficient, `stretch` times as wide as usual.
+def filtered(at: Floats, size: int, mode: str, cubic: float, stretch: float, exclude_outside: bool) -> Blend:
+    """One of `FILTERS`, `stretch` times as wide as usual, or the "area" of a box of `stretch` cells.
 
     Taps past an end read the end cell, or are dropped.
     """
-    reach = math.ceil((1 if cubic is None else 2) * stretch)
+    reach = math.ceil((stretch + 1) / 2 if mode == "area" else FILTERS[mode].radius * stretch)
     cells = np.floor(at).astype(np.intp)[:, None] + np.arange(1 - reach, reach + 1)
-    distance = np.abs(cells - at[:, None]) / stretch
-    weights = np.maximum(1 - distance, 0) if cubic is None else _keys(distance, cubic)
+    distance = np.abs(cells - at[:, None])
+    if mode == "area":
+        weights = np.minimum((stretch + 1) / 2 - distance, min(stretch, 1))
+        weights[weights < _LEAST_OVERLAP * min(stretch, 1)] = 0
+    else:
+        weights = FILTERS[mode].weigh(distance / stretch, cubic)
     if exclude_outside:
         weights[(cells < 0) | (cells >= size)] = 0
     totals = weights.sum(axis=1, keepdims=True)
     return Blend(np.clip(cells, 0, size - 1), weights / np.where(totals == 0, 1, totals))
-
-
-def _keys(distance: Floats, a: float) -> Floats:
-    inner = (distance - 1) * ((a + 2) * distance**2 - distance - 1)
-    outer = a * (distance - 1) * (distance - 2) ** 2
-    return np.select([distance <= 1, distance < 2], [inner, outer])

@@ -113,8 +113,10 @@ class Resample(Op):
             scale = int(scale[0]) / int(scale[1])
         width = outputs if scale is None else cells * scale
         if cells == width == outputs and (self.region is None or self.region[position] == (0, 1)):
-            return interpolation.nearest(np.arange(cells, dtype=np.float64), cells, "floor")  # In every convention.
-        if self.region is None:
+            at: interpolation.Floats = np.arange(cells, dtype=np.float64)  # In every convention.
+            if interpolation.interpolates(self.mode):
+                return interpolation.nearest(at, cells, "floor")
+        elif self.region is None:
             at = interpolation.COORDINATES[self.coordinates](np.arange(outputs, dtype=np.float64), cells, width)
             if self.mode == "nearest" and self.scale is not None:
                 at = interpolation.as_float32_division(at, self.coordinates)
@@ -123,9 +125,8 @@ class Resample(Op):
         if self.mode == "nearest":
             blend = interpolation.nearest(at, cells, self.rounding)
         else:
-            cubic = self.cubic_coefficient if self.mode == "cubic" else None
-            stretch = max(cells / width, 1) if self.antialias else 1
-            blend = interpolation.filtered(at, cells, cubic, stretch, self.exclude_outside)
+            stretch = cells / width if self.mode == "area" else max(cells / width, 1) if self.antialias else 1
+            blend = interpolation.filtered(at, cells, self.mode, self.cubic_coefficient, stretch, self.exclude_outside)
         if self.region is not None:
             blend.weights[(at < 0) | (at > cells - 1)] = 0
         return blend

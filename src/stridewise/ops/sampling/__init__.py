@@ -1,0 +1,1 @@
+"""Reading images between their cells, and the ops that rest on that."""
