@@ -7,9 +7,12 @@ from stridewise.ndimage._gaussian import (
     gaussian_gradient_magnitude,
     gaussian_laplace,
 )
+from stridewise.ndimage._interpolation import affine_transform, map_coordinates, rotate, shift, zoom
 from stridewise.ndimage._linear import convolve, convolve1d, correlate, correlate1d, uniform_filter, uniform_filter1d
+from stridewise.ndimage._splines import spline_filter, spline_filter1d
 
 __all__ = [
+    "affine_transform",
     "convolve",
     "convolve1d",
     "correlate",
@@ -21,8 +24,14 @@ __all__ = [
     "generic_gradient_magnitude",
     "generic_laplace",
     "laplace",
+    "map_coordinates",
     "prewitt",
+    "rotate",
+    "shift",
     "sobel",
+    "spline_filter",
+    "spline_filter1d",
     "uniform_filter",
     "uniform_filter1d",
+    "zoom",
 ]
