@@ -254,6 +254,12 @@ constexpr double kRecursionCycles = 1.5;                     // For one cell of 
 constexpr int kRecursedVectors = 4, kRowsAhead = 8;          // Side by side in that filter, and fetched ahead of it.
 }  // namespace sampling
 
+namespace selection {
+constexpr double kGatherCycles = 2, kRankCycles = 20;  // For each row that is gathered, and each element that is ranked.
+constexpr Index kRankedTaskElements = 2048;
+constexpr Index kHeapShare = 32;  // A heap finds the top k of over so many times k elements sooner than partitioning.
+}  // namespace selection
+
 namespace copies {
 constexpr double kBytesPerCycle = 8, kClearedBytesPerCycle = 16, kConvertCycles = 0.5;  // The last for one element.
 constexpr Index kTaskBytes = 16384, kClearedTaskBytes = 65536;

@@ -162,6 +162,26 @@ struct Functions {
     return nearest > x ? nearest - 1 : nearest;
   }
 
+  // sin(x), or cos(x), which is sin(x + pi / 2). The C library has float64, and angles too large to reduce in that type.
+  template <bool Cosine>
+  static SW_INLINE V sine(V x) {
+    const Mask<T> is_far = ~(magnitude<T>(x) < T(kSingle ? 0x1p17 : 0));
+    V result{};
+    if constexpr (kSingle) {
+      constexpr double kPiHigh = 0x1.921fb544p+1, kPiLow = 0x1.0b4611a626331p-33;  // Products with the first are exact.
+      constexpr std::array kSeries{1.0, -1.0 / 6, 1.0 / 120, -1.0 / 5040, 1.0 / 362880, -1.0 / 39916800, 1.0 / 6227020800};
+      using Wide = Vec<double, 2 * kVectorBytes>;
+      const V rounded = (x * std::numbers::inv_pi_v<T> + T(Cosine ? 0.5 : 0)) + T(1.5 * kWhole);
+      const Wide turns = __builtin_convertvector(rounded - T(1.5 * kWhole) - T(Cosine ? 0.5 : 0), Wide);
+      const V r = __builtin_convertvector(__builtin_convertvector(x, Wide) - turns * kPiHigh - turns * kPiLow, V);
+      result = V(Bits(r * polynomial(r * r, kSeries)) ^ (Bits(rounded) << 31));
+    }
+    if (any(is_far))
+      for (Index l = 0; l < kLanes<T>; ++l)
+        if (is_far[l]) result[l] = Cosine ? std::cos(x[l]) : std::sin(x[l]);
+    return result;
+  }
+
   static SW_INLINE V ceil(V x) { return -floor(-x); }
   static SW_INLINE V sqrt(V x) { return square_root<T>(x); }
 };
@@ -186,6 +206,8 @@ VectorFunction<T>* find_function(std::string_view name) {
   if (name == "expm1") return map_bundles<T, F::expm1>;
   if (name == "log") return map_vectors<T, F::log>;
   if (name == "log1p") return map_vectors<T, F::log1p>;
+  if (name == "sin") return map_vectors<T, F::template sine<false>>;
+  if (name == "cos") return map_vectors<T, F::template sine<true>>;
   if (name == "tanh") return map_bundles<T, F::tanh>;
   if (name == "sigmoid") return map_bundles<T, F::sigmoid>;
   if (name == "erf") return map_bundles<T, F::erf>;

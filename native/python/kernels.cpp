@@ -191,6 +191,7 @@ void bind_kernels(nb::module_& module) {
   bind_fused(module);
   bind_sequence_models(module);
   bind_sampling(module);
+  bind_select(module);
   bind_sequence(module);
   bind_scalars(module);
 }

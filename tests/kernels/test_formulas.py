@@ -21,7 +21,7 @@ from stridewise.ops.window.problems import ConvProblem
 
 FLOATS = [np.dtype(np.float32), np.dtype(np.float64)]
 ROUNDED = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf), "sigmoid": special.expit}
-ROUNDED |= {"expm1": np.expm1, "log1p": np.log1p}
+ROUNDED |= {"expm1": np.expm1, "log1p": np.log1p, "sin": np.sin, "cos": np.cos}
 LOGIC = sorted(name for name in FUSIBLE if name.startswith("logical"))
 ON_FLOATS = sorted(FUSIBLE - ROUNDED.keys() - {*LOGIC, "where", "logaddexp"})
 # x * clip(x + 3, 0, 6) / 6 * 0.75 + 2, of value 0 alone.

@@ -90,3 +90,9 @@ def test_a_spelled_out_layer_norm_is_one_step_with_its_scale(axis, square):
 @pytest.mark.parametrize("change", [{"other_axis": 1}, {"eps": -1e-3}, {"square": np.abs}, {"square": lambda u: u**4}])
 def test_what_only_resembles_a_layer_norm_stays(change):
     assert not any("norm" in label for label in check(lambda x: [spelled_out(x, **change)], (9, 20), tolerance=1e-5))
+
+
+@pytest.mark.parametrize("exponent", [2, 3, 4, 0.5, -0.5, -1, -2])
+def test_a_common_power_joins_a_formula(exponent):
+    (label,) = check(lambda x: [(np.tanh(x) + 2) ** exponent / 8], (50,), tolerance=1e-5)
+    assert "power" not in label

@@ -74,7 +74,7 @@ class SizeSources:
             old: Any = call.op
             is_alike = type(old) is type(op) and list(map(id, call.inputs)) == list(map(id, inputs))
             if is_alike and dataclasses.replace(old, new_sizes=op.new_sizes) == op:
-                return old  # type: ignore[no-any-return]
+                return old
         names = tuple([f"{self._prefix}{len(self.calls) + number}" for number in range(len(op.new_sizes))])
         return dataclasses.replace(op, new_sizes=names)  # type: ignore[type-var]
 

@@ -15,6 +15,7 @@ from stridewise.backends.cpu.lowerings import (  # noqa: F401 - Importing a modu
     pooling,
     reductions,
     sampling,
+    selection,
     sequences,
 )
 from stridewise.backends.cpu.native import show_config

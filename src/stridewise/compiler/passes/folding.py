@@ -6,16 +6,14 @@ the padding, and since a sum taken before a large shift would lose the digits th
 
 from dataclasses import replace
 
-import numpy as np
-
 from stridewise.compiler.passes.folded_norm import FoldedNorm
 from stridewise.compiler.passes.hoisting import invariant_slots
-from stridewise.compiler.passes.simplification import prune
+from stridewise.compiler.passes.simplification import constant, prune
 from stridewise.compiler.program import Program
 from stridewise.core.dims import Shape, known
 from stridewise.core.dtypes import FLOAT32, FLOAT64
 from stridewise.core.op import Op
-from stridewise.core.spec import Spec, spatial_axes
+from stridewise.core.spec import spatial_axes
 from stridewise.ir.function import Step
 from stridewise.ops.array.pad import Pad
 from stridewise.ops.array.reshape import BroadcastTo, Reshape
@@ -165,11 +163,3 @@ def _folded(program: Program, conv: Step, step: Step, operand: int, unshaped: di
 
 def reshaped(program: Program, slot: int, shape: Shape) -> int:
     return slot if program.specs[slot].shape == shape else program.add(Reshape(shape), slot)
-
-
-def constant(program: Program, value: float, like: Spec) -> int:
-    slot = program.new_slot(Spec((), like.dtype))
-    program.constants[slot] = np.array(value, like.dtype)
-    program.constants[slot].flags.writeable = False
-    program.invariant.add(slot)
-    return slot

@@ -21,6 +21,17 @@ from stridewise.ops.math.elementwise import Elementwise
 from stridewise.ops.nn.pullback import Expandable
 from stridewise.ops.window.max_pool import MaxPool
 
+# The functions that give each power in turn. A quotient is the reciprocal, and a product is with the base.
+_EXPONENTS: dict[float | None, tuple[str, ...]] = {
+    2: ("square",),
+    3: ("square", "multiply"),
+    4: ("square", "square"),
+    0.5: ("sqrt",),
+    -0.5: ("sqrt", "divide"),
+    -1: ("divide",),
+    -2: ("divide", "square"),
+}
+
 
 def prune(program: Program) -> Program:
     """Drop the steps that no output depends on."""
@@ -40,7 +51,7 @@ def simplify(program: Program) -> Program:
     for slot in program.constants.keys() & program.reads().keys():
         note_constant(slot)
     for op, inputs, outputs in program.steps:
-        step = _canonical(result, Step(op, tuple([same.get(slot, slot) for slot in inputs]), outputs))
+        step = _without_power(result, Step(op, tuple([same.get(slot, slot) for slot in inputs]), outputs))
         if (source := _unchanged_input(result, step)) is not None:
             same[outputs[0]] = source
         elif _is_small_constant(result, step):
@@ -94,6 +105,14 @@ def drop_broadcasts(program: Program) -> Program:
     return prune(result)
 
 
+def constant(program: Program, value: float, like: Spec) -> int:
+    slot = program.new_slot(Spec((), like.dtype))
+    program.constants[slot] = np.array(value, like.dtype)
+    program.constants[slot].flags.writeable = False
+    program.invariant.add(slot)
+    return slot
+
+
 def scalar(program: Program, slot: int) -> float | None:
     """The value of a float constant that has one element."""
     array = program.constants.get(slot)
@@ -112,13 +131,18 @@ def _subexpression(step: Step) -> Hashable:
     return step.op, step.inputs, *[math.copysign(1, value) for value in vars(step.op).values() if type(value) is float]
 
 
-def _canonical(program: Program, step: Step) -> Step:
-    """The step in a spelling for which there is a faster kernel."""
-    op, inputs, outputs = step
-    given, spec = program.specs[inputs[0]], program.specs[outputs[0]]
-    if isinstance(op, Elementwise) and op.function == "power" and scalar(program, inputs[1]) == 2 and given == spec:
-        return Step(Elementwise("square"), inputs[:1], outputs)
-    return step
+def _without_power(program: Program, step: Step) -> Step:
+    """The last step of a common power in products, a root and a quotient, which fuse. It adds the earlier ones."""
+    op, (x, *others), outputs = step
+    exponent = scalar(program, others[0]) if isinstance(op, Elementwise) and op.function == "power" else None
+    if exponent not in _EXPONENTS or program.specs[x] != program.specs[outputs[0]]:
+        return step
+    y = x
+    for function in _EXPONENTS[exponent]:
+        first = [constant(program, 1, program.specs[x])] if function == "divide" else [x] * (function == "multiply")
+        y = program.add(Elementwise(function), *first, y)
+        program.names[y] = program.names[outputs[0]]
+    return program.steps.pop()._replace(outputs=outputs)
 
 
 def _unchanged_input(program: Program, step: Step) -> int | None:

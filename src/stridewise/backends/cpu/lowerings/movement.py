@@ -15,6 +15,7 @@ from stridewise.core.dims import known
 from stridewise.core.dtypes import FLOAT32, FLOAT64, accumulator
 from stridewise.core.spec import Spec
 from stridewise.core.view import View
+from stridewise.ops.array.casts import Cast
 from stridewise.ops.array.pad import Pad
 from stridewise.ops.array.slicing import Concatenate, SliceGrad
 from stridewise.ops.general import ViewOp
@@ -36,6 +37,14 @@ def pick(op: Concatenate | Pick, *parts: Spec) -> NativeKernel | None:
     rows, widths = math.prod(known(result.shape[:lead])), [math.prod(known(part.shape[lead:])) for part in parts]
     pieces = op.pieces if isinstance(op, Pick) else [(part, 0, width) for part, width in enumerate(widths)]
     return _mover(native.plan_pick(result.dtype.itemsize, rows, widths, pieces, options()), len(parts), result)
+
+
+def cast(op: Cast, x: Spec) -> NativeKernel | None:
+    """For a plan. An eager cast keeps the layout of its input."""
+    if 0 in x.shape or not {x.dtype.name, op.dtype.name} <= native.Element.__members__.keys():
+        return None
+    plan = native.plan_cast(element(x.dtype), element(op.dtype), math.prod(known(x.shape)), options())
+    return plan and NativeKernel(plan, [x.dtype], [op.infer(x)], [op.dtype])
 
 
 @lowers(SliceGrad)

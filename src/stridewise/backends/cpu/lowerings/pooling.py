@@ -12,6 +12,7 @@ from stridewise.backends.cpu.lowerings.reductions import reduce
 from stridewise.backends.cpu.native import native, options
 from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.deferred import Deferred
+from stridewise.core.dims import known
 from stridewise.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, accumulator, is_float
 from stridewise.core.op import as_tuple
 from stridewise.core.settings import current_settings
@@ -63,9 +64,10 @@ def max_pool(op: MaxPool, x: Spec) -> Kernel:
 
 @lowers(Unpool)
 def unpool(op: Unpool, y: Spec, indices: Spec) -> Kernel:
+    x = op.infer(y, indices)
+    if 0 in (*x.shape, *y.shape):
+        return _zeros(known(x.shape), x.dtype)
     problem, accumulate, from_window = op.problem(y), op.repeats == "add", op.window is not None
-    if 0 in problem.x_shape or 0 in problem.y_shape:
-        return _zeros(problem.x_shape, problem.dtype)
     dtype, cells = accumulator(problem.dtype), math.prod(axis.size for axis in problem.axes)
     # The type of the indices that a forward pass saves, so that they need no copy.
     index_dtype = INT32 if cells < 2**31 and dtype == FLOAT32 and from_window else INT64

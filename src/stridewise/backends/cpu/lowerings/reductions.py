@@ -14,11 +14,11 @@ from stridewise.backends.cpu.native import native, options
 from stridewise.backends.cpu.ops import WithEpilogue
 from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.deferred import Deferred
-from stridewise.core.dtypes import accumulator, is_float
+from stridewise.core.dtypes import INT64, accumulator, is_float
 from stridewise.core.op import as_tuple
 from stridewise.core.spec import Spec
 from stridewise.ops.math.log_space import LogProbabilities
-from stridewise.ops.math.reduce import Reduce, SumTo
+from stridewise.ops.math.reduce import ArgReduce, Reduce, SumTo
 from stridewise.ops.nn.activations import Softmax
 from stridewise.ops.nn.normalization import BatchNorm, BatchNormFixed, BatchNormGrad, LayerNorm, LayerNormGrad
 
@@ -34,13 +34,24 @@ _NORMALIZATIONS = {
 @lowers_any_size(Reduce)
 def reduce(op: Reduce, inputs: Sequence[Spec], results: Sequence[Spec]) -> DeferredKernel | None:
     # Integers go to float64 unrounded only up to a point, and their sums keep their type.
-    if op.function not in ("sum", "mean") or not is_float(inputs[0].dtype):
+    if op.function == "prod" or not is_float(inputs[0].dtype):
         return None
     if (grouping := _grouping(inputs[0], op.axes)) is None:
         return None
     dtype = accumulator(inputs[0].dtype)
-    plan = Deferred(native.plan_sum, grouping, op.function == "mean", Deferred(options))
+    if op.function in ("sum", "mean"):
+        plan = Deferred(native.plan_sum, grouping, op.function == "mean", Deferred(options))
+    else:
+        plan = Deferred(native.plan_extremes, grouping, op.function == "max", False, Deferred(options))
     return DeferredKernel(plan, [dtype], results, [dtype])
+
+
+@lowers(ArgReduce)
+def arg_reduce(op: ArgReduce, x: Spec) -> NativeKernel | None:
+    if not is_float(x.dtype) or int(x.shape[op.axis]) >= 2**31 or (grouping := _grouping(x, (op.axis,))) is None:
+        return None
+    plan = native.plan_extremes(grouping.resolve(), op.function == "argmax", True, options())
+    return NativeKernel(plan, [accumulator(x.dtype)], [op.infer(x)], [INT64])
 
 
 @lowers(SumTo)

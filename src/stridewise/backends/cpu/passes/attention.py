@@ -7,8 +7,8 @@ from typing import NamedTuple
 from stridewise.backends.cpu.ops import Views
 from stridewise.backends.cpu.passes.copies import only_splits
 from stridewise.backends.cpu.sequence_ops import StridedAttention
-from stridewise.compiler.passes.folding import ADD, DIVIDE, MULTIPLY, SUBTRACT, constant, has_one_native_float
-from stridewise.compiler.passes.simplification import prune, scalar
+from stridewise.compiler.passes.folding import ADD, DIVIDE, MULTIPLY, SUBTRACT, has_one_native_float
+from stridewise.compiler.passes.simplification import constant, prune, scalar
 from stridewise.compiler.program import Program
 from stridewise.core.dims import Shape, differ
 from stridewise.core.op import Op

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from stridewise.backends.cpu.buffers import DeferredKernel, NativeKernel
 from stridewise.backends.cpu.lowerings import lowers_any_size
 from stridewise.backends.cpu.lowerings.control import bookkeeping
-from stridewise.backends.cpu.lowerings.movement import copy_of_view
+from stridewise.backends.cpu.lowerings.movement import cast, copy_of_view
 from stridewise.backends.cpu.native import native
 from stridewise.backends.cpu.plans.arena import Arenas
 from stridewise.backends.cpu.plans.buffer_assignment import BufferAssignment
@@ -24,6 +24,7 @@ from stridewise.core.dims import Shape, Size
 from stridewise.core.op import MAX_RESULT_BYTES, Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.ir.function import Step
+from stridewise.ops.array.casts import Cast
 from stridewise.ops.array.reshape import Reshape
 from stridewise.ops.general import ViewOp
 
@@ -131,7 +132,7 @@ def _kernel(
 ) -> object:
     """An eager call's kernel, or its native plan where that is enough."""
     own = copy_of_view(op, *given) if writes and isinstance(op, ViewOp) else in_body and bookkeeping(op, *given)
-    kernel = own or backend.kernel(op, *given)
+    kernel = own or (isinstance(op, Cast) and cast(op, *given)) or backend.kernel(op, *given)
     return kernel.plan if isinstance(kernel, NativeKernel) and _converts_nothing(kernel, given, results) else kernel
 
 

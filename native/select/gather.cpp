@@ -1,0 +1,102 @@
+#include <atomic>
+
+#include "runtime/threads.h"
+#include "select/select.h"
+#include "tiles/grid.h"
+
+namespace stridewise {
+namespace {
+
+class Gather final : public Kernel {
+ public:
+  Gather(const GatherProblem& problem, int threads) : p_(problem) {
+    algorithm = "gather";
+    for (const Index size : p_.sizes) plane_bytes_ *= size;
+    for (const Index size : p_.shape) count_ *= size;
+    input_bytes = {p_.outer * plane_bytes_}, output_bytes = {p_.outer * count_ * p_.row_bytes};
+    for (const std::vector<Index>& shape : p_.index_shapes) {
+      std::vector<Index>& strides = strides_.emplace_back(shape.size());
+      Index elements = 1;
+      for (std::size_t a = shape.size(); a--; elements *= shape[a]) strides[a] = shape[a] == 1 ? 0 : elements;
+      input_bytes.push_back(elements * sizeof(Index));
+    }
+    using namespace tuning;
+    block_ = even_piece(count_, std::min(kMostRows, copies::kTaskBytes / p_.row_bytes));
+    planes_ = even_piece(p_.outer, copies::kClearedTaskBytes / (block_ * p_.row_bytes));
+    const double each = selection::kGatherCycles + double(p_.row_bytes) / copies::kBytesPerCycle;
+    threads_ = threads_for(double(p_.outer) * double(count_) * each, threads);
+  }
+
+  void run(void* const* buffers) const override {
+    const Index blocks = ceil_div(count_, block_);
+    std::atomic<bool> is_valid = true;
+    parallel_for(blocks * ceil_div(p_.outer, planes_), threads_, [&](Index task) {
+      const Span rows = piece(task % blocks, block_, count_), planes = piece(task / blocks, planes_, p_.outer);
+      Index places[kMostRows];
+      if (!find_places(buffers + 1, rows, places)) return is_valid.store(false);
+      for (Index plane = planes.begin; plane < planes.end; ++plane)
+        copy(static_cast<const char*>(buffers[0]) + plane * plane_bytes_, places, rows.size(),
+             static_cast<char*>(buffers[strides_.size() + 1]) + (plane * count_ + rows.begin) * p_.row_bytes);
+    });
+    if (!is_valid) refuse(buffers + 1);
+  }
+
+ private:
+  static constexpr Index kMostRows = 1024;
+
+  bool is_inside(Index index, Index size) const { return index < size && index >= (p_.from_end ? -size : 0); }
+
+  // The row of a plane that each of the result's `rows` copies. False if an index is out of range.
+  bool find_places(void* const* indices, Span rows, Index* places) const {
+    std::fill_n(places, rows.size(), 0);
+    const Index width = p_.shape.back();
+    for (Index first = rows.begin, count; first < rows.end; first += count, places += count) {
+      count = std::min(rows.end - first, width - first % width);
+      for (std::size_t k = 0; k < strides_.size(); ++k) {
+        const Index* line = static_cast<const Index*>(indices[k]);
+        Index rest = first;
+        for (std::size_t a = p_.shape.size(); a-- && rest; rest /= p_.shape[a]) line += rest % p_.shape[a] * strides_[k][a];
+        const Index step = strides_[k].back(), size = p_.sizes[k];
+        for (Index i = 0; i < count; ++i) {
+          const Index index = line[i * step];
+          if (!is_inside(index, size)) return false;
+          places[i] = places[i] * size + (index < 0 ? index + size : index);
+        }
+      }
+    }
+    return true;
+  }
+
+  void copy(const char* from, const Index* places, Index count, char* to) const {
+    const auto each = [&](Index bytes) SW_LAMBDA {
+      for (Index i = 0; i < count; ++i) std::memcpy(to + i * bytes, from + places[i] * bytes, bytes);
+    };
+    p_.row_bytes == 4 ? each(4) : p_.row_bytes == 8 ? each(8) : p_.row_bytes == 1 ? each(1) : each(p_.row_bytes);
+  }
+
+  // The message does not depend on which thread met a bad index first.
+  void refuse(void* const* indices) const {
+    for (std::size_t k = 0; k < strides_.size(); ++k) {
+      const Index* const all = static_cast<const Index*>(indices[k]);
+      const auto [least, most] = std::minmax_element(all, all + input_bytes[k + 1] / sizeof(Index));
+      for (const Index index : {*least, *most})
+        if (!is_inside(index, p_.sizes[k]))
+          throw OutOfRange("gather: index " + std::to_string(index) + " is out of range for an axis of size " +
+                           std::to_string(p_.sizes[k]) + p_.where);
+    }
+    throw OutOfRange("gather: the indices changed while they were read");
+  }
+
+  GatherProblem p_;
+  std::vector<std::vector<Index>> strides_;
+  Index plane_bytes_ = p_.row_bytes, count_ = 1, block_, planes_;
+  int threads_;
+};
+
+}  // namespace
+
+KernelPtr plan_gather(const GatherProblem& problem, const Options& options) {
+  return std::make_shared<Gather>(problem, options.threads);
+}
+
+}  // namespace stridewise
