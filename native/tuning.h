@@ -268,4 +268,23 @@ constexpr Index kTransposedColumns = 128, kTransposedRows = 64;  // In a block, 
 constexpr Index kBandCells = 8;  // Of a resampling, since neighbours blend some cells twice.
 }  // namespace copies
 
+namespace order {
+constexpr Index kCellBytes = 256;      // A shorter last axis, if it is not filtered, is a cell of the rows and not a row.
+constexpr Index kRowCostBytes = 256;   // Starting a row costs as much as so many bytes of it.
+constexpr Index kDirectTaps = 7;       // The maximum of so few is taken in one pass.
+constexpr Index kRunningTaps = 16;     // That of more whole vectors along a row is a running one.
+constexpr double kMostOverhead = 1.8;  // If halos multiply a box's work by more, it goes one axis at a time.
+inline Index tile_bytes() { return caches().l2 / 4; }
+}  // namespace order
+
+namespace rank {
+constexpr double kStoreCycles = 1.2;  // In a network that runs from a list of steps.
+constexpr double kTileGrowth = 3;     // A sorted tile is so many windows long on each axis.
+constexpr Index kLeastKeys = 1024, kMostKeys = 1 << 20;
+constexpr double kBinShare = 0.5;  // A histogram's bins, squared, over its tile's keys.
+// These are for one output, or one key sorted.
+constexpr double kSortCycles = 20, kSelectCycles = 40, kChordCycles = 3;
+constexpr double kByteColumnCycles = 60, kColumnCycles = 90, kColumnGrowth = 0.6;  // Growth: with the window's side.
+}  // namespace rank
+
 }  // namespace stridewise::tuning

@@ -26,6 +26,8 @@ NO_GRADIENT = {
     "bit_cast": "bits have no gradient",
     "random_bits": GIVES_INTEGERS,
     "as_sizes": GIVES_INTEGERS,
+    "binary_filter": "it gives bools, which have no gradient",
+    "filter_winners": GIVES_INTEGERS,
     "fused": "passes make it after differentiating",
     "dropout_mask": GIVES_INTEGERS,
     "last_indices": GIVES_INTEGERS,

@@ -23,5 +23,6 @@ void bind_sampling(nanobind::module_&);
 void bind_select(nanobind::module_&);
 void bind_sequence(nanobind::module_&);
 void bind_scalars(nanobind::module_&);
+void bind_ranks(nanobind::module_&);
 
 }  // namespace stridewise

@@ -194,6 +194,7 @@ void bind_kernels(nb::module_& module) {
   bind_select(module);
   bind_sequence(module);
   bind_scalars(module);
+  bind_ranks(module);
 }
 
 }  // namespace stridewise

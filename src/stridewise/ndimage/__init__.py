@@ -1,5 +1,16 @@
 """The filters of `scipy.ndimage`, with its signatures, results and errors, and with gradients."""
 
+from stridewise.ndimage._binary import (
+    binary_closing,
+    binary_dilation,
+    binary_erosion,
+    binary_fill_holes,
+    binary_hit_or_miss,
+    binary_opening,
+    binary_propagation,
+    generate_binary_structure,
+    iterate_structure,
+)
 from stridewise.ndimage._derivatives import generic_gradient_magnitude, generic_laplace, laplace, prewitt, sobel
 from stridewise.ndimage._gaussian import (
     gaussian_filter,
@@ -7,12 +18,39 @@ from stridewise.ndimage._gaussian import (
     gaussian_gradient_magnitude,
     gaussian_laplace,
 )
+from stridewise.ndimage._grey import (
+    black_tophat,
+    grey_closing,
+    grey_dilation,
+    grey_erosion,
+    grey_opening,
+    morphological_gradient,
+    morphological_laplace,
+    white_tophat,
+)
 from stridewise.ndimage._interpolation import affine_transform, map_coordinates, rotate, shift, zoom
 from stridewise.ndimage._linear import convolve, convolve1d, correlate, correlate1d, uniform_filter, uniform_filter1d
+from stridewise.ndimage._order import (
+    maximum_filter,
+    maximum_filter1d,
+    median_filter,
+    minimum_filter,
+    minimum_filter1d,
+    percentile_filter,
+    rank_filter,
+)
 from stridewise.ndimage._splines import spline_filter, spline_filter1d
 
 __all__ = [
     "affine_transform",
+    "binary_closing",
+    "binary_dilation",
+    "binary_erosion",
+    "binary_fill_holes",
+    "binary_hit_or_miss",
+    "binary_opening",
+    "binary_propagation",
+    "black_tophat",
     "convolve",
     "convolve1d",
     "correlate",
@@ -21,11 +59,26 @@ __all__ = [
     "gaussian_filter1d",
     "gaussian_gradient_magnitude",
     "gaussian_laplace",
+    "generate_binary_structure",
     "generic_gradient_magnitude",
     "generic_laplace",
+    "grey_closing",
+    "grey_dilation",
+    "grey_erosion",
+    "grey_opening",
+    "iterate_structure",
     "laplace",
     "map_coordinates",
+    "maximum_filter",
+    "maximum_filter1d",
+    "median_filter",
+    "minimum_filter",
+    "minimum_filter1d",
+    "morphological_gradient",
+    "morphological_laplace",
+    "percentile_filter",
     "prewitt",
+    "rank_filter",
     "rotate",
     "shift",
     "sobel",
@@ -33,5 +86,6 @@ __all__ = [
     "spline_filter1d",
     "uniform_filter",
     "uniform_filter1d",
+    "white_tophat",
     "zoom",
 ]

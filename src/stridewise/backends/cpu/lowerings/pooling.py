@@ -8,6 +8,7 @@ import numpy as np
 
 from stridewise.backends.cpu.buffers import DeferredKernel, NativeKernel, element
 from stridewise.backends.cpu.lowerings import lowers, lowers_any_size
+from stridewise.backends.cpu.lowerings.morphology import integer_max_pool
 from stridewise.backends.cpu.lowerings.reductions import reduce
 from stridewise.backends.cpu.native import native, options
 from stridewise.core.backend import Array, FunctionKernel, Kernel
@@ -37,8 +38,10 @@ def max_pool(op: MaxPool, x: Spec) -> Kernel:
         if index_dtype is None:
             return FunctionKernel(lambda _: np.full(shape, lowest, dtype))
         return FunctionKernel(lambda _: (np.full(shape, lowest, dtype), np.full(shape, -1, index_dtype)))
+    if not is_float(dtype) and (direct := integer_max_pool(problem, int(lowest), index_dtype)):
+        return direct
 
-    # Integers are compared as floats that hold them exactly. Indices are as wide as those floats.
+    # Other integers are compared as floats that hold them exactly. Indices are as wide as those floats.
     compared = FLOAT32 if dtype == FLOAT32 or dtype.itemsize <= 2 else FLOAT64 if dtype.itemsize == 4 else dtype
     if compared == FLOAT32 and index_dtype is not None and math.prod(axis.size for axis in problem.axes) >= 2**31:
         compared = FLOAT64
