@@ -27,8 +27,9 @@ def right(like):
 
 def vjp_of(function):
     def vjp(dy, *args, **kwargs):
-        count = sum(isinstance(arg, np.ndarray) and arg.dtype.kind == "f" for arg in args)
-        return sw.vjp(lambda *arrays: first(function(*arrays, *args[count:], **kwargs)), *args[:count])[1](dy)
+        floats = {at: arg for at, arg in enumerate(args) if isinstance(arg, np.ndarray) and arg.dtype.kind == "f"}
+        _, pullback = sw.vjp(lambda nodes: first(function(*(dict(enumerate(args)) | nodes).values(), **kwargs)), floats)
+        return tuple(map(pullback(dy)[0].get, floats))
 
     return vjp
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 from planted_faults import FAULTS, right, vjp_of
 
 from stridewise import dialects
+from stridewise.dialects import systemds
 from stridewise.dialects import torch as F
 from stridewise.testing import audit
 from stridewise.testing.auditing.calls import RECIPES
@@ -61,8 +63,10 @@ def test_the_same_seed_gives_the_same_report_which_is_plain_data():
 def test_every_dialect_function_can_be_audited():
     modules = {name: getattr(dialects, name) for name in ("torch", "tensorflow", "chainer")}
     functions = {f"{dialect}.{name}" for dialect, module in modules.items() for name in module.__all__}
-    layers = {f"systemds.{name}.{way}" for name in dialects.systemds.__all__ for way in ("forward", "backward")}
-    assert functions | layers | {"nd4j.execute"} <= set(RECIPES)
+    layers = {f"systemds.{name}.{way}" for name in systemds.__all__ for way in getattr(systemds, name).__all__}
+    # A recipe draws neither lists of weights nor random results.
+    others = {name for name in functions | layers if re.search(r"n_step_|torch\.(lstm|gru|rnn)|\.init", name)}
+    assert (functions | layers | {"nd4j.execute"}) - set(RECIPES) == others | {"tensorflow.image"}
 
 
 @pytest.mark.parametrize("like", RECIPES)
@@ -72,7 +76,7 @@ def test_our_own_function_passes(like):
     assert report.calls == 6
 
 
-@pytest.mark.parametrize("name", F.__all__)
+@pytest.mark.parametrize("name", [name for name in F.__all__ if f"torch.{name}" in RECIPES])
 def test_pytorch_passes(name):
     torch = pytest.importorskip("torch")
 
@@ -80,12 +84,13 @@ def test_pytorch_passes(name):
         return [torch.from_numpy(np.array(arg, order="C")) if isinstance(arg, np.ndarray) else arg for arg in args]
 
     def function(*args, **kwargs):
-        return getattr(torch.nn.functional, name)(*tensors(args), **kwargs)
+        return getattr(torch if name == "topk" else torch.nn.functional, name)(*tensors(args), **kwargs)
 
     def vjp(dy, *args, **kwargs):
         args = tensors(args)
         leaves = [arg.requires_grad_() for arg in args if torch.is_tensor(arg) and arg.is_floating_point()]
-        return torch.autograd.grad(function(*args, **kwargs), leaves, tensors([dy]))
+        y = function(*args, **kwargs)
+        return torch.autograd.grad(y[0] if isinstance(y, tuple) else y, leaves, tensors([dy]))
 
     report = audit(function, f"torch.{name}", vjp, calls=30, **UNHURRIED)
     assert report.ok, str(report)

@@ -4,7 +4,7 @@ A dialect only translates: it turns arguments into a `Window`, calls a core op, 
 None of them imports its framework.
 """
 
-from stridewise.dialects import chainer, nd4j, systemds, tensorflow, torch
+from stridewise.dialects import chainer, nd4j, systemds, tensorflow, torch, torchvision
 from stridewise.dialects.weights import convert_weights
 
-__all__ = ["chainer", "convert_weights", "nd4j", "systemds", "tensorflow", "torch"]
+__all__ = ["chainer", "convert_weights", "nd4j", "systemds", "tensorflow", "torch", "torchvision"]

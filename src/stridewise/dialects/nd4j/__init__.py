@@ -18,8 +18,18 @@ from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value
 from stridewise.core.op import check_output
 from stridewise.core.values import as_value, spec_of
-from stridewise.dialects.nd4j import _arithmetic, _convolution, _pooling, _reductions, _shapes, _spatial  # noqa: F401
-from stridewise.dialects.nd4j._request import NAMED_OPS, PLANNERS, Request
+from stridewise.dialects.nd4j import (  # noqa: F401
+    _arithmetic,
+    _convolution,
+    _images,
+    _layers,
+    _pooling,
+    _reductions,
+    _sequences,
+    _shapes,
+    _spatial,
+)
+from stridewise.dialects.nd4j._request import NAMED_OPS, NULLABLE, PLANNERS, Request
 
 __all__ = ["execute", "op_names"]
 
@@ -28,7 +38,7 @@ _LISTS, _INTS = (list, tuple), frozenset([int])
 
 def execute(
     name: str,
-    inputs: Sequence[ArrayLike],
+    inputs: Sequence[ArrayLike | None],
     iargs: Sequence[int] = (),
     targs: Sequence[float] = (),
     bargs: Sequence[bool] = (),
@@ -42,7 +52,10 @@ def execute(
         close = difflib.get_close_matches(str(name), NAMED_OPS)
         hint = f"did you mean {' or '.join(map(repr, close))}?" if close else "op_names() lists them"
         raise ValueError(f"nd4j: there is no op named {quoted(name)}; {hint}")
-    values = [as_value(name, f"input {i}", value) for i, value in enumerate(_arrays(name, "inputs", inputs))]
+    values: list[Value] = [
+        None if value is None and NULLABLE.get(name) == i else as_value(name, f"input {i}", value)
+        for i, value in enumerate(_arrays(name, "inputs", inputs))
+    ]
     if (
         name in PLANNERS
         and outputs is None

@@ -6,7 +6,7 @@ import numpy as np
 
 from stridewise.core.dtypes import FLOAT64, float_result
 from stridewise.core.node import Value
-from stridewise.dialects.nd4j._request import Request, named, pull_back
+from stridewise.dialects.nd4j._request import NULLABLE, Request, named, pull_back
 from stridewise.ops.array.casts import cast, narrowed, widened
 from stridewise.ops.general import parse_axes
 from stridewise.ops.math.statistics import clip_by_norm, logsumexp, vector_norm
@@ -69,9 +69,18 @@ def _zero_fraction(request: Request) -> Value:
     return narrowed(np.sum(cast(np.equal(x, 0), FLOAT64)) / x.size, x)
 
 
+NULLABLE.update(mean_sqerr_loss=1, mean_sqerr_loss_grad=1)
+
+
+def _loss_inputs(request: Request) -> list[Value]:
+    """Null weights stand for a weight of 1."""
+    predictions, weights, labels = request.take("predictions", "weights", "labels")
+    return [predictions, np.ones((), float_result(predictions.dtype)) if weights is None else weights, labels]
+
+
 @named("mean_sqerr_loss")
 def _squared_error(request: Request) -> Value:
-    predictions, weights, labels = request.take("predictions", "weights", "labels")
+    predictions, weights, labels = _loss_inputs(request)
     code = request.integer(0, "the reduction")
     if code not in range(len(REDUCTIONS)):
         raise ValueError(f"{request.name}: iargs[0], the reduction, must be 0, 1, 2 or 3, but is {code}")
@@ -87,6 +96,7 @@ def _squared_error(request: Request) -> Value:
 
 @named("mean_sqerr_loss_grad")
 def _squared_error_grad(request: Request) -> tuple[Value, ...]:
-    one = np.ones((), float_result(*(value.dtype for value in request.take("predictions", "weights", "labels"))))
-    summed = request._replace(iargs=(request.integer(0, "the reduction") or REDUCTIONS.index("sum"),))
+    inputs = _loss_inputs(request)
+    one = np.ones((), float_result(*(value.dtype for value in inputs)))
+    summed = request._replace(inputs=inputs, iargs=(request.integer(0, "the reduction") or REDUCTIONS.index("sum"),))
     return pull_back(summed, _squared_error, 3, one)

@@ -54,8 +54,9 @@ class Request(NamedTuple):
 
     def switch(self, position: int, meaning: str) -> bool:
         """A flag that is off by default. It is read from bargs if there are any, and otherwise from targs."""
-        if not self.bargs:
-            return self.real(position, meaning, 0) != 0
+        return self.flag(position) if self.bargs else self.real(position, meaning, 0) != 0
+
+    def flag(self, position: int) -> bool:
         return position < len(self.bargs) and arguments.flag(self.name, f"bargs[{position}]", self.bargs[position])
 
     def listed(self, position: int, meaning: str) -> tuple[int, ...]:
@@ -86,6 +87,9 @@ Planner: TypeAlias = Callable[[Request], Callable[..., Value]]
 
 PLANNERS: dict[str, Planner] = {}
 
+# For an op, the position of an input that may be None.
+NULLABLE: dict[str, int] = {}
+
 
 def named(*names: str) -> Callable[[NamedOp], NamedOp]:
     def enrol(op: NamedOp) -> NamedOp:
@@ -102,6 +106,25 @@ def planned(*names: str) -> Callable[[Planner], Planner]:
         PLANNERS.update(dict.fromkeys(names, plan))
         named(*names)(lambda request: plan(request)(*request.inputs, out=request.out))
         return plan
+
+    return enrol
+
+
+def with_gradient(
+    name: str, *inputs: str, aliases: Sequence[str] = (), gradient_aliases: Sequence[str] = ()
+) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+    """Enrol `function(request, *inputs)`, and its `_bp`, which takes g after those and gives a gradient for each."""
+
+    def enrol(function: Callable[..., Value]) -> Callable[..., Value]:
+        @named(name, *aliases)
+        def forward(request: Request) -> Value:
+            return function(request, *request.take(*inputs))
+
+        @named(f"{name}_bp", *gradient_aliases)
+        def backward(request: Request) -> tuple[Value, ...]:
+            return pull_back(request, forward, len(inputs), request.take(*inputs, "g")[-1])
+
+        return function
 
     return enrol
 

@@ -5,12 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from stridewise.core import arguments
 from stridewise.core.dims import Size
-from stridewise.core.dtypes import is_float
+from stridewise.core.dtypes import is_float, native_order
 from stridewise.core.node import Node, Value
 from stridewise.dialects._shared import check_shape, of_rank
 from stridewise.dialects.nd4j._request import Request, named, pull_back
 from stridewise.ops.array.gather import embedding
+from stridewise.ops.array.reshape import reshape, transpose
+from stridewise.ops.array.selection import top_k
+from stridewise.ops.array.slicing import concatenate
+
+# A reshape's order is the negative of a letter's code.
+_C_ORDER, _F_ORDER = -ord("c"), -ord("f")
 
 # ND4J's numbers for the types that can hold an index.
 DTYPE_CODES = {
@@ -35,6 +42,58 @@ def _permute(request: Request) -> Value:
     if order and sorted(axis + x.ndim if axis < 0 else axis for axis in order) != list(range(x.ndim)):
         raise ValueError(f"permute: the order {list(order)} must name each axis of shape {x.shape} once")
     return np.transpose(x, order or None)
+
+
+@named("reshape")
+def _reshape(request: Request) -> Value:
+    (x,), numbers = request.take("x"), request.integers()
+    order, sizes = (numbers[0], numbers[1:]) if numbers[:1] in ((_C_ORDER,), (_F_ORDER,)) else (_C_ORDER, numbers)
+    if len(request.inputs) > 1:
+        if sizes:
+            raise ValueError(f"reshape: beside a shape, iargs may hold only -99 for C order or -102, but is {numbers}")
+        sizes = request.listed(1, "the shape")
+    if min(sizes, default=0) < -1:
+        raise ValueError(f"reshape: the shape is {sizes}, but only -1 may be negative")
+    return reshape(x, sizes) if order == _C_ORDER else transpose(reshape(transpose(x), sizes[::-1]))
+
+
+@named("concat", "concat_v2", "concatv2", "ParallelConcat")
+def _concat(request: Request) -> Value:
+    arrays, axis = _joined(request)
+    if len({native_order(array.dtype) for array in arrays}) > 1:
+        raise TypeError(f"{request.name}: the inputs must have one dtype, but have {[str(a.dtype) for a in arrays]}")
+    return concatenate([array if array.ndim else reshape(array, (1,)) for array in arrays], axis)
+
+
+@named("concat_bp")
+def _concat_bp(request: Request) -> tuple[Value, ...]:
+    *arrays, g = _joined(request)[0]
+    return pull_back(request.without_input(len(arrays)), _concat, len(arrays), g)
+
+
+def _joined(request: Request) -> tuple[Sequence[Value], int]:
+    """The arrays and the axis, which a flag moves from the iargs to the last input."""
+    if not request.flag(0):
+        request.take("x")
+        return request.inputs, request.integer(0, "the axis")
+    request.take("x", "the axis")
+    return request.inputs[:-1], _single(request, len(request.inputs) - 1, "the axis")
+
+
+@named("top_k")
+def _top_k(request: Request) -> list[Value]:
+    (x,), k = request.take("x"), _single(request, 1, "k") if len(request.inputs) > 1 else request.integer(0, "k", 1)
+    values, indices = top_k(x, arguments.integer(request.name, "k", k))
+    if request.flag(0) or not request.bargs:
+        return [values, indices]
+    order = np.argsort(indices, -1)
+    return [np.take_along_axis(array, order, -1) for array in (values, indices)]
+
+
+def _single(request: Request, position: int, meaning: str) -> int:
+    if len(listed := request.listed(position, meaning)) != 1:
+        raise ValueError(f"{request.name}: {meaning} must be one number, but is {list(listed)}")
+    return listed[0]
 
 
 @named("slice")

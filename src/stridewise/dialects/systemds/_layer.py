@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, Concatenate, NamedTuple
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
@@ -12,10 +14,9 @@ from stridewise.core.dims import Shape, Size, product
 from stridewise.core.node import Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.values import spec_of
+from stridewise.core.window import Window
 from stridewise.dialects import windows
-from stridewise.dialects._shared import Arguments, check_shape, gradients, of_rank, published
-
-parse_window = arguments.parsed_once(windows.systemds)
+from stridewise.dialects._shared import Arguments, check_shape, gradients, of_rank, published, transposed_size
 
 
 class Layer(NamedTuple):
@@ -63,7 +64,32 @@ def counts(op: str, **values: Any) -> tuple[int, ...]:
 
 @arguments.parsed_once
 def _counts(op: str, names: tuple[str, ...], *values: Any) -> tuple[int, ...]:
-    return tuple(arguments.integer(op, name, value) for name, value in zip(names, values, strict=True))
+    return tuple(arguments.integer(op, name, _whole(value)) for name, value in zip(names, values, strict=True))
+
+
+@arguments.parsed_once
+def parse_window(op: str, *sizes: Any) -> Window:
+    return windows.systemds(op, *map(_whole, sizes))
+
+
+@arguments.parsed_once
+def padded_size(name: str, window: Window, space: Shape, *out_pad: Any) -> Shape:
+    extra = arguments.per_axis(name, "out_pad", tuple(map(_whole, out_pad)), 2, least=0)
+    if any(cells >= step for cells, step in zip(extra, window.stride, strict=True)):
+        raise ValueError(f"{name}: out_padh, out_padw are {extra}, but must be below the stride {window.stride}")
+    return transposed_size(name, window, space, extra)
+
+
+def _whole(value: Any) -> Any:
+    """In a script, a size that came from a division or from `floor` is a double."""
+    return int(value) if isinstance(value, float | np.floating) and value.is_integer() else value
+
+
+def he_normal(op: str, shape: tuple[int, int], fan_in: int, biases: int, seed: Any = -1) -> tuple[Value, Value]:
+    """Normal weights of variance 2 / `fan_in`, and a column of zeros."""
+    number = arguments.integer(op, "seed", _whole(seed), -(2**63), 2**63 - 1)
+    generator = np.random.default_rng(None if number == -1 else number % 2**64)
+    return generator.normal(0, math.sqrt(2 / fan_in), shape), np.zeros((biases, 1))
 
 
 def unflatten(op: str, name: str, value: Any, rows: Size | None, row: Shape) -> Value:

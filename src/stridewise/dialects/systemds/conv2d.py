@@ -2,10 +2,19 @@
 
 from numpy.typing import ArrayLike
 
-from stridewise.dialects.systemds._layer import Layer, forward_and_backward, images, parse_window, unflatten
+from stridewise.core.node import Value
+from stridewise.dialects.systemds._layer import (
+    Layer,
+    counts,
+    forward_and_backward,
+    he_normal,
+    images,
+    parse_window,
+    unflatten,
+)
 from stridewise.ops.window.conv import Conv
 
-__all__ = ["backward", "forward"]
+__all__ = ["backward", "forward", "init"]
 
 
 def _layer(
@@ -30,3 +39,9 @@ def _layer(
 
 
 forward, backward = forward_and_backward(_layer)
+
+
+def init(F: int, C: int, Hf: int, Wf: int, seed: int = -1) -> tuple[Value, Value]:
+    """W, b. A seed of -1 gives other numbers at each call."""
+    F, C, Hf, Wf = counts("conv2d.init", F=F, C=C, Hf=Hf, Wf=Wf)
+    return he_normal("conv2d.init", (F, C * Hf * Wf), C * Hf * Wf, F, seed)

@@ -2,10 +2,19 @@
 
 from numpy.typing import ArrayLike
 
-from stridewise.dialects.systemds._layer import Layer, counts, forward_and_backward, images, parse_window, unflatten
+from stridewise.core.node import Value
+from stridewise.dialects.systemds._layer import (
+    Layer,
+    counts,
+    forward_and_backward,
+    he_normal,
+    images,
+    parse_window,
+    unflatten,
+)
 from stridewise.ops.window.conv import Conv
 
-__all__ = ["backward", "forward"]
+__all__ = ["backward", "forward", "init"]
 
 
 def _layer(
@@ -32,3 +41,9 @@ def _layer(
 
 
 forward, backward = forward_and_backward(_layer)
+
+
+def init(C: int, M: int, Hf: int, Wf: int) -> tuple[Value, Value]:
+    """W, b."""
+    C, M, Hf, Wf = counts("conv2d_depthwise.init", C=C, M=M, Hf=Hf, Wf=Wf)
+    return he_normal("conv2d_depthwise.init", (C, M * Hf * Wf), Hf * Wf, C * M)

@@ -107,7 +107,7 @@ class Case:
     def _choose_layout(self, name: str, array: Array) -> str:
         if name in self.call.contiguous:
             return CONTIGUOUS
-        options = _descriptions(array.ndim)[: 2 if array.size > LARGE_ARRAY else None]
+        options = _descriptions(array.ndim, array.dtype)[: 2 if array.size > LARGE_ARRAY else None]
         if name in self.outputs:
             options = [option for option in options if option != "read-only"]
         elif array.size <= LARGE_ARRAY and (repeating := _repeating_axes(array)):
@@ -124,8 +124,9 @@ def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 @functools.cache
-def _descriptions(ndim: int) -> list[str]:
-    return [description for _, description in layouts(np.arange(2.0**ndim).reshape((2,) * ndim))]
+def _descriptions(ndim: int, dtype: np.dtype[Any]) -> list[str]:
+    # No axis of this pattern repeats, even in bools.
+    return [description for _, description in layouts((np.indices((2,) * ndim).sum(0) % 2).astype(dtype))]
 
 
 def _named_arrays(names: Sequence[str], args: Sequence[Any]) -> dict[str, Array]:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from stridewise import dialects
 from stridewise.core.messages import quoted
-from stridewise.testing.auditing.calls import chainer, nd4j, systemds, tensorflow, torch
+from stridewise.testing.auditing.calls import chainer, layers, nd4j, systemds, tensorflow, torch
 from stridewise.testing.auditing.calls.parts import Recipe
 
 RECIPES: dict[str, Recipe] = {
     f"{module.__name__.rpartition('.')[2]}.{name}": recipe
     for module in (torch, tensorflow, chainer, systemds, nd4j)
     for name, recipe in module.RECIPES.items()
-}
+} | layers.RECIPES
 
 
 class Target(NamedTuple):

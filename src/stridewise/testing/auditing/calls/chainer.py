@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from stridewise.core.dims import known
 from stridewise.core.window import Window
 from stridewise.testing.auditing.calls import parts
@@ -34,6 +36,21 @@ def _convolution(draw: Draw, rank: int) -> Call:
     return Call((x, w, *parts.bias(draw, split)), options | {"groups": split[0]}, gradients=parts.is_finite(x))
 
 
+def _dilated(draw: Draw) -> Call:
+    window, options = _window(draw, 2, cover_all=draw.chance("cover all", 0.4))
+    split = parts.one_group(draw)
+    x, w = parts.convolution(draw, window, parts.input_size(draw, window), split)
+    return Call((x, w, *parts.bias(draw, split)), options, gradients=parts.is_finite(x))
+
+
+def _depthwise(draw: Draw) -> Call:
+    window, options = _window(draw, 2, pools=True)
+    split = parts.channels(draw), 1, draw.count("multiplier", 3)
+    x, w = parts.convolution(draw, window, parts.input_size(draw, window), split)
+    w = w.reshape(split[0], split[2], *window.kernel).swapaxes(0, 1).copy()
+    return Call((x, w, *parts.bias(draw, split)), options | {"stride": window.stride}, gradients=parts.is_finite(x))
+
+
 def _deconvolution(draw: Draw, rank: int) -> Call:
     window, options = _window(draw, rank)
     # One rounding for every axis, since the gradient is open where they need different ones.
@@ -59,6 +76,13 @@ def _unpooling(draw: Draw, rank: int) -> Call:
     draw.afford(parts.batch(draw), parts.channels(draw), *size)
     parts.afford_windows(draw, window, size, parts.channels(draw))
     return Call((parts.image(draw, pooled, FOR_SUMS), spelled(draw, window.kernel)), options)
+
+
+def _upsampling(draw: Draw) -> Call:
+    spread = _unpooling(draw, 2)
+    x, ksize = spread.args
+    indexes = draw.generator("indexes").integers(np.prod(np.broadcast_to(ksize, 2)), size=x.shape)
+    return Call((x, indexes, ksize), spread.kwargs)
 
 
 def _im2col(draw: Draw) -> Call:
@@ -114,6 +138,9 @@ RECIPES: dict[str, Recipe] = {
     **_every_rank("deconvolution", _deconvolution),
     **_every_rank("unpooling", _unpooling),
     "average_pooling_2d": lambda draw: _average_pooling(draw, 2, takes_pad_value=False),
+    "dilated_convolution_2d": _dilated,
+    "depthwise_convolution_2d": _depthwise,
+    "upsampling_2d": _upsampling,
     "im2col": _im2col,
     "col2im": _col2im,
     "local_response_normalization": _local_response_normalization,

@@ -7,7 +7,7 @@ from typing import Any
 from stridewise.core.spec import join_shape
 from stridewise.core.window import Window
 from stridewise.dialects import convert_weights
-from stridewise.dialects.tensorflow import DATA_FORMATS
+from stridewise.dialects.tensorflow._windows import DATA_FORMATS
 from stridewise.testing.auditing.calls import parts
 from stridewise.testing.auditing.calls.parts import Call, Recipe
 from stridewise.testing.auditing.draws import DISTINCT, FOR_FINITE_MAXIMA, FOR_SUMS, TIED, Array, Draw

@@ -1,4 +1,4 @@
-"""The convolution and pooling functions of `torch.nn.functional`. Input is (N, C, *space), or (C, *space)."""
+"""Convolution and pooling."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -26,30 +26,6 @@ from stridewise.ops.window.conv import Conv, ConvTranspose, check_output_padding
 from stridewise.ops.window.lp_pool import LpPool
 from stridewise.ops.window.max_pool import MaxPool
 from stridewise.ops.window.unpool import Unpool
-
-__all__ = [
-    "adaptive_avg_pool2d",
-    "adaptive_max_pool2d",
-    "avg_pool1d",
-    "avg_pool2d",
-    "avg_pool3d",
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "conv_transpose3d",
-    "fold",
-    "local_response_norm",
-    "lp_pool1d",
-    "lp_pool2d",
-    "lp_pool3d",
-    "max_pool1d",
-    "max_pool2d",
-    "max_pool3d",
-    "max_unpool2d",
-    "unfold",
-]
 
 
 def _conv(

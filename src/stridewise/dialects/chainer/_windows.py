@@ -1,55 +1,32 @@
-"""The convolution and pooling functions of `chainer.functions`. Input is (N, C, *space).
-
-`cover_all` rounds the number of windows up, and drops none, not even one that lies wholly past the input.
-"""
+"""Convolution and pooling."""
 
 import operator
 from dataclasses import replace
 from typing import Any, cast
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis, SizeArgument
 from stridewise.core.dims import Shape, product, shapes_differ
+from stridewise.core.dtypes import INT64
 from stridewise.core.messages import quoted
-from stridewise.core.node import Value
+from stridewise.core.node import Node, Value
 from stridewise.core.values import as_value
 from stridewise.core.window import Window
 from stridewise.dialects import windows
-from stridewise.dialects._shared import at_ranks, check_near, of_rank, optional, transposed_size
+from stridewise.dialects._shared import at_ranks, check_near, check_shape, of_rank, optional, transposed_size
+from stridewise.dialects.weights import depthwise_to_core
+from stridewise.ops.array.casts import cast as converted
+from stridewise.ops.array.creation import positions
 from stridewise.ops.nn.response_norm import LocalResponseNorm
 from stridewise.ops.window.avg_pool import AvgPool, AvgPoolGrad
 from stridewise.ops.window.columns import Col2im, Im2col
 from stridewise.ops.window.conv import Conv, ConvTranspose
 from stridewise.ops.window.max_indices import TapIndices
 from stridewise.ops.window.max_pool import MaxPool
-
-__all__ = [
-    "average_pooling_1d",
-    "average_pooling_2d",
-    "average_pooling_3d",
-    "average_pooling_nd",
-    "col2im",
-    "convolution_1d",
-    "convolution_2d",
-    "convolution_3d",
-    "convolution_nd",
-    "deconvolution_1d",
-    "deconvolution_2d",
-    "deconvolution_3d",
-    "deconvolution_nd",
-    "im2col",
-    "local_response_normalization",
-    "max_pooling_1d",
-    "max_pooling_2d",
-    "max_pooling_3d",
-    "max_pooling_nd",
-    "unpooling_1d",
-    "unpooling_2d",
-    "unpooling_3d",
-    "unpooling_nd",
-]
+from stridewise.ops.window.unpool import Unpool
 
 
 def _max_pooling(
@@ -61,6 +38,8 @@ def _max_pooling(
     pad: PerAxis = 0,
     cover_all: bool = True,
     return_indices: bool = False,
+    *,
+    use_cudnn: Any = None,
 ) -> Value:
     """The maximum of each window, and with `return_indices` its flat position in that window. Padding holds -inf."""
     image = _image(name, rank, x)
@@ -79,13 +58,17 @@ def _average_pooling(
     stride: PerAxis | None = None,
     pad: PerAxis = 0,
     pad_value: int | None = 0,
+    *,
+    use_cudnn: Any = None,
 ) -> Value:
     """The mean of each window, with zeros for padding, or with `pad_value=None` of its real cells."""
     image = _image(name, rank, x)
     return _parse_average_pooling(name, image.ndim - 2, ksize, stride, pad, pad_value)(image)
 
 
-def average_pooling_2d(x: ArrayLike, ksize: PerAxis, stride: PerAxis | None = None, pad: PerAxis = 0) -> Value:
+def average_pooling_2d(
+    x: ArrayLike, ksize: PerAxis, stride: PerAxis | None = None, pad: PerAxis = 0, *, use_cudnn: Any = None
+) -> Value:
     """The mean of each window, with zeros for padding."""
     return _average_pooling("average_pooling_2d", 2, x, ksize, stride, pad)
 
@@ -101,6 +84,8 @@ def _convolution(
     cover_all: bool = False,
     dilate: PerAxis = 1,
     groups: int = 1,
+    *,
+    use_cudnn: Any = None,
 ) -> Value:
     """Correlate `x` with `W` of shape (C_out, C_in / groups, *kernel)."""
     image = _image(name, rank, x)
@@ -121,6 +106,8 @@ def _deconvolution(
     outsize: SizeArgument | None = None,
     dilate: PerAxis = 1,
     groups: int = 1,
+    *,
+    use_cudnn: Any = None,
 ) -> Value:
     """The input gradient of a convolution, with `W` of shape (C_in, C_out / groups, *kernel).
 
@@ -154,6 +141,57 @@ average_pooling_1d, average_pooling_3d, average_pooling_nd = at_ranks(_average_p
 convolution_1d, convolution_2d, convolution_3d, convolution_nd = at_ranks(_convolution, _RANKS, "_{}d")
 deconvolution_1d, deconvolution_2d, deconvolution_3d, deconvolution_nd = at_ranks(_deconvolution, _RANKS, "_{}d")
 unpooling_1d, unpooling_2d, unpooling_3d, unpooling_nd = at_ranks(_unpooling, _RANKS, "_{}d")
+
+
+def dilated_convolution_2d(
+    x: ArrayLike,
+    W: ArrayLike,
+    b: ArrayLike | None = None,
+    stride: PerAxis = 1,
+    pad: PerAxis = 0,
+    dilate: PerAxis = 1,
+    cover_all: bool = False,
+    *,
+    use_cudnn: Any = None,
+) -> Value:
+    """`convolution_2d`, with `dilate` before `cover_all`."""
+    return _convolution("dilated_convolution_2d", 2, x, W, b, stride, pad, cover_all, dilate)
+
+
+def depthwise_convolution_2d(
+    x: ArrayLike, W: ArrayLike, b: ArrayLike | None = None, stride: PerAxis = 1, pad: PerAxis = 0
+) -> Value:
+    """Correlate each channel with its own kernels in `W`, (M, C, kh, kw), giving channels c * M + m."""
+    name = "depthwise_convolution_2d"
+    image, w = _image(name, 2, x), of_rank(name, "W", W, 4)
+    check_shape(name, "W", w.shape, (w.shape[0], image.shape[1], *w.shape[2:]))
+    return _convolution(name, 2, image, depthwise_to_core(w, "chainer"), b, stride, pad, groups=w.shape[1])
+
+
+def upsampling_2d(
+    x: ArrayLike,
+    indexes: ArrayLike,
+    ksize: PerAxis,
+    stride: PerAxis | None = None,
+    pad: PerAxis = 0,
+    outsize: SizeArgument | None = None,
+    cover_all: bool = True,
+) -> Value:
+    """Add each value to one cell of its window, whose flat position `max_pooling_2d` has given."""
+    name = "upsampling_2d"
+    image, taps = _image(name, 2, x), as_value(name, "indexes", indexes)
+    check_shape(name, "indexes", taps.shape, image.shape)
+    spread = _parse_unpooling(name, image.shape[2:], ksize, stride, pad, outsize, cover_all)
+    window, (height, width) = cast(Window, spread.window), spread.size
+    if taps.dtype.kind not in "iu":
+        raise TypeError(f"{name}: indexes must be integers, but has dtype {taps.dtype}")
+    if not isinstance(taps, Node) and taps.size and not 0 <= taps.min() <= taps.max() < product(window.kernel):
+        raise ValueError(f"{name}: indexes go from {taps.min()} to {taps.max()}, outside a window of {window.kernel}")
+    (down, across), ((top, _), (left, _)), taps = window.stride, window.pads(spread.size), converted(taps, INT64)
+    rows = positions(image.shape[2], image)[:, None] * down - top + taps // window.kernel[1]
+    columns = positions(image.shape[3], image) * across - left + taps % window.kernel[1]
+    is_inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+    return Unpool(spread.size, repeats="add")(image, np.where(is_inside, rows * width + columns, -1))
 
 
 def im2col(

@@ -1,7 +1,4 @@
-"""The convolution and pooling functions of `tf.nn`. Input is (N, *space, C) unless `data_format` says otherwise.
-
-Every function takes a last argument, `name`, and ignores it.
-"""
+"""Convolution and pooling."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,21 +22,6 @@ from stridewise.ops.window.avg_pool import AvgPool
 from stridewise.ops.window.conv import Conv, ConvTranspose
 from stridewise.ops.window.max_pool import MaxPool
 from stridewise.ops.window.morphology import GreyDilation, GreyErosion
-
-__all__ = [
-    "avg_pool",
-    "conv1d",
-    "conv2d",
-    "conv2d_transpose",
-    "conv3d",
-    "conv3d_transpose",
-    "depthwise_conv2d",
-    "dilation2d",
-    "erosion2d",
-    "local_response_normalization",
-    "max_pool",
-    "separable_conv2d",
-]
 
 # For each spatial rank: channels last, then channels first.
 DATA_FORMATS = {1: ("NWC", "NCW"), 2: ("NHWC", "NCHW"), 3: ("NDHWC", "NCDHW")}

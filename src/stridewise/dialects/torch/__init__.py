@@ -1,0 +1,72 @@
+"""The functions of `torch.nn.functional`, with `topk` and the recurrent functions of `torch` itself.
+
+The input of a convolution or a pool is (N, C, *space), or (C, *space).
+"""
+
+from stridewise.dialects.torch._layers import elu, group_norm, instance_norm, leaky_relu, prelu, softplus, topk
+from stridewise.dialects.torch._sampling import affine_grid, grid_sample, interpolate, pixel_shuffle, pixel_unshuffle
+from stridewise.dialects.torch._sequences import gru, lstm, rnn_relu, rnn_tanh, scaled_dot_product_attention
+from stridewise.dialects.torch._windows import (
+    adaptive_avg_pool2d,
+    adaptive_max_pool2d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    fold,
+    local_response_norm,
+    lp_pool1d,
+    lp_pool2d,
+    lp_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+    max_unpool2d,
+    unfold,
+)
+
+__all__ = [
+    "adaptive_avg_pool2d",
+    "adaptive_max_pool2d",
+    "affine_grid",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "elu",
+    "fold",
+    "grid_sample",
+    "group_norm",
+    "gru",
+    "instance_norm",
+    "interpolate",
+    "leaky_relu",
+    "local_response_norm",
+    "lp_pool1d",
+    "lp_pool2d",
+    "lp_pool3d",
+    "lstm",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "max_unpool2d",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "prelu",
+    "rnn_relu",
+    "rnn_tanh",
+    "scaled_dot_product_attention",
+    "softplus",
+    "topk",
+    "unfold",
+]
