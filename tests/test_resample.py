@@ -75,3 +75,9 @@ def test_a_region_crops_and_gives_zero_outside():
     assert op(np.arange(5.0)).tolist() == [1, 2.5, 4, 0]
     assert Resample((0,), (1,), "linear", region=((0.25, 0.5),))(np.arange(5.0)).tolist() == [1.5]
     assert check_gradients(op, X[0, 0], order=2).kinks == 0
+
+
+def test_an_axis_that_shrinks_to_one_cell_makes_the_next_the_innermost():
+    x = np.arange(16 * 275.0).reshape(1, 16, 5, 5, 11)
+    y = Resample((2, 3, 4), (2, 1, 1), "nearest", "asymmetric", "floor")(x)
+    np.testing.assert_array_equal(y, x[:, :, :3:2, :1, :1])

@@ -104,7 +104,7 @@ class Resample final : public Kernel {
       shape[blend.axis] = step.outputs;
       table_bytes += std::span(step.taps).size_bytes() + std::span(step.starts).size_bytes();
       widest_row_ = std::max(widest_row_, target_row_ = product(shape, outermost + 1, rank));
-      if (step.inner == 1) lanes_ = (step.cells + step.outputs) * kLanes<T>;
+      if (step.inner == 1) lanes_ = std::max(lanes_, (step.cells + step.outputs) * kLanes<T>);
     }
     output_bytes = {product(shape, 0, rank) * Index(sizeof(T))};
     const Step<T>& step = steps_[banded_];
