@@ -1,5 +1,6 @@
 """Race whole networks: `infer` against ONNX Runtime and OpenVINO, `train` against PyTorch in both memory formats.
 
+`int8` races the files that ONNX Runtime's quantiser makes, and compares that quantiser's error with ours.
 `start` and `memory` use a fresh process for each library, on Linux. `start` measures the time from loading a
 model to its first result, peak memory, and the cost of a new input size; `memory` a training step's peak.
 A result that differs from a peer's stops the race.
@@ -22,7 +23,8 @@ import numpy as np
 import onnxruntime
 import torch
 from first_run import loader, peak_megabytes
-from networks import INFERENCE, TRAINING, Layers, Network
+from networks import CACHE, INFERENCE, TRAINING, Layers, Network
+from onnxruntime import quantization
 from timing import Run, processor, ratio, take_turns
 
 import stridewise as sw
@@ -52,13 +54,14 @@ def feeds_for(path: Path, shape: Shape) -> tuple[dict[str, np.ndarray], bool]:
     return {source.name: (0.9 - 1.8 * ink + 0.1 * rng.random(shape)).astype(np.float32)}, is_free
 
 
-def inference_runs(path: Path, shape: Shape) -> dict[str, Run]:
+def inference_runs(path: Path, shape: Shape, checked: bool = True) -> dict[str, Run]:
     feeds, threads = feeds_for(path, shape)[0], torch.get_num_threads()
     runs: dict[str, Any] = {
         name: partial(loader(name, threads)(str(path)), feeds) for name in ("stridewise", "onnxruntime")
     }
-    for (name, got), want in zip(runs["stridewise"]().items(), runs["onnxruntime"](), strict=True):
-        require_close(got, want, 1e-3, f"{path.name}: {name}")
+    if checked:
+        for (name, got), want in zip(runs["stridewise"]().items(), runs["onnxruntime"](), strict=True):
+            require_close(got, want, 1e-3, f"{path.name}: {name}")
     if importlib.util.find_spec("openvino"):
         import openvino
 
@@ -66,6 +69,31 @@ def inference_runs(path: Path, shape: Shape) -> dict[str, Run]:
         model.reshape(list(shape))
         runs["openvino"] = partial(openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}), feeds)
     return runs
+
+
+def int8_runs(path: Path, shape: Shape) -> dict[str, Run]:
+    """The peers may saturate without VNNI, so the reference is ONNX Runtime with none of its fused kernels."""
+    feeds, theirs, ours = feeds_for(path, shape)[0], CACHE / "theirs.onnx", CACHE / "ours.onnx"
+
+    class Reader(quantization.CalibrationDataReader):
+        get_next = partial(next, iter([feeds]), None)
+
+    CACHE.mkdir(exist_ok=True)
+    quantization.quant_pre_process(path, theirs, skip_symbolic_shape=True)
+    quantization.quantize_static(
+        theirs, theirs, Reader(), per_channel=True, activation_type=quantization.QuantType.QUInt8
+    )
+    graph, unfused = sw.onnx.load(path), onnxruntime.SessionOptions()
+    sw.onnx.save(sw.quantize(graph, feeds, progress=False), ours)
+    unfused.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    exact, *rounded = (onnxruntime.InferenceSession(f, unfused).run(None, feeds)[0] for f in (path, theirs, ours))
+    runs: dict[str, Any] = inference_runs(theirs, shape, checked=False)
+    # One rounding that falls the other way grows through the layers.
+    require_close(next(iter(runs["stridewise"]().values())), rounded[0], 0.25, path.name)
+    errors = [np.linalg.norm(result - exact) / np.linalg.norm(exact) for result in rounded]
+    size = ours.stat().st_size / path.stat().st_size
+    print(f"sw.quantize: error {errors[1]:.2%} against ONNX Runtime's {errors[0]:.2%}, in {size:.0%} of the bytes")
+    return runs | {"stridewise-float32": partial(graph.run, feeds)}
 
 
 def training_run(trainer: str, network: Network, shape: Shape) -> Run:
@@ -102,7 +130,7 @@ def race(races: Iterator[tuple[str, dict[str, Run]]]) -> None:
     for title, runs in races:
         times = take_turns(runs, seconds=0.2)
         medians = {name: statistics.median(each) for name, each in times.items()}
-        peer = min(medians.keys() - {"stridewise"}, key=medians.__getitem__)
+        peer = min((name for name in medians if not name.startswith("stridewise")), key=medians.__getitem__)
         speedups.append(ratio(times[peer], times["stridewise"]))
         figures = (f"{name} {1e3 * seconds:.2f} ms" for name, seconds in medians.items())
         print(f"{title:<36}{speedups[-1]:5.2f}x", *figures, sep="  ", flush=True)
@@ -151,7 +179,7 @@ def report_memory(network: Network, shape: Shape) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["infer", "train", "start", "memory"])
+    parser.add_argument("job", choices=["infer", "int8", "train", "start", "memory"])
     parser.add_argument("models", nargs="*", metavar="FILE:SHAPE", help="in place of the usual, as m.onnx:1,3,224,224")
     parser.add_argument("--only", default="", help="only networks whose name contains this")
     parser.add_argument("--trainer", choices=TRAINERS, help="for memory: print this process's peak after three steps")
@@ -169,6 +197,12 @@ def main() -> None:
     print(f"{processor()}, {torch.get_num_threads()} threads")
     if options.job == "infer":
         race((title, inference_runs(path, shape)) for title, path, shape in models)
+    elif options.job == "int8":
+        race(
+            (title, int8_runs(path, shape))
+            for title, path, shape in models
+            if given or "resnet" in title or "mobile" in title
+        )
     elif options.job == "train":
         race((f"{network.__name__} {shape}", training_runs(network, shape)) for network, shape in networks)
     elif options.job == "start":

@@ -1,4 +1,4 @@
-"""Train a convolutional network on Fashion-MNIST, plot its curves, save it, and predict from the saved file.
+"""Train a convolutional network on Fashion-MNIST, plot its curves, predict from the saved file, and quantise it.
 
 Fashion-MNIST is by Han Xiao, Kashif Rasul and Roland Vollgraf of Zalando Research, under the MIT licence.
 On Debian and Ubuntu, `apt install dataset-fashion-mnist` puts it in the default folder. The plot needs Matplotlib.
@@ -75,10 +75,8 @@ def train(graph: sw.Graph, examples: dict[str, np.ndarray], epochs: int) -> sw.c
     )
 
 
-def predict(path: Path, images: np.ndarray) -> np.ndarray:
-    model = sw.load(path)
-    batches = np.array_split(images, math.ceil(len(images) / 250))
-    return np.concatenate([model.run({"images": batch})["predicted"] for batch in batches])
+def predict(model: sw.Graph, images: np.ndarray) -> np.ndarray:
+    return model.predict({"images": images}, batch_size=250, progress=False)["predicted"]
 
 
 def main() -> None:
@@ -105,10 +103,12 @@ def main() -> None:
     else:
         print("curves: not drawn; pip install matplotlib")
 
-    predicted = predict(model, test["images"])
+    predicted = predict(sw.load(model), test["images"])
     for guess, label in zip(predicted[:5], test["labels"], strict=False):
         print(f"predicted {CLASSES[guess]}, labelled {CLASSES[label]}")
     print(f"test accuracy: {np.mean(predicted == test['labels']):.2%} of {len(predicted):,} images")
+    small = sw.quantize(graph, {"images": examples["images"][:500]}, progress=False)
+    print(f"in 8 bits: {np.mean(predict(small, test['images']) == test['labels']):.2%}")
     print(f"time: {time.perf_counter() - start:.0f} s")
 
 

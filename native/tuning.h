@@ -49,6 +49,22 @@ inline Index box_bytes() { return caches().l2 / 4; }
 inline Index roomy_box_bytes() { return caches().l2 / 2; }
 }  // namespace staging
 
+namespace integers {
+constexpr Index kFinishDots = 6;         // Rounding a vector of sums takes as long as so many dot products.
+constexpr double kConversionCycles = 6;  // To or from codes.
+constexpr Index kTasksEach = 2;          // For each thread.
+constexpr Index kFewestSteps = 24, kMostSteps = 1024;  // In a box.
+constexpr Index kManySteps = 1024;  // With fewer in all, threads share out the weights if those are the larger.
+// A product of few dots takes few rows, whose sums stay in L1. A deep one takes more, to repay fetching its weights.
+constexpr Index kShallowDepth = 96, kShallowRows = 36, kDeepRows = 204;
+constexpr Index kFewestWinogradTiles = 24, kMostWinogradTiles = 60;  // That share one pass over the weights.
+constexpr Index kFetchTiles = 4;                                     // Which takes as long as so many tiles.
+// The matrix unit is eight times as fast as the vectors, so it repays blocks that are this much padding.
+constexpr double kEmptiestBlocks = 0.2, kBlockSpeedup = 4;  // The second is what is left after loading and rounding.
+constexpr Index kFewestDepthwiseSteps = 16, kDepthwiseSteps = 224;
+inline Index depthwise_bytes() { return caches().l1 / 2; }  // A staged box of one vector of channels.
+}  // namespace integers
+
 namespace choice {
 constexpr double kWinogradFactor = 1.09, kFftFactor = 1.2;  // They round more, so they must win clearly.
 constexpr double kDepthwiseFactor = 0.9;                    // Against direct-groups, whose staging it saves.

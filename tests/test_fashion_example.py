@@ -31,6 +31,7 @@ def test_it_learns_and_predicts_from_its_file(tmp_path):
     ended = run(tmp_path)
     assert ended.returncode == 0, ended.stderr
     assert float(re.search(r"test accuracy: ([\d.]+)%", ended.stdout)[1]) > 90
+    assert float(re.search(r"in 8 bits: ([\d.]+)%", ended.stdout)[1]) > 90
 
 
 def test_missing_and_cut_files_are_named(tmp_path):

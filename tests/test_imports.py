@@ -23,6 +23,7 @@ LAYERS = [
     ["storage"],
     ["train"],
     ["graph", "layers", "optim", "callbacks", "extend"],
+    ["quantization"],
     ["", "dialects", "onnx", "testing", "cli", "ndimage", "signal", "__main__"],  # "" is the package's front door.
 ]
 HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}

@@ -21,6 +21,7 @@ void bind_fused(nanobind::module_&);
 void bind_sequence_models(nanobind::module_&);
 void bind_sampling(nanobind::module_&);
 void bind_select(nanobind::module_&);
+void bind_quantized(nanobind::module_&);
 void bind_sequence(nanobind::module_&);
 void bind_scalars(nanobind::module_&);
 void bind_ranks(nanobind::module_&);

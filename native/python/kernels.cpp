@@ -192,6 +192,7 @@ void bind_kernels(nb::module_& module) {
   bind_sequence_models(module);
   bind_sampling(module);
   bind_select(module);
+  bind_quantized(module);
   bind_sequence(module);
   bind_scalars(module);
   bind_ranks(module);

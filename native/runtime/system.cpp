@@ -17,6 +17,8 @@
 #endif
 #ifdef __APPLE__
 #include <sys/sysctl.h>
+#elif defined(__linux__)
+#include <sys/syscall.h>
 #endif
 
 namespace stridewise::os {
@@ -77,6 +79,15 @@ int allowed_cores() {
 
 int current_core() { return sched_getcpu(); }
 
+bool allow_matrix_unit() {
+#ifdef __x86_64__
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
 // While another library's threads spin, Linux wakes a worker on its caller's core and leaves the two
 // to share it for many milliseconds. Forbidding that core for an instant moves the worker off it.
 void leave_core(int core, int threads) {
@@ -94,6 +105,7 @@ void leave_core(int core, int threads) {
 void prefer_huge_pages(void*, std::size_t) {}
 int allowed_cores() { return all_cores(); }
 int current_core() { return -1; }
+bool allow_matrix_unit() { return false; }
 void leave_core(int, int) {}
 
 #endif

@@ -22,6 +22,9 @@ int current_core();
 // Moves this thread off `core`, if it is there and `threads` threads can each have a core.
 void leave_core(int core, int threads);
 
+// Asks to use the registers of Intel's matrix unit, and says whether the process may.
+bool allow_matrix_unit();
+
 // Has these called round every fork. Any of them may be null.
 void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)());
 

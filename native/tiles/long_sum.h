@@ -28,6 +28,7 @@ class LongSum {
   template <class Each>
   SW_INLINE bool accumulates(Index block, Each&& each) {
     const bool is_last = block + 1 == blocks_;
+    if constexpr (std::is_integral_v<T>) return block > 0;
     if (block < kBlocksInArray || (block % kBlocksInArray && !is_last)) return block > 0;
     carry(each, is_last);
     return is_last;

@@ -57,7 +57,7 @@ struct Panel {
 
 // Computes `tiles` tiles of Rows by Columns, starting at `row`. What c already holds is added last, so
 // that a long sum is added up in blocks and does not drift.
-template <class T, bool VectorA, int Rows, int Columns>
+template <class T, bool VectorA, Dot Step, int Rows, int Columns>
 void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
   constexpr Index V = kLanes<T>;
   constexpr bool kUnrolled = Columns > 1 && Rows > 1 && 3 * Rows >= 2 * tile_rows(Columns);
@@ -89,8 +89,13 @@ void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
       Vec<T> weights[Columns];
       SW_EACH(j, Columns) weights[j] = load(b + j * b_column);
       SW_EACH(r, Rows) {
-        const Vec<T> input = VectorA ? load(a[r] + offset) : splat(a[r][offset]);
-        SW_EACH(j, Columns) add_product<T, VectorA && Columns == 1>(sum[r][j], input, weights[j]);
+        if constexpr (Step == Dot::none) {
+          const Vec<T> input = VectorA ? load(a[r] + offset) : splat(a[r][offset]);
+          SW_EACH(j, Columns) add_product<T, VectorA && Columns == 1>(sum[r][j], input, weights[j]);
+        } else {
+          const Ints input = splat(load<sizeof(T)>(a[r] + offset)[0]);  // Bytes need not be aligned as words.
+          SW_EACH(j, Columns) add_dot<Step>(sum[r][j], input, weights[j]);
+        }
       }
     };
     const Index* k = panel.a_depth;
@@ -133,20 +138,20 @@ void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
 
 // The tiles down a panel. They differ by one row at most, since a last tile of one or two would wait on
 // its own additions.
-template <class T, bool VectorA>
+template <class T, bool VectorA, Dot Step>
 class TileColumn {
  public:
-  static constexpr int kWidest = std::max(kTileColumns, 3);
+  static constexpr int kWidest = std::max(kTileColumns, Step == Dot::none ? 3 : 2);
 
   SW_INLINE TileColumn(Index rows, Index columns) : columns(columns) {
     if (columns == kLoneRowColumns) {
-      static constexpr Function lone[] = {nullptr, run_tiles<T, false, 1, kLoneRowColumns>};
+      static constexpr Function lone[] = {nullptr, run_tiles<T, false, Step, 1, kLoneRowColumns>};
       functions_ = lone, height_ = tall_ = 1;
     }
     with_constant<kWidest>(columns, [&](auto width) SW_LAMBDA {
       constexpr int most = tile_rows(width);
       static constexpr auto functions = []<int... R>(std::integer_sequence<int, R...>) {
-        return std::array<Function, most + 1>{nullptr, run_tiles<T, VectorA, R + 1, decltype(width)::value>...};
+        return std::array<Function, most + 1>{nullptr, run_tiles<T, VectorA, Step, R + 1, decltype(width)::value>...};
       }(std::make_integer_sequence<int, most>{});
       const Index tiles = ceil_div(rows, most);
       for (height_ = most; (height_ - 1) * tiles >= rows;) --height_;
@@ -174,17 +179,18 @@ class TileColumn {
 
 const Index kDeepest = std::max<Index>(tuning::product::block_bytes() / (kTileColumns * kVectorBytes), kUnbrokenDepth);
 
-template <class T, bool VectorA>
+template <class T, bool VectorA, Dot Step = Dot::none>
 void run_product(const Product<T>& p) {
+  using Tiles = TileColumn<T, VectorA, Step>;
   if (p.rows == 0) return;
   static constexpr T zeros[kLoneRowColumns * kLanes<T>] = {};
   const auto width = [is_lone = !VectorA && p.rows == 1](Index left) SW_LAMBDA {
     // A last column that overlaps the one before it needs that one in its tile.
     if (is_lone && left >= kLoneRowColumns && left != kLoneRowColumns + 1) return kLoneRowColumns;
-    return left <= TileColumn<T, VectorA>::kWidest ? left : left == kTileColumns + 1 ? kTileColumns - 1 : kTileColumns;
+    return left <= Tiles::kWidest ? left : left == kTileColumns + 1 ? kTileColumns - 1 : kTileColumns;
   };
   const Index block = p.depth <= kDeepest ? kDeepest : round_up(even_piece(p.depth, kDeepest), kUnroll);
-  TileColumn<T, VectorA> tiles(p.rows, width(p.columns));
+  Tiles tiles(p.rows, width(p.columns));
   // Starting from the bias saves an addition, but rounds every product at the bias's size.
   const T* const bias = p.accumulate ? nullptr : p.bias;
   const bool is_short = p.depth <= 64;
@@ -226,6 +232,10 @@ void multiply(const Product<T>& p) {
 template <class T>
 void multiply_lanes(const Product<T>& p) {
   run_product<T, true>(p);
+}
+
+void multiply_integers(const Product<std::int32_t>& p, Dot dot) {
+  dot == Dot::bytes ? run_product<std::int32_t, false, Dot::bytes>(p) : run_product<std::int32_t, false, Dot::pairs>(p);
 }
 
 template void multiply(const Product<float>&);

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "tiles/activation.h"
+#include "tiles/dot.h"
 #include "tiles/prefetcher.h"
 
 namespace stridewise {
@@ -58,6 +59,9 @@ inline Index count_tiles(Index rows, Index depth, Index columns) {
 // Each element of `a` is one number, the same for all lanes.
 template <class T>
 void multiply(const Product<T>&);
+
+// The same, where each element of `a` and each lane of `b` holds the small integers of one `Dot`.
+void multiply_integers(const Product<std::int32_t>&, Dot);
 
 // Each element of `a` is a vector, so that every lane has a product of its own.
 template <class T>

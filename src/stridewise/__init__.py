@@ -33,6 +33,8 @@ from stridewise.ops.nn.normalization import batch_norm, group_norm, instance_nor
 from stridewise.ops.nn.recurrent import gru, lstm, rnn
 from stridewise.ops.nn.response_norm import local_response_norm
 from stridewise.ops.nn.suppression import non_max_suppression
+from stridewise.ops.quantized.codes import dequantize_linear, quantize_linear
+from stridewise.ops.quantized.products import conv_integer, matmul_integer
 from stridewise.ops.sampling.convolutions import deform_conv, local_conv
 from stridewise.ops.sampling.grids import affine_grid, grid_sample
 from stridewise.ops.sampling.regions import roi_align, roi_pool
@@ -53,6 +55,7 @@ if TYPE_CHECKING:
     from stridewise import callbacks, dialects, extend, layers, ndimage, optim, signal, testing
     from stridewise import onnx as onnx
     from stridewise.graph import Graph, load
+    from stridewise.quantization import quantization_report, quantize
     from stridewise.transforms.control import cond, scan, while_loop
     from stridewise.transforms.custom import checkpoint, custom_vjp
     from stridewise.transforms.forward import jvp
@@ -66,6 +69,7 @@ else:
     _HOMES |= dict.fromkeys(("checkpoint", "custom_vjp"), "transforms.custom")
     _HOMES |= dict.fromkeys(("hessian", "jacobian"), "transforms.jacobians")
     _HOMES |= {"jvp": "transforms.forward", "vmap": "transforms.vmap"}
+    _HOMES |= dict.fromkeys(("quantize", "quantization_report"), "quantization")
 
     # A fork waits for such an import in another thread, or the child would wait for that thread for ever.
     _importing = threading.RLock()
@@ -99,11 +103,13 @@ __all__ = [
     "cond",
     "config",
     "conv",
+    "conv_integer",
     "conv_transpose",
     "conv_weight_grad",
     "custom_vjp",
     "deform_conv",
     "depth_to_space",
+    "dequantize_linear",
     "dialects",
     "dropout",
     "elu",
@@ -134,6 +140,7 @@ __all__ = [
     "logsumexp",
     "lp_pool",
     "lstm",
+    "matmul_integer",
     "max_pool",
     "max_unpool",
     "ndimage",
@@ -141,6 +148,9 @@ __all__ = [
     "optim",
     "output_size",
     "prelu",
+    "quantization_report",
+    "quantize",
+    "quantize_linear",
     "random_normal",
     "random_uniform",
     "relu",

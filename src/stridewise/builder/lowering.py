@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from stridewise.builder.mode import chosen_input, triggered
+from stridewise.builder.mode import chosen_for_gradient, chosen_input, triggered
 from stridewise.builder.nodes import GraphNode, Update
 from stridewise.compiler.cell import Cell
 from stridewise.compiler.executables import MAX_PLANS, Executable
@@ -20,9 +20,13 @@ from stridewise.ir.tracing import Extracted, extract
 Key: TypeAlias = tuple[GraphNode, ...]
 
 
-def lower(outputs: Sequence[GraphNode], fed: Iterable[GraphNode], training: bool) -> Extracted:
+def lower(
+    outputs: Sequence[GraphNode], fed: Iterable[GraphNode], training: bool, for_gradient: bool = False
+) -> Extracted:
     """The function for `outputs` in one mode. It takes each of `fed`, needed or not, and then the stored arrays."""
-    lowered = extract(list(fed), outputs, functools.partial(chosen_input, training))
+    lowered = extract(
+        list(fed), outputs, chosen_for_gradient if for_gradient else functools.partial(chosen_input, training)
+    )
     if missing := [leaf for leaf in lowered.leaves if leaf.kind == "placeholder"]:
         wanted = ", ".join(f"{quoted(node.name)} ({node.dtype} {node.shape})" for node in missing)
         raise ValueError(

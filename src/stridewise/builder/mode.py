@@ -14,6 +14,7 @@ from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec
 from stridewise.ir.tracing import needed_calls
 from stridewise.ops.array.casts import Unrounded
+from stridewise.ops.quantized.codes import StraightThrough
 
 
 @register("by_mode")
@@ -41,10 +42,15 @@ class ByMode(Op):
 
 def chosen_input(training: bool, call: Call) -> GraphNode | None:
     """The input that a run takes for the call's result, if the op only chooses one."""
-    if isinstance(call.op, (ByMode, Unrounded)):
+    if isinstance(call.op, (ByMode, Unrounded, StraightThrough)):
         chosen: GraphNode = call.inputs[0 if training and isinstance(call.op, ByMode) else 1]
         return chosen
     return None
+
+
+def chosen_for_gradient(call: Call) -> GraphNode | None:
+    """The same in training mode, for a function that is yet to be differentiated."""
+    return None if isinstance(call.op, StraightThrough) else chosen_input(True, call)
 
 
 def live_inputs(call: Call, training: bool) -> Sequence[GraphNode]:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import stridewise
-from stridewise.cli import audit, convert, explain, info, profile, run, summary
+from stridewise.cli import audit, convert, explain, info, profile, quantize, run, summary
 from stridewise.cli.terminal import tell
 
 # Each module has `configure(parser)` and `execute(options) -> exit code`. Its docstring is its help.
-COMMANDS = (info, explain, audit, summary, run, profile, convert)
+COMMANDS = (info, explain, audit, summary, run, profile, convert, quantize)
 
 MISTAKE = 2
 INTERRUPTED = 130  # A shell reports a signal as 128 plus its number.
@@ -72,7 +72,7 @@ def _dispatch(argv: Sequence[str]) -> int:
 def _parsers() -> tuple[Parser, dict[str, Parser]]:
     top = Parser(
         prog="stridewise",
-        description="Explain sliding windows, audit kernels, and look at, run and convert models.",
+        description="Explain sliding windows, audit kernels, and look at, run, convert and quantise models.",
         epilog="Exit codes: 0 for success, 1 for a failed audit, 2 for a mistake in the arguments or a file.",
         allow_abbrev=False,
     )

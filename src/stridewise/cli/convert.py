@@ -28,12 +28,8 @@ def execute(options: argparse.Namespace) -> int:
         raise ValueError(f"--opset is for an ONNX file, but the name {options.target} does not end in .onnx")
     graph = models.load_model(options)
     graph.outputs = models.chosen_nodes(graph, options.node)
-    if to_onnx := models.is_onnx(options.target):
-        import stridewise.onnx
-
-        stridewise.onnx.save(graph, options.target, opset=options.opset)
-    else:
-        graph.save(options.target)
+    models.save_model(graph, options.target, options.opset)
+    to_onnx = models.is_onnx(options.target)
     names = [node.name for node in graph.outputs]
     if options.json:
         print_json({"file": options.target, "format": "onnx" if to_onnx else "stridewise", "outputs": names})

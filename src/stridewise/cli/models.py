@@ -49,6 +49,15 @@ def load_model(options: argparse.Namespace, takes_sizes: bool = False) -> Graph:
         return build(model, shapes, {})
 
 
+def save_model(graph: Graph, path: str, opset: int | None = None) -> None:
+    if is_onnx(path):
+        import stridewise.onnx
+
+        stridewise.onnx.save(graph, path, opset=opset)
+    else:
+        graph.save(path)
+
+
 def chosen_nodes(graph: Graph, names: Sequence[str]) -> list[GraphNode]:
     """The named nodes, or else those that `Graph.run` computes by default."""
     for name in names:

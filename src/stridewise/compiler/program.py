@@ -7,9 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from stridewise.compiler.cell import Cell
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, Size, shapes_differ
+from stridewise.core.dtypes import DType
 from stridewise.core.messages import listing, quoted
 from stridewise.core.op import Op, as_tuple, inferred_specs
 from stridewise.core.spec import Spec
@@ -93,6 +96,13 @@ class Program:
         spec = inferred_specs(op, *[self.specs[slot] for slot in inputs])
         assert isinstance(spec, Spec)
         self.steps.append(Step(op, inputs, (slot := self.new_slot(spec, inputs[0]),)))
+        return slot
+
+    def constant(self, value: Array, dtype: DType | None = None) -> int:
+        array = np.array(value, dtype)
+        array.flags.writeable = False
+        self.constants[slot := self.new_slot(Spec(array.shape, array.dtype))] = array
+        self.invariant.add(slot)
         return slot
 
     def with_steps(self, steps: Iterable[Step] = ()) -> Program:

@@ -143,6 +143,11 @@ class Call:
         self.sized_by: Sequence[Node] = ()  # Results of the calls that decide the sizes in the op's attributes.
         self.order = _next_order()  # Inputs are made before their readers, so this sorts topologically.
 
+    def remade(self, op: Op | None, inputs: Sequence[Value]) -> Call:
+        """This call of a graph, now the latest, with another way to results of the same specs."""
+        self.op, self.inputs, self.operands, self.order = op, tuple(inputs), tuple(inputs), _next_order()
+        return self
+
 
 def _method(function: Callable[..., Any]) -> Callable[..., Value]:
     """The method that does what NumPy's `function` does."""

@@ -41,7 +41,7 @@ class Roles:
                     role = "flat" if name in self.fed else "fixed"
                 elif role != "shape" and not self.sizes.isdisjoint(step.outputs):
                     self.sizes.add(name)
-                if role in ("data", "weight") and (is_fed or not self.data.isdisjoint(step.outputs)):
+                if role in ("data", "weight", "codes") and (is_fed or not self.data.isdisjoint(step.outputs)):
                     self.data.add(name)
                 if role == "weight" if is_fed else role == "data" and not self.weights.isdisjoint(step.outputs):
                     self.weights.add(name)

@@ -13,9 +13,15 @@ from stridewise.core.dtypes import DType, is_supported
 from stridewise.core.messages import quoted
 
 NOT_NUMERIC = (
-    "strings and encoded images are not supported; tokenise or decode them in Python, and cut the model down to its "
-    "numeric part with onnx.utils.extract_model"
+    "strings and encoded images are not supported; tokenise or decode them in Python, and load the model's "
+    "numeric part with inputs= and outputs="
 )
+_NARROW: dict[int, tuple[str, int]] = {
+    onnx.TensorProto.INT4: ("int8", 4),
+    onnx.TensorProto.UINT4: ("uint8", 4),
+    onnx.TensorProto.INT2: ("int8", 2),
+    onnx.TensorProto.UINT2: ("uint8", 2),
+}
 
 
 @functools.cache
@@ -31,14 +37,27 @@ def dtype_of(code: int) -> DType:
     return dtype
 
 
+def code_dtype_of(code: int) -> DType:
+    """As `dtype_of`, but integers of 2 or 4 bits are held in a byte each. `bits_of` tells them apart."""
+    if code not in _NARROW:
+        return dtype_of(code)
+    kind, bits = _NARROW[code]
+    return np.dtype(kind, metadata={"bits": bits})
+
+
+def bits_of(dtype: DType) -> int:
+    return int(dtype.metadata["bits"]) if dtype.metadata and "bits" in dtype.metadata else 8 * dtype.itemsize
+
+
 def array_of(tensor: onnx.TensorProto, source: Path | None) -> Array:
     try:
-        dtype_of(tensor.data_type)
+        dtype = code_dtype_of(tensor.data_type)
     except ValueError as error:
         raise ValueError(f"the tensor {tensor.name!r}: {error}") from None
     if not onnx.external_data_helper.uses_external_data(tensor):
         try:
-            return onnx.numpy_helper.to_array(tensor)
+            array = onnx.numpy_helper.to_array(tensor)
+            return array.astype(dtype) if tensor.data_type in _NARROW else array
         except ValueError as error:
             raise ValueError(f"the tensor {tensor.name!r} is damaged: {error}") from None
     entries = {entry.key: entry.value for entry in tensor.external_data}
@@ -71,10 +90,13 @@ def _data_file(source: Path, location: str) -> Path:
 
 
 def _read(path: Path, tensor: onnx.TensorProto, offset: int, length: str | None) -> Array:
-    dtype, count = dtype_of(tensor.data_type), math.prod(tensor.dims)
-    needed, size = count * dtype.itemsize, path.stat().st_size
+    dtype, count = code_dtype_of(tensor.data_type), math.prod(tensor.dims)
+    needed, size = -(-count * bits_of(dtype) // 8), path.stat().st_size
     if min(offset, *tensor.dims, 0) < 0 or offset + needed > size or int(length or 0) not in (0, needed):
         raise ValueError(f"shape {tuple(tensor.dims)} needs {needed} bytes from {offset} on, in a file of {size}")
+    if tensor.data_type in _NARROW:
+        packed = np.fromfile(path, np.uint8, needed, offset=offset).tobytes()
+        return array_of(onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=packed), None)
     return np.fromfile(path, dtype, count, offset=offset).reshape(tuple(tensor.dims))
 
 

@@ -104,6 +104,7 @@ class Translator:
             return self._inline(step)
         inputs = translation.with_roles(step.inputs)
         is_live = any(name in self.live for name, role in inputs if role in ("data", "weight", "flat"))
+        is_live = is_live or "codes" in translation.roles
         is_evaluable = all(name in self.known for name, role in inputs if name and role != "shape")
         if is_evaluable and not (is_live and self.roles.settings.isdisjoint(step.outputs)):
             try:

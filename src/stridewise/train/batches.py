@@ -92,8 +92,7 @@ class ArrayBatches(Batches):
             raise ValueError(
                 f"{op}: {fixed!r} takes batches of exactly {fixed.shape[0]}, but {name} has {total} examples in "
                 f"batches of {self.size}; declare its first axis as None, or match it"
-                + " and pass drop_last=True"
-                * (op == "fit")
+                + (" and pass drop_last=True" if op == "fit" else "")
             )
 
     def epoch(self, number: int, seed: int | None, skip: int = 0) -> Iterator[Batch]:
@@ -112,7 +111,7 @@ class GivenBatches(Batches):
             )
         if isinstance(data, Iterator) and epochs > 1:
             raise ValueError(
-                f"fit: {name} is an iterator, which the first of {epochs} epochs would use up; "
+                f"{reader.op}: {name} is an iterator, which the first of {epochs} epochs would use up; "
                 "pass a list, or a function from the epoch's number to that epoch's batches"
             )
         self.reader, self.name, self.data = reader, name, data

@@ -154,7 +154,8 @@ class Objective:
 
     def _training_step(self, fed: Sequence[GraphNode], syncs: bool) -> tuple[Computation, list[GraphNode]]:
         """What gives the figures, the new states and the gradients, and the variables that have one."""
-        forward, leaves, _ = lower([*self.figures, *(update.value for update in self._updates)], fed, True)
+        wanted = [*self.figures, *(update.value for update in self._updates)]
+        forward, leaves, _ = lower(wanted, fed, training=True, for_gradient=True)
         trained: list[GraphNode] = []
         specs, whole = [forward.specs[slot] for slot in forward.inputs], symbol("the whole batch")
         shares: list[Value] = []  # This rank's fraction of the examples, and the weight of its loss.

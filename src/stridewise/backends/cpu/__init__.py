@@ -15,6 +15,7 @@ from stridewise.backends.cpu.lowerings import (  # noqa: F401 - Importing a modu
     movement,
     order,
     pooling,
+    quantized,
     reductions,
     sampling,
     selection,

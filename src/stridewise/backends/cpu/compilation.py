@@ -6,6 +6,7 @@ from stridewise.backends.cpu.passes.attention import find_attention
 from stridewise.backends.cpu.passes.copies import merge_picks, merge_views
 from stridewise.backends.cpu.passes.epilogues import absorb_biases, finish_products, postpone_reshapes
 from stridewise.backends.cpu.passes.fusion import fuse_elementwise
+from stridewise.backends.cpu.passes.integers import use_integers
 from stridewise.backends.cpu.passes.layout import choose_layouts
 from stridewise.backends.cpu.passes.recurrent_weights import pack_recurrent_weights
 from stridewise.backends.cpu.plans.arena import Arenas
@@ -29,8 +30,11 @@ from stridewise.ops.math.matmul import MatMul
 from stridewise.ops.nn.activations import Softmax
 from stridewise.ops.nn.attention import Attention
 from stridewise.ops.nn.recurrence import Recurrence
+from stridewise.ops.quantized.codes import Dequantize, Quantize
+from stridewise.ops.quantized.products import IntegerOp
 
 _BEFORE_HOISTING: Passes = {
+    use_integers: (Quantize, Dequantize, IntegerOp),
     find_attention: (Softmax, Attention),
     pack_recurrent_weights: (Recurrence,),
 }

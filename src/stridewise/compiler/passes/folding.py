@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from stridewise.compiler.passes.folded_norm import FoldedNorm
 from stridewise.compiler.passes.hoisting import invariant_slots
-from stridewise.compiler.passes.simplification import constant, prune
+from stridewise.compiler.passes.simplification import prune
 from stridewise.compiler.program import Program
 from stridewise.core.dims import Shape, known
 from stridewise.core.dtypes import FLOAT32, FLOAT64
@@ -19,6 +19,7 @@ from stridewise.ops.array.pad import Pad
 from stridewise.ops.array.reshape import BroadcastTo, Reshape
 from stridewise.ops.math.elementwise import Elementwise
 from stridewise.ops.nn.normalization import BatchNormFixed
+from stridewise.ops.quantized.codes import Dequantize
 from stridewise.ops.window.conv import Conv, ConvTranspose
 
 ADD, SUBTRACT, MULTIPLY, DIVIDE = map(Elementwise, ("add", "subtract", "multiply", "divide"))
@@ -35,7 +36,7 @@ def expand_batch_norm(program: Program) -> Program:
         scale, bias, center, variance = vectors
         spec = program.specs[x]
         shape = program.specs[scale].shape + (1,) * (0 if op.channels_last else spec.ndim - 2)
-        deviation = result.add(Elementwise("sqrt"), result.add(ADD, variance, constant(result, op.eps, spec)))
+        deviation = result.add(Elementwise("sqrt"), result.add(ADD, variance, result.constant(op.eps, spec.dtype)))
         gain = result.add(DIVIDE, scale, deviation)
         center, gain, bias = (reshaped(result, slot, shape) for slot in (center, gain, bias))
         centred, scaled = (result.new_slot(spec, outputs[0]) for _ in range(2))
@@ -63,6 +64,7 @@ def fold_scales(program: Program) -> Program:
     """Move an invariant batch norm, scale or shift of a convolution's result into its weights and bias."""
     invariant, reads, result = invariant_slots(program), program.reads(), program.with_steps()
     waiting: dict[int, Step] = {}  # Convolutions by their result, held back until its only reader is seen.
+    decoded = {step.outputs[0] for step in program.steps if isinstance(step.op, Dequantize)}
     unshaped = {step.outputs[0]: step.inputs[0] for step in program.steps if isinstance(step.op, Reshape)}
     for step in program.steps:
         x = next((slot for slot in step.inputs if slot in waiting), None)
@@ -73,6 +75,7 @@ def fold_scales(program: Program) -> Program:
         result.steps += [waiting.pop(slot) for slot in step.inputs if slot in waiting]
         is_conv = isinstance(step.op, Conv | ConvTranspose) and has_one_native_float(result, step)
         y = step.outputs[0]
+        is_conv = is_conv and step.inputs[1] not in decoded  # A product of codes scales its own sums.
         if is_conv and invariant.issuperset(step.inputs[1:]) and reads[y] == 1 and y not in program.outputs:
             waiting[y] = step
         else:

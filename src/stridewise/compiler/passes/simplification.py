@@ -19,6 +19,7 @@ from stridewise.ir.sizes import holds_unknown_size
 from stridewise.ops.array.reshape import BroadcastTo
 from stridewise.ops.math.elementwise import Elementwise
 from stridewise.ops.nn.pullback import Expandable
+from stridewise.ops.quantized.codes import Dequantize
 from stridewise.ops.window.max_pool import MaxPool
 
 # The functions that give each power in turn. A quotient is the reciprocal, and a product is with the base.
@@ -105,14 +106,6 @@ def drop_broadcasts(program: Program) -> Program:
     return prune(result)
 
 
-def constant(program: Program, value: float, like: Spec) -> int:
-    slot = program.new_slot(Spec((), like.dtype))
-    program.constants[slot] = np.array(value, like.dtype)
-    program.constants[slot].flags.writeable = False
-    program.invariant.add(slot)
-    return slot
-
-
 def scalar(program: Program, slot: int) -> float | None:
     """The value of a float constant that has one element."""
     array = program.constants.get(slot)
@@ -139,7 +132,9 @@ def _without_power(program: Program, step: Step) -> Step:
         return step
     y = x
     for function in _EXPONENTS[exponent]:
-        first = [constant(program, 1, program.specs[x])] if function == "divide" else [x] * (function == "multiply")
+        first = (
+            [program.constant(1, program.specs[x].dtype)] if function == "divide" else [x] * (function == "multiply")
+        )
         y = program.add(Elementwise(function), *first, y)
         program.names[y] = program.names[outputs[0]]
     return program.steps.pop()._replace(outputs=outputs)
@@ -157,4 +152,5 @@ def _is_small_constant(program: Program, step: Step) -> bool:
         and all(isinstance(program.constants.get(slot), np.ndarray) for slot in step.inputs)
         and all(size_if_known(program.specs[slot]) <= SMALL_CONSTANT for slot in step.outputs)
         and not holds_unknown_size(step.op)
+        and not isinstance(step.op, Dequantize)  # A product may be faster on the codes.
     )

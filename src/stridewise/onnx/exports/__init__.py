@@ -7,9 +7,21 @@ from stridewise.onnx.exports import (
     named,
     networks,
     pools,
+    quantized,
     sampling,
     selection,
     sequences,
 )
 
-__all__ = ["arithmetic", "convolutions", "movement", "named", "networks", "pools", "sampling", "selection", "sequences"]
+__all__ = [
+    "arithmetic",
+    "convolutions",
+    "movement",
+    "named",
+    "networks",
+    "pools",
+    "quantized",
+    "sampling",
+    "selection",
+    "sequences",
+]

@@ -20,6 +20,7 @@ from stridewise.core.dtypes import FLOAT32, FLOAT64, INT64, DType
 from stridewise.core.node import Call, Node, Recorder, Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
+from stridewise.ops.array.reshape import Reshape, Transpose
 
 # The first with dilated average pooling, wrapped padding and every convention of Resize.
 OPSET = 19
@@ -67,6 +68,7 @@ class Writer(Recorder):
         self.arrays: dict[str, Array] = {}
         self._taken, self._numbers = taken, itertools.count()
         self._axes: dict[Size, tuple[Tensor, int]] = {}  # Where each unknown size can be read.
+        self._derived: dict[str, tuple[Op, Sequence[Tensor]]] = {}  # How each view of a stored array is made.
         self._sizes: dict[Size, Tensor] = {}
 
     def record(self, op: Op, inputs: Sequence[Value]) -> Any:
@@ -79,7 +81,16 @@ class Writer(Recorder):
         results = tuple(
             self.tensor(self.cast(result, spec.dtype).label, spec) for result, spec in zip(written, specs, strict=True)
         )
+        if isinstance(op, Reshape | Transpose) and results[0].label != tensors[0].label:
+            self._derived[results[0].label] = op, tensors
         return results if type(inferred) is tuple else results[0]
+
+    def constant_value(self, node: Any) -> Array | None:
+        """The array that the file stores for a tensor, or for one that it is a reshape or a transpose of."""
+        if node.label not in self._derived:
+            return self.arrays.get(node.label)
+        op, (source,) = self._derived[node.label]
+        return None if (array := self.constant_value(source)) is None else op(array)
 
     def lift(self, array: Value, like: Node | None = None) -> Value:
         return array if isinstance(array, Node) else self.stored(self._new_label("constant"), np.asarray(array))

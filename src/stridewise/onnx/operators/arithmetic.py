@@ -8,6 +8,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.dtypes import FLOAT64, is_float
 from stridewise.core.node import Value
+from stridewise.onnx.operators.quantized import with_gradient
 from stridewise.onnx.operators.registry import Site, operator
 from stridewise.onnx.tensors import dtype_of
 from stridewise.ops.array.casts import BitCast, cast, narrowed, widened
@@ -117,7 +118,7 @@ def _clip(site: Site, x: Value, min: Any = None, max: Any = None) -> Value:
 # `saturate` and `round_mode` concern only the 8-bit floats, which are refused.
 @operator("Cast")
 def _cast(site: Site, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return cast(x, dtype_of(to))
+    return with_gradient(x, cast(x, dtype_of(to)))
 
 
 @operator("CastLike", like="shape")

@@ -25,6 +25,18 @@ def _attention(
     past: Value = None,
     score_bias: Value = None,
     shared: Value = None,
+    **options: Any,
+) -> Value:
+    projected = matmul(x, w) if bias is None else matmul(x, w) + bias
+    return attend(site, projected, mask, past, score_bias, **options)
+
+
+def attend(
+    site: Site,
+    projected: Value,
+    mask: Value,
+    past: Value,
+    score_bias: Value = None,
     *,
     num_heads: int,
     qkv_hidden_sizes: Ints = (),
@@ -35,7 +47,7 @@ def _attention(
 ) -> Value:
     if past_present_share_buffer or do_rotary:
         raise ValueError("past_present_share_buffer and do_rotary are for a GPU, and are not supported")
-    q, k, v = _parts(matmul(x, w) if bias is None else matmul(x, w) + bias, qkv_hidden_sizes or [w.shape[1] // 3] * 3)
+    q, k, v = _parts(projected, qkv_hidden_sizes or [projected.shape[-1] // 3] * 3)
     pasts = (None, None) if past is None else (past[0], past[1])
     inner = site._replace(outputs=1 if site.outputs == 1 else 3)
     y, *present = _multi_head(inner, q, k, v, None, mask, score_bias, *pasts, num_heads=num_heads, **options)

@@ -24,13 +24,14 @@ Sizes: TypeAlias = Sequence[Size]
 # What an input is to its operator.
 #   data: anything that a gradient flows to
 #   weight: data that trains if it is stored, whatever it looks like
+#   codes: integers that stand for weights; the operator is recorded, so that they stay small and exact
 #   setting: does not train, though the model may compute it
 #   fixed: decides an axis, a rank or a mode, so it must be known at load; the translation gets numbers or lists
 #   size: as fixed, but the model may compute it from data. The numbers are then sizes, or for floats `Ratio`s.
 #   bound: as fixed where it is known at load, and otherwise a node
 #   flat: its values are read, but pass no gradient
 #   shape: only its shape is read
-Role: TypeAlias = Literal["data", "weight", "setting", "fixed", "size", "bound", "flat", "shape"]
+Role: TypeAlias = Literal["data", "weight", "codes", "setting", "fixed", "size", "bound", "flat", "shape"]
 
 
 class Site(NamedTuple):

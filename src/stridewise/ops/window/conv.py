@@ -27,7 +27,7 @@ from stridewise.ops.window.problems import ConvProblem
 
 PADDING_MODES = ("zeros", "reflect", "symmetric", "edge", "wrap")
 
-_Count: TypeAlias = Annotated[int, between(1, arguments.MAX_ARGUMENT)]
+GroupCount: TypeAlias = Annotated[int, between(1, arguments.MAX_ARGUMENT)]
 
 
 @register("conv")
@@ -35,7 +35,7 @@ class Conv(Op):
     """(x, w, [bias]) -> y"""
 
     window: Window
-    groups: _Count = 1
+    groups: GroupCount = 1
     channels_last: bool = False
 
     linear_in = ((0, 2), (1, 2))
@@ -73,7 +73,7 @@ class ConvTranspose(Op):
 
     window: Window
     size: Shape
-    groups: _Count = 1
+    groups: GroupCount = 1
     channels_last: bool = False
 
     linear_in = ((0, 2), (1, 2))
@@ -114,7 +114,7 @@ class ConvWeightGrad(Op):
     """(x, dy) -> dw"""
 
     window: Window
-    groups: _Count = 1
+    groups: GroupCount = 1
     channels_last: bool = False
 
     linear_in = ((0,), (1,))
@@ -169,7 +169,7 @@ def conv(
 ) -> Value:
     """Correlate `x` with `w` of shape (C_out, C_in / groups, *kernel). The kernel is not flipped."""
     image, weights = as_value("conv", "x", x), as_value("conv", "w", w)
-    op = _parse("conv", image.shape, weights.shape, stride, padding, dilation, groups, channels_last)
+    op = parse_conv("conv", image.shape, weights.shape, stride, padding, dilation, groups, channels_last)
     if padding_mode != "zeros":
         op, image = _pad_first(op, image, arguments.choice("conv", "padding_mode", padding_mode, PADDING_MODES))
     if bias is None:
@@ -215,7 +215,7 @@ def conv_weight_grad(
     name = "conv_weight_grad"
     image, gradient = as_value(name, "x", x), as_value(name, "dy", dy)
     taps = arguments.per_axis(name, "kernel", kernel, arguments.spatial_rank(name, "x", image.shape))
-    forward = _parse(name, image.shape, (1, 1, *taps), stride, padding, dilation, groups, channels_last)
+    forward = parse_conv(name, image.shape, (1, 1, *taps), stride, padding, dilation, groups, channels_last)
     return ConvWeightGrad(forward.window, forward.groups, forward.channels_last)(image, gradient, out=out)
 
 
@@ -236,7 +236,7 @@ def separable_conv(
     image = as_value(name, "x", x)
     filters, mixer = as_value(name, "depthwise", depthwise), as_value(name, "pointwise", pointwise)
     biases = [] if bias is None else [as_value(name, "bias", bias)]
-    spread = _parse(name, image.shape, filters.shape, stride, padding, dilation, 1, channels_last)
+    spread = parse_conv(name, image.shape, filters.shape, stride, padding, dilation, 1, channels_last)
     channels = int(split_shape(image.shape, spread.channels_last)[1])
     if filters.shape[1] != 1 or channels == 0 or filters.shape[0] % channels:
         raise ValueError(
@@ -257,7 +257,7 @@ def separable_conv(
 
 
 @arguments.parsed_once
-def _parse(name: str, x: Shape, w: Shape, stride: Any, padding: Any, dilation: Any, groups: Any, last: Any) -> Conv:
+def parse_conv(name: str, x: Shape, w: Shape, stride: Any, padding: Any, dilation: Any, groups: Any, last: Any) -> Conv:
     rank = arguments.spatial_rank(name, "x", x)
     if len(w) != len(x):
         raise ValueError(
@@ -273,7 +273,7 @@ def _parse_transpose(
     x: Shape, w: Shape, stride: Any, padding: Any, dilation: Any, groups: Any, last: Any, extra: Any, size: Any
 ) -> ConvTranspose:
     name = "conv_transpose"
-    forward = _parse(name, x, w, stride, padding, dilation, groups, last)
+    forward = parse_conv(name, x, w, stride, padding, dilation, groups, last)
     window, space = forward.window, split_shape(x, forward.channels_last)[2]
     extra = arguments.per_axis(name, "output_padding", extra, window.rank, least=0)
     by_stride = isinstance(padding, str) and padding in ("same", "same_lower", "causal")

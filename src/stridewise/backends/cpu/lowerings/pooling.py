@@ -9,6 +9,7 @@ import numpy as np
 from stridewise.backends.cpu.buffers import DeferredKernel, NativeKernel, element
 from stridewise.backends.cpu.lowerings import lowers, lowers_any_size
 from stridewise.backends.cpu.lowerings.morphology import integer_max_pool
+from stridewise.backends.cpu.lowerings.quantized import greatest_codes, window_cells
 from stridewise.backends.cpu.lowerings.reductions import reduce
 from stridewise.backends.cpu.native import native, options
 from stridewise.core.backend import Array, FunctionKernel, Kernel
@@ -20,6 +21,7 @@ from stridewise.core.settings import current_settings
 from stridewise.core.spec import Spec, spatial_axes
 from stridewise.core.window import Bins
 from stridewise.ops.math.reduce import Reduce
+from stridewise.ops.quantized.codes import BYTES
 from stridewise.ops.window.avg_pool import AvgPool, AvgPoolGrad
 from stridewise.ops.window.lp_pool import LpPool, LpPoolGrad
 from stridewise.ops.window.max_pool import MaxPool
@@ -38,6 +40,10 @@ def max_pool(op: MaxPool, x: Spec) -> Kernel:
         if index_dtype is None:
             return FunctionKernel(lambda _: np.full(shape, lowest, dtype))
         return FunctionKernel(lambda _: (np.full(shape, lowest, dtype), np.full(shape, -1, index_dtype)))
+    if dtype in BYTES and op.channels_last and not op.indices and all(axis.kernel for axis in problem.axes):
+        tables = dict(enumerate(map(window_cells, problem.axes), 1))
+        if all(table is not None for table in tables.values()):
+            return greatest_codes(x, Spec(shape, dtype), tables)
     if not is_float(dtype) and (direct := integer_max_pool(problem, int(lowest), index_dtype)):
         return direct
 

@@ -8,7 +8,7 @@ from stridewise.backends.cpu.ops import Views
 from stridewise.backends.cpu.passes.copies import only_splits
 from stridewise.backends.cpu.sequence_ops import StridedAttention
 from stridewise.compiler.passes.folding import ADD, DIVIDE, MULTIPLY, SUBTRACT, has_one_native_float
-from stridewise.compiler.passes.simplification import constant, prune, scalar
+from stridewise.compiler.passes.simplification import prune, scalar
 from stridewise.compiler.program import Program
 from stridewise.core.dims import Shape, differ
 from stridewise.core.op import Op
@@ -161,7 +161,8 @@ class _Finder:
         elif step.op == _WHERE and (hidden := scalar(self.result, step.inputs[3 - place])) != -math.inf:
             assert hidden is not None
             terms = (0.0, hidden) if place == 1 else (hidden, 0.0)
-            mask = self.result.add(_WHERE, mask, *(constant(self.result, term, self.specs[scores]) for term in terms))
+            dtype = self.specs[scores].dtype
+            mask = self.result.add(_WHERE, mask, *(self.result.constant(term, dtype) for term in terms))
         elif step.op == _WHERE and place == 2:
             mask = self.result.add(_NOT, mask)
         return _Operand(mask, (BroadcastTo(self.specs[scores].shape),))

@@ -8,6 +8,7 @@ from stridewise.compiler.passes.simplification import prune
 from stridewise.compiler.program import Program
 from stridewise.core import dims
 from stridewise.core.dims import Dim, Shape
+from stridewise.core.dtypes import is_float
 from stridewise.core.formula import Formula
 from stridewise.core.spec import Spec
 from stridewise.ir.function import Step
@@ -33,7 +34,9 @@ def postpone_reshapes(program: Program) -> Program:
         full = [slot for slot in inputs if specs[slot].shape == specs[y].shape]
         found = [sources[slot] for slot in full if slot in sources]
         follows = any(slot in finishing and (reads[slot] == 1 or not found) for slot in full)
-        if isinstance(op, WithEpilogue | MatMul) or (isinstance(op, Elementwise) and follows):
+        if (isinstance(op, WithEpilogue | MatMul) and is_float(specs[y].dtype)) or (
+            isinstance(op, Elementwise) and follows
+        ):
             finishing.add(y)
         elif isinstance(op, Reshape) and reads[x := inputs[0]] == 1 and (x in finishing or x in sources):
             sources[y] = sources.get(x, x)
@@ -82,7 +85,7 @@ def finish_products(program: Program, any_size: bool) -> Program:
             ready.pop(normalised[slot], None)  # An epilogue would move the batch norm past this reader.
         if isinstance(step.op, WithEpilogue | MatMul):
             step = _as_product(program, step, assumed, any_size)
-            if _takes_epilogue(step) and reads[y] == 1:
+            if _takes_epilogue(step) and reads[y] == 1 and is_float(specs[y].dtype):
                 ready[y] = position
         elif isinstance(step.op, BatchNorm | LayerNorm) and reads[y] == 1 and has_one_native_float(program, step):
             ready[y] = position

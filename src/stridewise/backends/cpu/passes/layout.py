@@ -110,7 +110,9 @@ class _Layouts:
             orders.append(order)
         else:
             inputs, results, _ = step.op.axis_map(*specs)
-            orders += [AxisOrder(order).of_operand(labels, inputs[0]) for labels in (*inputs, results[0])]
+            for labels in (*inputs, results[0]):
+                is_table = len(labels) < len(order) and set(labels) == {None}
+                orders.append(_plain(len(labels)) if is_table else AxisOrder(order).of_operand(labels, inputs[0]))
         self.emit(step, op, list(map(self.fetch, step.inputs, orders)), orders[-1])
 
     def preferred_order(self, step: Step) -> Order:

@@ -1,0 +1,1 @@
+"""Small integers that stand for real numbers, and exact products of them."""
