@@ -118,8 +118,9 @@ def assert_close(actual, expected, dtype=None, exact=False):
     """Compare with float64 values, allowing the rounding of `dtype`, which is by default that of `actual`."""
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert actual.shape == expected.shape
-    tolerance = 0 if exact else TOLERANCES.get(np.dtype(dtype or actual.dtype).name, 0)
+    tolerance = 0 if exact else TOLERANCES.get(np.zeros((), dtype or actual.dtype).real.dtype.name, 0)
+    wide = np.complex128 if actual.dtype.kind == "c" else np.float64
     with np.errstate(over="ignore"):
-        rounded = expected.astype(actual.dtype).astype(np.float64)
+        rounded = expected.astype(actual.dtype).astype(wide)
     scale = np.abs(rounded[np.isfinite(rounded)]).max(initial=1)
-    np.testing.assert_allclose(actual.astype(np.float64), rounded, rtol=0, atol=tolerance * scale)
+    np.testing.assert_allclose(actual.astype(wide), rounded, rtol=0, atol=tolerance * scale)

@@ -89,11 +89,17 @@ def gather(x, cells, fill=0.0):
 
 def scatter(values, cells, size):
     """The adjoint of `gather`. The cells may differ between channels."""
+    if np.iscomplexobj(values):
+        return scatter(values.real, cells, size) + 1j * scatter(values.imag, cells, size)
     planes, area = math.prod(values.shape[:2]), math.prod(size)
     cells = np.broadcast_to(cells, values.shape)
     starts = np.arange(planes).reshape(values.shape[:2] + (1,) * (values.ndim - 2)) * area
     sums = np.bincount((starts + cells)[cells >= 0], values[cells >= 0], planes * area)
     return sums.astype(np.float64).reshape(*values.shape[:2], *size)
+
+
+def wide(x):
+    return np.asarray(x, np.complex128 if np.iscomplexobj(x) else np.float64)
 
 
 def either_layout(*images, result_is_image=True):
@@ -107,7 +113,7 @@ def either_layout(*images, result_is_image=True):
             given = dict(zip(names, args, strict=False)) | kwargs
             for name, value in given.items():
                 if isinstance(value, np.ndarray):
-                    value = value.astype(np.int64 if name == "indices" else np.float64)
+                    value = value.astype(np.int64) if name == "indices" else wide(value)
                     given[name] = np.moveaxis(value, -1, 1) if channels_last and name in images else value
             with np.errstate(all="ignore"):
                 result = function(**given)
@@ -165,7 +171,7 @@ def transposed_size(n, k, stride, padding, dilation, extra):
 def conv_weight_grad(x, dy, kernel, *, stride=1, padding=0, dilation=1, groups=1):
     cells = windows(x.shape[2:], kernel, stride=stride, padding=padding, dilation=dilation)
     *out, taps = cells.shape
-    patches = grouped(gather(x, cells), groups, 1, math.prod(out), taps)
+    patches = grouped(gather(x, cells).conj(), groups, 1, math.prod(out), taps)
     dw = np.einsum("ngcot,ngfo->gfct", patches, grouped(dy, groups, 1, math.prod(out)))
     return dw.reshape(dy.shape[1], x.shape[1] // groups, *each_axis(kernel, x.ndim - 2))
 
@@ -258,7 +264,7 @@ def upsample(x, factor, *, mode="nearest"):
 
 
 def im2col(x, kernel, *, channels_last=False, **window):
-    x = np.asarray(np.moveaxis(x, -1, 1) if channels_last else x, np.float64)
+    x = wide(np.moveaxis(x, -1, 1) if channels_last else x)
     patches = gather(x, windows(x.shape[2:], kernel, **window))
     out, kernel = patches.shape[2:-1], each_axis(kernel, x.ndim - 2)
     if channels_last:
@@ -268,7 +274,7 @@ def im2col(x, kernel, *, channels_last=False, **window):
 
 def col2im(columns, size, *, channels_last=False, **window):
     rank = columns.ndim // 2 - 1
-    columns = np.asarray(np.moveaxis(columns, -1, 1) if channels_last else columns, np.float64)
+    columns = wide(np.moveaxis(columns, -1, 1) if channels_last else columns)
     if not channels_last:
         columns = np.moveaxis(columns, range(2, 2 + rank), range(-rank, 0))
     size = each_axis(size, rank)

@@ -96,18 +96,20 @@ def run(op, arrays):
 
 
 def agree(a, b):
-    tolerance = 1e-8 if a.itemsize == 8 else 2e-2
-    return np.isclose(a.astype(float), b.astype(float), rtol=tolerance, atol=tolerance, equal_nan=True)
+    tolerance = 1e-8 if a.real.itemsize == 8 else 2e-2
+    return np.isclose(a.astype(complex), b.astype(complex), rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
 def redrawn(array, rng):
+    if array.dtype.kind == "c":
+        return np.asarray(redrawn(array.real, rng) + 1j * redrawn(array.imag, rng))
     return np.asarray(rng.standard_normal(array.shape), array.dtype) if array.dtype.kind == "f" else array
 
 
 def check_linearity(op, arrays, rng):
     for group in op.linear_in:
         varied = [position for position in range(len(arrays)) if position in group]
-        if any(arrays[position].dtype != np.float64 for position in varied):
+        if any(arrays[position].dtype.char not in "dD" for position in varied):
             continue
         first, second = ([redrawn(x, rng) if i in varied else x for i, x in enumerate(arrays)] for _ in range(2))
         mixed = [np.asarray(0.5 * first[i] - 2 * second[i]) if i in varied else x for i, x in enumerate(arrays)]
@@ -121,7 +123,7 @@ def check_reach(op, arrays, rng):
     axes, results = op.axis_map(*map(spec_of, arrays)), run(op, arrays)
     for position, (x, labels) in enumerate(zip(arrays, axes.inputs, strict=True)):
         assert len(labels) == x.ndim
-        if x.dtype.kind != "f" or not x.size:
+        if x.dtype.kind not in "fc" or not x.size:
             continue
         ends = [(0,) * x.ndim, tuple(size - 1 for size in x.shape)]
         cells = [*ends, *(tuple(rng.integers(x.shape)) for _ in range(12 if axes.reach else 2))]

@@ -345,7 +345,7 @@ def test_automatic_names_say_what_was_done():
         (lambda x: np.exp(x, dtype=float), "exp.*dtype"),
         (lambda x: operator.iadd(np.ones(2), x), "write a = a \\+ b"),
         (lambda x: operator.setitem(x, 0, 1), "cannot be changed in place"),
-        (lambda x: x.astype(complex), "dtype must be"),
+        (lambda x: x.astype(object), "dtype must be"),
         (np.asarray, "no value until its graph runs"),
         (lambda x: int(x[0]), "no value until its graph runs"),
     ],

@@ -245,7 +245,7 @@ def stranger():
         (lambda g: g.variable(W, "v"), TypeError, "name must be a string"),
         (lambda g: g.placeholder("p", (-2,)), ValueError, "'p'.*at least -1"),
         (lambda g: g.placeholder("p", 3), TypeError, "'p'.*sequence"),
-        (lambda g: g.placeholder("p", (3,), complex), TypeError, "'p'.*dtype"),
+        (lambda g: g.placeholder("p", (3,), object), TypeError, "'p'.*dtype"),
         (lambda g: setattr(g["w"], "value", X), ValueError, r"'w' has shape \(3,\).*\(2, 3\)"),
         (lambda g: g["y"].value, AttributeError, "'y'.*eval"),
         (lambda g: g["x"].freeze(), TypeError, "'x'.*neither"),

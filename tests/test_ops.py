@@ -217,9 +217,9 @@ def test_nan_and_inf_reach_only_the_windows_that_hold_them(record, case, dtype, 
 
 
 @for_each_case(WINDOW_RECORDS, share=0.12)
-def test_arrays_that_are_not_real_numbers_are_refused(record, case, dtype, rng):
+def test_arrays_that_are_not_numbers_are_refused(record, case, dtype, rng):
     arrays = case.draw(rng)
     for position, array in enumerate(arrays):
-        for wrong in (np.ma.masked_less(array, 0), array.astype(complex), array.astype(object), array.astype(str)):
+        for wrong in (np.ma.masked_less(array, 0), array.astype(object), array.astype(str)):
             with pytest.raises(TypeError, match=f"{record.name}: "):
                 case.bind(record.function)(*arrays[:position], wrong, *arrays[position + 1 :])

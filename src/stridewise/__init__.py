@@ -11,6 +11,7 @@ from stridewise.ops.array.casts import stop_gradient
 from stridewise.ops.array.gather import embedding
 from stridewise.ops.array.random import random_normal, random_uniform
 from stridewise.ops.array.selection import top_k
+from stridewise.ops.math.fourier import stft
 from stridewise.ops.math.statistics import clip_by_norm, logsumexp
 from stridewise.ops.nn.activations import (
     elu,
@@ -173,6 +174,7 @@ __all__ = [
     "space_to_depth",
     "spatial_pyramid_pool",
     "squared_error",
+    "stft",
     "stop_gradient",
     "testing",
     "top_k",

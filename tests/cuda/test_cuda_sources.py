@@ -90,7 +90,10 @@ def unfaithful(own, real):
 
 
 def test_cuda_stand_in_has_only_what_cupy_has(real, stand_in):
-    for own, theirs in ((stand_in, real), (stand_in.linalg, real.linalg), (stand_in.cuda, real.cuda)):
+    for own, theirs in (
+        (stand_in, real),
+        *((getattr(stand_in, n), getattr(real, n)) for n in ("linalg", "fft", "cuda")),
+    ):
         for name, value in vars(own).items():
             if getattr(value, "is_ufunc", False):
                 assert isinstance(getattr(theirs, name), real.ufunc) or name == "matmul", name

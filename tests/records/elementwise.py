@@ -53,7 +53,7 @@ def tanh_gelu(x):
 X = Floats((2, 3))
 BAD_OPERATORS = [
     Bad(Case(X, Floats((2,))), r"shapes \(2, 3\) and \(2,\) cannot be broadcast"),
-    Bad(Case(X, np.ones(3, complex)), "complex128", TypeError),
+    Bad(Case(X, np.ones(3, object)), "object", TypeError),
     Bad(Case(X, np.ma.ones(3)), "masked", TypeError),
 ]
 

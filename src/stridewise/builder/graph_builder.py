@@ -20,12 +20,12 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.caching import lazy
 from stridewise.core.dims import Dim, Shape, Size, shapes_differ, symbol
-from stridewise.core.dtypes import is_differentiable, native_order, parse_dtype
+from stridewise.core.dtypes import is_complex, is_differentiable, native_order, parse_dtype
 from stridewise.core.messages import listing, quoted
 from stridewise.core.node import Call, Node, Recorder, Value
 from stridewise.core.op import Op, as_tuple, inferred_specs
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_array, spec_of
+from stridewise.core.values import as_array, as_value, spec_of
 from stridewise.ir.sizes import SizeSources, symbols_in
 from stridewise.ops.backprop import backpropagate
 
@@ -323,7 +323,7 @@ class GraphBuilder(Recorder):
         seed = self.find(upstream, "gradients")[0] if is_node else as_array("gradients", "upstream", upstream)
         if shapes_differ(seed.shape, node.shape):
             raise ValueError(f"gradients: upstream has shape {seed.shape}, but must have the shape of {node!r}")
-        return self.lift(seed)
+        return self.lift(seed if is_complex(node.dtype) else as_value("gradients", "upstream", seed))
 
     def _leaves(self, kind: Kind) -> dict[str, GraphNode]:
         return {node.name: node for node in self.leaves() if node.kind == kind}

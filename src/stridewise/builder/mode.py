@@ -21,6 +21,8 @@ from stridewise.ops.quantized.codes import StraightThrough
 class ByMode(Op):
     """(in training, in inference) -> one of them. A run computes only that one; outside a graph it is the second."""
 
+    takes_complex = True
+
     def infer(self, training: Spec, inference: Spec) -> Spec:
         if shapes_differ(training.shape, inference.shape) or training.dtype != inference.dtype:
             raise ValueError(

@@ -9,11 +9,11 @@ import numpy as np
 
 from stridewise.compiler.cell import Cell
 from stridewise.core.backend import Array, device_of
-from stridewise.core.dtypes import DType, is_differentiable, is_float
+from stridewise.core.dtypes import DType, is_complex, is_differentiable, is_inexact
 from stridewise.core.messages import quoted, shortened
 from stridewise.core.node import Call, Node
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_array
+from stridewise.core.values import FOR_COMPLEX, as_array
 
 # Optimisers train variables. State changes by the graph's updates, as running statistics do.
 Kind: TypeAlias = Literal["placeholder", "variable", "constant", "state", "result"]
@@ -140,7 +140,9 @@ def cast(what: str, array: Array, dtype: DType) -> Array:
     """`array` in `dtype`. A float may be rounded, but an integer type must hold every value exactly."""
     if array.dtype == dtype:
         return array
-    if is_float(dtype) or np.can_cast(array.dtype, dtype):
+    if is_complex(array.dtype) and not is_complex(dtype):
+        raise TypeError(f"{what} has dtype {array.dtype}, but the declared dtype is {dtype}; {FOR_COMPLEX}")
+    if is_inexact(dtype) or np.can_cast(array.dtype, dtype):
         return array.astype(dtype)
     with np.errstate(invalid="ignore"):
         converted = array.astype(dtype)

@@ -15,9 +15,10 @@ from stridewise.cli import arrays, models
 from stridewise.cli.options import add_settings, check_target, suffix
 from stridewise.cli.terminal import json_number, print_json, table, terminal_width, wrapped
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import is_float
+from stridewise.core.dtypes import is_complex, is_float
 from stridewise.core.messages import listing
 from stridewise.core.settings import config
+from stridewise.core.values import as_pairs
 
 MOST_SHOWN_VALUES = 32
 STATISTICS: dict[str, Any] = {"min": np.min, "mean": np.mean, "max": np.max}
@@ -61,7 +62,7 @@ def execute(options: argparse.Namespace) -> int:
 
 def _statistics(array: Array) -> dict[str, float]:
     with np.errstate(all="ignore"):
-        wide = array.astype(np.float64)
+        wide = (abs(array) if is_complex(array.dtype) else array).astype(np.float64)
         return {name: float(function(wide)) for name, function in STATISTICS.items()} if array.size else {}
 
 
@@ -69,6 +70,7 @@ def _as_json(array: Array, with_values: bool) -> dict[str, Any]:
     facts = {"shape": array.shape, "dtype": array.dtype.name}
     facts |= {name: json_number(value) for name, value in _statistics(array).items()}
     if with_values:
+        array = as_pairs(array) if is_complex(array.dtype) else array
         values = np.vectorize(json_number, [object])(array.astype(np.float64)) if is_float(array.dtype) else array
         facts["values"] = values.tolist()
     return facts

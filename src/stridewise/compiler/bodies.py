@@ -68,6 +68,7 @@ class Compiled(Op):
     bodies: Callable[[], Any]  # A weak reference, since caches keep ops for long. The program holds the strong one.
 
     name = "compiled"
+    takes_complex = True
 
     @property
     def label(self) -> str:

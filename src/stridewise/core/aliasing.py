@@ -22,7 +22,7 @@ VIEWING = {
     *(operator.getitem, np.reshape, np.ravel, np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d),
     *(np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose, np.linalg.matrix_transpose, np.flip, np.real),
     *(np.split, np.array_split, getattr(np, "unstack", None), np.diagonal, np.linalg.diagonal, np.diag),
-    *(np.broadcast_to, np.astype, np.diff),
+    *(np.broadcast_to, np.astype, np.diff, np.imag),
 }
 
 # Where these give a view of the same shape, it is the very same array.
@@ -44,6 +44,8 @@ def gives_view(function: Callable[..., Any], source: Any, rest: Sequence[Any], k
         return integers + others == len(entries) and (others > 0 or integers < source.ndim)
     if function is np.astype:
         return not kwargs.get("copy", True) and source.dtype == (rest[0] if rest else kwargs["dtype"])
+    if function is np.imag:
+        return bool(source.dtype.kind == "c")
     if function is np.diff:
         return bool((rest[0] if rest else kwargs.get("n")) == 0)
     if function in (np.diag, getattr(np, "unstack", None)):
@@ -55,12 +57,12 @@ def is_in_c_order(value: Any) -> bool:
     """Whether `value` is a number or a C-contiguous array, or a node that would surely be one in NumPy."""
     if isinstance(value, np.ndarray):
         return value.flags.c_contiguous
-    return isinstance(value, (float, int, np.generic)) or getattr(value, "in_c_order", False) is True
+    return isinstance(value, (float, int, complex, np.generic)) or getattr(value, "in_c_order", False) is True
 
 
 def stands_for_scalar(value: Any) -> bool:
     """Whether `value` is a number, or a node for one. Unlike an array with no axes, a number never changes."""
-    return isinstance(value, float | int | np.generic) or getattr(value, "is_scalar", False) is True
+    return isinstance(value, float | int | complex | np.generic) or getattr(value, "is_scalar", False) is True
 
 
 @dataclass(eq=False, slots=True)

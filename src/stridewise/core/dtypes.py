@@ -10,6 +10,8 @@ DType: TypeAlias = np.dtype[Any]
 
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+COMPLEX64: DType = np.dtype(np.complex64)
+COMPLEX128: DType = np.dtype(np.complex128)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 
@@ -20,9 +22,13 @@ def is_float(dtype: DType) -> bool:
     return dtype.char in "efd" or (dtype.kind == "V" and dtype.name == "bfloat16")
 
 
+def is_complex(dtype: DType) -> bool:
+    return dtype.char in "FD"
+
+
 def is_inexact(dtype: DType) -> bool:
-    """Whether its arithmetic rounds, as that of integers and bools does not. Complex types would belong here."""
-    return is_float(dtype)
+    """Whether its arithmetic rounds, as that of integers and bools does not."""
+    return is_float(dtype) or is_complex(dtype)
 
 
 def is_differentiable(dtype: DType) -> bool:
@@ -53,7 +59,7 @@ def parse_dtype(op: str, dtype: Any) -> DType:
     except (TypeError, ValueError) as error:  # NumPy quotes it in full.
         raise type(error)(f"{op}: {shortened(str(error))}") from None
     if not is_supported(parsed):
-        raise TypeError(f"{op}: dtype must be a float, integer or bool type, but is {shortened(str(parsed))}")
+        raise TypeError(f"{op}: dtype must be a float, complex, integer or bool type, but is {shortened(str(parsed))}")
     return native_order(parsed)
 
 
@@ -65,4 +71,19 @@ def float_result(*dtypes: DType) -> DType:
 
 def accumulator(dtype: DType) -> DType:
     """The type in which a float result is computed: the half-width types use float32."""
-    return FLOAT64 if dtype == FLOAT64 else FLOAT32
+    return native_order(dtype) if dtype.char in "dFD" else FLOAT32
+
+
+def widest(dtype: DType) -> DType:
+    """float64, or for a complex type complex128."""
+    return COMPLEX128 if is_complex(dtype) else FLOAT64
+
+
+def complex_dtype(dtype: DType) -> DType:
+    """The complex type that holds a float or complex type."""
+    return COMPLEX128 if dtype.char in "dD" else COMPLEX64
+
+
+def part_dtype(dtype: DType) -> DType:
+    """The type of the real part."""
+    return np.dtype(dtype.char.lower()) if is_complex(dtype) else dtype

@@ -119,6 +119,10 @@ class Facts:
     # Whether it works on matrices, and broadcasts the axes before the last two, as `np.matmul` does.
     takes_stacks: ClassVar[bool] = False
 
+    # Whether inputs may be complex. Its gradient rule then gives that of the real parts plus i times that of the
+    # imaginary ones: for a holomorphic function, dy times the conjugate of the derivative.
+    takes_complex: ClassVar[bool] = False
+
     # Whether the first input gives only its shape, so that its values may lie in any order.
     reads_shape_only: ClassVar[bool] = False
 

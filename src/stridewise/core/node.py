@@ -214,6 +214,14 @@ class Node(NDArrayOperatorsMixin):
     def mT(self) -> Value:
         return _dispatch(np.matrix_transpose, (self,), {})
 
+    @property
+    def real(self) -> Value:
+        return _dispatch(np.real, (self,), {})
+
+    @property
+    def imag(self) -> Value:
+        return _dispatch(np.imag, (self,), {})
+
     def reshape(self, *shape: Any, **options: Any) -> Value:
         return _dispatch(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
 
@@ -232,6 +240,7 @@ class Node(NDArrayOperatorsMixin):
     argsort = _method(np.argsort)
     astype = _method(np.astype)
     clip = _method(np.clip)
+    conj = conjugate = _method(np.conjugate)
     copy = __copy__ = _method(np.copy)
     cumprod = _method(np.cumprod)
     cumsum = _method(np.cumsum)
@@ -395,8 +404,10 @@ def _view(function: Callable[..., Any], source: Node, rest: Sequence[Any], kwarg
     if function in (np.reshape, np.ravel):
         orders = {argument for argument in (*rest, *kwargs.values()) if isinstance(argument, str)}
         is_view = not (orders <= {"C"} and alias.is_copied_by(function, result.shape))
-    if is_view and function in PASSING_THROUGH and result.shape == source.shape:
+    if is_view and function in PASSING_THROUGH and result.spec == source.spec:
         return source
+    if function is np.imag:
+        function = np.real  # Either part lies in all of its array's elements.
     for position, part in enumerate(result if is_several else [result]):
         if part is source:
             continue

@@ -30,7 +30,7 @@ from stridewise.core.facts import ALL_INPUTS, Facts
 from stridewise.core.node import STAGING, Node, Value, current
 from stridewise.core.settings import current_settings
 from stridewise.core.spec import Spec
-from stridewise.core.values import spec_of
+from stridewise.core.values import FOR_COMPLEX, spec_of
 
 MAX_RESULT_BYTES = 2**42
 MAX_CACHED_KERNELS = 1024
@@ -177,6 +177,8 @@ def check_output(op: str, name: str, out: Array, result: Spec) -> None:
 @functools.lru_cache(4096)
 def inferred_specs(op: Op, *inputs: Spec) -> Spec | tuple[Spec, ...]:
     """`op.infer`, remembered, since a network repeats the same few steps in layer after layer."""
+    if not op.takes_complex and any(x.dtype.kind == "c" for x in inputs):
+        raise TypeError(f"{op.label}: is defined for real numbers only; {FOR_COMPLEX}")
     return op.infer(*inputs)
 
 

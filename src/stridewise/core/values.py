@@ -5,16 +5,27 @@ from typing import Any
 import numpy as np
 
 from stridewise.core.backend import BACKENDS, Array, array_package, on_device
-from stridewise.core.dtypes import is_supported, native_order
+from stridewise.core.dtypes import complex_dtype, is_supported, native_order, part_dtype
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, unwrapped
 from stridewise.core.spec import Spec
+
+FOR_COMPLEX = "of complex numbers, take np.real, np.imag or np.abs first"
 
 _COMMON_DTYPES = frozenset(map(np.dtype, "fd"))
 
 
 def as_value(op: str, name: str, value: Any) -> Value:
     """`value` as a node or as an array of real numbers, without a copy."""
+    if type(value) is np.ndarray and value.dtype in _COMMON_DTYPES:
+        return value
+    if (value := as_numeric(op, name, value)).dtype.kind == "c":
+        raise TypeError(f"{op}: {name} has dtype {value.dtype}, but must hold real numbers; {FOR_COMPLEX}")
+    return value
+
+
+def as_numeric(op: str, name: str, value: Any) -> Value:
+    """As `as_value`, for an argument that may be complex."""
     if (type(value) is np.ndarray and value.dtype in _COMMON_DTYPES) or isinstance(value, Node):
         return value
     if is_sparse(value):
@@ -34,8 +45,8 @@ def as_value(op: str, name: str, value: Any) -> Value:
             raise ValueError(f"{op}: {name} is not an array: {error}") from None
     if not is_supported(value.dtype):
         raise TypeError(
-            f"{op}: {name} has dtype {value.dtype}, but must hold real numbers: "
-            "float16, bfloat16, float32, float64, integers or bools"
+            f"{op}: {name} has dtype {value.dtype}, but must hold numbers: "
+            "float16, bfloat16, float32, float64, complex64, complex128, integers or bools"
         )
     return value
 
@@ -60,7 +71,18 @@ def spec_of(value: Value) -> Spec:
 def as_array(op: str, name: str, value: Any) -> Array:
     if isinstance(value, Node):
         raise TypeError(f"{op}: {name} must be an array, but is the node {value!r}; evaluate it first")
-    return as_value(op, name, value)
+    return as_numeric(op, name, value)
+
+
+def as_pairs(z: Array) -> Array:
+    """A complex array as floats, with the two parts along a new last axis. It is a view where it can be."""
+    dense = z.astype(native_order(z.dtype), order="C", copy=False)
+    return dense.reshape(-1).view(part_dtype(z.dtype)).reshape(*z.shape, 2)
+
+
+def from_pairs(pairs: Array) -> Array:
+    dense = pairs.astype(pairs.dtype, order="C", copy=False)
+    return dense.reshape(-1).view(complex_dtype(pairs.dtype)).reshape(pairs.shape[:-1])
 
 
 def to_host(array: Array) -> Array:

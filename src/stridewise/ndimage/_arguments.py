@@ -143,7 +143,7 @@ def parse_output(op: str, output: Any, x: Value, *, is_complex: bool = False, sh
             raise RuntimeError(f"{op}: output must have complex dtype, but has {dtype}")
         warnings.warn(f"{op}: promoting specified output dtype to complex", stacklevel=4)
         dtype = np.promote_types(dtype, np.complex64)
-    if not (is_supported(dtype) or (is_complex and dtype.kind == "c")):
+    if not (is_complex if dtype.kind == "c" else is_supported(dtype)):
         raise RuntimeError(f"{op}: output must have numeric dtype, real if the inputs are, but has {dtype}")
     if array is not None and array.shape != shape:
         raise RuntimeError(f"{op}: output has shape {array.shape}, but the result has shape {shape}")

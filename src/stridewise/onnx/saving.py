@@ -14,7 +14,8 @@ from stridewise.builder.lowering import lower
 from stridewise.builder.nodes import GraphNode
 from stridewise.core import arguments
 from stridewise.core.backend import Array
-from stridewise.core.messages import quoted
+from stridewise.core.dtypes import is_complex
+from stridewise.core.messages import listing, quoted
 from stridewise.core.op import as_tuple
 from stridewise.core.values import to_host
 from stridewise.ir.function import Step, evaluate, needed_steps
@@ -143,6 +144,9 @@ def _written(graph: GraphBuilder, results: Sequence[GraphNode]) -> tuple[Writer,
     function, leaves, _ = lower(results, placeholders, training=False)
     # An unknown size is read from the first tensor that has it, which should be one that is needed anyway.
     read = {slot for step in function.steps for slot in step.inputs}.union(function.outputs)
+    ends = [*results, *(node for slot, node in enumerate(placeholders) if slot in read)]
+    if refused := [node.name for node in ends if is_complex(node.dtype)]:
+        raise ValueError(f"ONNX computes on no complex inputs or outputs, such as {listing(refused)}; use their parts")
     for slot in sorted(range(len(placeholders)), key=lambda slot: slot not in read):
         writer.tensor(placeholders[slot].name, placeholders[slot].spec)
     inputs = [writer.tensor(node.name, node.spec) for node in placeholders]
@@ -151,6 +155,8 @@ def _written(graph: GraphBuilder, results: Sequence[GraphNode]) -> tuple[Writer,
     refusals, wanted = [], {node.name for node in results}
 
     def named(tensor: Tensor, name: str) -> Tensor:
+        if is_complex(tensor.dtype):
+            return tensor
         if tensor.label in names or tensor.label in graph or tensor.label in writer.arrays:
             if name not in wanted or names.get(tensor.label, tensor.label) == name:
                 return tensor
@@ -164,7 +170,7 @@ def _written(graph: GraphBuilder, results: Sequence[GraphNode]) -> tuple[Writer,
             return tuple(named(tensor, function.names[slot]) for tensor, slot in written)
         except Inexpressible as reason:
             refusals.append(f"{function.names[step.outputs[0]]!r} ({reason})")
-            return tuple(Tensor(writer, function.names[slot], function.specs[slot]) for slot in step.outputs)
+            return tuple(writer.stand_in(function.names[slot], function.specs[slot]) for slot in step.outputs)
 
     for node, tensor in zip(results, evaluate(function, inputs, write), strict=True):
         if not refusals:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import DType, is_supported
+from stridewise.core.dtypes import DType, is_complex, is_supported
 from stridewise.core.messages import quoted
 
 NOT_NUMERIC = (
@@ -32,7 +32,7 @@ def dtype_of(code: int) -> DType:
     if code == onnx.TensorProto.STRING:
         raise ValueError(f"its element type is STRING: {NOT_NUMERIC}")
     dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
-    if not is_supported(dtype):
+    if not is_supported(dtype) or is_complex(dtype):
         raise ValueError(f"the element type {onnx.TensorProto.DataType.Name(code)} is not supported")
     return dtype
 

@@ -5,10 +5,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from stridewise.core.dtypes import is_differentiable
+from stridewise.core.dtypes import is_complex, is_differentiable
 from stridewise.core.node import Call, Node, Value
 from stridewise.core.spec import Spec
 from stridewise.ops.array.casts import cast
+from stridewise.ops.array.complex_parts import real
 from stridewise.ops.math.reduce import sum_to
 
 Key: TypeAlias = tuple[Call, int]
@@ -74,4 +75,4 @@ def conform(gradient: Value, spec: Spec) -> Value:
     """Undo broadcasting and type promotion, so that no gradient rule has to."""
     if gradient.shape == spec.shape and gradient.dtype == spec.dtype:
         return gradient
-    return cast(sum_to(gradient, spec.shape), spec.dtype)
+    return cast(sum_to(gradient if is_complex(spec.dtype) else real(gradient), spec.shape), spec.dtype)

@@ -11,7 +11,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dims import Dim, Shape, Size, maximum, product, symbol
-from stridewise.core.dtypes import FLOAT32, DType, is_inexact, native_order
+from stridewise.core.dtypes import FLOAT32, DType, complex_dtype, is_inexact, native_order
 from stridewise.core.facts import ALL_INPUTS
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
@@ -50,6 +50,7 @@ class MovementOp(GeneralOp):
     """An op that only moves elements."""
 
     flops_per_element = 0
+    takes_complex = True
 
 
 class ViewOp(MovementOp):
@@ -191,7 +192,7 @@ def can_broadcast(shape: Shape, target: Shape) -> bool:
 
 def is_weak(value: Any) -> bool:
     """Whether `value` is a Python number or an unknown size, which takes the type of what it meets."""
-    return type(value) in (bool, int, float, Dim)
+    return type(value) in (bool, int, float, complex, Dim)
 
 
 def common_dtype(*values: Value) -> DType:
@@ -205,7 +206,9 @@ def common_dtype(*values: Value) -> DType:
     except np.exceptions.DTypePromotionError:
         # bfloat16 has no common type with float16 or wide integers; its own arithmetic goes through float32.
         common = np.result_type(*(FLOAT32 if dtype.kind == "V" else dtype for dtype in dtypes))
-    return common if is_inexact(common) else np.result_type(common, *numbers)
+    if not is_inexact(common):
+        return np.result_type(common, *numbers)
+    return complex_dtype(common) if complex in map(type, numbers) else common
 
 
 def check_same_dtype(op: str, *inputs: Spec) -> DType:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from stridewise.core.backend import Array
+from stridewise.core.dtypes import is_float
 from stridewise.core.node import Node, Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
@@ -35,5 +36,6 @@ class NamedResult(MovementOp):
 
 
 def named_result(y: Value, function: str, operands: Sequence[Value], *options: int | float | str) -> Value:
-    """`y`, with the mark if it is a graph's node. Nothing else is ever exported."""
-    return NamedResult(function, options)(y, *operands) if isinstance(y, Node) and y.recorder.rebinds else y
+    """`y`, with the mark if it is a graph's float node. Nothing else is ever exported."""
+    is_marked = isinstance(y, Node) and y.recorder.rebinds and is_float(y.dtype)
+    return NamedResult(function, options)(y, *operands) if is_marked else y

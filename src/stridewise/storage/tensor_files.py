@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import native_order, parse_dtype
+from stridewise.core.dtypes import is_complex, native_order, parse_dtype
 from stridewise.core.messages import quoted
-from stridewise.core.values import to_host
+from stridewise.core.values import as_pairs, from_pairs, to_host
 from stridewise.storage.files import FilePath, checked_path, write_atomically
 
 MAX_HEADER_BYTES = 100_000_000  # The format allows no longer header.
@@ -33,6 +33,9 @@ _DTYPE_NAMES = {code: name for name, code in _CODES.items()}
 
 _TENSOR_CHECKSUMS, _METADATA_CHECKSUMS = "tensor_checksums", "metadata_checksums"
 
+# Safetensors has no complex128. The tensors listed under this key hold both parts along a last axis.
+_COMPLEX = "complex_tensors"
+
 
 class _Entry(NamedTuple):
     """Where the header says that a tensor's bytes are, counted from its own end."""
@@ -45,6 +48,9 @@ class _Entry(NamedTuple):
 
 
 def write_tensors(path: FilePath, tensors: dict[str, Array], metadata: dict[str, str]) -> None:
+    if complex_keys := [key for key, array in tensors.items() if is_complex(array.dtype)]:
+        metadata = {**metadata, _COMPLEX: compact_json(complex_keys)}
+        tensors = tensors | {key: as_pairs(tensors[key]) for key in complex_keys}
     metadata = {**metadata, _TENSOR_CHECKSUMS: compact_json({key: _of_tensor(x) for key, x in tensors.items()})}
     metadata[_METADATA_CHECKSUMS] = compact_json({key: _of_text(text) for key, text in metadata.items()})
     # With the widest first, every tensor is aligned for readers that map the file.
@@ -70,7 +76,15 @@ def read_tensors(path: FilePath) -> tuple[dict[str, Array], dict[str, str]]:
     name = checked_path("load", path)
     with open(name, "rb") as file:
         entries, metadata = _read_header(name, file)
-        return {entry.key: _read_tensor(name, file, entry) for entry in entries}, metadata
+        tensors = {entry.key: _read_tensor(name, file, entry) for entry in entries}
+    try:
+        for key in json.loads(metadata.get(_COMPLEX, "[]")):
+            if tensors[key].dtype.char not in "fd" or tensors[key].shape[-1] != 2:
+                raise ValueError(key)
+            tensors[key] = from_pairs(tensors[key])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise ValueError(f"{name} is inconsistent: its list of complex tensors is damaged") from None
+    return tensors, metadata
 
 
 def verify_checksums(path: FilePath, tensors: dict[str, Array], metadata: dict[str, str]) -> None:
@@ -104,6 +118,7 @@ def _of_text(text: str) -> int:
 
 
 def _of_tensor(array: Array) -> int:
+    array = as_pairs(array) if is_complex(array.dtype) else array
     return zlib.crc32(_stored_bytes(array), _of_text(_CODES[array.dtype.name] + compact_json(array.shape)))
 
 

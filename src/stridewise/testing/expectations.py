@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from stridewise.core.dtypes import is_inexact, native_order
-from stridewise.core.values import as_value
+from stridewise.core.dtypes import is_inexact, native_order, widest
+from stridewise.core.values import as_numeric
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,14 @@ class Close:
 
     def __call__(self, actual: NDArray[Any]) -> str | None:
         """What is wrong with `actual`, or None."""
-        expected = as_value("validate", "an expected value", self.value)
+        expected = as_numeric("validate", "an expected value", self.value)
         if actual.shape != expected.shape:
             return f"its shape is {actual.shape}, but {expected.shape} was expected"
         if hasattr(self.value, "dtype") and native_order(actual.dtype) != native_order(expected.dtype):
             return f"its dtype is {actual.dtype}, but {expected.dtype} was expected"
         matches = actual == expected
         if is_inexact(actual.dtype):
-            a, b = actual.astype(np.float64), expected.astype(np.float64)
+            a, b = actual.astype(widest(actual.dtype)), expected.astype(widest(expected.dtype))
             with np.errstate(all="ignore"):
                 gap, allowed = np.abs(a - b), np.maximum(self.atol, self.rtol * np.maximum(np.abs(a), np.abs(b)))
             matches = matches | (np.isfinite(gap) & (gap <= allowed)) | (np.isnan(a) & np.isnan(b))

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stridewise.core import arguments
-from stridewise.core.dtypes import FLOAT64, is_differentiable, native_order
+from stridewise.core.dtypes import FLOAT64, is_complex, is_differentiable, native_order
 from stridewise.core.node import Value
 from stridewise.core.op import Op
-from stridewise.core.values import as_value
+from stridewise.core.values import as_numeric
+from stridewise.ops.array.complex_parts import Complex, parts
 from stridewise.ops.backprop import calls_between
 from stridewise.testing.differences import Differences, Floats, random_weights
 from stridewise.testing.ledger import credit
@@ -55,7 +56,7 @@ def check_gradients(
 ) -> GradientReport:
     """Compare the gradients of `f` at `arrays` with finite differences; raise AssertionError if one is wrong.
 
-    Floats are checked in float64, in the layout given; integer arguments are held fixed. Arguments and
+    Floats and the parts of complex numbers are checked in float64; integer arguments are held fixed. Arguments and
     results may be nested in dicts, lists and tuples. `order=2` also checks the gradient's own gradient.
     `masks` has an entry per argument: None for all of it, or bools that broadcast to it and are true
     where to check. `samples` checks at most so many random elements of each array.
@@ -68,18 +69,21 @@ def check_gradients(
     if masks is not None and len(masks) != len(arrays):
         raise ValueError(f"{_NAME}: masks has {len(masks)} entries, but needs one per argument, so {len(arrays)}")
     leaves, structure = flatten(arrays)
-    values = [as_value(_NAME, "an argument", leaf) for leaf in leaves]
+    values = [as_numeric(_NAME, "an argument", leaf) for leaf in leaves]
     names = [path for i, tree in enumerate(structure.children) for path in tree.paths(f"argument {i}")]
     chosen = structure.leaves_of(masks, _NAME, "masks")
     varied = [i for i, value in enumerate(values) if is_differentiable(value.dtype)]
 
     def function(*floats: Value) -> list[Value]:
-        given = dict(zip(varied, floats, strict=True))
+        each = iter(floats)
+        given = {i: Complex()(next(each), next(each)) if is_complex(values[i].dtype) else next(each) for i in varied}
         results = flatten(f(*structure.build(given.get(i, leaf) for i, leaf in enumerate(leaves))))[0]
-        results = [as_value(_NAME, "the function's result", result) for result in results]
-        return [result for result in results if is_differentiable(result.dtype)]
+        results = [as_numeric(_NAME, "the function's result", result) for result in results]
+        return [part for result in results if is_differentiable(result.dtype) for part in parts(result)]
 
-    return check.all_orders(function, [check.argument(names[i], values[i], chosen[i]) for i in varied], order)
+    return check.all_orders(
+        function, [part for i in varied for part in check.parts(names[i], values[i], chosen[i])], order
+    )
 
 
 @dataclass
@@ -98,6 +102,13 @@ class Check:
         eps, rtol, atol = (arguments.real(_NAME, name, getattr(self, name)) for name in ("eps", "rtol", "atol"))
         if not (eps > 0 and rtol >= 0 and atol >= 0):
             raise ValueError(f"{_NAME}: eps must be above 0, and rtol and atol not below it: got {eps}, {rtol}, {atol}")
+
+    def parts(self, name: str, value: Any, mask: Any = None) -> list[Argument]:
+        """One argument, or for complex numbers one for each part."""
+        if not is_complex(value.dtype):
+            return [self.argument(name, value, mask)]
+        sides = {"real": value.real, "imaginary": value.imag}
+        return [self.argument(f"the {side} part of {name}", part, mask) for side, part in sides.items()]
 
     def argument(self, name: str, value: Any, mask: Any = None) -> Argument:
         value = value if native_order(value.dtype) == FLOAT64 else value.astype(FLOAT64)

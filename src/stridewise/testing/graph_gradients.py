@@ -11,12 +11,13 @@ from stridewise.builder.lowering import lower
 from stridewise.builder.mode import ancestors
 from stridewise.builder.nodes import GraphNode
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import FLOAT64, DType, is_float
+from stridewise.core.dtypes import DType, is_complex, is_inexact, widest
 from stridewise.core.node import Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.ir.function import Function, Step, evaluate
 from stridewise.ops.array.casts import StopGradient
+from stridewise.ops.array.complex_parts import Complex, parts
 from stridewise.ops.backprop import calls_between
 from stridewise.ops.control.bodies import Control
 from stridewise.testing.gradients import Check
@@ -39,14 +40,17 @@ class Twin:
         function, leaves, slots = lower([*losses, *wrt], fed, training)
         nodes = {slot: node for node, slot in reversed(slots.items())}
         twins = {node: self._fed(node, values[node]) for node in (*fed, *leaves)}
+        # A real leaf is its own handle. Others get theirs added, one for each part.
+        direct = {node for node in wrt if node in twins and not is_complex(node.dtype)}
         self.handles = {
-            node: twins[node] if node in twins else self._fed(node, np.zeros_like(values[node])) for node in wrt
+            node: [twins[node]] if node in direct else [self._fed(node, x) for x in parts(np.zeros_like(values[node]))]
+            for node in wrt
         }
 
         def moved(slot: int, value: Value) -> Value:
-            for node, handle in self.handles.items():
-                if slots[node] == slot and node not in twins:
-                    value = value + handle
+            for node, handles in self.handles.items():
+                if slots[node] == slot and node not in direct:
+                    value = value + (Complex()(*handles) if is_complex(node.dtype) else handles[0])
             return value
 
         def apply(step: Step, operands: list[Value]) -> Value:
@@ -56,19 +60,21 @@ class Twin:
                 results = _in_float64(step.op)(*operands)
             return tuple(map(moved, step.outputs, as_tuple(results)))
 
-        self.losses = evaluate(function, list(map(moved, function.inputs, twins.values())), apply)[: len(losses)]
+        results = evaluate(function, list(map(moved, function.inputs, twins.values())), apply)
+        self.losses = [part for loss in results[: len(losses)] for part in parts(loss)]
 
     def _fed(self, like: GraphNode, array: Array) -> GraphNode:
-        node = self.graph.add_leaf("placeholder", None, Spec(like.shape, _wide(like.dtype)))
+        node = self.graph.add_leaf("placeholder", None, Spec(like.shape, _wide(array.dtype)))
         self.feeds[node] = array.astype(node.dtype)
         return node
 
     def check(self, check: Check, masks: Mapping[GraphNode, Any]) -> tuple[list[Op], list[Op]]:
         """Raise if a gradient is wrong. Otherwise give the ops that computed it, and the ops differentiated."""
-        handles = [self.handles[node] for node in self.wrt]
+        handles = [handle for node in self.wrt for handle in self.handles[node]]
         inputs = [
             check.argument(repr(node.name), self.feeds[handle], masks.get(node))
-            for node, handle in zip(self.wrt, handles, strict=True)
+            for node in self.wrt
+            for handle in self.handles[node]
         ]
         forward = set(self.graph.calls)
         upstream = [self.graph.add_leaf("placeholder", None, loss.spec) for loss in self.losses]
@@ -92,7 +98,7 @@ class Twin:
 
 
 def _wide(dtype: DType) -> DType:
-    return FLOAT64 if is_float(dtype) else dtype
+    return widest(dtype) if is_inexact(dtype) else dtype
 
 
 def _widened(function: Function) -> Function:

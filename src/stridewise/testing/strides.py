@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stridewise.core.dtypes import DType, is_inexact, native_order
-from stridewise.core.values import as_value
+from stridewise.core.values import as_numeric
 
 _MARGIN_BEFORE, _MARGIN = 2, 5
 
@@ -19,7 +19,7 @@ def layouts(array: ArrayLike) -> Iterator[tuple[NDArray[Any], str]]:
     The first is C-contiguous. No two share memory with each other or with `array`. The memory round
     and between a view's elements holds NaN (for integers, their maximum), so that a stray read shows.
     """
-    values = np.asarray(as_value("layouts", "array", array))
+    values = np.asarray(as_numeric("layouts", "array", array))
     dtype = native_order(values.dtype)
     for view, description in _empty_views(values.shape, dtype):
         view[...] = values

@@ -8,10 +8,10 @@ import numpy as np
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array, common_device, devices_of
-from stridewise.core.dtypes import FLOAT64, accumulator, is_differentiable, native_order
+from stridewise.core.dtypes import FLOAT64, accumulator, is_complex, is_differentiable, native_order
 from stridewise.core.messages import listing, quoted
 from stridewise.core.node import Node
-from stridewise.core.values import as_array
+from stridewise.core.values import as_array, as_pairs, as_value, from_pairs
 from stridewise.train.checks import bounded
 from stridewise.train.schedules import Schedule, as_schedule
 from stridewise.transforms.trees import Structure, flatten
@@ -115,7 +115,8 @@ class Optimizer(ABC):
         clipped = self._clipped([gradient for _, gradient in pairs])
         for number, (param, _), gradient in zip(stepped, pairs, clipped, strict=True):
             steps, slots = self._recall(paths[number], param)
-            leaves[number] = self._moved(param, gradient, slots, steps + 1, rates[number])
+            moved = self._moved(param, gradient, slots, steps + 1, rates[number])
+            leaves[number] = from_pairs(moved) if np.iscomplexobj(leaves[number]) else moved
             memories[paths[number]] = Memory(steps + 1, slots)
         return structure.build(leaves), State(self.state.steps + 1, memories)
 
@@ -136,7 +137,10 @@ class Optimizer(ABC):
             raise TypeError(f"{self.name}: {path} has dtype {param.dtype}, but only floats can be trained")
         if gradient.shape != param.shape:
             raise ValueError(f"{self.name}: {path} has shape {param.shape}, but its gradient {gradient.shape}")
-        return param, gradient.astype(accumulator(native_order(param.dtype)), copy=False)
+        wide = accumulator(param.dtype)
+        if is_complex(wide):  # Each part is a parameter.
+            return as_pairs(param), as_pairs(gradient.astype(wide, copy=False))
+        return param, as_value(self.name, f"the gradient of {path}", gradient).astype(wide, copy=False)
 
     def _clipped(self, gradients: Sequence[Array]) -> Sequence[Array]:
         if self.maximize:

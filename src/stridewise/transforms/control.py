@@ -9,11 +9,11 @@ import numpy as np
 import stridewise.compiler.runner  # noqa: F401 - It lets eager loops run compiled.
 from stridewise.core import arguments
 from stridewise.core.dims import Dim, Size, differ, shapes_differ, total
-from stridewise.core.dtypes import FLOAT64, INT64, is_float, is_inexact
+from stridewise.core.dtypes import INT64, DType, is_inexact, widest
 from stridewise.core.messages import quoted, shortened
 from stridewise.core.node import STAGING, Node, Value, current, unwrapped
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_value, spec_of
+from stridewise.core.values import as_numeric, spec_of
 from stridewise.ir.function import Step, evaluate
 from stridewise.ir.tracing import Closure, trace
 from stridewise.ops.array.casts import cast
@@ -107,7 +107,7 @@ def scan(
     reverse, carry = arguments.flag("scan", "reverse", reverse), _Carry("scan", "carry", init)
     leaves, structure = flatten(xs)
     paths = structure.paths("xs")
-    arrays = [current(as_value("scan", path, leaf)) for path, leaf in zip(paths, leaves, strict=True)]
+    arrays = [current(as_numeric("scan", path, leaf)) for path, leaf in zip(paths, leaves, strict=True)]
     length, stacked = _length(length, dict(zip(paths, arrays, strict=True))), structure
 
     def step(state: Any, *rows: Value) -> tuple[Any, list[Value]]:
@@ -190,7 +190,7 @@ class Flattened:
     def __init__(self, op: str, f: Callable[..., Any], args: Sequence[Any]) -> None:
         leaves, structure = flatten(tuple(args))
         positions = array_positions(leaves)
-        self.arrays = [current(as_value(op, "an argument", leaves[position])) for position in positions]
+        self.arrays = [current(as_numeric(op, "an argument", leaves[position])) for position in positions]
 
         def flat_f(*values: Value) -> list[Value]:
             given = dict(zip(positions, values, strict=True))
@@ -215,7 +215,7 @@ class _Carry:
         self.op, self.name = op, name
         self._given, self.structure = flatten(init)
         self.paths = self.structure.paths(name)
-        self._numbers = [position for position, leaf in enumerate(self._given) if type(leaf) in (int, float)]
+        self._numbers = [position for position, leaf in enumerate(self._given) if type(leaf) in (int, float, complex)]
         self._like = next((leaf for leaf in self._given if isinstance(leaf, Node)), None)
         self.values = [_value(op, path, leaf, self._like) for path, leaf in zip(self.paths, self._given, strict=True)]
 
@@ -227,10 +227,10 @@ class _Carry:
         outputs = body.function.output_specs
         floats = [at for at in self._numbers if is_inexact(outputs[at].dtype)]
         dtypes = {at: outputs[at].dtype for at in floats}
-        if floats and any(is_float(spec.dtype) and spec.dtype != FLOAT64 for spec in body.function.specs):
+        if floats and any(_is_narrow(spec.dtype) for spec in body.function.specs):
             # The narrowest float gives way to any other, as a Python number does.
             met = {spec.dtype for spec in body.function.specs}
-            self._retype(dict.fromkeys(floats, np.dtype(np.float16)))
+            self._retype({at: np.dtype("F" if type(self._given[at]) is complex else "e") for at in floats})
             with np.errstate(over="ignore"):
                 outputs = self._traced(step, rows, names).function.output_specs
             dtypes |= {at: outputs[at].dtype for at in floats if outputs[at].dtype in met}
@@ -293,8 +293,12 @@ class _Carry:
             value if shapes_differ(value.shape, spec.shape) else with_shape(lifted(value, _staged_zero()), spec.shape)
         )
         # A counter that began as a Python number must not widen the arrays that it scales.
-        is_widened = self._numbers and position not in self._numbers and is_float(spec.dtype) and value.dtype == FLOAT64
-        return cast(value, spec.dtype) if is_widened else value
+        is_widened = _is_narrow(spec.dtype) and value.dtype == widest(spec.dtype)
+        return cast(value, spec.dtype) if is_widened and self._numbers and position not in self._numbers else value
+
+
+def _is_narrow(dtype: DType) -> bool:
+    return is_inexact(dtype) and dtype != widest(dtype)
 
 
 def _check_functions(op: str, **functions: Any) -> None:
@@ -305,7 +309,7 @@ def _check_functions(op: str, **functions: Any) -> None:
 
 def _value(op: str, name: str, leaf: Any, like: Value = None) -> Value:
     if not isinstance(leaf, Dim):
-        return current(as_value(op, name, leaf))
+        return current(as_numeric(op, name, leaf))
     if like is None and STAGING.get() is None:
         raise TypeError(f"{op}: {name} is the unknown size {leaf}; make a node of it with np.full((), size, like=node)")
     return converted(op, leaf, INT64, _staged_zero() if like is None else like)

@@ -12,7 +12,7 @@ from stridewise.core.dims import Dim, shapes_differ
 from stridewise.core.dtypes import is_inexact
 from stridewise.core.node import STAGING, Call, Node, Value, current, unwrapped
 from stridewise.core.op import Op, as_tuple
-from stridewise.core.values import as_value, spec_of
+from stridewise.core.values import as_numeric, spec_of
 from stridewise.ir.function import evaluate
 from stridewise.ir.tracing import Tracer, extract, unstaged
 from stridewise.ops.control.calls import Checkpoint, CustomVjp, Foreign, closure_error
@@ -85,7 +85,7 @@ class WithCustomVjp(Transformed):
         results, nesting = flatten(y)
         if any(map(tape.owns, results)):
             raise closure_error()
-        results = [current(as_value("custom_vjp", "a result", result)) for result in results]
+        results = [current(as_numeric("custom_vjp", "a result", result)) for result in results]
         edges = [Node(tape, x.call, x.index, x.spec) if tape.owns(x) else None for x in leaves]
         call = Call(_Rule(backward), edges, (), results)
         return nesting.build(
@@ -173,7 +173,7 @@ def _keeping_only_arrays(returned: tuple[Any, Any]) -> tuple[Any, Any]:
 def _checked_gradient(path: str, gradient: Any, argument: Any) -> Value | None:
     if gradient is None or not array_positions([argument]):
         return None
-    gradient = current(as_value("custom_vjp", path, gradient))
+    gradient = current(as_numeric("custom_vjp", path, gradient))
     if shapes_differ(gradient.shape, argument.shape):
         raise ValueError(f"custom_vjp: {path} has shape {gradient.shape}, but its argument has shape {argument.shape}")
     return gradient
@@ -219,7 +219,7 @@ def _foreign(f: Callable[..., Any], args: tuple[Any, ...], kept: Callable[[Any],
 
     def flat_f(*arrays: Array) -> tuple[list[Array], Any]:
         results, nesting = flatten(kept(f(*structure.build(_filled(statics, positions, arrays)))))
-        return [y if y is _LOST else as_value("custom_vjp", "a result", y) for y in results], nesting
+        return [y if y is _LOST else as_numeric("custom_vjp", "a result", y) for y in results], nesting
 
     with unstaged(), np.errstate(all="ignore"):
         trial, nesting = flat_f(*[_example(leaves[position]).copy() for position in positions])

@@ -13,7 +13,7 @@ from stridewise.core.messages import shortened
 from stridewise.core.node import Call, Node, Value, current, detached
 from stridewise.core.op import Op, as_tuple, inferred_specs
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_value, on_device_of, spec_of
+from stridewise.core.values import as_numeric, on_device_of, spec_of
 from stridewise.ir.function import Function, evaluate
 from stridewise.ir.tracing import Closure, trace
 from stridewise.ops.array.casts import cast
@@ -57,7 +57,7 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
             for leaf, value, dx in zip(given, values, directions, strict=True)
         ]
         results, nesting = flatten(f(*structure.build(leaves)))
-    pairs = [forward.split(current(as_value("jvp", "the function's result", y))) for y in results]
+    pairs = [forward.split(current(as_numeric("jvp", "the function's result", y))) for y in results]
     flat = [*(y for y, _ in pairs), *(zero_like(y) if dy is None else dy for y, dy in pairs)]
     flat = owned(flat, borrowed=[*values, *directions])
     return nesting.build(flat), nesting.build(flat[len(pairs) :])
@@ -66,7 +66,7 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
 def _checked(path: str, tangent: Any, primal: Value) -> Value | None:
     if tangent is None:
         return None
-    tangent = current(as_value("jvp", path, tangent))
+    tangent = current(as_numeric("jvp", path, tangent))
     if shapes_differ(tangent.shape, primal.shape):
         raise ValueError(f"jvp: {shortened(path)} has shape {tangent.shape}, but its primal has shape {primal.shape}")
     return lifted(cast(tangent, spec_of(primal).dtype), primal)

@@ -9,10 +9,10 @@ from stridewise.compiler.ownership import overlaps_another, owned
 from stridewise.core import arguments
 from stridewise.core.backend import common_device, devices_of
 from stridewise.core.dims import shapes_differ
-from stridewise.core.dtypes import is_differentiable, native_order
+from stridewise.core.dtypes import is_complex, is_differentiable, is_float, native_order
 from stridewise.core.messages import quoted, shortened
 from stridewise.core.node import Node, Value, current, detached, unwrapped
-from stridewise.core.values import as_value
+from stridewise.core.values import as_numeric, as_value
 from stridewise.ops.backprop import backpropagate
 from stridewise.ops.general import lifted
 from stridewise.transforms.tape import Tape, like_argument
@@ -90,7 +90,7 @@ class Gradient(Derivative):
 
 
 def differentiable_leaves(op: str, leaves: Sequence[Any], paths: Callable[[], list[str]]) -> list[Value]:
-    values = [as_value(op, "an argument", leaf) for leaf in leaves]
+    values = [as_numeric(op, "an argument", leaf) for leaf in leaves]
     for number, value in enumerate(values):
         if not is_differentiable(value.dtype):
             raise TypeError(
@@ -125,14 +125,14 @@ def linearised(
     results, result_structure = flatten(returned)
     if not results:
         raise TypeError(f"{op}: the function returned {quoted(returned)}, which holds no array")
-    results = [current(as_value(op, "the function's result", result)) for result in results]
+    results = [current(as_numeric(op, "the function's result", result)) for result in results]
 
     def pullback(dy: Any) -> tuple[Any, ...]:
         seeds = []
         for number, (y, cotangent) in enumerate(zip(results, result_structure.leaves_of(dy, op, "dy"), strict=True)):
             if cotangent is None or not is_differentiable(y.dtype):
                 continue
-            cotangent = current(as_value(op, "dy", cotangent))
+            cotangent = current((as_numeric if is_complex(y.dtype) else as_value)(op, "dy", cotangent))
             if cotangent.shape != y.shape and shapes_differ(cotangent.shape, y.shape):
                 path = result_structure.paths("dy")[number]
                 raise ValueError(f"{op}: {path} has shape {cotangent.shape}, but must have its result's, {y.shape}")
@@ -168,5 +168,5 @@ def _check_scalar(op: str, y: Any) -> None:
         raise ValueError(
             f"{op}: the function must return a scalar, but its result has shape {y.shape}; sum it, or use vjp"
         )
-    if not is_differentiable(y.dtype):
-        raise TypeError(f"{op}: the function must return a float, but its result has dtype {y.dtype}")
+    if not is_float(y.dtype):
+        raise TypeError(f"{op}: the function must return a real float, but its result has dtype {y.dtype}")

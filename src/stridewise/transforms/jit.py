@@ -16,7 +16,7 @@ from stridewise.core.aliasing import Region, StaleView, is_in_c_order, stands_fo
 from stridewise.core.dtypes import native_order
 from stridewise.core.node import Node, Value, alias_of
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_array, as_value, spec_of
+from stridewise.core.values import as_array, as_numeric, spec_of
 from stridewise.ir.tracing import trace
 from stridewise.transforms.contents import Contents, is_hashable, is_opaque, spelling
 from stridewise.transforms.snapshots import Snapshots
@@ -133,7 +133,7 @@ class Jitted(Transformed):
             outputs = []
             for leaf in results:
                 if is_computed := isinstance(leaf, Node) or _is_array(leaf):
-                    outputs.append(as_value("jit", "a result", leaf))
+                    outputs.append(as_numeric("jit", "a result", leaf))
                 returned.append(_COMPUTED if is_computed else _plain_result(leaf))
             writes[:], written = _writes(inputs)
             return outputs + written

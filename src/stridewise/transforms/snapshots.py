@@ -46,6 +46,8 @@ def _unstretched(array: Array) -> Array:
 
 
 def _same_bits(a: Array, b: Array) -> bool:
+    if a.dtype.kind == "c":
+        return _same_bits(a.real, b.real) and _same_bits(a.imag, b.imag)
     bits = f"u{a.dtype.itemsize}"
     if a.flags.c_contiguous and b.flags.c_contiguous and a.nbytes % 8 == 0:
         a, b, bits = a.reshape(-1), b.reshape(-1), "u8"  # Twice as fast for float32.

@@ -12,7 +12,7 @@ from stridewise.core import arguments
 from stridewise.core.dims import Dim, differ
 from stridewise.core.messages import quoted, shortened
 from stridewise.core.node import NUMPY_FUNCTIONS, Node, Value, current, detached
-from stridewise.core.values import as_value
+from stridewise.core.values import as_numeric
 from stridewise.ops.array.gather import take
 from stridewise.ops.array.reshape import moveaxis, reshape
 from stridewise.transforms.batching import Batching, Operand
@@ -63,7 +63,7 @@ class Mapped(Transformed):
         stacked = []
         axes = nesting.leaves_of(out_axes, "vmap", "out_axes", is_prefix=True)
         for path, result, axis in zip(nesting.paths("result"), results, axes, strict=True):
-            y = batching.split(current(as_value("vmap", path, result)))
+            y = batching.split(current(as_numeric("vmap", path, result)))
             if axis is None and y.is_batched:
                 raise ValueError(f"vmap: out_axes is None for {shortened(path)}, but that differs between the examples")
             stacked.append(y.value if axis is None else moveaxis(y.rows(like), 0, _axis(path, axis, y.spec.ndim + 1)))
@@ -88,7 +88,7 @@ class _Shared(np.ndarray):
 
 
 def _rows(path: str, leaf: Any, axis: int) -> Value:
-    value = detached(current(as_value("vmap", path, leaf)))
+    value = detached(current(as_numeric("vmap", path, leaf)))
     return moveaxis(value, _axis(path, axis, value.ndim), 0)
 
 

@@ -19,6 +19,8 @@ def make_module():
     vars(cupy).update(inf=np.inf, nan=np.nan, intp=np.intp)
     cupy.linalg = ModuleType("cupy.linalg")
     vars(cupy.linalg).update(functions.LINALG)
+    cupy.fft = ModuleType("cupy.fft")
+    vars(cupy.fft).update(functions.FFT)
     runtime = SimpleNamespace(getDevice=lambda: state.current.device, getDeviceCount=lambda: 2)
     cupy.cuda = SimpleNamespace(Device=state.Device, runtime=runtime)
     return cupy

@@ -8,7 +8,7 @@ import numpy as np
 
 from hosted import state
 
-SCALARS = (bool, int, float, np.generic)
+SCALARS = (bool, int, float, complex, np.generic)
 
 
 def wrap(result, *operands):
@@ -84,6 +84,10 @@ class ndarray:
     @property
     def T(self):
         return self.transpose()
+
+    real, imag = (
+        property(lambda self, name=name: wrap(getattr(self._memory, name), self)) for name in ("real", "imag")
+    )
 
     def __len__(self):
         return len(self._memory)

@@ -231,3 +231,10 @@ def svd(a):
 
 
 LINALG.update(det=det, svd=svd)
+
+
+def _transform(name):
+    return lambda a, n=None, axis=-1, norm=None: wrap(getattr(np.fft, name)(array_only(a), n, axis, norm))
+
+
+FFT = {name: _transform(name) for name in ("fft", "ifft", "rfft", "irfft")}

@@ -2,6 +2,7 @@
 
 from stridewise.onnx.exports import (
     arithmetic,
+    complex_numbers,
     convolutions,
     movement,
     named,
@@ -15,6 +16,7 @@ from stridewise.onnx.exports import (
 
 __all__ = [
     "arithmetic",
+    "complex_numbers",
     "convolutions",
     "movement",
     "named",

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import onnx
 
-from stridewise.core.backend import Array
+from stridewise.core.backend import Array, Lowerings
 from stridewise.core.dims import Dim, Factor, Size, as_size, never_negative
-from stridewise.core.dtypes import FLOAT32, FLOAT64, INT64, DType
+from stridewise.core.dtypes import FLOAT32, FLOAT64, INT64, DType, is_complex, part_dtype
 from stridewise.core.node import Call, Node, Recorder, Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
@@ -24,6 +24,8 @@ from stridewise.ops.array.reshape import Reshape, Transpose
 
 # The first with dilated average pooling, wrapped padding and every convention of Resize.
 OPSET = 19
+
+_SIDES = ("real", "imag")
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -39,6 +41,10 @@ def writes(*ops: type[Op]) -> Callable[[Rule], Rule]:
     return declare
 
 
+# The same, where an input or the sole result is complex. A rule gives such a result as a tuple of its parts.
+writes_complex = Lowerings()
+
+
 class Inexpressible(Exception):
     """ONNX has no way to say this. The message gives the reason."""
 
@@ -51,6 +57,16 @@ class Tensor(Node):
     def __init__(self, writer: Writer, label: str, spec: Spec) -> None:
         super().__init__(writer, Call(None), 0, spec)
         self.label = label
+
+
+class Parts(Tensor):
+    """A complex value, of which the file holds the real and the imaginary part."""
+
+    __slots__ = ("parts",)
+
+    def __init__(self, writer: Writer, spec: Spec, parts: Iterable[Tensor]) -> None:
+        super().__init__(writer, "", spec)
+        self.parts = [writer.tensor(part.label, Spec(spec.shape, part.dtype)) for part in parts]
 
 
 class Emitted(NamedTuple):
@@ -72,11 +88,16 @@ class Writer(Recorder):
         self._sizes: dict[Size, Tensor] = {}
 
     def record(self, op: Op, inputs: Sequence[Value]) -> Any:
-        if type(op) not in RULES:
-            raise Inexpressible(f"ONNX has no counterpart of {op.label}")
         tensors = [self.lift(value) for value in inputs]
         inferred = op.infer(*(tensor.spec for tensor in tensors))
         specs = as_tuple(inferred)
+        if any(is_complex(value.dtype) for value in (*tensors, *specs)):
+            y = writes_complex.find(op)(self, op, specs[0], *tensors)
+            if not is_complex(specs[0].dtype):
+                return self.tensor(y.label, specs[0])
+            return Parts(self, specs[0], (self.cast(part, part_dtype(specs[0].dtype)) for part in y))
+        if type(op) not in RULES:
+            raise Inexpressible(f"ONNX has no counterpart of {op.label}")
         written = as_tuple(RULES[type(op)](self, op, specs[0], *tensors))
         results = tuple(
             self.tensor(self.cast(result, spec.dtype).label, spec) for result, spec in zip(written, specs, strict=True)
@@ -96,8 +117,16 @@ class Writer(Recorder):
         return array if isinstance(array, Node) else self.stored(self._new_label("constant"), np.asarray(array))
 
     def stored(self, label: str, array: Array) -> Tensor:
+        if is_complex(array.dtype):
+            parts = (self.stored(self._new_label(f"{label}.{name}"), getattr(array, name).copy()) for name in _SIDES)
+            return Parts(self, Spec(array.shape, array.dtype), parts)
         self.arrays[label] = array
         return Tensor(self, label, Spec(array.shape, array.dtype))
+
+    def stand_in(self, label: str, spec: Spec) -> Tensor:
+        """For a value that could not be written, so that its readers can be tried."""
+        tensor = Tensor(self, label, Spec(spec.shape, part_dtype(spec.dtype)))
+        return Parts(self, spec, [tensor] * 2) if is_complex(spec.dtype) else tensor
 
     def tensor(self, label: str, spec: Spec) -> Tensor:
         tensor = Tensor(self, label, spec)

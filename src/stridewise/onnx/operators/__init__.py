@@ -14,6 +14,7 @@ from stridewise.onnx.operators import (
     selection,
     sequences,
     shapes,
+    spectra,
     windows,
 )
 
@@ -31,5 +32,6 @@ __all__ = [
     "selection",
     "sequences",
     "shapes",
+    "spectra",
     "windows",
 ]

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import DType, accumulator, float_result, is_inexact, native_order, parse_dtype
+from stridewise.core.dtypes import DType, accumulator, float_result, is_complex, is_inexact, native_order, parse_dtype
 from stridewise.core.facts import ALL_INPUTS, Groups, sole_input
 from stridewise.core.node import Node, Value, current, implements, unwrapped
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_value
+from stridewise.core.values import FOR_COMPLEX, as_numeric
 from stridewise.ops.general import MovementOp
 
 
@@ -27,6 +27,8 @@ class Cast(MovementOp):
     unchanged_input = sole_input
 
     def infer(self, x: Spec) -> Spec:
+        if is_complex(x.dtype) and self.dtype.kind not in "cb":
+            raise TypeError(f"cast: {self.dtype} would lose the imaginary parts; {FOR_COMPLEX}")
         return Spec(x.shape, parse_dtype(self.name, self.dtype))
 
     @property
@@ -71,6 +73,7 @@ class BitCast(MovementOp):
     dtype: DType
 
     is_elementwise = True
+    takes_complex = False
 
     def infer(self, x: Spec) -> Spec:
         if x.dtype.itemsize != self.dtype.itemsize:
@@ -104,7 +107,7 @@ class StopGradient(MovementOp):
 
 def stop_gradient(x: ArrayLike) -> Value:
     """A copy of `x` that is a constant to every gradient. Under `vjp` and `grad` this is a plain array."""
-    value = unwrapped(current(as_value("stop_gradient", "x", x)))
+    value = unwrapped(current(as_numeric("stop_gradient", "x", x)))
     return StopGradient()(value) if isinstance(value, Node) else value.copy(order="K")
 
 

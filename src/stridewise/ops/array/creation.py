@@ -15,7 +15,7 @@ from stridewise.core.dtypes import FLOAT64, INT64, DType, parse_dtype
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_value, on_device_of
+from stridewise.core.values import as_numeric, on_device_of
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.reshape import broadcast_to, reshape
 from stridewise.ops.general import MovementOp, common_dtype, implements_each, is_weak, lifted, parse_size, replaced
@@ -57,7 +57,7 @@ class Arange(MovementOp):
 
 def as_operand(op: str, name: str, value: Any) -> Any:
     """`value` as an array or a node, unless it is a weak number, whose type is still open."""
-    return value if is_weak(value) else as_value(op, name, value)
+    return value if is_weak(value) else as_numeric(op, name, value)
 
 
 def converted(op: str, value: Any, dtype: DType, like: Value) -> Value:

@@ -11,12 +11,12 @@ from numpy.typing import ArrayLike
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known, shapes_differ
-from stridewise.core.dtypes import FLOAT64, INT64, is_float
+from stridewise.core.dtypes import FLOAT64, INT64, is_complex, is_float
 from stridewise.core.facts import AxisMap
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_value, on_device_of
+from stridewise.core.values import as_numeric, as_pairs, as_value, from_pairs, on_device_of
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.creation import converted, positions_along
 from stridewise.ops.array.reshape import ravel
@@ -76,6 +76,7 @@ class ScatterAdd(GeneralOp):
 
     linear_in = ((0,),)
     flops_per_element = 1
+    takes_complex = True
 
     def infer(self, dy: Spec, *indices: Spec) -> Spec:
         if shapes_differ(dy.shape, expected := _gathered_shape(self.axis, self.shape, indices)):
@@ -83,6 +84,8 @@ class ScatterAdd(GeneralOp):
         return Spec(self.shape, dy.dtype)
 
     def compute(self, xp: ModuleType, dy: Array, *indices: Array) -> Array:
+        if is_complex(dy.dtype):
+            return from_pairs(ScatterAdd(self.axis, (*self.shape, 2))(as_pairs(dy), *indices))
         shape, end = known(self.shape), self.axis + len(indices)
         check_ranges(self.axis, shape, indices, True)
         if dy.size == 0:
@@ -157,7 +160,7 @@ def as_indices(op: str, name: str, indices: Any) -> Value:
 
 @implements(np.take)
 def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Value:
-    x, index = as_value("take", "a", a), as_indices("take", "indices", indices)
+    x, index = as_numeric("take", "a", a), as_indices("take", "indices", indices)
     x, axis = (ravel(x), 0) if axis is None else (x, parse_axis("take", axis, x.ndim))
     if arguments.choice("take", "mode", mode, ("raise", "wrap", "clip")) != "raise":
         index, size = cast(index, INT64), converted("take", x.shape[axis], INT64, x)
@@ -168,7 +171,7 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
 @implements(np.take_along_axis)
 def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Value:
     name = "take_along_axis"
-    x, index = as_value(name, "arr", arr), as_indices(name, "indices", indices)
+    x, index = as_numeric(name, "arr", arr), as_indices(name, "indices", indices)
     x, axis = (ravel(x), 0) if axis is None else (x, parse_axis(name, axis, x.ndim))
     if index.ndim != x.ndim:
         raise ValueError(f"{name}: arr has shape {x.shape} and indices {index.shape}, but their ranks must agree")
@@ -178,7 +181,7 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Value:
 
 def embedding(table: ArrayLike, indices: ArrayLike) -> Value:
     """The rows of `table` that `indices` name, of shape (*indices.shape, *table.shape[1:]). None may be negative."""
-    rows = as_value("embedding", "table", table)
+    rows = as_numeric("embedding", "table", table)
     if rows.ndim == 0:
         raise ValueError("embedding: table must have one row per index, but has no axes")
     return Gather(0, from_end=False)(rows, on_device_of(as_indices("embedding", "indices", indices), rows))

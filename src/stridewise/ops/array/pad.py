@@ -9,13 +9,13 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Size
-from stridewise.core.dtypes import is_float
+from stridewise.core.dtypes import is_inexact, part_dtype
 from stridewise.core.facts import ALL_INPUTS, AxisMap, Groups, Reach, per_axis, sole_input
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_value
+from stridewise.core.values import as_numeric, as_value
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.creation import full_like, positions
 from stridewise.ops.array.gather import ScatterAdd
@@ -105,15 +105,19 @@ def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values
         return array
     if constant_values is None:
         return Pad(widths, mode)(array)
-    if isinstance(constant_values, Node):
+    if np.iscomplexobj(constant_values):
+        constant_values = as_numeric("pad", "constant_values", constant_values)
+    if isinstance(constant_values, Node) or np.iscomplexobj(constant_values):
         if constant_values.ndim:
-            raise ValueError(f"pad: a node as constant_values must have no axes, but has shape {constant_values.shape}")
+            raise ValueError(
+                f"pad: a node or complex constant_values must have no axes, but has {constant_values.shape}"
+            )
         inside = Pad(widths)(full_like(array, True, BOOL))
         return where(inside, Pad(widths)(array), cast(constant_values, array.dtype))
 
     def number(value: Any) -> int | float:
-        stored = as_value("pad", "constant_values", value).astype(array.dtype)
-        return float(stored) if is_float(array.dtype) else int(stored)
+        stored = as_value("pad", "constant_values", value).astype(part_dtype(array.dtype))
+        return float(stored) if is_inexact(array.dtype) else int(stored)
 
     if np.ndim(constant_values) == 0:
         return Pad(widths, mode, number(constant_values))(array)

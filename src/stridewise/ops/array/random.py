@@ -18,7 +18,6 @@ from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value, on_device_of
 from stridewise.ops.array.casts import cast
-from stridewise.ops.array.creation import as_operand
 from stridewise.ops.general import GeneralOp, can_broadcast, is_negative, is_weak, lifted, parse_shape
 from stridewise.ops.math.elementwise import elementwise
 
@@ -120,7 +119,7 @@ def _drawn(op: str, shape: Any, seed: Any, dtype: Any, like: Value, **given: Any
         raise TypeError(f"{op}: dtype must be a float type, but is {kind}")
     if any(map(is_negative, sizes)):
         raise ValueError(f"{op}: the sizes must be at least 0, but shape is {sizes}")
-    parameters = [as_operand(op, name, value) for name, value in given.items()]
+    parameters = [value if type(value) in (int, float) else as_value(op, name, value) for name, value in given.items()]
     for name, value in zip(given, parameters, strict=True):
         if not is_weak(value) and not can_broadcast(value.shape, sizes):
             raise ValueError(f"{op}: {name} has shape {value.shape}, which cannot be broadcast to {sizes}")

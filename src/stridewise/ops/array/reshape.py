@@ -17,7 +17,7 @@ from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_value
+from stridewise.core.values import as_numeric
 from stridewise.core.view import View
 from stridewise.ops.general import (
     Axes,
@@ -150,7 +150,7 @@ def _free_size(shape: Shape, wanted: Shape) -> Size:
     return total // divisor
 
 
-@implements(np.positive, np.conjugate, np.real)
+@implements(np.positive)
 def _identity(x: Value) -> Value:
     return Reshape(x.shape)(x)
 
@@ -233,7 +233,7 @@ def broadcast_to(array: Value, shape: Any) -> Value:
 
 @implements(np.broadcast_arrays)
 def _broadcast_arrays(*args: Any) -> tuple[Value, ...]:
-    values = [as_value("broadcast_arrays", "an argument", value) for value in args]
+    values = [as_numeric("broadcast_arrays", "an argument", value) for value in args]
     shape = broadcast_shapes("broadcast_arrays", *(value.shape for value in values))
     like = next(value for value in values if isinstance(value, Node))
     return tuple(broadcast_to(lifted(value, like), shape) for value in values)

@@ -41,6 +41,8 @@ class NonZero(MovementOp):
 
     new_sizes: tuple[str] = ("count",)
 
+    takes_complex = False
+
     def infer(self, mask: Spec) -> Spec:
         if mask.dtype != BOOL or not mask.ndim:
             raise ValueError(f"nonzero: needs bools with at least one axis, but got {mask.dtype} {mask.shape}")
@@ -61,6 +63,8 @@ class TopIndices(MovementOp):
     k: Size
     axis: WholeAxis
     largest: bool
+
+    takes_complex = False
 
     def infer(self, x: Spec) -> Spec:
         check_axes("top_k", [self.axis], x)

@@ -15,7 +15,7 @@ from stridewise.core.facts import ALL_INPUTS, AxisMap, FullShape, Reach, WholeAx
 from stridewise.core.node import Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_value
+from stridewise.core.values import as_numeric
 from stridewise.core.view import View
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.creation import range_size
@@ -239,7 +239,7 @@ def _vstack(tup: Any) -> Value:
 
 
 def _parts(op: str, arrays: Any) -> list[Value]:
-    return [as_value(op, f"array {position}", part) for position, part in enumerate(arrays)]
+    return [as_numeric(op, f"array {position}", part) for position, part in enumerate(arrays)]
 
 
 @implements(np.array_split)

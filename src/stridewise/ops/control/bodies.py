@@ -84,6 +84,8 @@ class Control(Op):
     It always gives a tuple. `infer` and `run` read only the specs of the functions' inputs and outputs.
     """
 
+    takes_complex = True
+
     @property
     def functions(self) -> list[Function]:
         return [value for value in vars(self).values() if isinstance(value, Function)]

@@ -67,6 +67,7 @@ class Foreign(Op):
     results: tuple[Spec, ...]
 
     is_saved = False
+    takes_complex = True
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return self.results

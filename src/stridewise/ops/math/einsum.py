@@ -13,7 +13,7 @@ from stridewise.core.dims import Shape, differ, product
 from stridewise.core.dtypes import parse_dtype
 from stridewise.core.messages import quoted
 from stridewise.core.node import Value, implements
-from stridewise.core.values import as_value
+from stridewise.core.values import as_numeric
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.reshape import broadcast_to, reshape, transpose
 from stridewise.ops.general import broadcast_shapes, common_dtype
@@ -52,7 +52,7 @@ class Term(NamedTuple):
 def einsum(*arguments: Any, dtype: Any = None, optimize: Any = None) -> Value:
     """`optimize` is not read: the pair with the smallest result is always multiplied first."""
     equation, *given = arguments if isinstance(arguments[0], str) else _with_letters(arguments)
-    operands = [as_value("einsum", f"operand {position}", x) for position, x in enumerate(given)]
+    operands = [as_numeric("einsum", f"operand {position}", x) for position, x in enumerate(given)]
     dtype = common_dtype(*operands) if dtype is None else parse_dtype("einsum", dtype)
     operands = [cast(x, dtype) for x in operands]
     left, arrow, right = equation.replace(" ", "").partition("->")

@@ -1,7 +1,7 @@
 """Elementwise functions with broadcasting, as one op keyed by the function's name."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -9,16 +9,18 @@ import numpy as np
 
 from stridewise.core import arguments
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import FLOAT32, FLOAT64, DType, float_result, is_float, is_inexact
+from stridewise.core.dtypes import FLOAT32, FLOAT64, DType, float_result, is_complex, is_float, is_inexact
 from stridewise.core.facts import ALL_INPUTS, Groups
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
-from stridewise.ops.array.casts import cast, narrowed, widened
+from stridewise.core.values import as_value
+from stridewise.ops.array.casts import cast, narrowed, stop_gradient, widened
+from stridewise.ops.array.complex_parts import Complex, conjugate, imag, parts, real
 from stridewise.ops.array.creation import as_operand, converted
 from stridewise.ops.general import BOOL, GeneralOp, broadcast_shapes, check_same_dtype, common_dtype
-from stridewise.ops.math.scalar_functions import FUNCTIONS, computed
+from stridewise.ops.math.scalar_functions import FUNCTIONS, ON_COMPLEX, computed
 
 _KINDS = {"any": "biuf", "compare": "biuf", "number": "iuf", "float": "f", "bits": "biu", "bool": "b"}
 _ROUNDINGS = ("floor", "ceil", "trunc")
@@ -37,6 +39,12 @@ _ON_BOOLS = {
     "bitwise_xor": "logical_xor",
     "invert": "logical_not",
 }
+# The functions of complex numbers that are not holomorphic.
+_BY_PARTS: dict[str, Callable[[Value], Value]] = {
+    "absolute": lambda z: elementwise("hypot", *parts(z)),
+    "sign": lambda z: where(z == 0, 0, z / where(z == 0, 1, elementwise("absolute", z))),
+    "rint": lambda z: Complex()(*map(np.rint, parts(z))),
+}
 
 
 @register("elementwise")
@@ -54,6 +62,10 @@ class Elementwise(GeneralOp):
     def label(self) -> str:
         return self.function
 
+    @property
+    def takes_complex(self) -> bool:  # type: ignore[override]
+        return self.function in ON_COMPLEX
+
     def infer(self, *operands: Spec) -> Spec:
         name = self.function
         if name not in FUNCTIONS or len(operands) != len(FUNCTIONS[name].rules):
@@ -61,7 +73,7 @@ class Elementwise(GeneralOp):
         if name == "where" and operands[0].dtype != BOOL:
             raise TypeError(f"where: the condition must be bool, but is {operands[0].dtype}")
         dtype, domain = check_same_dtype(name, *operands[name == "where" :]), FUNCTIONS[name].domain
-        if ("f" if is_float(dtype) else dtype.kind) not in _KINDS[domain]:
+        if ("f" if is_inexact(dtype) else dtype.kind) not in _KINDS[domain]:
             raise TypeError(f"{name}: is not defined for {dtype}; convert with astype first")
         return Spec(broadcast_shapes(name, *(x.shape for x in operands)), BOOL if domain == "compare" else dtype)
 
@@ -81,7 +93,10 @@ class Elementwise(GeneralOp):
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, *operands: Value) -> list[Value | None]:
         rules = zip(FUNCTIONS[self.function].rules, wanted, strict=True)
-        return [rule(dy, y, *operands) if rule and is_wanted else None for rule, is_wanted in rules]
+        if not is_complex(y.dtype) or self.function in ("add", "subtract", "negative", "where"):
+            return [rule(dy, y, *operands) if rule and is_wanted else None for rule, is_wanted in rules]
+        dy = conjugate(dy)
+        return [conjugate(rule(dy, y, *operands)) if rule and is_wanted else None for rule, is_wanted in rules]
 
 
 _op = functools.cache(Elementwise)
@@ -93,7 +108,9 @@ def elementwise(function: str, /, *operands: Any) -> Value:
     if function in _KEEPING_FLOATS and {getattr(value, "dtype", None) for value in values} in ({FLOAT32}, {FLOAT64}):
         return _op(function)(*values)
     dtype = _operand_dtype(function, values[function == "where" :])
-    if function in _ROUNDINGS and not is_float(dtype):
+    if function in _BY_PARTS and is_complex(dtype):
+        return _BY_PARTS[function](converted(function, values[0], dtype, None))
+    if function in _ROUNDINGS and not is_inexact(dtype):
         return converted(function, values[0], dtype, None)
     dtypes = (BOOL, dtype, dtype) if function == "where" else (dtype,) * len(values)
     like = next((value for value in values if isinstance(value, Node)), None)
@@ -105,7 +122,7 @@ def _operand_dtype(function: str, values: Sequence[Any]) -> DType:
     dtype, domain = common_dtype(*values), FUNCTIONS[function].domain
     if domain == "bool":
         return BOOL
-    if is_float(dtype) or function in _ROUNDINGS:
+    if is_inexact(dtype) or function in _ROUNDINGS:
         return dtype
     if domain == "float":
         # NumPy's functions of small integers give small floats, division apart.
@@ -140,7 +157,7 @@ def _power(x1: Any, x2: Any) -> Value:
 
 @implements(np.fabs)
 def _fabs(x: Value) -> Value:
-    return abs(cast(x, _operand_dtype("sqrt", [x])))
+    return abs(cast(as_value("fabs", "x", x), _operand_dtype("sqrt", [x])))
 
 
 @implements(np.reciprocal)
@@ -155,12 +172,20 @@ def _divmod(x1: Any, x2: Any) -> tuple[Value, Value]:
 
 @implements(np.deg2rad, np.radians)
 def _deg2rad(x: Value) -> Value:
-    return x * (np.pi / 180)
+    return as_value("deg2rad", "x", x) * (np.pi / 180)
 
 
 @implements(np.rad2deg, np.degrees)
 def _rad2deg(x: Value) -> Value:
-    return x * (180 / np.pi)
+    return as_value("rad2deg", "x", x) * (180 / np.pi)
+
+
+@implements(np.angle)
+def _angle(z: Value, deg: bool = False) -> Value:
+    # At 0 there is no direction, and so no gradient.
+    y, x = (where(z == 0, stop_gradient(part), part) for part in (imag(z), real(z)))
+    angle = elementwise("arctan2", y, x)
+    return _rad2deg(angle) if arguments.flag("angle", "deg", deg) else angle
 
 
 @implements(np.clip)

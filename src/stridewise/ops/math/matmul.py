@@ -10,13 +10,14 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dims import Size, differ, known, product, shapes_differ
-from stridewise.core.dtypes import is_float
+from stridewise.core.dtypes import is_complex, is_float
 from stridewise.core.facts import AxisMap
 from stridewise.core.node import Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_value
+from stridewise.core.values import as_numeric
 from stridewise.ops.array.casts import cast
+from stridewise.ops.array.complex_parts import by_parts
 from stridewise.ops.array.reshape import expand_dims, reshape, squeeze, transpose
 from stridewise.ops.general import GeneralOp, broadcast_shapes, check_same_dtype, common_dtype, parse_axes
 from stridewise.ops.math.elementwise import elementwise
@@ -99,19 +100,19 @@ def _matrix(x: Spec, transposed: bool) -> tuple[Size, Size]:
 
 @implements(np.matmul, np.linalg.matmul)
 def matmul(x1: Any, x2: Any) -> Value:
-    a, b = as_value("matmul", "the first operand", x1), as_value("matmul", "the second operand", x2)
+    a, b = as_numeric("matmul", "the first operand", x1), as_numeric("matmul", "the second operand", x2)
     if a.ndim == 0 or b.ndim == 0:
         raise ValueError(f"matmul: got shapes {a.shape} and {b.shape}; multiply by a number with *")
     dtype = common_dtype(a, b)
     left, right = expand_dims(a, 0) if a.ndim == 1 else a, expand_dims(b, 1) if b.ndim == 1 else b
     added = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
-    result = MatMul()(cast(left, dtype), cast(right, dtype))
+    result = by_parts(MatMul(), *(x if is_complex(dtype) else cast(x, dtype) for x in (left, right)))
     return squeeze(result, added) if added else result
 
 
 @implements(np.tensordot)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
-    a, b = as_value("tensordot", "a", a), as_value("tensordot", "b", b)
+    a, b = as_numeric("tensordot", "a", a), as_numeric("tensordot", "b", b)
     if not arguments.is_sequence(axes):
         number = arguments.integer("tensordot", "axes", axes, least=0)
         axes = range(-number, 0), range(number)
@@ -129,7 +130,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
 
 @implements(np.dot)
 def _dot(a: Any, b: Any) -> Value:
-    a, b = as_value("dot", "a", a), as_value("dot", "b", b)
+    a, b = as_numeric("dot", "a", a), as_numeric("dot", "b", b)
     if a.ndim == 0 or b.ndim == 0:
         return elementwise("multiply", a, b)
     return matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
@@ -137,4 +138,6 @@ def _dot(a: Any, b: Any) -> Value:
 
 @implements(np.outer)
 def _outer(a: Any, b: Any) -> Value:
-    return elementwise("multiply", reshape(as_value("outer", "a", a), (-1, 1)), reshape(as_value("outer", "b", b), -1))
+    return elementwise(
+        "multiply", reshape(as_numeric("outer", "a", a), (-1, 1)), reshape(as_numeric("outer", "b", b), -1)
+    )

@@ -10,12 +10,13 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, Size, product
-from stridewise.core.dtypes import FLOAT64, INT64, DType, float_result, is_float, is_inexact, parse_dtype
+from stridewise.core.dtypes import INT64, DType, float_result, is_float, is_inexact, parse_dtype, widest
 from stridewise.core.facts import ALL_INPUTS, AxisMap, FullShape, Groups, WholeAxes, WholeAxis, sole_input
 from stridewise.core.node import Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.ops.array.casts import cast, widened
+from stridewise.ops.array.complex_parts import conjugate
 from stridewise.ops.array.reshape import broadcast_to, moveaxis, ravel, reshape
 from stridewise.ops.array.slicing import concatenate, flip, slice_axis
 from stridewise.ops.general import (
@@ -53,6 +54,10 @@ class Reduce(GeneralOp):
     def label(self) -> str:
         return self.function
 
+    @property
+    def takes_complex(self) -> bool:  # type: ignore[override]
+        return self.function not in ("max", "min")
+
     def infer(self, x: Spec) -> Spec:
         arguments.choice(self.name, "function", self.function, ("sum", "mean", "prod", "max", "min"))
         shape = _reduced_shape(self.function, x, self.axes, self.keepdims, self.allow_empty)
@@ -72,7 +77,7 @@ class Reduce(GeneralOp):
             return getattr(xp, self.function)(x, axis=self.axes, keepdims=self.keepdims)
         if self.function == "mean":
             result = float64_mean(xp, x, self.axes)
-        elif self.function == "sum" and is_float(x.dtype):
+        elif self.function == "sum" and is_inexact(x.dtype):
             result = float64_sum(xp, x, self.axes)
         else:
             result = getattr(xp, self.function)(x, axis=self.axes, dtype=_running_dtype(x.dtype), keepdims=True)
@@ -87,7 +92,7 @@ class Reduce(GeneralOp):
             share = elementwise("divide", widened(dy), count(x, self.axes))
             return [broadcast_to(cast(share, y.dtype), x.shape)]
         if self.function == "prod":
-            return [dy * _product_of_others(widened(x), self.axes)]
+            return [dy * _product_of_others(conjugate(widened(x)), self.axes)]
         winners, dy = (x == reshape(y, kept)) | np.isnan(x), widened(dy)
         return [where(winners, dy / cast(sum_(winners, self.axes, keepdims=True), dy.dtype), 0)]
 
@@ -122,6 +127,7 @@ class SumTo(GeneralOp):
 
     linear_in = (ALL_INPUTS,)
     unchanged_input = sole_input
+    takes_complex = True
 
     def infer(self, x: Spec) -> Spec:
         if len(self.shape) != x.ndim or not can_broadcast(self.shape, x.shape):
@@ -146,6 +152,7 @@ class Cumsum(GeneralOp):
     axis: WholeAxis
 
     linear_in = (ALL_INPUTS,)
+    takes_complex = True
 
     def infer(self, x: Spec) -> Spec:
         check_axes(self.name, (self.axis,), x)
@@ -164,6 +171,7 @@ class Cumprod(GeneralOp):
 
     axis: WholeAxis
 
+    takes_complex = True
     infer = Cumsum.infer
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
@@ -171,7 +179,7 @@ class Cumprod(GeneralOp):
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
         # Exact in the first two derivatives, whatever the number of zeros.
-        running, zero, x = Cumsum(self.axis), x == 0, widened(x)
+        running, zero, x = Cumsum(self.axis), x == 0, conjugate(widened(x))
         nonzero, zeros, met = where(zero, 1, x), where(zero, x, 0), running(zero)
 
         def onwards(terms: Value) -> Value:
@@ -184,18 +192,19 @@ class Cumprod(GeneralOp):
 
 def float64_sum(xp: ModuleType, x: Array, axes: tuple[int, ...]) -> Array:
     """A sum of an array that keeps its axes and does not drift; NumPy's is pairwise only along a contiguous axis."""
+    wide = widest(x.dtype)
     if math.prod(x.shape[axis] for axis in axes) <= _SHORT_SUM:
-        return xp.sum(x, axis=axes, dtype=FLOAT64, keepdims=True)
+        return xp.sum(x, axis=axes, dtype=wide, keepdims=True)
     # One axis at a time from the front also gives NumPy long inner loops.
     for axis in axes:
         size, front = x.shape[axis], (slice(None),) * axis
         if size > _SHORT_SUM:
             side = math.isqrt(size)
             square = x[(*front, slice(side * side))].reshape(replaced(x.shape, axis, side, side))
-            rest = xp.sum(x[(*front, slice(side * side, None))], axis=axis, dtype=FLOAT64, keepdims=True)
-            x = xp.sum(xp.sum(square, axis=axis, dtype=FLOAT64), axis=axis, keepdims=True) + rest
+            rest = xp.sum(x[(*front, slice(side * side, None))], axis=axis, dtype=wide, keepdims=True)
+            x = xp.sum(xp.sum(square, axis=axis, dtype=wide), axis=axis, keepdims=True) + rest
         elif size > 1:
-            x = xp.sum(x, axis=axis, dtype=FLOAT64, keepdims=True)
+            x = xp.sum(x, axis=axis, dtype=wide, keepdims=True)
     return x
 
 
@@ -303,7 +312,7 @@ def _total_dtype(dtype: DType) -> DType:
 
 
 def _running_dtype(dtype: DType) -> DType:
-    return FLOAT64 if is_inexact(dtype) else _total_dtype(dtype)
+    return widest(dtype) if is_inexact(dtype) else _total_dtype(dtype)
 
 
 def _product_of_others(x: Value, axes: tuple[int, ...]) -> Value:

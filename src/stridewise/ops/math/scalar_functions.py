@@ -36,7 +36,7 @@ class ScalarFunction(NamedTuple):
 
 def _select(xp: ModuleType, condition: Array, a: Array, b: Array) -> Array:
     """`where` by bit operations. NumPy's branches on each element, and is several times slower on ReLU's masks."""
-    if condition.size < _FEW_ELEMENTS or xp is not np:
+    if condition.size < _FEW_ELEMENTS or xp is not np or a.itemsize > 8:
         return xp.where(condition, a, b)
     dtype = native_order(a.dtype)
     a, b = (x.astype(dtype, copy=False).view(f"u{dtype.itemsize}") for x in (a, b))
@@ -177,6 +177,14 @@ FUNCTIONS: dict[str, ScalarFunction] = {
         ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"), ScalarFunction("bits", _FLAT_2)
     ),
 }
+# These also take complex numbers. Those that have a gradient are holomorphic, so their rules give its conjugate.
+ON_COMPLEX = frozenset(
+    [
+        *("add", "subtract", "multiply", "divide", "power", "negative", "square", "sqrt", "where"),
+        *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "equal", "not_equal", "isnan", "isinf", "isfinite"),
+        *(arc + name + h for arc in ("", "arc") for name in ("sin", "cos", "tan") for h in ("", "h")),
+    ]
+)
 FUSIBLE = frozenset(name for name, function in FUNCTIONS.items() if function.native or function.expansion)
 
 

@@ -8,11 +8,12 @@ from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
 from stridewise.core.dims import maximum
-from stridewise.core.dtypes import FLOAT64, float_result, parse_dtype
+from stridewise.core.dtypes import FLOAT64, float_result, parse_dtype, part_dtype
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
-from stridewise.core.values import as_value
+from stridewise.core.values import as_numeric, as_value
 from stridewise.ops.array.casts import cast, narrowed, stop_gradient, widened
+from stridewise.ops.array.complex_parts import parts
 from stridewise.ops.array.creation import converted
 from stridewise.ops.array.reshape import moveaxis, squeeze, with_ndim
 from stridewise.ops.general import Axes, common_dtype, implements_each, parse_axes
@@ -34,24 +35,33 @@ def _spread(
     x = a if dtype is None else cast(a, parse_dtype(op, dtype))
     axes, lost = parse_axes(op, axis, x.ndim), arguments.real(op, "ddof", ddof if correction is None else correction)
     wide = widened(x)
-    squares = np.square(wide - mean(wide, axes, keepdims=True))
+    squares = _squared_size(wide - mean(wide, axes, keepdims=True))
     if lost == 0:
         variance = mean(squares, axes, keepdims=keepdims)
     else:
-        freedom = elementwise("maximum", converted(op, count(x, axes), wide.dtype, x) - lost, 0)
+        freedom = elementwise("maximum", converted(op, count(x, axes), squares.dtype, x) - lost, 0)
         variance = sum_(squares, axes, keepdims=keepdims) / freedom
-    return narrowed(flat_power(variance, 0.5) if op == "std" else variance, x)
+    return _in_real_type(flat_power(variance, 0.5) if op == "std" else variance, x)
 
 
 implements_each(_spread, "var", "std")
 
 
+def _squared_size(x: Value) -> Value:
+    first, *others = map(np.square, parts(x))
+    return sum(others, first)
+
+
+def _in_real_type(result: Value, x: Value) -> Value:
+    return cast(result, part_dtype(float_result(x.dtype)))
+
+
 @implements(np.average)
 def _average(a: Any, axis: Axes = None, weights: Any = None, *, keepdims: bool = False) -> Value:
-    x = as_value("average", "a", a)
+    x = as_numeric("average", "a", a)
     if weights is None:
         return mean(x, axis, keepdims=keepdims)
-    shares, axes = as_value("average", "weights", weights), parse_axes("average", axis, x.ndim)
+    shares, axes = as_numeric("average", "weights", weights), parse_axes("average", axis, x.ndim)
     dtype = float_result(common_dtype(x, shares))
     if shares.ndim != x.ndim:
         if shares.ndim != len(axes):
@@ -78,9 +88,9 @@ def vector_norm(x: Value, *, axis: Axes = None, keepdims: bool = False, ord: flo
     elif order < 0:
         norm = sum_(abs(wide) ** order, axes, keepdims=keepdims) ** (1 / order)
     else:
-        powers = np.square(wide) if order == 2 else flat_power(abs(wide), order)
+        powers = _squared_size(wide) if order == 2 else flat_power(abs(wide), order)
         norm = flat_power(sum_(powers, axes, keepdims=keepdims), 1 / order)
-    return narrowed(norm, x)
+    return _in_real_type(norm, x)
 
 
 @implements(np.linalg.norm)
@@ -97,7 +107,7 @@ def _norm(x: Value, ord: Any = None, axis: Axes = None, keepdims: bool = False) 
     if ord not in (1, -1, math.inf, -math.inf):
         raise TypeError(f"numpy.linalg.norm of matrices with ord={quoted(ord)} is not supported on nodes")
     sums = sum_(abs(widened(x)), axes[math.isinf(ord)], keepdims=True)
-    return narrowed((max_ if ord > 0 else min_)(sums, axes, keepdims=keepdims), x)
+    return _in_real_type((max_ if ord > 0 else min_)(sums, axes, keepdims=keepdims), x)
 
 
 def flat_power(base: Value, exponent: float) -> Value:

@@ -112,6 +112,7 @@ class StraightThrough(MovementOp):
     bits: _Bits = 16
 
     is_elementwise = True
+    takes_complex = False
 
     def infer(self, smooth: Spec, rounded: Spec, *grid: Spec) -> Spec:
         if grid:

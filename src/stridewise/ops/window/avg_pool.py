@@ -15,8 +15,9 @@ from stridewise.core.facts import ALL_INPUTS, ChannelsLast, Valid
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_value
+from stridewise.core.values import as_numeric
 from stridewise.core.window import Bins, Divisor, PaddingArgument, Window
+from stridewise.ops.array.complex_parts import by_parts
 from stridewise.ops.window.pooling import PoolOp, parse_bins, parse_window
 
 _NOT_ZERO = Valid("be finite and not 0", lambda divisor, _: isinstance(divisor, str) or 0 < abs(divisor) < math.inf)
@@ -71,17 +72,17 @@ def avg_pool(
     out: Array | None = None,
 ) -> Value:
     """The mean of each window. The divisor counts padding only on request, and never the ceil-mode overhang."""
-    image = as_value("avg_pool", "x", x)
+    image = as_numeric("avg_pool", "x", x)
     op = _parse(image.shape, kernel, stride, padding, dilation, ceil_mode, channels_last, count_include_pad)
-    return op(image, out=out)
+    return by_parts(op, image, out=out)
 
 
 def adaptive_avg_pool(
     x: ArrayLike, size: SizeArgument, *, channels_last: bool = False, out: Array | None = None
 ) -> Value:
     """The mean of each of `size` bins, which overlap where they do not divide the input."""
-    image = as_value("adaptive_avg_pool", "x", x)
-    return AvgPool(*parse_bins("adaptive_avg_pool", image.shape, size, channels_last))(image, out=out)
+    image = as_numeric("adaptive_avg_pool", "x", x)
+    return by_parts(AvgPool(*parse_bins("adaptive_avg_pool", image.shape, size, channels_last)), image, out=out)
 
 
 @arguments.parsed_once

@@ -16,8 +16,9 @@ from stridewise.core.node import Value
 from stridewise.core.op import as_tuple, inferred_specs, register
 from stridewise.core.spec import Spec, join_shape, split_shape
 from stridewise.core.taps import channels_first, columns_first, columns_shape, real_taps
-from stridewise.core.values import as_value, spec_of
+from stridewise.core.values import as_numeric, spec_of
 from stridewise.core.window import PaddingArgument, Window
+from stridewise.ops.array.complex_parts import by_parts
 from stridewise.ops.window.pooling import PoolOp, parse_sliding_window
 
 
@@ -94,10 +95,10 @@ def im2col(
     out: Array | None = None,
 ) -> Value:
     """Every window of `x`, as (N, C, *kernel, *out), or with channels last (N, *out, *kernel, C)."""
-    image = as_value("im2col", "x", x)
+    image = as_numeric("im2col", "x", x)
     rank = arguments.spatial_rank("im2col", "x", image.shape)
     window = parse_sliding_window("im2col", rank, kernel, stride, padding, dilation)
-    return Im2col(window, arguments.flag("im2col", "channels_last", channels_last))(image, out=out)
+    return by_parts(Im2col(window, arguments.flag("im2col", "channels_last", channels_last)), image, out=out)
 
 
 def col2im(
@@ -111,7 +112,7 @@ def col2im(
     out: Array | None = None,
 ) -> Value:
     """The adjoint of `im2col`: add every window back into zeros of spatial shape `size`."""
-    windows = as_value("col2im", "columns", columns)
+    windows = as_numeric("col2im", "columns", columns)
     last = arguments.flag("col2im", "channels_last", channels_last)
     if windows.ndim < 4 or windows.ndim % 2:
         layout = "(N, *out, *kernel, C)" if last else "(N, C, *kernel, *out)"
@@ -119,7 +120,7 @@ def col2im(
     rank = windows.ndim // 2 - 1
     kernel = windows.shape[rank + 1 : -1] if last else windows.shape[2 : rank + 2]
     window = parse_sliding_window("col2im", rank, kernel, stride, padding, dilation)
-    return Col2im(window, arguments.sizes("col2im", "size", size, rank), last)(windows, out=out)
+    return by_parts(Col2im(window, arguments.sizes("col2im", "size", size, rank), last), windows, out=out)
 
 
 def _columns_shape(op: Im2col | Col2im, x: Shape) -> Shape:

@@ -18,8 +18,9 @@ from stridewise.core.messages import quoted
 from stridewise.core.node import Value
 from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec, join_shape, spatial_axes, split_shape
-from stridewise.core.values import as_value
+from stridewise.core.values import as_numeric
 from stridewise.core.window import Axis, PaddingArgument, Window
+from stridewise.ops.array.complex_parts import by_parts, conjugate
 from stridewise.ops.array.pad import pad
 from stridewise.ops.math.reduce import sum_
 from stridewise.ops.window.pooling import parse_sliding_window
@@ -168,13 +169,13 @@ def conv(
     out: Array | None = None,
 ) -> Value:
     """Correlate `x` with `w` of shape (C_out, C_in / groups, *kernel). The kernel is not flipped."""
-    image, weights = as_value("conv", "x", x), as_value("conv", "w", w)
+    image, weights = as_numeric("conv", "x", x), as_numeric("conv", "w", w)
     op = parse_conv("conv", image.shape, weights.shape, stride, padding, dilation, groups, channels_last)
     if padding_mode != "zeros":
         op, image = _pad_first(op, image, arguments.choice("conv", "padding_mode", padding_mode, PADDING_MODES))
     if bias is None:
-        return op(image, weights, out=out)
-    return op(image, weights, as_value("conv", "bias", bias), out=out)
+        return by_parts(op, image, weights, out=out)
+    return by_parts(op, image, weights, as_numeric("conv", "bias", bias), out=out)
 
 
 def conv_transpose(
@@ -192,11 +193,13 @@ def conv_transpose(
     out: Array | None = None,
 ) -> Value:
     """The input gradient of `conv` on an input of `output_size`, with `w` of shape (C_in, C_out / groups, *kernel)."""
-    image, weights = as_value("conv_transpose", "x", x), as_value("conv_transpose", "w", w)
+    image, weights = as_numeric("conv_transpose", "x", x), as_numeric("conv_transpose", "w", w)
     op = _parse_transpose(
         image.shape, weights.shape, stride, padding, dilation, groups, channels_last, output_padding, output_size
     )
-    return op(image, weights, *(() if bias is None else [as_value("conv_transpose", "bias", bias)]), out=out)
+    return by_parts(
+        op, image, weights, *(() if bias is None else [as_numeric("conv_transpose", "bias", bias)]), out=out
+    )
 
 
 def conv_weight_grad(
@@ -213,10 +216,11 @@ def conv_weight_grad(
 ) -> Value:
     """The gradient of `conv` for its weights, given its input `x` and the gradient `dy` of its result."""
     name = "conv_weight_grad"
-    image, gradient = as_value(name, "x", x), as_value(name, "dy", dy)
+    image, gradient = as_numeric(name, "x", x), as_numeric(name, "dy", dy)
     taps = arguments.per_axis(name, "kernel", kernel, arguments.spatial_rank(name, "x", image.shape))
     forward = parse_conv(name, image.shape, (1, 1, *taps), stride, padding, dilation, groups, channels_last)
-    return ConvWeightGrad(forward.window, forward.groups, forward.channels_last)(image, gradient, out=out)
+    op = ConvWeightGrad(forward.window, forward.groups, forward.channels_last)
+    return by_parts(op, conjugate(image), gradient, out=out)
 
 
 def separable_conv(
@@ -233,9 +237,9 @@ def separable_conv(
 ) -> Value:
     """Convolve each channel with `depthwise`, (C * M, 1, *kernel), then mix by `pointwise`, (C_out, C * M, 1, ...)."""
     name = "separable_conv"
-    image = as_value(name, "x", x)
-    filters, mixer = as_value(name, "depthwise", depthwise), as_value(name, "pointwise", pointwise)
-    biases = [] if bias is None else [as_value(name, "bias", bias)]
+    image = as_numeric(name, "x", x)
+    filters, mixer = as_numeric(name, "depthwise", depthwise), as_numeric(name, "pointwise", pointwise)
+    biases = [] if bias is None else [as_numeric(name, "bias", bias)]
     spread = parse_conv(name, image.shape, filters.shape, stride, padding, dilation, 1, channels_last)
     channels = int(split_shape(image.shape, spread.channels_last)[1])
     if filters.shape[1] != 1 or channels == 0 or filters.shape[0] % channels:
@@ -252,8 +256,8 @@ def separable_conv(
     # The first stage computes in the type of the whole, so that integer or narrow inputs lose nothing.
     dtype = float_result(*(value.dtype for value in (image, filters, mixer, *biases)))
     is_narrow = float_result(image.dtype, filters.dtype) != dtype
-    middle = replace(spread, groups=channels)(image, filters.astype(dtype) if is_narrow else filters)
-    return Conv(Window.parse(name, len(ones), 1), 1, spread.channels_last)(middle, mixer, *biases, out=out)
+    middle = by_parts(replace(spread, groups=channels), image, filters.astype(dtype) if is_narrow else filters)
+    return by_parts(Conv(Window.parse(name, len(ones), 1), 1, spread.channels_last), middle, mixer, *biases, out=out)
 
 
 @arguments.parsed_once

@@ -17,7 +17,8 @@ from stridewise.core.facts import ALL_INPUTS, AxisMap, AxisRole, Reach, Valid
 from stridewise.core.node import Value
 from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec, spatial_axes
-from stridewise.core.values import as_value
+from stridewise.core.values import as_numeric
+from stridewise.ops.array.complex_parts import by_parts
 from stridewise.ops.window import interpolation
 from stridewise.ops.window.interpolation import Blend
 
@@ -143,13 +144,14 @@ def upsample(
     x: ArrayLike, factor: PerAxis, *, mode: str = "nearest", channels_last: bool = False, out: Array | None = None
 ) -> Value:
     """Enlarge each spatial axis by a whole factor: repeat cells, or blend them, "linear", at half-pixel centres."""
-    image = as_value("upsample", "x", x)
+    image = as_numeric("upsample", "x", x)
     factors = arguments.per_axis("upsample", "factor", factor, arguments.spatial_rank("upsample", "x", image.shape))
     axes = spatial_axes(image.ndim, arguments.flag("upsample", "channels_last", channels_last))
     if any(image.shape[axis] == 0 for axis in axes):
         raise ValueError(f"upsample: x has shape {image.shape}, so the result would have a spatial size below 1")
     size = tuple(image.shape[axis] * times for axis, times in zip(axes, factors, strict=True))
-    return Resample(axes, size, arguments.choice("upsample", "mode", mode, ("nearest", "linear")))(image, out=out)
+    op = Resample(axes, size, arguments.choice("upsample", "mode", mode, ("nearest", "linear")))
+    return by_parts(op, image, out=out)
 
 
 def _is_factor(scale: float | tuple[Size, Size]) -> bool:
