@@ -65,6 +65,10 @@ def check_jvp(op, arrays, rng):
     for positions in subsets([at for at, x in enumerate(arrays) if is_differentiable(x.dtype)], rng):
         f, primals = of_some(op, arrays, positions), [arrays[at] for at in positions]
         tangents = [like(x, rng) for x in primals]
+        if op.name == "roi_pool" and op.kind == "max_term" and 1 in positions:
+            with pytest.raises(TypeError, match="no gradient by the boxes"):
+                sw.jvp(f, primals, tangents)
+            continue
         (results, pushed), (expected, pullback) = sw.jvp(f, primals, tangents), sw.vjp(f, *primals)
         for y, dy, reference in zip(results, pushed, expected, strict=True):
             assert spec_of(y) == spec_of(dy) == spec_of(reference) and agree(y, reference).all()
