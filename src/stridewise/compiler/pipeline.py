@@ -1,6 +1,7 @@
 """From a program to its executables: the passes in order, and the door to a device's own."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from stridewise.compiler.bodies import compile_bodies
@@ -19,6 +20,7 @@ from stridewise.core.caching import lazy
 from stridewise.core.dims import Shape, Size
 from stridewise.core.op import Op
 from stridewise.core.settings import current_settings
+from stridewise.ir.sizes import Substitution
 from stridewise.ops.array.pad import Pad
 from stridewise.ops.array.reshape import BroadcastTo
 from stridewise.ops.control.bodies import Control, Progress, Turns, take_turns
@@ -58,7 +60,7 @@ class Compilation:
         self, written: Program, backend: Backend, training: bool, store: Store, workspaces: Workspaces
     ) -> None:
         self.backend, self.workspaces, self._written, self._store = backend, workspaces, written, store
-        self._settings = current_settings()
+        self._settings, self._training = current_settings(), training
         if self._settings.optimize:
             program = rewritten(mark_invariant(written, training), _FOR_ANY_DEVICE)
             self.program, derivation = self.device_passes(_with_compiled_bodies(program, backend, store, workspaces))
@@ -69,6 +71,9 @@ class Compilation:
         fallbacks: list[str] = []
         executable = None
         if self._settings.optimize:
+            guessed = self.program.guessed and Substitution(self.program.sizes(shapes, given))(self.program.guessed)
+            if any(a != b for a, b in guessed or ()):
+                return self._without_guesses.executable(shapes, given)
             try:
                 executable = self.plan(shapes, given, fallbacks)
             except Fallback as reason:
@@ -98,6 +103,11 @@ class Compilation:
             return specialise(self.program, shapes, given)
         except ValueError as error:  # From a shape rule. The written program takes these feeds, or explains better.
             raise Fallback(str(error)) from error
+
+    @lazy
+    def _without_guesses(self) -> "Compilation":
+        written = replace(self._written, guessed=None)
+        return type(self)(written, self.backend, self._training, self._store, self.workspaces)
 
     @lazy
     def _as_written(self) -> tuple[Program, Weights]:

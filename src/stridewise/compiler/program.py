@@ -57,6 +57,8 @@ class Program:
     names: dict[int, str] = field(default_factory=dict)  # What a slot stands for, in errors and profiles.
     invariant: set[int] = field(default_factory=set)  # Leaves that change too seldom to derive from on every run.
     assumed: tuple[tuple[Shape, Shape], ...] = ()  # It only holds for sizes that make each of these pairs equal.
+    # Likewise, but other sizes need the passes to run again. With None, they may not guess.
+    guessed: tuple[tuple[Shape, Shape], ...] | None = ()
     is_body: bool = False  # Whether a branch or a loop calls it, so that each return to Python counts.
     bodies: tuple[object, ...] = ()  # What its steps refer to weakly.
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from stridewise.backends.cpu.passes.attention import find_attention
+from stridewise.backends.cpu.passes.concatenations import convolve_parts
 from stridewise.backends.cpu.passes.copies import merge_picks, merge_views
 from stridewise.backends.cpu.passes.epilogues import absorb_biases, finish_products, postpone_reshapes
 from stridewise.backends.cpu.passes.fusion import fuse_elementwise
@@ -32,11 +33,13 @@ from stridewise.ops.nn.attention import Attention
 from stridewise.ops.nn.recurrence import Recurrence
 from stridewise.ops.quantized.codes import Dequantize, Quantize
 from stridewise.ops.quantized.products import IntegerOp
+from stridewise.ops.window.resample import Resample
 
 _BEFORE_HOISTING: Passes = {
     use_integers: (Quantize, Dequantize, IntegerOp),
     find_attention: (Softmax, Attention),
     pack_recurrent_weights: (Recurrence,),
+    convolve_parts: (Concatenate, Resample),
 }
 _PASSES: Passes = {
     merge_picks: (Concatenate, Slice, Transpose),

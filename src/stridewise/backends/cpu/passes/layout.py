@@ -21,6 +21,7 @@ from stridewise.ir.function import Step
 from stridewise.ops.array.reshape import Reshape, Transpose, axis_runs
 from stridewise.ops.math.matmul import MatMul
 from stridewise.ops.window.conv import Conv, ConvTranspose, ConvWeightGrad
+from stridewise.ops.window.resample import Resample
 
 # A value is held in an order: what lies in memory is `value.transpose(order)`.
 Order: TypeAlias = tuple[int, ...]
@@ -61,6 +62,8 @@ class _Layouts:
             self.emit(step, op, [shaped, *map(self.fetch, step.inputs[1:])], ())
         elif isinstance(op, Reshape):
             self.add_reshape(step)
+        elif isinstance(op, Resample) and step.outputs[0] in self.only_outputs:
+            self.result.steps.append(step._replace(inputs=(self.fetch(first),)))  # Before it grows, as a rule.
         elif isinstance(op, MatMul):
             self.add_matmul(step, op)
         elif (order := self.preferred_order(step)) != _plain(len(order)) and (moved := op.for_axes(AxisOrder(order))):
