@@ -196,6 +196,22 @@ def test_a_body_sees_unknown_sizes_that_none_of_its_arrays_has():
         assert_same(list(results.values()), [1 + 2 * size**2, 1 + size * np.arange(2 * size)])
 
 
+@pytest.mark.parametrize("step", [1, 2, -1])
+def test_a_slice_that_moves(step):
+    def total(x, scan):
+        return scan(lambda _, i: (None, x[1:, i : i + 3 * step : step].sum() * x[0, :i].sum()), None, np.arange(-9, 9))[
+            1
+        ]
+
+    def python_scan(f, _, xs):
+        return None, np.stack([f(None, i)[1] for i in xs.tolist()])
+
+    x = np.arange(21.0).reshape(3, 7)
+    for transform in (sw.jit, lambda f: sw.jit(sw.grad(lambda x: np.square(f(x)).sum()))):
+        got, expected = (transform(lambda x, scan=scan: total(x, scan))(x) for scan in (sw.scan, python_scan))
+        np.testing.assert_allclose(got, expected)
+
+
 def test_a_body_is_compiled_once_and_loops_natively(monkeypatch):
     compiled, start = [], Compilation.__init__
     monkeypatch.setattr(Compilation, "__init__", lambda *args, **kw: compiled.append(1) or start(*args, **kw))

@@ -13,8 +13,11 @@ from stridewise.testing.ledger import name_of
 
 GIVES_INTEGERS = "it gives integers, which have no gradient"
 HOLDS_CODE = "it holds Python code, so it has no record; test_custom_gradients.py checks it"
+FOR_ONNX = "only ONNX's control flow makes it, and test_onnx_control_flow.py compares that with ONNX Runtime"
 
 NO_FORWARD = {
+    "require": FOR_ONNX,
+    "resizing_loop": FOR_ONNX,
     "custom_vjp": HOLDS_CODE,
     "foreign": HOLDS_CODE,
     "fused": "it exists only inside plans, whose results every validate compares with the expected",
@@ -35,6 +38,8 @@ NO_GRADIENT = {
     "non_max_suppression": GIVES_INTEGERS,
     "nonzero": GIVES_INTEGERS,
     "padded_indices": GIVES_INTEGERS,
+    "require": GIVES_INTEGERS,
+    "resizing_loop": "it refuses to be differentiated",
     "roi_pool_winners": "its cells and weights do not change with x",
     "saturate": GIVES_INTEGERS,
     "size_value": "it reads no value",
@@ -48,6 +53,8 @@ NO_JVP_OR_VMAP = {
     "custom_vjp": HOLDS_CODE,
     "foreign": HOLDS_CODE,
     "fused": "passes make it after every transform",
+    "require": FOR_ONNX,
+    "resizing_loop": "it refuses both",
     "size_value": "it reads no value",
 }
 

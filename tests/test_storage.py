@@ -61,9 +61,11 @@ def test_a_graph_comes_back_whole_and_goes_on_alike(path, how):
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_file_of_each_format_version_runs_and_resumes(version):
+def test_a_file_of_each_format_version_runs_and_resumes(version, tmp_path):
     file = Path(__file__).parent / "fixtures" / f"format-{version}.safetensors"
     g, record = sw.load(file), json.loads(file.with_suffix(".json").read_text())
+    g.save(tmp_path / "again")
+    assert f'"format_version":"{version}"'.encode() in (tmp_path / "again").read_bytes()
     results = g.run(record["data"])
     assert list(results) == list(record["results"])
     for name, expected in record["results"].items():
@@ -157,8 +159,8 @@ def rewrite(path, change):
 
 
 def test_a_newer_file_says_so(path):
-    rewrite(path, lambda structure, tensors, metadata: metadata.update(format_version="2", graph="?"))
-    with pytest.raises(ValueError, match=r"newer.*version is 2"):
+    rewrite(path, lambda structure, tensors, metadata: metadata.update(format_version="3", graph="?"))
+    with pytest.raises(ValueError, match=r"newer.*version is 3"):
         sw.load(path)
 
 

@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
-#include <stdexcept>
 
 #include "kernel.h"
 #include "python/bindings.h"
+#include "select/select.h"
 
 namespace nb = nanobind;
 
@@ -58,6 +58,10 @@ const std::map<std::string, IntegerFunction> kFunctions = {
     {"multiply", [](const Index* x) { return Index(Unsigned(x[0]) * Unsigned(x[1])); }},
     {"floor_divide", [](const Index* x) { return floor_divide(x[0], x[1]); }},
     {"remainder", [](const Index* x) { return remainder(x[0], x[1]); }},
+    {"negative", [](const Index* x) { return Index(-Unsigned(x[0])); }},
+    {"logical_not", [](const Index* x) -> Index { return !x[0]; }},
+    {"logical_and", [](const Index* x) -> Index { return x[0] && x[1]; }},
+    {"logical_or", [](const Index* x) -> Index { return x[0] || x[1]; }},
     {"minimum", [](const Index* x) { return std::min(x[0], x[1]); }},
     {"maximum", [](const Index* x) { return std::max(x[0], x[1]); }},
     {"less", [](const Index* x) -> Index { return x[0] < x[1]; }},
@@ -113,8 +117,8 @@ class TakeKernel final : public Kernel {
     for (Index k = 0; k < count_; ++k) {
       const Index index = load(buffers[1], type_, k), row = index < 0 && from_end_ ? index + rows_ : index;
       if (row < 0 || row >= rows_)
-        throw std::out_of_range("gather: index " + std::to_string(index) + " is out of range for an axis of size " +
-                                std::to_string(rows_));
+        throw OutOfRange("gather: index " + std::to_string(index) + " is out of range for an axis of size " +
+                         std::to_string(rows_));
       for (Index block = 0; block < outer_; ++block)
         std::memcpy(static_cast<char*>(buffers[2]) + (block * count_ + k) * row_bytes_,
                     static_cast<const char*>(buffers[0]) + (block * rows_ + row) * row_bytes_, row_bytes_);

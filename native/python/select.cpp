@@ -21,14 +21,13 @@ void check_sizes(std::initializer_list<Sizes> parts) {
   require(elements < 0x1p56, "the arrays are too large for 64-bit offsets");
 }
 
-KernelPtr checked_gather(Index outer, const Sizes& sizes, Index row_bytes, const Sizes& shape,
-                         const std::vector<Sizes>& index_shapes, bool from_end, const std::string& where,
-                         const Options& options) {
+GatherProblem checked(Index outer, const Sizes& sizes, Index row_bytes, const Sizes& shape,
+                      const std::vector<Sizes>& index_shapes, bool from_end, const std::string& where) {
   check_sizes({{outer, row_bytes}, sizes}), check_sizes({{outer, row_bytes}, shape});
   require(!shape.empty() && !sizes.empty() && sizes.size() == index_shapes.size(), "each axis needs its indices");
   const auto broadcasts = [](Index size, Index full) { return size == 1 || size == full; };
   for (const Sizes& own : index_shapes) require(std::ranges::equal(own, shape, broadcasts), "indices do not broadcast");
-  return plan_gather({outer, sizes, row_bytes, shape, index_shapes, from_end, where}, options);
+  return {outer, sizes, row_bytes, shape, index_shapes, from_end, where};
 }
 
 void raise_out_of_range(const std::exception_ptr& thrown, void* python_class) {
@@ -45,7 +44,15 @@ void bind_select(nb::module_& module) {
   module.def("raise_for_bad_indices", [](nb::object python_class) {
     nb::register_exception_translator(raise_out_of_range, python_class.release().ptr());
   });
-  module.def("plan_gather", checked_gather);
+  module.def("plan_gather", [](Index outer, const Sizes& sizes, Index row_bytes, const Sizes& shape,
+                               const std::vector<Sizes>& index_shapes, bool from_end, const std::string& where,
+                               const Options& options) {
+    return plan_gather(checked(outer, sizes, row_bytes, shape, index_shapes, from_end, where), options);
+  });
+  module.def("plan_scatter", [](const Sizes& sizes, Index row_bytes, const Sizes& shape,
+                                const std::vector<Sizes>& index_shapes, const std::string& where) {
+    return plan_scatter(checked(1, sizes, row_bytes, shape, index_shapes, true, where));
+  });
   module.def("plan_extremes", [](const Grouping& grouping, bool largest, bool places, const Options& options) {
     require(!places || ((grouping.rows == 1 || grouping.run == 1) && grouping.rows <= INT32_MAX),
             "places are along one axis, of under 2^31 rows");

@@ -11,6 +11,7 @@
 
 #include "kernel.h"
 #include "python/bindings.h"
+#include "select/select.h"
 #include "python/unlocked.h"
 #include "python/views.h"
 #include "runtime/float_mode.h"
@@ -43,6 +44,7 @@ struct Joints {
   std::vector<std::pair<std::size_t, std::size_t>> copies;  // After the kernels, from the first to the second,
   std::vector<std::pair<std::size_t, std::size_t>> swaps;   // and then these change places.
   std::optional<std::size_t> flag;                          // The loop ends once this bool is false.
+  bool is_tentative;  // Whether an index out of range only ends the loop, before the turn in which it arises.
 };
 
 class KernelSequence {
@@ -133,7 +135,13 @@ class KernelSequence {
     std::vector<void*> buffers(locations_.size());
     Unlocked unlocked;
     for (Index done = 1;; ++done) {
-      run_kernels(starts, buffers, unlocked);
+      try {
+        run_kernels(starts, buffers, unlocked);
+      } catch (const OutOfRange&) {
+        if (!joints.is_tentative) throw;
+        if (joints.flag) *starts[*joints.flag] = 1;
+        return done - 1;
+      }
       for (const auto& [source, target] : joints.copies) std::memcpy(starts[target], starts[source], bytes[target]);
       for (const auto& [a, b] : joints.swaps) std::swap(starts[a], starts[b]);
       if (done == turns || (joints.flag && !*starts[*joints.flag])) return done;
@@ -215,8 +223,9 @@ std::pair<std::vector<Index>, Index> assign_offsets(const std::vector<Lifetime>&
 void bind_sequence(nb::module_& module) {
   nb::class_<Pinned>(module, "Pinned").def(nb::init<const nb::list&>());
   using Pairs = decltype(Joints::copies);
-  nb::class_<Joints>(module, "Joints").def(nb::init<std::vector<std::size_t>, Pairs, Pairs, std::optional<std::size_t>>(),
-                                           nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  nb::class_<Joints>(module, "Joints")
+      .def(nb::init<std::vector<std::size_t>, Pairs, Pairs, std::optional<std::size_t>, bool>(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg().none(), nb::arg());
   nb::class_<KernelSequence>(module, "KernelSequence")
       .def(nb::init<std::vector<KernelPtr>, std::vector<Location>, const std::vector<Index>&, std::size_t,
                     std::vector<std::size_t>>())

@@ -7,7 +7,7 @@
 namespace stridewise {
 namespace {
 
-class Gather final : public Kernel {
+class Gather : public Kernel {
  public:
   Gather(const GatherProblem& problem, int threads) : p_(problem) {
     algorithm = "gather";
@@ -41,7 +41,7 @@ class Gather final : public Kernel {
     if (!is_valid) refuse(buffers + 1);
   }
 
- private:
+ protected:
   static constexpr Index kMostRows = 1024;
 
   bool is_inside(Index index, Index size) const { return index < size && index >= (p_.from_end ? -size : 0); }
@@ -78,7 +78,8 @@ class Gather final : public Kernel {
   void refuse(void* const* indices) const {
     for (std::size_t k = 0; k < strides_.size(); ++k) {
       const Index* const all = static_cast<const Index*>(indices[k]);
-      const auto [least, most] = std::minmax_element(all, all + input_bytes[k + 1] / sizeof(Index));
+      const Index count = input_bytes[input_bytes.size() - strides_.size() + k] / sizeof(Index);
+      const auto [least, most] = std::minmax_element(all, all + count);
       for (const Index index : {*least, *most})
         if (!is_inside(index, p_.sizes[k]))
           throw OutOfRange("gather: index " + std::to_string(index) + " is out of range for an axis of size " +
@@ -93,7 +94,34 @@ class Gather final : public Kernel {
   int threads_;
 };
 
+// One thread goes through the updates in order, so that the last for a cell stays.
+class Scatter final : public Gather {
+ public:
+  explicit Scatter(const GatherProblem& problem) : Gather(problem, 1) {
+    algorithm = "scatter";
+    input_bytes.insert(input_bytes.begin() + 1, output_bytes[0]), output_bytes = {input_bytes[0]};
+  }
+
+  void run(void* const* buffers) const override {
+    char* const y = static_cast<char*>(buffers[input_bytes.size()]);
+    const char* const updates = static_cast<const char*>(buffers[1]);
+    if (y != buffers[0]) std::memcpy(y, buffers[0], plane_bytes_);
+    for (Index block = 0; block < ceil_div(count_, block_); ++block) {
+      const Span rows = piece(block, block_, count_);
+      Index places[kMostRows];
+      if (!find_places(buffers + 2, rows, places)) refuse(buffers + 2);
+      const auto each = [&](Index bytes) SW_LAMBDA {
+        for (Index i = 0; i < rows.size(); ++i)
+          std::memcpy(y + places[i] * bytes, updates + (rows.begin + i) * bytes, bytes);
+      };
+      p_.row_bytes == 4 ? each(4) : each(p_.row_bytes);
+    }
+  }
+};
+
 }  // namespace
+
+KernelPtr plan_scatter(const GatherProblem& problem) { return std::make_shared<Scatter>(problem); }
 
 KernelPtr plan_gather(const GatherProblem& problem, const Options& options) {
   return std::make_shared<Gather>(problem, options.threads);

@@ -26,6 +26,9 @@ struct GatherProblem {
 // (x, indices...) -> [outer][shape...][row_bytes]
 KernelPtr plan_gather(const GatherProblem&, const Options&);
 
+// (x, updates, indices...) -> x with the updates where the gather would read them. `outer` is 1.
+KernelPtr plan_scatter(const GatherProblem&);
+
 // x -> each group's largest or smallest, or a NaN if it has one. With `places`, the int64 position of the first such,
 // and then either `rows` or `run` is 1.
 KernelPtr plan_extremes(const Grouping&, bool largest, bool places, const Options&);

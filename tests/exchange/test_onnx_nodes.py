@@ -11,13 +11,14 @@ from stridewise.core.dtypes import is_supported
 onnx = pytest.importorskip("onnx")
 
 from stridewise.onnx import Backend  # noqa: E402
-from stridewise.onnx.operators.registry import TRANSLATIONS  # noqa: E402
+from stridewise.onnx.operators.registry import CONSTRUCTS, TRANSLATIONS  # noqa: E402
 
 # docs/onnx.md lists these too.
 KNOWN_FAILURES = re.compile(
     "|".join(
         [
             "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",  # It counts the overhang.
+            "affine_grid_2d.*_expanded",  # Its Squeeze has no axes, and an input's values decide the sizes.
             "training_dropout(_default)?(_mask)?|bernoulli.*",  # They expect the draws of NumPy's generator.
             # These want -1e-17 for our 0.
             "logsoftmax_small_log_probability_(float64_axis_-?.|float(32|64).*_expanded(_ver18)?)",
@@ -29,13 +30,18 @@ KNOWN_FAILURES = re.compile(
 
 
 def is_ordinary(value):
-    if not value.type.HasField("tensor_type"):
+    declared = value.type
+    while (kind := declared.WhichOneof("value")) in ("optional_type", "sequence_type"):
+        declared = getattr(declared, kind).elem_type
+    if kind != "tensor_type":
         return False
-    return is_supported(np.dtype(onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)))
+    return is_supported(np.dtype(onnx.helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type)))
 
 
 def is_translated(case):
-    return all(node.op_type in {*TRANSLATIONS, "Constant"} and not node.domain for node in case.model.graph.node)
+    return all(
+        node.op_type in {*TRANSLATIONS, *CONSTRUCTS, "Constant"} and not node.domain for node in case.model.graph.node
+    )
 
 
 def selected_cases():
@@ -58,6 +64,8 @@ CASES = selected_cases()
 
 
 def as_array(value):
+    if value is None or isinstance(value, list):
+        return value and list(map(as_array, value))
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
@@ -65,10 +73,19 @@ def check(case):
     prepared = Backend.prepare(case.model)
     for inputs, outputs in case.data_sets:
         for got, want in zip(prepared.run(list(map(as_array, inputs))), map(as_array, outputs), strict=True):
-            assert (got.shape, got.dtype) == (want.shape, want.dtype)
-            # ONNX's runner allows bfloat16 the same.
-            rtol = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol
-            np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=rtol, atol=case.atol)
+            compare(case, got, want)
+
+
+def compare(case, got, want):
+    if want is None or isinstance(want, list):
+        assert type(got) is type(want)
+        for pair in zip(got or (), want or (), strict=True):
+            compare(case, *pair)
+        return
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    # ONNX's runner allows bfloat16 the same.
+    rtol = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol
+    np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=rtol, atol=case.atol)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -81,8 +98,10 @@ def test_node(case):
 
 
 def test_every_supported_operator_has_a_node_test():
-    standard = set(filter(onnx.defs.has, TRANSLATIONS))
+    standard = set(filter(onnx.defs.has, TRANSLATIONS | CONSTRUCTS))
     untested = {"GlobalLpPool", "MaxRoiPool", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"}
+    # These are in test_onnx_control_flow.py.
+    untested |= {"ConcatFromSequence", "Optional", "SequenceAt", "SequenceConstruct", "SequenceErase"}
     assert standard - {node.op_type for case in CASES for node in case.model.graph.node} <= untested
 
 

@@ -17,7 +17,6 @@ from stridewise.core.spec import Spec
 from stridewise.ir.function import Function, Step, needed_steps
 from stridewise.ir.sizes import Substitution, symbol_name, unknown_symbols
 from stridewise.ops.control.bodies import Callee, Control, Progress, Turns, pick
-from stridewise.ops.general import OutOfRangeError
 
 # For each body, the number of sizes whose executables are kept.
 _MAX_SIZES = 32
@@ -51,7 +50,7 @@ class _CompiledCallee(Callee):
     def repeat(self, turns: Turns) -> Progress:
         if not turns.number:
             return Progress(turns.carries, 0, True)
-        executable = self._executable([*turns.carries, *(x[0, ...] for x in turns.xs), *turns.shared])
+        executable = self._executable(turns.first_inputs)
         return self._bodies.compiled(self._number).repeat(executable, turns)
 
 
@@ -59,7 +58,7 @@ class _CompiledCallee(Callee):
 class Compiled(Op):
     """A branch or a loop whose functions are compiled. They hold its constant inputs themselves.
 
-    Its last inputs are the variables that they read, so that passes see what its results depend on.
+    If they read variables, its last input is one of those, so that no pass takes its results for constants.
     """
 
     shell: Control  # Its functions have no steps.
@@ -86,10 +85,7 @@ class Compiled(Op):
 
         def run(*arrays: Array) -> tuple[Array, ...]:
             callees = [_CompiledCallee(self.bodies(), number, self.sizes) for number in numbers]
-            try:
-                return tuple(self.shell.run(xp, callees, arrays[:count]))
-            except IndexError as error:  # As a native gather raises it.
-                raise OutOfRangeError(str(error)) from None
+            return tuple(self.shell.run(xp, callees, arrays[:count]))
 
         return FunctionKernel(run, "compiled")
 
@@ -117,7 +113,7 @@ def compile_bodies(program: Program, compile_body: Callable[[Program], Compiles]
         programs = [_body_program(program, derivation, function, stored) for function in op.functions]
         result.bodies += (bodies := CompiledBodies(programs, compile_body),)
         sources = {*stored.values(), *(slot for step in derivation for slot in step.inputs)}
-        variables = [] if is_cut else sorted(sources & program.variables.keys())
+        variables = [] if is_cut else sorted(sources & program.variables.keys())[:1]
         return Compiled(shell, len(variables), sizes, weakref.ref(bodies)), variables
 
     for step in program.steps:

@@ -122,7 +122,8 @@ def compiled(program: Program, backend: Backend, training: bool, store: Store, w
     if not any(step.op.new_sizes for step in program.steps):
         return kind(program, backend, training, store, workspaces)
     if optimize:
-        program = _with_compiled_bodies(mark_invariant(program, training), backend, store, workspaces)
+        program = rewritten(mark_invariant(program, training), {tidy_bodies: (Control,)})
+        program = _with_compiled_bodies(program, backend, store, workspaces)
     return SegmentedCompilation(program, backend, lambda part: kind(part, backend, training, store, workspaces))
 
 

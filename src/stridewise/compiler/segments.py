@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from stridewise.compiler.executables import Compiles, Executable, ExecutableCache
+from stridewise.compiler.executables import MAX_PLANS, Compiles, Executable, ExecutableCache
 from stridewise.compiler.ownership import owned
+from stridewise.compiler.passes.steady_sizes import assuming
 from stridewise.compiler.program import Program
 from stridewise.core.backend import Array, Backend
 from stridewise.core.dims import Shape, Size
@@ -15,6 +16,10 @@ from stridewise.core.op import as_tuple
 from stridewise.ir.function import Step, needed_steps
 from stridewise.ir.sizes import Substitution, holds_unknown_size, new_sizes_of, unknown_symbols
 from stridewise.ops.control.bodies import Progress, Turns, take_turns
+from stridewise.ops.general import AsSizes
+
+# How often one run of a loop may take its body's sizes to be steady. Each new guess costs a compilation.
+_MAX_GUESSES = 4
 
 
 class Segment(NamedTuple):
@@ -63,6 +68,14 @@ def cut(program: Program) -> list[Segment]:
     return segments[::-1]
 
 
+class _Whole:
+    def __init__(self, compilation: Compiles) -> None:
+        self.compilation = compilation
+        self.executable = functools.lru_cache(MAX_PLANS)(
+            lambda shapes, given: compilation.executable(shapes, dict(given))
+        )
+
+
 class SegmentedCompilation:
     """Stands in for a `Compilation`. A segment is compiled when it first runs, and planned once for each size."""
 
@@ -71,12 +84,44 @@ class SegmentedCompilation:
         segments = self.segments
         self._compiled = functools.cache(lambda number: compile_segment(segments[number].program))
         self._caches = [ExecutableCache() for _ in segments]
+        self._assuming = functools.lru_cache(_MAX_GUESSES)(
+            lambda sizes, may_stop: _Whole(compile_segment(assuming(program, dict(sizes), may_stop)))
+        )
 
     def executable(self, shapes: Sequence[Shape], given: Mapping[str, Size] = {}) -> "SegmentedExecutable":
         return SegmentedExecutable(self, self.program.sizes(shapes, given))
 
     def repeat(self, executable: Executable, turns: Turns) -> Progress:
-        return take_turns(executable, turns)
+        """Sizes that a body computes are mostly the same in every turn, as that of `x[i : i + 1]` is.
+
+        So after a turn has shown them, a body that was compiled whole for those sizes runs until they change.
+        """
+        deciding = [step.op for segment in self.segments for step in segment.deciding]
+        if not all(isinstance(op, AsSizes) for op in deciding):
+            return take_turns(executable, turns)
+        assert isinstance(executable, SegmentedExecutable)
+        progress, sizes, guesses = Progress(turns.carries, 0, True), dict[str, Size](), 0
+        watched = functools.partial(executable, watch=lambda step, inputs, found: sizes.update(found))
+
+        def advance(repeat: Callable[[Turns], Progress], most: int) -> bool:
+            nonlocal progress
+            carries, done, goes_on = repeat(turns.after(progress, most))
+            progress = Progress(carries, progress.done + done, goes_on)
+            return goes_on and progress.done < turns.number
+
+        def assuming_sizes(rest: Turns) -> Progress:
+            found = tuple([(name, int(sizes[name])) for op in deciding for name in op.new_sizes])
+            whole = self._assuming(found, turns.may_stop)
+            body = whole.executable(tuple([x.shape for x in rest.first_inputs]), tuple(executable.sizes.items()))
+            return whole.compilation.repeat(body, rest._replace(may_stop=True, is_tentative=True))
+
+        earlier = None
+        while advance(functools.partial(take_turns, watched), 1):
+            is_steady = earlier in (None, sizes) and (guesses := guesses + 1) <= _MAX_GUESSES
+            if is_steady and not advance(assuming_sizes, turns.number):
+                break
+            earlier = sizes.copy()
+        return progress
 
     def of_segment(self, number: int, feeds: Sequence[Array], sizes: Mapping[str, Size]) -> Executable:
         shapes = tuple([feed.shape for feed in feeds])
@@ -90,11 +135,11 @@ class SegmentedExecutable:
     fallbacks: Sequence[str] = ()
 
     def __init__(self, compilation: SegmentedCompilation, sizes: Mapping[str, Size]) -> None:
-        self.program, self._compilation, self._sizes = compilation.program, compilation, sizes
+        self.program, self._compilation, self.sizes = compilation.program, compilation, sizes
 
     def __call__(self, feeds: Sequence[Array], watch: Callable[..., object] | None = None) -> list[Array]:
         """The outputs. `watch` sees each segment's executable or deciding step, its inputs, and the sizes so far."""
-        program, sizes = self.program, dict(self._sizes)
+        program, sizes = self.program, dict(self.sizes)
         values = dict(zip(program.feeds, feeds, strict=True))
         for number, (segment, _, deciding) in enumerate(self._compilation.segments):
             if segment.outputs:

@@ -31,7 +31,7 @@ def trace(
     graph, tape or trace as a node. So `evaluate(function, [*arguments, *captured])` does what `f(*arguments)` did.
     With `stages`, an op that reads only such nodes is a step too, as the body of a branch or a loop needs.
     """
-    with Tracing() as tracing, _staged_by(tracing if stages else STAGING.get()):
+    with Tracing() as tracing, staged_by(tracing if stages else STAGING.get()):
         labels = itertools.chain(names, itertools.repeat("argument"))
         inputs = [tracing.leaf(spec, name) for spec, name in zip(specs, labels, strict=False)]
         outputs = [tracing.capture(current(value)) for value in f(*inputs)]
@@ -43,7 +43,7 @@ def trace(
 
 
 @contextmanager
-def _staged_by(staging: Recorder | None) -> Iterator[None]:
+def staged_by(staging: Recorder | None) -> Iterator[None]:
     token = STAGING.set(staging)
     try:
         yield
@@ -53,7 +53,7 @@ def _staged_by(staging: Recorder | None) -> Iterator[None]:
 
 def unstaged() -> AbstractContextManager[None]:
     """A block that computes as if no body were being traced."""
-    return _staged_by(None)
+    return staged_by(None)
 
 
 class Tracer(Node):
@@ -102,7 +102,7 @@ class Tracing(ScopedRecorder):
                 return value
             if value not in self._outer:
                 self._outer[value] = self.leaf(value.spec, "captured")
-                with _staged_by(self._enclosing):
+                with staged_by(self._enclosing):
                     self.captured[self._outer[value]] = detached(value)
             return self._outer[value]
         leaf = self.leaf(spec_of(value), "constant")

@@ -10,10 +10,12 @@ from onnx.backend import base
 
 from stridewise.builder.nodes import cast
 from stridewise.core.backend import Array
+from stridewise.core.dtypes import DType
 from stridewise.core.messages import listing, quoted
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_array
 from stridewise.graph import Graph
+from stridewise.onnx.containers import as_plain, mapped, named_tensors, tensors_in
 from stridewise.onnx.errors import explained
 from stridewise.onnx.loading import build, check_supported
 from stridewise.onnx.model import Model, parse
@@ -28,7 +30,7 @@ class PreparedModel(base.BackendRep):
     def __init__(self, model: Model) -> None:
         self._model, self._declared = model, model.inputs | model.defaults
         roles = Roles(model)
-        self._fixed = roles.fixed
+        self._fixed, self._has_branches = roles.fixed, any(step.operator == "If" for step in model.body.walk())
         # The length of a vector of sizes may be a rank.
         self._open = {
             name
@@ -38,7 +40,7 @@ class PreparedModel(base.BackendRep):
         check_supported(model, Roles(model, self._fixed))
         self._outputs = base.namedtupledict("Outputs", model.body.outputs)
         self._graph = functools.lru_cache(MAX_GRAPHS)(functools.partial(_specialised, model))
-        self._is_general = self._fixed.isdisjoint(model.inputs) and not self._open
+        self._is_general = self._fixed.isdisjoint(model.inputs) and not (self._open or model.sequences)
         if self._is_general:
             self._graph((), ())
 
@@ -50,22 +52,42 @@ class PreparedModel(base.BackendRep):
     def by_name(self, inputs: Mapping[str, Any], outputs: Sequence[str]) -> dict[str, Array]:
         """Only what `outputs` need is computed. The names of `inputs` must be the model's."""
         model, declared = self._model, self._declared
-        feeds = {
-            name: cast(f"the input {quoted(name)}", as_array("run", name, inputs[name]), entry.dtype)
-            for name, entry in declared.items()
-            if name in inputs
-        }
-        open_shapes = [name for name in feeds if name in model.defaults or name in self._open]
-        shapes = tuple((name, feeds[name].shape) for name in open_shapes)
+        feeds: dict[str, Array] = {}
+        shapes: dict[str, Any] = {}
+        for name, (_, dtype) in declared.items():
+            if name in model.optionals and inputs.get(name) is None:
+                shapes[name] = None
+            elif name in model.sequences:
+                items = {key: _feed(key, x, dtype) for key, x in named_tensors(name, list(inputs[name]))}
+                feeds, shapes[name] = feeds | items, tuple([x.shape for x in items.values()])
+            elif name in inputs:
+                feeds[name] = _feed(name, inputs[name], dtype)
+                if name in model.defaults or name in self._open:
+                    shapes[name] = feeds[name].shape
         deciding = [name for name in feeds if name in self._fixed]
         values = tuple((name, feeds[name].shape, feeds.pop(name).tobytes()) for name in deciding)
-        with explained("run"):
-            graph = self._graph(shapes, values)
-        return graph.run(feeds, outputs)
+
+        def run(shapes: Mapping[str, Any]) -> dict[str, Any]:
+            with explained("run"):
+                graph, nests = self._graph(tuple(shapes.items()), values)
+            results = graph.run(feeds, tensors_in([nests[name] for name in outputs]))
+            return {name: as_plain(mapped(results.__getitem__, nests[name])) for name in outputs}
+
+        try:
+            return run(shapes)
+        except ValueError:
+            # The graph may hold only one branch of an If, and these sizes ask for the other.
+            exact = {name: feeds[name].shape for name in model.inputs if name in feeds}
+            if not self._has_branches or not all(_fits(declared[name].shape, exact[name]) for name in exact):
+                raise
+        return run(shapes | exact)
 
     def output_spec(self, name: str) -> Spec | None:
         """What is known of an output before any run."""
-        return self._graph((), ())[name].spec if self._is_general else None
+        if not self._is_general:
+            return None
+        graph, nests = self._graph((), ())
+        return graph[name].spec if nests[name] == name else None
 
     def _feeds(self, inputs: Any) -> Mapping[str, Any]:
         required, declared = self._model.inputs, self._declared
@@ -74,14 +96,23 @@ class PreparedModel(base.BackendRep):
             if len(arrays) != len(required):
                 raise ValueError(f"run: got {len(arrays)} inputs, but the model takes {listing(required)}")
             inputs = dict(zip(required, arrays, strict=True))
-        if not required.keys() <= inputs.keys() <= declared.keys():
+        if not required.keys() - self._model.optionals <= inputs.keys() <= declared.keys():
             raise ValueError(f"run: got the inputs {listing(inputs)}, but the model takes {listing(required)}")
         return inputs
 
 
+def _feed(name: str, value: Any, dtype: DType) -> Array:
+    return cast(f"the input {quoted(name)}", as_array("run", name, value), dtype)
+
+
+def _fits(declared: Sequence[Any] | None, shape: Sequence[int]) -> bool:
+    pairs = zip(declared or (), shape, strict=False)
+    return declared is None or (len(declared) == len(shape) and all(a == b or type(a) is not int for a, b in pairs))
+
+
 def _specialised(
-    model: Model, shapes: Sequence[tuple[str, tuple[int, ...]]], values: Sequence[tuple[str, tuple[int, ...], bytes]]
-) -> Graph:
+    model: Model, shapes: Sequence[tuple[str, Any]], values: Sequence[tuple[str, tuple[int, ...], bytes]]
+) -> tuple[Graph, dict[str, Any]]:
     declared = model.inputs | model.defaults
     given = {name: np.frombuffer(data, declared[name].dtype).reshape(shape) for name, shape, data in values}
     return build(model, dict(shapes), given)

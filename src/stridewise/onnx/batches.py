@@ -13,8 +13,6 @@ from stridewise.onnx.operators.shapes import reshaped_sizes
 from stridewise.ops.array.reshape import broadcast_to
 from stridewise.ops.general import parse_axes, parse_axis, replaced
 
-Declared = Sequence[int | str | None]
-
 _PICKING = ("Slice", "Gather", "GatherElements", "GatherND")
 
 
@@ -26,7 +24,7 @@ class Change(NamedTuple):
     new: int | str | None
 
 
-def batch_changes(model: Model, shapes: Mapping[str, Declared]) -> dict[str, Change]:
+def batch_changes(model: Model, shapes: Mapping[str, Any]) -> dict[str, Change]:
     changes = {}
     for name, shape in shapes.items():
         declared = model.inputs[name].shape

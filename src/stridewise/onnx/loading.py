@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import onnx
 
+import stridewise.onnx.control  # noqa: F401
 from stridewise.builder.graph_builder import GraphBuilder
 from stridewise.builder.nodes import GraphNode
 from stridewise.builder.tables import fixed_tables
@@ -15,6 +17,7 @@ from stridewise.core.dtypes import is_float
 from stridewise.core.messages import listing
 from stridewise.graph import Graph
 from stridewise.onnx.batches import Rebatcher, batch_changes, with_batch
+from stridewise.onnx.containers import mapped, tensors_in
 from stridewise.onnx.errors import explained
 from stridewise.onnx.model import OLDEST_OPSET, Model, parse
 from stridewise.onnx.parts import Names, part_of
@@ -22,7 +25,7 @@ from stridewise.onnx.roles import Roles
 from stridewise.onnx.sources import Source, name_of, read
 from stridewise.onnx.translation import Translator, is_supported
 
-Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
+Shapes: TypeAlias = Mapping[str, Sequence[Any] | None]
 
 # What exporters call a size for which they have no name.
 _NO_NAMES = ("?", "*", "-1", "none", "null", "unk", "unknown", "dynamic")
@@ -45,7 +48,7 @@ def load(
     """
     freezes = arguments.flag("load", "freeze_tables", freeze_tables)
     with explained(f"cannot load {name_of(path)}"):
-        graph = build(read_model(path, inputs, outputs), shapes or {}, {})
+        graph, _ = build(read_model(path, inputs, outputs), shapes or {}, {})
     for table in fixed_tables(list(graph.presumed_weights)) if freezes else ():
         table.freeze()
     return graph
@@ -57,9 +60,9 @@ def read_model(source: Source, inputs: Names | Mapping[str, Any] = (), outputs: 
     return parse(proto if is_whole else part_of(proto, inputs, outputs), file)
 
 
-def build(model: Model, shapes: Shapes, given: Mapping[str, Array]) -> Graph:
-    """The graph of a model, in which the `given` inputs are constants."""
-    model = model.requiring(shapes)
+def build(model: Model, shapes: Shapes, given: Mapping[str, Array]) -> tuple[Graph, dict[str, Any]]:
+    """The graph of a model, in which the `given` inputs are constants, and for each output its nodes' names, nested."""
+    model, shapes = model.requiring(shapes).unpacked(shapes)
     roles = Roles(model, given)
     check_supported(model, roles)
     if strangers := set(shapes).difference(model.inputs):
@@ -82,28 +85,24 @@ def build(model: Model, shapes: Shapes, given: Mapping[str, Array]) -> Graph:
         with explained(f"its batch of {batch} cannot be changed"):
             if any(not isinstance(change.new, int) or change.new < 0 for change in changes.values()):
                 # An unknown size would put off to the first run what a known one shows now.
-                translated(with_batch(wanted, changes, 2), Rebatcher(original.value, batch))
-            graph, translator = translated(wanted, Rebatcher(original.value, batch))
+                translated(with_batch(wanted, changes, 2), Rebatcher(original.anywhere, batch))
+            graph, translator = translated(wanted, Rebatcher(original.anywhere, batch))
     else:
         graph, translator = translated(wanted)
-    graph.outputs = [translator.node(name) for name in model.body.outputs]
+    nests = {name: translator.output(name) for name in model.body.outputs}
+    graph.outputs = tensors_in([nests[name] for name in model.body.outputs])
     _drop_unread_constants(graph)
     graph.presumed_weights.update(x for name, x in graph.variables.items() if not roles.is_untrained(name, x.value))
     # Sizes that the caller has named take the place of the file's.
     axes = {name: names for name, names in model.origin.axes.items() if not shapes or name in wanted.keys() - shapes}
     graph.metadata, graph.origin = model.metadata, model.origin._replace(inputs=tuple(graph.placeholders), axes=axes)
-    return graph
+    return graph, {name: mapped(attrgetter("name"), nest) for name, nest in nests.items()}
 
 
 def check_supported(model: Model, roles: Roles) -> None:
     """Refuse a model for all that it lacks at once."""
     steps = list(model.body.walk())
-    lacking = Counter(
-        step.operator
-        for step in steps
-        if not (roles.fed.isdisjoint(step.inputs) if step.operator == "If" else is_supported(step))
-    )
-    if lacking:
+    if lacking := Counter(step.operator for step in steps if not is_supported(step)):
         names = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in sorted(lacking.items()))
         if any(name.startswith("com.microsoft.nchwc.") for name in lacking):
             fix = "ONNX Runtime has laid it out for one processor, so optimise it with ORT_ENABLE_EXTENDED instead"

@@ -67,17 +67,18 @@ class OnnxNode(NamedTuple):
 
 
 class Body(NamedTuple):
-    """The main graph, or a branch inside it."""
+    """The main graph, or a branch or a loop's body inside it."""
 
     arrays: dict[str, Array]  # Initialisers and Constant nodes alike.
     steps: list[OnnxNode]
     outputs: tuple[str, ...]
     captured: set[str]  # What it reads and does not define.
+    inputs: Mapping[str, int | None] = {}  # With their declared ranks. Those of the main graph are the model's.
 
     @property
     def defined(self) -> list[str]:
-        """The names of its arrays and of its steps' results."""
-        return [*self.arrays, *(name for step in self.steps for name in step.outputs if name)]
+        """The names of its inputs, of its arrays and of its steps' results."""
+        return [*self.inputs, *self.arrays, *(name for step in self.steps for name in step.outputs if name)]
 
     def walk(self) -> Iterator[OnnxNode]:
         """Every step, each after those of its own bodies."""
@@ -98,6 +99,24 @@ class Model(NamedTuple):
     body: Body
     metadata: dict[str, str]
     origin: Origin = Origin()
+    sequences: frozenset[str] = frozenset()  # Those of the inputs that are sequences of tensors as `Input` says,
+    optionals: frozenset[str] = frozenset()  # and those that may be left out.
+
+    def unpacked(self, shapes: Mapping[str, Any]) -> tuple[Model, dict[str, Any]]:
+        """The model that takes only tensors, and their shapes. A sequence has a list of shapes, and None is absent."""
+        inputs, steps, shapes = dict(self.inputs), [], dict(shapes)
+        for name in sorted(self.sequences | self.optionals):
+            if name in self.optionals and shapes.get(name, ()) is None:
+                steps.append(OnnxNode("Optional", OLDEST_OPSET, name, (), (name,), {}))
+                del inputs[name], shapes[name]
+            elif name in self.sequences:
+                if name not in shapes:
+                    raise ValueError(f"the input {name!r} is a sequence; give shapes= a list of its items' shapes")
+                items = {f"{name}[{at}]": shape for at, shape in enumerate(shapes.pop(name))}
+                inputs |= dict.fromkeys(items, Input(None, inputs.pop(name).dtype))
+                steps.append(OnnxNode("SequenceConstruct", OLDEST_OPSET, name, tuple(items), (name,), {}))
+                shapes |= items
+        return self._replace(inputs=inputs, body=self.body._replace(steps=[*steps, *self.body.steps])), shapes
 
     def requiring(self, names: Collection[str]) -> Model:
         """The model in which those of the `defaults` that are in `names` are ordinary inputs."""
@@ -115,7 +134,7 @@ def parse(proto: onnx.ModelProto, source: Path | None) -> Model:
         raise ValueError("it is empty, damaged or not an ONNX model, for it has no graph outputs or no opset")
     scope = Scope(standard_opset(proto.opset_import, onnx.defs.onnx_opset_version()))
     functions = Functions(proto.functions, set(names_in(proto.graph) if proto.functions else ()))
-    body = parse_body(proto.graph, source, functions, scope)
+    body = parse_body(proto.graph, source, functions, scope)._replace(inputs={})
     if body.captured:
         raise ValueError(f"it is damaged, for nothing defines {listing(sorted(body.captured))}")
     inputs = {entry.name: _input(entry) for entry in proto.graph.input if entry.name not in body.arrays}
@@ -128,10 +147,12 @@ def parse(proto: onnx.ModelProto, source: Path | None) -> Model:
     names = [*inputs, *body.arrays, *body.outputs, *(size for shape, _ in inputs.values() for size in shape or ())]
     if any(isinstance(name, bytes) for name in names):
         raise ValueError("it is damaged, for one of its names is not text")
-    if any(step.operator == "If" for step in body.steps):
+    if any(step.bodies for step in body.steps):
         body = renamed(body, {}, {*inputs, *body.defined})
     metadata = {_text(entry.key): _text(entry.value) for entry in proto.metadata_props}
-    return Model(inputs, defaults, body, metadata, _origin(proto, body))
+    kinds = {entry.name: _unwrapped(entry.type)[1] for entry in proto.graph.input if entry.name in inputs}
+    wrapped = (frozenset(name for name in inputs if kind in kinds[name]) for kind in ("sequence_type", "optional_type"))
+    return Model(inputs, defaults, body, metadata, _origin(proto, body), *wrapped)
 
 
 def _origin(proto: onnx.ModelProto, body: Body) -> Origin:
@@ -155,10 +176,20 @@ def _text(field: str | bytes) -> str:
     return field if isinstance(field, str) else field.decode(errors="replace")
 
 
+def _unwrapped(declared: onnx.TypeProto) -> tuple[onnx.TypeProto, list[str]]:
+    """The type inside an optional, a sequence or both, and which those were."""
+    kinds = []
+    for kind in ("optional_type", "sequence_type"):
+        if declared.HasField(kind):  # type: ignore[arg-type]
+            kinds.append(kind)
+            declared = getattr(declared, kind).elem_type
+    return declared, kinds
+
+
 def _input(entry: onnx.ValueInfoProto) -> Input:
-    if not entry.type.HasField("tensor_type"):
-        raise ValueError(f"the input {entry.name!r} is a {entry.type.WhichOneof('value')}, but must be a tensor")
-    tensor = entry.type.tensor_type
+    if not (declared := _unwrapped(entry.type)[0]).HasField("tensor_type"):
+        raise ValueError(f"the input {entry.name!r} holds a {declared.WhichOneof('value')}, but must hold tensors")
+    tensor = declared.tensor_type
     shape = tuple(
         axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param or None
         for axis in tensor.shape.dim
@@ -185,8 +216,10 @@ def parse_body(graph: onnx.GraphProto, source: Path | None, functions: Functions
         else:
             steps.append(step)
     outputs = tuple(entry.name for entry in graph.output)
-    reads = [*map(_reads, steps)]
-    return Body(arrays, _in_order(steps, reads), outputs, {*outputs}.union(*reads) - defined)
+    tensors = {entry.name: entry.type.tensor_type for entry in graph.input if entry.name not in arrays}
+    inputs = {name: len(tensor.shape.dim) if tensor.HasField("shape") else None for name, tensor in tensors.items()}
+    read = [*map(reads, steps)]
+    return Body(arrays, _in_order(steps, read), outputs, {*outputs}.union(*read) - defined, inputs)
 
 
 def _step(node: onnx.NodeProto, source: Path | None, functions: Functions, scope: Scope) -> OnnxNode:
@@ -232,7 +265,7 @@ def _constant(step: OnnxNode) -> Array:
 
 
 def renamed(body: Body, names: Mapping[str, str], taken: set[str]) -> Body:
-    """`body` under new `names`. Branches may reuse one another's names, so each gets some that are not `taken`."""
+    """`body` under new `names`. Bodies may reuse one another's names, so each gets some that are not `taken`."""
 
     def new(old: Iterable[str]) -> tuple[str, ...]:
         return tuple(names.get(name, name) for name in old)
@@ -256,10 +289,17 @@ def renamed(body: Body, names: Mapping[str, str], taken: set[str]) -> Body:
         for step in body.steps
     ]
     arrays = dict(zip(new(body.arrays), body.arrays.values(), strict=True))
-    return Body(arrays, steps, new(body.outputs), set(new(body.captured)))
+    inputs = dict(zip(new(body.inputs), body.inputs.values(), strict=True))
+    return Body(arrays, steps, new(body.outputs), set(new(body.captured)), inputs)
 
 
-def _reads(step: OnnxNode) -> set[str]:
+def copies(step: OnnxNode, sources: Iterable[str], names: Iterable[str]) -> list[OnnxNode]:
+    """Steps that give values other names, on behalf of `step`."""
+    pairs = zip(sources, names, strict=True)
+    return [OnnxNode("Identity", step.opset, step.name, (source,), (name,), {}) for source, name in pairs if name]
+
+
+def reads(step: OnnxNode) -> set[str]:
     return {*step.inputs}.union(*[body.captured for body in step.bodies]) - {""}
 
 

@@ -1,5 +1,6 @@
 """What each value of a model is for, and so which stored floats are weights. The file does not say."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterator
 
@@ -9,8 +10,8 @@ from stridewise.builder.tables import looks_chosen
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import FLOAT32, is_differentiable
 from stridewise.onnx.inlining import inlined
-from stridewise.onnx.model import Input, Model, OnnxNode
-from stridewise.onnx.operators.registry import Role, translation_for
+from stridewise.onnx.model import Body, Input, Model, OnnxNode, copies
+from stridewise.onnx.operators.registry import CONSTRUCTS, Role, translation_for
 
 _PARAMETER = re.compile(r"[./_](weight|bias|gamma\w*|beta|lambda\d|[wb]_\d+)$|/scale$|(token|embed\w*)$")
 
@@ -20,10 +21,12 @@ class Roles:
 
     def __init__(self, model: Model, given: Collection[str] = ()) -> None:
         """`given` are the inputs whose values are known at load."""
-        links = [(step, list(_inputs(step))) for step in model.body.walk()]
+        links = [(step, list(_inputs(step))) for step in _steps(model.body)]
+        bodies = [body for step, _ in links for body in step.bodies]
         self.names = {*model.inputs, *model.body.arrays, *(name for step, _ in links for name in step.outputs)}
-        self.names.update(name for step, _ in links for body in step.bodies for name in body.arrays)
+        self.names.update(name for body in bodies for name in body.defined)
         self.fed = set(model.inputs).difference(given)  # These change with the values of the feeds.
+        self.fed.update(name for body in bodies for name in body.inputs)
         for step, inputs in links:
             if any(name in self.fed for name, role in inputs if role != "shape"):
                 self.fed.update(step.outputs)
@@ -62,6 +65,13 @@ class Roles:
             if not (name in self.settings and self.trains(name, model.body.arrays[name]))
         }
 
+    def new_name(self, stem: str) -> str:
+        """For a value of data that the model does not name."""
+        name = next(name for number in itertools.count() if (name := f"{stem}/{number}") not in self.names)
+        self.names.add(name)
+        self.data.add(name)
+        return name
+
     def trains(self, name: str, array: Array) -> bool:
         if name not in self.data or not is_differentiable(array.dtype) or array.size == 0:
             return False
@@ -76,12 +86,20 @@ class Roles:
         return bool(is_parameter and array.flat[0] == array.flat[-1] and (array == array.flat[0]).all())
 
 
+def _steps(body: Body) -> Iterator[OnnxNode]:
+    """As `Body.walk`, with steps that hand a loop's inputs to its body."""
+    for step in body.steps:
+        for inner in step.bodies:
+            names = [*inner.inputs][2 * (step.operator == "Loop") :]
+            if len(names) <= len(step.inputs):
+                yield from copies(step, step.inputs[len(step.inputs) - len(names) :], names)
+            yield from _steps(inner)
+        yield step
+
+
 def _inputs(step: OnnxNode) -> Iterator[tuple[str, Role]]:
-    if step.operator == "If":
-        yield from ((name, "fixed") for name in step.inputs)
-        yield from ((name, "data") for body in step.bodies for name in body.outputs)
-        return
-    translation = translation_for(step.operator, step.opset)
+    yield from ((name, "data") for body in step.bodies for name in body.outputs)
+    translation = CONSTRUCTS.get(step.operator) or translation_for(step.operator, step.opset)
     if translation is None:
         yield from _roles_in_body(step).items()
     else:

@@ -21,7 +21,7 @@ from stridewise.core.values import to_host
 from stridewise.ir.function import Step, evaluate, needed_steps
 from stridewise.ir.sizes import symbol_name
 from stridewise.onnx.errors import explained
-from stridewise.onnx.exports.writer import OPSET, Emitted, Inexpressible, Tensor, Writer
+from stridewise.onnx.exports.writer import OPSET, Emitted, Inexpressible, Subgraph, Tensor, Writer
 from stridewise.onnx.opsets import OLDEST_WRITTEN, converted
 from stridewise.storage.files import FilePath, staged, writable_path, write_atomically
 
@@ -182,7 +182,22 @@ def _written(graph: GraphBuilder, results: Sequence[GraphNode]) -> tuple[Writer,
 
 def _node(node: Emitted, names: Mapping[str, str]) -> onnx.NodeProto:
     inputs, outputs = ([names.get(label, label) for label in labels] for labels in (node.inputs, node.outputs))
-    return onnx.helper.make_node(node.operator, inputs, outputs, outputs[0], **node.attributes)
+    attributes = {
+        key: _subgraph(value, f"{outputs[0]}/{key}", names) if type(value) is Subgraph else value
+        for key, value in node.attributes.items()
+    }
+    return onnx.helper.make_node(
+        node.operator, inputs[: len(inputs) - node.captured], outputs, outputs[0], **attributes
+    )
+
+
+def _subgraph(graph: Subgraph, name: str, names: Mapping[str, str]) -> onnx.GraphProto:
+    def declared(x: Tensor) -> onnx.ValueInfoProto:
+        shape = [size if isinstance(size, int) else None for size in x.shape]
+        return onnx.helper.make_tensor_value_info(x.label, onnx.helper.np_dtype_to_tensor_dtype(x.dtype), shape)
+
+    nodes = [_node(node, names) for node in graph.nodes]
+    return onnx.helper.make_graph(nodes, name, [*map(declared, graph.inputs)], [*map(declared, graph.outputs)])
 
 
 def _named(nodes: list[onnx.NodeProto], origin: Origin) -> list[onnx.NodeProto]:

@@ -16,12 +16,13 @@ from stridewise.core.dtypes import is_differentiable, parse_dtype
 from stridewise.core.messages import MAX_QUOTED, quoted, shortened
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
+from stridewise.ops.control.bodies import Control
 from stridewise.storage.attributes import Shared, decode, decode_op, decode_shared, encode, encode_op, encode_shared
 from stridewise.storage.files import FilePath, writable_path
 from stridewise.storage.tensor_files import compact_json, read_tensors, verify_checksums, write_tensors
 
 FORMAT = "stridewise"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _OPTIONAL_SETS = ("feedable", "weight_gradients", "presumed_weights")
 
@@ -47,7 +48,9 @@ def save_graph(graph: GraphBuilder, path: FilePath, attachment: Attachment | Non
     check_graph_path(path)
     tensors: dict[str, Array] = {}
     structure = compact_json(describe(graph, tensors))
-    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "graph": structure}
+    # The oldest version that can hold it, so that older releases read what they can.
+    version = 2 if any(isinstance(call.op, Control) for call in graph.calls) else 1
+    metadata = {"format": FORMAT, "format_version": str(version), "graph": structure}
     if attachment is not None:
         keys = {name: _add_tensor(tensors, f"checkpoint/{name}", array) for name, array in attachment.arrays.items()}
         metadata["checkpoint"] = compact_json({"facts": attachment.facts, "tensors": keys})

@@ -18,7 +18,7 @@ from stridewise.ops.array.gather import Gather, ScatterAdd
 from stridewise.ops.array.reshape import BroadcastTo, Reshape, Transpose, moveaxis, swapaxes
 from stridewise.ops.control.branches import Cond, branched
 from stridewise.ops.control.calls import Checkpoint, CustomVjp
-from stridewise.ops.control.loops import Loop, Scan, While, repeated, scanned
+from stridewise.ops.control.loops import Loop, Resizing, Scan, While, repeated, scanned
 from stridewise.ops.math.elementwise import where
 from stridewise.ops.math.reduce import extreme
 from stridewise.ops.window.conv import Conv, ConvTranspose, ConvWeightGrad
@@ -204,8 +204,11 @@ def _scan(op: Scan, inputs: list[Operand]) -> list[Operand]:
     return [Operand(swapaxes(y, 0, 1) if flag and at >= carried else y, flag) for at, (y, flag) in pairs]
 
 
-@batched.register
+@batched.register(Resizing)
+@batched.register(While)
 def _while(op: While, inputs: list[Operand]) -> list[Operand]:
+    if op.new_sizes:
+        raise Ragged(op)
     (starts, *operands), like, carried = inputs, first_batch(inputs), op.carried
     if not starts.is_batched:
         (function, captured), flags, found = _loop_flags(op, operands, like.shape[0])

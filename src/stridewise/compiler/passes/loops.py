@@ -36,13 +36,13 @@ def _without_rules(program: Program, steps: Iterable[Step]) -> Iterator[Step]:
 
 def _hoisted(program: Program, step: Step, op: Loop) -> Step:
     """The loop without the steps that read only its shared inputs. Those are added to `program`."""
-    body = op.body
+    body, own = op.body, op.body.own_sizes | op.own_sizes
     outside = dict(zip(body.inputs[::-1][: op.shared], step.inputs[::-1], strict=False))
     moved: list[int] = []
     for inner, inputs, outputs in body.steps:
         # A broadcast is free where it is read, and a loop might never end on inputs that it was not meant for.
         stays = isinstance(inner, BroadcastTo | Control | Foreign)
-        stays = stays or bool(body.own_sizes and body.own_sizes & {*inner.new_sizes, *unknown_symbols(inner)})
+        stays = stays or bool(own and own & {*inner.new_sizes, *unknown_symbols(inner)})
         if not stays and all(slot in outside for slot in inputs):
             outside |= {slot: program.new_slot(body.specs[slot], step.outputs[0]) for slot in outputs}
             program.steps.append(Step(inner, pick(outside, inputs), pick(outside, outputs)))

@@ -76,7 +76,8 @@ class InferenceSession:
             self._prepared = PreparedModel(model)
             if options.optimized_model_filepath:
                 _write_copy(proto, options.optimized_model_filepath)
-        self._declared = model.inputs | model.defaults
+        self._declared, self._sequences = model.inputs | model.defaults, model.sequences
+        self._required = [name for name in model.inputs if name not in model.optionals]
         described = {entry.name: _described(entry) for entry in proto.graph.input}
         self._inputs, self._defaults = ([described[name] for name in names] for names in (model.inputs, model.defaults))
         self._outputs = [self._completed(_described(entry)) for entry in proto.graph.output]
@@ -101,7 +102,7 @@ class InferenceSession:
         names = list(output_names) if output_names else self._output_names
         if unknown := [name for name in names if name not in self._output_names]:
             raise InvalidArgument(f"Invalid output name: {listing(unknown)}; they are {listing(self._output_names)}")
-        if missing := [entry.name for entry in self._inputs if entry.name not in input_feed]:
+        if missing := [name for name in self._required if name not in input_feed]:
             raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(input_feed)}).")
         feeds = {name: self._checked(name, value) for name, value in input_feed.items()}
         if run_options and run_options.terminate:
@@ -187,6 +188,11 @@ class InferenceSession:
     def _checked(self, name: str, value: Any) -> Array:
         if name not in self._declared:
             raise InvalidArgument(f"Invalid input name: {quoted(name)}; they are {listing(self._declared)}")
+        if name in self._sequences and isinstance(value, list | tuple):
+            return [self._tensor(name, item) for item in value]
+        return self._tensor(name, value)
+
+    def _tensor(self, name: str, value: Any) -> Array:
         dtype = self._declared[name].dtype
         if isinstance(value, OrtValue):
             value = value.numpy()

@@ -3,6 +3,7 @@
 from stridewise.onnx.exports import (
     arithmetic,
     complex_numbers,
+    control,
     convolutions,
     movement,
     named,
@@ -17,6 +18,7 @@ from stridewise.onnx.exports import (
 __all__ = [
     "arithmetic",
     "complex_numbers",
+    "control",
     "convolutions",
     "movement",
     "named",

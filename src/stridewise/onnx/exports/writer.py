@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import add, mul
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +21,7 @@ from stridewise.core.dtypes import FLOAT32, FLOAT64, INT64, DType, is_complex, p
 from stridewise.core.node import Call, Node, Recorder, Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
+from stridewise.ir.function import needed_steps
 from stridewise.ops.array.reshape import Reshape, Transpose
 
 # The first with dilated average pooling, wrapped padding and every convention of Resize.
@@ -74,6 +76,18 @@ class Emitted(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     attributes: dict[str, Any]
+    captured: int = 0  # How many of the last inputs only its subgraphs read.
+
+
+class Subgraph(NamedTuple):
+    nodes: list[Emitted]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+    @property
+    def captured(self) -> set[str]:
+        defined = {x.label for x in self.inputs}.union(*(node.outputs for node in self.nodes))
+        return {label for node in self.nodes for label in node.inputs} - defined - {""}
 
 
 class Writer(Recorder):
@@ -144,8 +158,29 @@ class Writer(Recorder):
         specs = gives if isinstance(gives, list) else [gives or self.lift(tensors[0]).spec]
         results = tuple(Tensor(self, self._new_label(operator), spec) for spec in specs)
         labels = ["" if tensor is None else tensor.label for tensor in tensors]
-        self.nodes.append(Emitted(operator, labels, [result.label for result in results], attributes))
+        captured = sorted(set().union(*(x.captured for x in attributes.values() if type(x) is Subgraph)))
+        self.nodes.append(Emitted(operator, labels + captured, [y.label for y in results], attributes, len(captured)))
         return results if isinstance(gives, list) else results[0]
+
+    def subgraph(self, f: Callable[..., Iterable[Value]], specs: Sequence[Spec]) -> Subgraph:
+        """What `f` writes for tensors of these specs, as the value of an attribute."""
+        outer, self.nodes = self.nodes, []
+        try:
+            with self.scope():
+                inputs = [self.tensor(self._new_label("input"), spec) for spec in specs]
+                outputs = [self.emit("Identity", y) for y in f(*inputs)]  # Each must be a node's, and its own.
+            return Subgraph(needed_steps(self.nodes, [y.label for y in outputs]), inputs, outputs)
+        finally:
+            self.nodes = outer
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """A block whose sizes mean nothing after it."""
+        axes, sizes = self._axes.copy(), self._sizes.copy()
+        try:
+            yield
+        finally:
+            self._axes, self._sizes = axes, sizes
 
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
         if x.dtype == dtype:

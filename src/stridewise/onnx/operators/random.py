@@ -7,6 +7,7 @@ import numpy as np
 from stridewise.core.dims import Shape
 from stridewise.core.dtypes import FLOAT32, FLOAT64, DType
 from stridewise.core.node import Value
+from stridewise.ir.tracing import unstaged
 from stridewise.onnx.operators.registry import Ints, Site, operator
 from stridewise.onnx.symbolic import NotSymbolic
 from stridewise.onnx.tensors import dtype_of
@@ -23,8 +24,9 @@ def drawn(site: Site, seed: float | None, draw: Callable[[tuple[Value, ...]], Va
     # The position tells apart nodes that have one seed.
     position, word = len(site.graph.calls), seed if isinstance(seed, int) else np.float64(seed or 0).view(np.int64)
     runs = site.graph.state(f"{site.operator.lower()}_{position}/counter", np.int64(0))
-    result = draw((np.array([word, position]), runs))
-    site.graph.update(runs, runs + 1, after=result)
+    result = draw((np.array([word, position]), runs, *site.counters))
+    with unstaged():  # In a branch or a loop, the result is no node of the graph.
+        site.graph.update(runs, runs + 1, after=result if result in site.graph else runs)
     return result
 
 

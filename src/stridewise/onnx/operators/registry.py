@@ -42,6 +42,7 @@ class Site(NamedTuple):
     dtypes: tuple[Any, ...]  # Those of the inputs, for the fixed ones arrive without theirs.
     graph: GraphBuilder | None  # None while evaluating at load.
     operator: str
+    counters: tuple[Value, ...] = ()  # For each loop round the node, the number of its turn.
 
     def lift(self, array: Array) -> Value:
         """`array` in a form that ops can combine with unknown sizes."""
@@ -51,7 +52,7 @@ class Site(NamedTuple):
         """The array behind an input, if it can never change."""
         if self.graph is not None and type(value.call.op) is Cast:  # As from a half-width float.
             return None if (array := self.constant(value.call.inputs[0])) is None else cast(array, value.dtype)
-        return value if self.graph is None else self.graph.constant_value(value)
+        return value if self.graph is None else value.recorder.constant_value(value)
 
 
 class Translation(NamedTuple):
@@ -87,6 +88,19 @@ def operator(*names: str, since: int = 1, **roles: Role) -> Callable[[Function],
         translation = Translation(function, since, signature, tuple(roles.get(key, "data") for key in inputs))
         for name in names:
             TRANSLATIONS[name] = sorted([*TRANSLATIONS.get(name, ()), translation], key=lambda version: -version.since)
+        return function
+
+    return declare
+
+
+# The operators that hold graphs, sequences or optionals. Each is a function of the translator, the step and its
+# attributes, and gives a list of its results, or None if it has seen to those itself.
+CONSTRUCTS: dict[str, Translation] = {}
+
+
+def construct(name: str, *roles: Role) -> Callable[[Function], Function]:
+    def declare(function: Function) -> Function:
+        CONSTRUCTS[name] = Translation(function, 1, inspect.signature(function), roles or ("data",))
         return function
 
     return declare

@@ -16,6 +16,7 @@ from stridewise.onnx.operators.registry import Ints, Site, Sizes, operator, seve
 from stridewise.onnx.symbolic import FALSE, Ratio, Symbolic
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.creation import Arange, range_size
+from stridewise.ops.array.gather import moving_slice
 from stridewise.ops.array.pad import pad
 from stridewise.ops.array.reshape import broadcast_to, expand_dims, filled_in, reshape, squeeze, tile, transpose
 from stridewise.ops.array.slicing import concatenate, from_front, slice_axis, slice_spans, span
@@ -129,10 +130,16 @@ def _slice(
 ) -> Value:
     starts, ends = several(starts), several(ends)
     chosen = parse_axes("Slice", range(len(starts)) if axes in (None, []) else axes, x.ndim)
-    spans = [(0, length, 1) for length in x.shape]
+    spans, moving = [(0, length, 1) for length in x.shape], []
     for axis, start, end, step in zip(chosen, starts, ends, several(steps or [1] * len(starts)), strict=True):
-        spans[axis] = _span(start, end, step, x.shape[axis])
-    return slice_spans(x, spans)
+        if isinstance(start, Node) or isinstance(end, Node):  # In a loop, so that its plans hold wherever it slices.
+            moving.append((axis, start, end, step))
+        else:
+            spans[axis] = _span(start, end, step, x.shape[axis])
+    x = slice_spans(x, spans)
+    for cut in moving:
+        x = moving_slice(x, *cut, is_clamped=True)
+    return x
 
 
 def _span(start: Size, end: Size, step: int, length: Size) -> Any:

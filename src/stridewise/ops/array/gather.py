@@ -18,10 +18,19 @@ from stridewise.core.op import register
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_numeric, as_pairs, as_value, from_pairs, on_device_of
 from stridewise.ops.array.casts import cast
-from stridewise.ops.array.creation import converted, positions_along
+from stridewise.ops.array.creation import Arange, converted, positions_along
 from stridewise.ops.array.reshape import ravel
 from stridewise.ops.array.slicing import stack
-from stridewise.ops.general import GeneralOp, MovementOp, OutOfRangeError, broadcast_shapes, parse_axis
+from stridewise.ops.general import (
+    GeneralOp,
+    MovementOp,
+    OutOfRangeError,
+    as_sizes,
+    broadcast_shapes,
+    lifted,
+    parse_axis,
+    parse_size,
+)
 from stridewise.ops.math.elementwise import clip, elementwise
 
 
@@ -156,6 +165,31 @@ def as_indices(op: str, name: str, indices: Any) -> Value:
     if value.dtype.kind not in "iu":
         raise TypeError(f"{op}: {name} must be integers, but has dtype {value.dtype}")
     return value
+
+
+def moving_slice(x: Value, axis: int, start: Any, stop: Any, step: int, is_clamped: bool = False) -> Value:
+    """A slice of which a bound is a node. Only its length becomes a size, and not its place.
+
+    With `is_clamped`, a backward slice that would start before the axis starts at 0.
+    """
+    if step == 0:
+        raise ValueError("slice: the step must not be 0")
+    length = converted("slice", x.shape[axis], INT64, x)
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def place(bound: Any, default: Any, least: int) -> Value:
+        if bound is None:
+            return default
+        bound = converted(
+            "slice", bound if isinstance(bound, Node) else parse_size("slice", "a bound", bound), INT64, x
+        )
+        counted = elementwise("where", bound < 0, bound + length, bound)
+        return elementwise("minimum", elementwise("maximum", counted, least), high)
+
+    first, end = (low, high) if step > 0 else (high, low)
+    first, end = place(start, first, 0 if is_clamped else low), place(stop, end, low)
+    (size,) = as_sizes(elementwise("maximum", -((first - end) // step), 0), "a slice's length")
+    return Gather(axis)(x, Arange(0, size, step)(lifted(np.zeros((), INT64), x)) + first)
 
 
 @implements(np.take)

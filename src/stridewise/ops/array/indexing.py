@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from stridewise.core.dims import Dim, Size, shapes_differ
-from stridewise.core.node import Node, Value, implements
+from stridewise.core.node import STAGING, Node, Value, implements
 from stridewise.core.values import as_value, on_device_of
-from stridewise.ops.array.gather import Gather, as_indices
+from stridewise.ops.array.gather import Gather, as_indices, moving_slice
 from stridewise.ops.array.reshape import moveaxis, reshape
 from stridewise.ops.array.slicing import Span, from_front, slice_spans, span
 from stridewise.ops.general import OutOfRangeError, is_negative, parse_size
@@ -38,6 +38,10 @@ def getitem(x: Value, index: Any) -> Value:
             continue
         if _is_array(entry):
             arrays[len(shape)] = on_device_of(entry, x)
+        elif isinstance(entry, slice) and _is_moving(entry):
+            step = 1 if entry.step is None else int(parse_size("slice", "the step", entry.step))
+            x, entry = moving_slice(x, len(spans), entry.start, entry.stop, step), None
+            length = x.shape[len(spans)]
         spans.append(span(entry, length) if isinstance(entry, slice) else (0, length, 1))
         shape.append(spans[-1][1])
 
@@ -62,6 +66,13 @@ def _parse(entry: Any) -> Any:
     if value.ndim == 0:
         raise TypeError("indexing: a single bool is not supported as an index on nodes; use None to add an axis")
     return value
+
+
+def _is_moving(cut: slice) -> bool:
+    """Whether a bound may change from one turn of a loop to the next."""
+    nodes = [bound for bound in (cut.start, cut.stop) if isinstance(bound, Node)]
+    is_computed = any(node.recorder is STAGING.get() and node.recorder.constant_value(node) is None for node in nodes)
+    return is_computed and all(node.dtype.kind == "i" and not node.shape for node in nodes)
 
 
 def _is_array(entry: Any) -> bool:

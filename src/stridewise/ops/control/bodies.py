@@ -7,14 +7,14 @@ from types import ModuleType
 from typing import Annotated, Any, NamedTuple, Self, TypeAlias
 
 from stridewise.core.backend import Array, on_device
-from stridewise.core.dims import Shape, shapes_differ, within
+from stridewise.core.dims import Shape, shapes_differ, symbol, within
 from stridewise.core.dtypes import is_differentiable
 from stridewise.core.facts import Valid
 from stridewise.core.node import STAGING, Value
 from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec
 from stridewise.ir.function import Function, Step, evaluate, verify
-from stridewise.ir.sizes import holds_unknown_size, symbols_in, unknown_symbols
+from stridewise.ir.sizes import Substitution, holds_unknown_size, symbol_name, symbols_in, unknown_symbols
 from stridewise.ir.tracing import Closure, trace
 from stridewise.ops.array.reshape import reshape
 from stridewise.ops.backprop import backpropagate
@@ -28,6 +28,9 @@ def _is_well_formed(function: Function, _: Any) -> bool:
 
 Body: TypeAlias = Annotated[Function, Valid("have possible shapes, and a name for each", _is_well_formed)]
 
+# For each size that only a run shows: the result, the axis, and which of the op's `new_sizes` it is.
+OpenAxes: TypeAlias = tuple[tuple[int, int, int], ...]
+
 
 class Turns(NamedTuple):
     """Some turns of a loop. Its body maps (*carries, *a row of each of xs, *shared) to (*carries, *a row of ys)."""
@@ -39,6 +42,19 @@ class Turns(NamedTuple):
     number: int
     reverse: bool = False
     may_stop: bool = False  # Whether the body's last result says if there is to be another turn.
+    is_tentative: bool = False  # Whether an index out of range only ends them, before the turn in which it arises.
+
+    def after(self, progress: "Progress", most: int) -> "Turns":
+        """Up to `most` of those that are left."""
+        number = min(self.number - progress.done, most)
+        start = self.number - progress.done - number if self.reverse else progress.done
+        xs, ys = ([stack[start : start + number] for stack in side] for side in (self.xs, self.ys))
+        return self._replace(carries=progress.carries, xs=xs, ys=ys, number=number)
+
+    @property
+    def first_inputs(self) -> list[Array]:
+        """Arrays of the shapes that the body takes."""
+        return [*self.carries, *(x[0, ...] for x in self.xs), *self.shared]
 
 
 class Progress(NamedTuple):
@@ -48,10 +64,15 @@ class Progress(NamedTuple):
 
 
 def take_turns(body: Callable[[list[Array]], Sequence[Array]], turns: Turns) -> Progress:
-    carries, xs, shared, ys, number, reverse, may_stop = turns
+    carries, xs, shared, ys, number, reverse, may_stop, is_tentative = turns
     carried = len(carries)
     for done, row in enumerate(reversed(range(number)) if reverse else range(number), 1):
-        results = body([*carries, *[x[row, ...] for x in xs], *shared])
+        try:
+            results = body([*carries, *[x[row, ...] for x in xs], *shared])
+        except IndexError:
+            if is_tentative:
+                return Progress(carries, done - 1, True)
+            raise
         carries = results[:carried]
         for position, y in enumerate(ys, carried):
             y[row] = results[position]
@@ -67,7 +88,10 @@ class Callee:
         self.function = function
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        return [result.copy() for result in evaluate(self.function, inputs)]
+        declared = (size for spec in self.function.input_specs for size in spec.shape)
+        pairs = zip(map(symbol_name, declared), (size for x in inputs for size in x.shape), strict=True)
+        shown = {name: size for name, size in pairs if name}
+        return [y.copy() for y in evaluate(Substitution(shown)(self.function) if shown else self.function, inputs)]
 
     def empty(self, xp: ModuleType, spec: Spec) -> Array:
         """Room for a loop's stacked results."""
@@ -145,6 +169,18 @@ def with_shape(x: Value, shape: Shape) -> Value:
     for axis, size in enumerate(shape if x.ndim == len(shape) else ()):
         x = reshape(x, replaced(x.shape, axis, size))
     return x
+
+
+def opened(specs: Sequence[Spec], axes: OpenAxes, names: Sequence[str]) -> list[Spec]:
+    """`specs` with the symbols `names` on these axes."""
+    if {number for *_, number in axes} != {*range(len(names))}:
+        raise ValueError(f"the axes {axes} do not show the sizes {names}")
+    results = list(specs)
+    for at, axis, number in axes:
+        if not (0 <= at < len(specs) and 0 <= axis < specs[at].ndim):
+            raise ValueError(f"result {at} has no axis {axis}")
+        results[at] = results[at]._replace(shape=replaced(results[at].shape, axis, symbol(names[number])))
+    return results
 
 
 def where(flags: Iterable[Any]) -> list[int]:

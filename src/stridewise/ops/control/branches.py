@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any, Self
 
 from stridewise.core.backend import Array
-from stridewise.core.dims import Size, symbol
+from stridewise.core.dims import Size
 from stridewise.core.node import Value
 from stridewise.core.op import as_tuple, register
 from stridewise.core.spec import Spec
@@ -18,15 +18,17 @@ from stridewise.ops.control.bodies import (
     Body,
     Callee,
     Control,
+    OpenAxes,
     Pullback,
     arrived,
+    opened,
     pick,
     pullback,
     reads,
     rewired,
     where,
 )
-from stridewise.ops.general import BOOL, replaced
+from stridewise.ops.general import BOOL
 
 FLAG = Spec((), BOOL)
 
@@ -35,23 +37,18 @@ FLAG = Spec((), BOOL)
 class Cond(Control):
     """(predicate, *operands) -> what one branch gives for the operands
 
-    Where the branches' sizes differ, the result has a new one. `open_axes` holds (result, axis, which of `new_sizes`).
+    Where the branches' sizes differ, the result has a new one.
     """
 
     if_true: Body
     if_false: Body
-    open_axes: tuple[tuple[int, int, int], ...] = ()
+    open_axes: OpenAxes = ()
     new_sizes: tuple[str, ...] = ()
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         for branch in self.functions:
             self.check_specs("its inputs", inputs, [FLAG, *branch.input_specs])
-        if {number for *_, number in self.open_axes} != {*range(len(self.new_sizes))}:
-            raise ValueError(f"cond: the axes {self.open_axes} do not show the sizes {self.new_sizes}")
-        first, second = ([*branch.output_specs] for branch in self.functions)
-        for specs in (first, second):
-            for at, axis, number in self.open_axes:
-                specs[at] = specs[at]._replace(shape=replaced(specs[at].shape, axis, symbol(self.new_sizes[number])))
+        first, second = (opened(branch.output_specs, self.open_axes, self.new_sizes) for branch in self.functions)
         self.check_specs("the second branch's results", second, first)
         return tuple(first)
 

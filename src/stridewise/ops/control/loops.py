@@ -16,6 +16,7 @@ from stridewise.core.op import Op, as_tuple, register
 from stridewise.core.spec import Spec
 from stridewise.core.values import spec_of
 from stridewise.ir.function import Function
+from stridewise.ir.sizes import Substitution, symbols_in
 from stridewise.ir.tracing import Closure, trace
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.creation import zeros_like
@@ -23,10 +24,12 @@ from stridewise.ops.control.bodies import (
     Body,
     Callee,
     Control,
+    OpenAxes,
     Turns,
     active_outputs,
     arrived,
     closed_under,
+    opened,
     pick,
     pullback,
     reads,
@@ -40,6 +43,7 @@ from stridewise.ops.general import as_sizes
 Count = Annotated[int, between(0, 2**31)]
 
 _ENDLESS = 2**62
+_FIRST_ROWS = 16  # The room for the ys of a loop of unknown length starts here, and doubles.
 
 
 class Loop(Control):
@@ -47,6 +51,11 @@ class Loop(Control):
 
     body: Function
     carried: int
+
+    @property
+    def own_sizes(self) -> frozenset[str]:
+        """The symbols for sizes of the carries that change from turn to turn."""
+        return frozenset()
 
     def _check_carries(self) -> None:
         before, after = self.body.input_specs, self.settled(self.body)
@@ -88,19 +97,16 @@ class Scan(Loop):
         if self.shared < 0 or (isinstance(self.length, int) and self.length < 0):
             raise ValueError(f"scan: its body cannot read {self.length} rows of {self.scanned} arrays")
         specs, end = self.body.input_specs, self.carried + self.scanned
-        rows = self._stacked(specs[self.carried : end])
+        rows = _stacked(self.length, specs[self.carried : end])
         for x in inputs[self.carried : end]:
             if x.ndim and differ(x.shape[0], self.length):
                 raise ValueError(f"scan: it takes {self.length} steps, but one of xs has shape {x.shape}")
         self.check_specs("its inputs", inputs, [*specs[: self.carried], *rows, *specs[end:]])
-        return (*specs[: self.carried], *self._stacked(self.body.output_specs[self.carried :]))
-
-    def _stacked(self, rows: Sequence[Spec]) -> list[Spec]:
-        return [Spec((self.length, *row.shape), row.dtype) for row in rows]
+        return (*specs[: self.carried], *_stacked(self.length, self.body.output_specs[self.carried :]))
 
     def run(self, xp: ModuleType, callees: Sequence[Callee], inputs: Sequence[Array]) -> Sequence[Array]:
         carried, end = self.carried, self.carried + self.scanned
-        ys = [callees[0].empty(xp, spec) for spec in self._stacked(self.body.output_specs[carried:])]
+        ys = [callees[0].empty(xp, spec) for spec in _stacked(self.length, self.body.output_specs[carried:])]
         turns = Turns(inputs[:carried], inputs[carried:end], inputs[end:], ys, int(self.length), self.reverse)
         return [*callees[0].repeat(turns).carries, *ys]
 
@@ -177,13 +183,14 @@ class Scan(Loop):
 
 @register("while_loop")
 class While(Loop):
-    """(whether to start, *carries, *shared) -> (*the last carries, the number of turns)
+    """(whether to start, *carries, *shared) -> (*the last carries, *ys, the number of turns)
 
-    The body maps (*carries, *shared) to (*the next carries, whether to go on).
+    The body maps (*carries, *shared) to (*the next carries, *a row of each of ys, whether to go on).
     """
 
     body: Body
     carried: Count
+    new_sizes: tuple[str, ...] = ()  # The number of rows, if there are ys.
 
     @property
     def shared(self) -> int:
@@ -192,13 +199,23 @@ class While(Loop):
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         self._check_carries()
         self.check_specs("its inputs", inputs, [FLAG, *self.body.input_specs])
-        self.check_specs("the body's other results", self.body.output_specs[self.carried :], [FLAG])
-        return (*self.body.input_specs[: self.carried], Spec((), INT64))
+        self.check_specs("the body's last result", self.body.output_specs[self.carried :][-1:], [FLAG])
+        ys = _stacked(0, self.body.output_specs[self.carried : -1])
+        ys = opened(ys, tuple([(at, 0, 0) for at in range(len(ys))]), self.new_sizes)
+        return (*self.body.input_specs[: self.carried], *ys, Spec((), INT64))
 
     def run(self, xp: ModuleType, callees: Sequence[Callee], inputs: Sequence[Array]) -> Sequence[Array]:
         carries, shared = inputs[1 : 1 + self.carried], inputs[1 + self.carried :]
-        carries, done, _ = callees[0].repeat(Turns(carries, (), shared, (), _ENDLESS * bool(inputs[0]), may_stop=True))
-        return [*carries, xp.asarray(done, INT64)]
+        rows, goes_on, total = self.body.output_specs[self.carried : -1], bool(inputs[0]), 0
+        chunks = [[callees[0].empty(xp, spec) for spec in _stacked(0, rows)]]
+        carries = carries if goes_on else [x.copy() for x in carries]
+        while goes_on:
+            number = max(total, _FIRST_ROWS) if rows else _ENDLESS
+            ys = [callees[0].empty(xp, spec) for spec in _stacked(number, rows)]
+            carries, done, goes_on = callees[0].repeat(Turns(carries, (), shared, ys, number, may_stop=True))
+            chunks.append([y[:done] for y in ys])
+            total += done
+        return [*carries, *map(xp.concatenate, zip(*chunks, strict=True)), xp.asarray(total, INT64)]
 
     def trimmed(self, needed: Sequence[bool]) -> tuple[Self, list[int], list[int]]:
         body, inputs, outputs = self._kept(where([*needed[:-1], True]))
@@ -208,6 +225,9 @@ class While(Loop):
     def grad(self, wanted: Sequence[bool], dy: Any, y: Any, *inputs: Value) -> list[Value | None]:
         """That of a scan with as many steps as this loop took."""
         body = rewired(self.body, self.body.inputs, self.body.outputs[:-1])
+        if self.new_sizes:
+            scan = Scan(body, self.carried, 0, y[self.carried].shape[0])
+            return [None, *scan.grad(wanted[1:], dy[:-1], None, *inputs[1:])]
         turns, cotangents, reached = as_tuple(y)[-1], arrived(as_tuple(dy)[:-1]), list[int]()
 
         def backward(turns: Value, *values: Value) -> list[Value]:
@@ -224,6 +244,57 @@ class While(Loop):
         return [None, *map(found.get, range(len(body.inputs)))]
 
 
+@register("resizing_loop")
+class Resizing(Loop):
+    """As `While`, but without the number of turns, and the sizes on `open_axes` are not known before it has run.
+
+    Those of a carry may change from turn to turn. On them, the body's input has a symbol of its own.
+    """
+
+    body: Body
+    carried: Count
+    open_axes: OpenAxes
+    new_sizes: tuple[str, ...]
+
+    shared = While.shared
+
+    @property
+    def own_sizes(self) -> frozenset[str]:
+        sizes = [self.body.input_specs[at].shape[axis] for at, axis, _ in self.open_axes if at < self.carried]
+        return frozenset(symbols_in(*sizes))
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        before, after, carried = self.body.input_specs, self.body.output_specs, self.carried
+        self.check_specs("its inputs", inputs, [FLAG, *before])
+        self.check_specs("the body's last result", after[carried:][-1:], [FLAG])
+        ys = _stacked(0, after[carried:-1])
+        first, last = (opened([*side[:carried], *ys], self.open_axes, self.new_sizes) for side in (before, after))
+        self.check_specs("the next carries", last, first)
+        return tuple(first)
+
+    def run(self, xp: ModuleType, callees: Sequence[Callee], inputs: Sequence[Array]) -> Sequence[Array]:
+        carried, goes_on, turns = self.carried, inputs[0], []
+        carries, shared = [x.copy() for x in inputs[1 : 1 + carried]], inputs[1 + carried :]
+        while goes_on:
+            *results, goes_on = callees[0]([*carries, *shared])
+            carries = results[:carried]
+            turns.append(results[carried:])
+        if not turns:
+            ys = Substitution(dict.fromkeys(self.new_sizes, 0))(self.infer(*map(spec_of, inputs))[carried:])
+            return [*carries, *(xp.empty(*spec) for spec in ys)]
+        for rows in (columns := [*zip(*turns, strict=True)]):
+            if len(shapes := {row.shape for row in rows}) > 1:
+                raise ValueError(f"a loop cannot stack results of the shapes {min(shapes)} and {max(shapes)}")
+        return [*carries, *map(xp.stack, columns)]
+
+    def grad(self, wanted: Sequence[bool], dy: Any, y: Any, *inputs: Value) -> list[Value | None]:
+        raise TypeError("a loop has no gradient if the sizes of its carries or rows may change from turn to turn")
+
+
+def _stacked(length: Size, rows: Sequence[Spec]) -> list[Spec]:
+    return [Spec((length, *row.shape), row.dtype) for row in rows]
+
+
 def row_spec(x: Value) -> Spec:
     return Spec(x.shape[1:], spec_of(x).dtype)
 
@@ -238,7 +309,19 @@ def scanned(body: Closure, carries: Sequence[Value], xs: Sequence[Value], length
 def repeated(body: Closure, starts: Value, carries: Sequence[Value]) -> list[Value]:
     """The results of `While`, for a body that takes the carries and what it has captured."""
     function, moving, fixed = _without_fixed_carries(body.function, carries)
-    return _with_fixed_carries(While(function, len(moving))(starts, *moving, *body.captured, *fixed.values()), fixed)
+    op = While(function, len(moving), ("turns",) * (len(function.outputs) > len(moving) + 1))
+    return _with_fixed_carries(op(starts, *moving, *body.captured, *fixed.values()), fixed)
+
+
+def resized(body: Closure, starts: Value, carries: Sequence[Value], changing: set[str]) -> list[Value]:
+    """The results of `Resizing`. The symbols `changing` stand for sizes of the carries."""
+    function, count, hidden = body.function, len(carries), changing | body.function.own_sizes
+    specs = [*function.input_specs[:count], *_stacked(0, function.output_specs[count:-1])]
+    axes = [(at, axis) for at, x in enumerate(specs) for axis, size in enumerate(x.shape) if hidden & symbols_in(size)]
+    open_axes = [(*place, number) for number, place in enumerate(axes)]
+    open_axes += [(at, 0, len(axes)) for at in range(count, len(specs))]
+    op = Resizing(function, count, tuple(open_axes), ("size",) * (len(axes) + (len(specs) > count)))
+    return list(op(starts, *carries, *body.captured))
 
 
 def _without_fixed_carries(body: Function, carries: Sequence[Value]) -> tuple[Function, list[Value], dict[int, Value]]:

@@ -49,6 +49,7 @@ def _repeat_natively(
         [numbers[key] for key in stacks],
         *([(numbers[a], numbers[b]) for a, b in pairs] for pairs in (copies, swaps)),
         numbers[keys[-1]] if flags else None,
+        turns.is_tentative,
     )
     arrays, extra = ([_dense(values[key]).reshape(-1).view(np.uint8) for key in side] for side in (call.slots, others))
     done = executable.sequence(call).repeat(arrays, pinned, extra, joints, turns.number, turns.reverse)
