@@ -74,6 +74,29 @@ def test_heads_are_split_and_transposed_in_one_copy():
     assert check(heads, (100, 96)) == ["slice+transpose"] * 3
 
 
+def test_a_roll_and_a_cut_into_windows_are_one_gather():
+    def shifted_windows(x):
+        windows = np.roll(x, (-2, -1), (1, 2)).reshape(-1, 3, 4, 2, 4, 16).swapaxes(2, 3).reshape(-1, 16, 16)
+        mixed = windows @ np.eye(16, dtype=np.float32)[::-1]
+        return [np.roll(mixed.reshape(-1, 3, 2, 4, 4, 16).swapaxes(2, 3).reshape(x.shape), (2, 1), (1, 2)) + x]
+
+    assert check(shifted_windows, (12, 8, 16)) == ["gather", "matmul", "gather", "add"]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_chain_of_moves_of_whole_vectors(seed):
+    def chain(x):
+        rng, values = np.random.default_rng(seed), [x]
+        for _ in range(6):
+            y, axis = values[-1], int(rng.integers(1, 3))
+            forms = [np.roll(y, 2, axis), np.flip(y, axis), y.swapaxes(1, 2), y[:, 1:], np.concatenate([y, y], axis)]
+            forms.append(y.reshape(-1, y.shape[2], y.shape[1], 16))
+            values.append(forms[rng.integers(len(forms))])
+        return values[-1] * 2, values[rng.integers(1, len(values))] * 3
+
+    check(chain, (9, 8, 16))
+
+
 def spelled_out(x, axis=-1, other_axis=-1, eps=1e-3, square=np.square):
     centred = x - x.mean(axis, keepdims=True)
     return centred / np.sqrt(eps + square(centred).mean(other_axis, keepdims=True))

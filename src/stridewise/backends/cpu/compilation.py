@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from stridewise.backends.cpu.passes.attention import find_attention
 from stridewise.backends.cpu.passes.concatenations import convolve_parts
-from stridewise.backends.cpu.passes.copies import merge_picks, merge_views
+from stridewise.backends.cpu.passes.copies import merge_gathers, merge_picks, merge_views
 from stridewise.backends.cpu.passes.epilogues import absorb_biases, finish_products, postpone_reshapes
 from stridewise.backends.cpu.passes.fusion import fuse_elementwise
 from stridewise.backends.cpu.passes.integers import use_integers
@@ -42,6 +42,7 @@ _BEFORE_HOISTING: Passes = {
     convolve_parts: (Concatenate, Resample),
 }
 _PASSES: Passes = {
+    merge_gathers: (Concatenate, Slice, Transpose),
     merge_picks: (Concatenate, Slice, Transpose),
     merge_views: (ViewOp,),
     postpone_reshapes: (Reshape,),

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +12,13 @@ from stridewise.compiler.passes.folding import has_one_native_float
 from stridewise.compiler.passes.simplification import prune
 from stridewise.compiler.program import Program
 from stridewise.core.backend import Array
-from stridewise.core.dims import Dim, Shape, known
+from stridewise.core.dims import Dim, Shape, known, product
+from stridewise.core.dtypes import INT64
 from stridewise.core.op import Op
+from stridewise.core.spec import Spec
 from stridewise.ir.function import Step
+from stridewise.ops.array.creation import Arange
+from stridewise.ops.array.gather import Gather
 from stridewise.ops.array.reshape import Reshape, Transpose, axis_runs
 from stridewise.ops.array.slicing import Concatenate, Slice
 from stridewise.ops.general import ViewOp
@@ -21,12 +26,39 @@ from stridewise.ops.general import ViewOp
 # Rows are followed element by element, so they may hold at most so many.
 _LONGEST_ROW = 4096
 
+# A shorter vector takes less time to copy than its position takes to read.
+_SHORTEST_VECTOR = 16
+
 
 class _Row(NamedTuple):
     """Where each element of a value's rows comes from. The first `lead` axes count the rows."""
 
     lead: int
     origins: Array  # In the shape of the other axes: a slot times `_LONGEST_ROW`, plus a position in that slot's row.
+
+
+def merge_gathers(program: Program) -> Program:
+    """Steps that move whole vectors of one array, as a roll and a cut into windows do, become one gather.
+
+    The same steps move the vectors' positions instead. Those follow from the sizes alone, so a plan keeps them.
+    """
+    moves = {step.outputs[0]: step for step in program.steps if _moves_vectors(program, step)}
+    written = set(program.outputs).union(*(step.inputs for step in program.steps if step.outputs[0] not in moves))
+    for y, (op, inputs, _) in reversed(moves.items()):
+        written.update(inputs if isinstance(op, Reshape) and y in written else ())
+    chains: dict[int, tuple[int, dict[int, Step]]] = {}  # For a value that need not be written: its source and steps.
+    result = program.with_steps()
+    for step in program.steps:
+        y = step.outputs[0]
+        found = [chains.get(slot, (slot, {})) for slot in step.inputs] if y in moves else []
+        if len({source for source, _ in found}) == 1:
+            source, chain = found[0][0], {slot: own for _, steps in found for slot, own in steps.items()} | {y: step}
+            if y not in written:
+                chains[y] = source, chain
+            elif not isinstance(step.op, Reshape) and _copies_twice(program, list(chain.values())):
+                step = _gathered(result, source, chain)
+        result.steps.append(step)
+    return prune(result)
 
 
 def merge_picks(program: Program) -> Program:
@@ -72,6 +104,41 @@ def merge_views(program: Program) -> Program:
                 step = Step(Views((*earlier, op)), (source,), (y,))
         result.steps.append(step)
     return prune(result)
+
+
+def _moves_vectors(program: Program, step: Step) -> bool:
+    """Whether the step only moves what lies along the last axis, as a whole."""
+    if not isinstance(step.op, Concatenate | Reshape | Slice | Transpose) or not has_one_native_float(program, step):
+        return False
+    shapes = [program.specs[slot].shape for slot in (*step.inputs, *step.outputs)]
+    width = shapes[0][-1] if min(map(len, shapes)) > 1 else 0
+    is_whole = isinstance(width, int) and width >= _SHORTEST_VECTOR and all(shape[-1] == width for shape in shapes)
+    return is_whole and (isinstance(step.op, Concatenate) or _keeps(step.op, len(shapes[0]) - 1))
+
+
+def _copies_twice(program: Program, steps: list[Step]) -> bool:
+    """Whether the steps would, after `merge_views`."""
+    copied = {step.outputs[0] for step in steps if not isinstance(step.op, Reshape)}
+    shapes = [
+        (program.specs[x].shape, program.specs[y].shape) for op, (x, *_), (y,) in steps[1:] if isinstance(op, Reshape)
+    ]
+    is_cut = any(isinstance(step.op, Concatenate) for step in steps) or not all(only_splits(*pair) for pair in shapes)
+    return len(copied) > 1 and is_cut
+
+
+def _gathered(program: Program, source: int, chain: dict[int, Step]) -> Step:
+    """The gather that gives the last result of `chain`. This adds the steps that give its positions."""
+    *lead, width = program.specs[source].shape
+    numbers = program.add(Arange(0, product(lead)), program.constant(0, INT64))
+    program.names[numbers] = program.names[source]
+    positions = {source: program.add(Reshape((*lead, 1)), numbers)}
+    for y, (op, inputs, _) in chain.items():
+        shape = (*program.specs[y].shape[:-1], 1)
+        op = Reshape(shape) if isinstance(op, Reshape) else replace(op, sizes=shape) if isinstance(op, Slice) else op
+        positions[y] = program.new_slot(Spec(shape, INT64), y)
+        program.steps.append(Step(op, tuple([positions[slot] for slot in inputs]), (positions[y],)))
+    table = program.add(Reshape((product(lead), width)), source)
+    return Step(Gather(0), (table, program.add(Reshape(shape[:-1]), positions[y])), (y,))
 
 
 def _lead(program: Program, step: Step) -> int | None:
