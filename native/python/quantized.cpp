@@ -33,19 +33,21 @@ void bind_quantized(nb::module_& module) {
   module.def(
       "plan_integer_conv",
       [](const ConvProblem& problem, const Options& options, std::tuple<bool, bool, bool, bool, bool> flags,
-         std::shared_ptr<Epilogue> epilogue, std::optional<RoundingTuple> rounding, std::optional<DecodingTuple> residual,
-         std::optional<RoundingTuple> inner_rounding, float inner_scale) {
+         std::shared_ptr<Epilogue> epilogue, std::optional<RoundingTuple> rounding,
+         std::optional<DecodingTuple> residual, std::optional<RoundingTuple> inner_rounding, float inner_scale) {
         const auto [transposed, x_signed, w_signed, has_w_zero, scaled] = flags;
         require((transposed ? problem.x_last : problem.y_last), "the result must have its channels last");
         require((scaled || !(epilogue || rounding)) && !(epilogue && rounding) && (rounding || !residual),
                 "these forms of a result do not go together");
-        IntegerConvForm form{transposed, x_signed, w_signed, has_w_zero, scaled, std::move(epilogue), {}, {}, {}, inner_scale};
+        IntegerConvForm form{transposed,          x_signed, w_signed, has_w_zero, scaled,
+                             std::move(epilogue), {},       {},       {},         inner_scale};
         if (rounding) form.rounding = as_rounding(*rounding);
         if (residual) form.residual = as_decoding(*residual);
         if (inner_rounding) form.inner_rounding = as_rounding(*inner_rounding);
         return plan_integer_conv(problem, form, options);
       },
-      nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg());
+      nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg().none(),
+      nb::arg());
   module.def("plan_quantize", [](Index count, bool is_signed, const Options& options) {
     return plan_quantize(nonempty(count), is_signed, options);
   });

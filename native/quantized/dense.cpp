@@ -83,7 +83,7 @@ class DenseIntegers final : public IntegerMethod {
  private:
   struct Phase : PhaseTaps {
     std::vector<Index> depth, places;  // The offsets of the words, and where each tap's start among those.
-    Index start;  // In a group's packed weights.
+    Index start;                       // In a group's packed weights.
 
     Index column_size() const { return (std::ssize(depth) + 1) * V; }
   };
@@ -95,8 +95,10 @@ class DenseIntegers final : public IntegerMethod {
   bool fills_blocks() const {
     const SweepAxis& last = job_.sweep.axes.back();
     const Index run = words_ * (job_.groups == 1 && last.has_adjacent_taps() ? std::ssize(last.phases[0]) : 1);
-    const auto share = [](Index count) { return double(count) / double(round_up(std::max<Index>(count, 1), kBlock)); };
-    return share(run) * share(last.steps) > tuning::integers::kEmptiestBlocks;
+    const auto share = [](Index count) { return double(count) / double(round_up(count, kBlock)); };
+    const double depth = double(job_.taps * words_) / double(volume(job_.sweep.rank(), job_.sweep.phase_counts()));
+    // Storing a block's sums takes as long as the vectors take for a block's depth.
+    return run && depth > kBlock && share(run) * share(last.steps) > tuning::integers::kEmptiestBlocks;
   }
 
   // Whether the source is a matrix that no block needs to read past.
@@ -145,7 +147,8 @@ class DenseIntegers final : public IntegerMethod {
     const Index tallest = blocks ? 2 * kBlock : std::min(most, tuning::integers::kDeepRows);
     Index* const sum_rows = scratch.take<Index>(tallest);
     for (Index r = 0; r < tallest; ++r) sum_rows[r] = r * kWidth;
-    std::int32_t *const sums = scratch.take<std::int32_t>(tallest * kWidth), *const start = scratch.take<std::int32_t>(kWidth);
+    std::int32_t *const sums = scratch.take<std::int32_t>(tallest * kWidth), *const start =
+                                                                                 scratch.take<std::int32_t>(kWidth);
     std::int32_t* const totals = scratch.take<std::int32_t>(job_.form.has_w_zero ? most * V : 0);
     Index* const total_rows = scratch.take<Index>(job_.form.has_w_zero ? most : 0);
     for (Index r = 0; r < most && job_.form.has_w_zero; ++r) total_rows[r] = r * V;
@@ -178,7 +181,8 @@ class DenseIntegers final : public IntegerMethod {
         p.c = sums, p.c_rows = sum_rows, p.bias = start;
         const int terms = int(std::ssize(phase.taps) * job_.inputs);
         for (Index j = 0; j < p.columns; ++j)
-          store(start + j * V, (load(channels.w_zero + j * V) * terms - load(p.b + (j + 1) * column_size - V)) * call.x_zero);
+          store(start + j * V,
+                (load(channels.w_zero + j * V) * terms - load(p.b + (j + 1) * column_size - V)) * call.x_zero);
         for (Index first = 0; first < rows; first += p.rows) {
           p.rows = blocks ? rows - first : std::min(chunk, rows - first), p.a_rows = sources + first;
           p.b_next = first + chunk < rows ? p.b : p.b + p.columns * column_size;
@@ -247,7 +251,8 @@ class DenseIntegers final : public IntegerMethod {
   // In both of these, the elements are a whole number of words.
   template <class Term>
   static SW_INLINE void fill(Term* to, Index count, Term value) {
-    if (count >= kLanes<Term>) return for_each_vector<Term>(count, [&](Index i) { store(to + i, Vec<Term>{} + value); });
+    if (count >= kLanes<Term>)
+      return for_each_vector<Term>(count, [&](Index i) { store(to + i, Vec<Term>{} + value); });
     for (Index i = 0; i < count; i += 4 / sizeof(Term)) store(to + i, Vec<Term, 4>{} + value);
   }
 

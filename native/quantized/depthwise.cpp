@@ -19,7 +19,8 @@ class DepthwiseIntegers final : public IntegerMethod {
     name = "int8-depthwise";
     const int rank = job.sweep.rank();
     const double vectors = double(job.target.elements) / V;
-    threads_ = threads_for(vectors * double(job.taps / span_ + 2 * kFinishDots) / tuning::kMultiplyAddsPerCycle, threads);
+    threads_ =
+        threads_for(vectors * double(job.taps / span_ + 2 * kFinishDots) / tuning::kMultiplyAddsPerCycle, threads);
     tiling_.shrink(tuning::staging::kRowSteps, [&](const Tiling& t) {
       const bool fits = t.source.volume() * kVectorBytes <= depthwise_bytes() && t.box_steps() <= kDepthwiseSteps;
       return t.box_steps() <= kFewestDepthwiseSteps || (fits && t.boxes * panels_ >= threads_);
@@ -103,7 +104,8 @@ class DepthwiseIntegers final : public IntegerMethod {
         for (Index i = 0; i < rows[p] * kWidth; i += kWidth) store(c + i, load(c + i) - w_zero * load(totals + i));
       }
     }
-    for (Index p = 0; p < count; ++p) call.finish(channels, sums + p * most * kWidth, kWidth, targets + p * most, rows[p]);
+    for (Index p = 0; p < count; ++p)
+      call.finish(channels, sums + p * most * kWidth, kWidth, targets + p * most, rows[p]);
   }
 
   template <Dot Kind>

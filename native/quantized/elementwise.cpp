@@ -6,7 +6,9 @@
 namespace stridewise {
 namespace {
 
-Rounding whole_range(bool is_signed, int zero) { return {is_signed, zero, is_signed ? -128 : 0, is_signed ? 127 : 255}; }
+Rounding whole_range(bool is_signed, int zero) {
+  return {is_signed, zero, is_signed ? -128 : 0, is_signed ? 127 : 255};
+}
 
 int code_at(const void* buffer, bool is_signed) {
   return is_signed ? *static_cast<const std::int8_t*>(buffer) : *static_cast<const Byte*>(buffer);
@@ -45,8 +47,9 @@ void quantize(const Spans& spans, const float* x, float scale, const Rounding& r
     const Rounder rounder(rounding);
     const float *const first = x + span.begin, *const end = x + spans.count;
     const auto each = [&](auto&& divide) SW_LAMBDA {
-      rounder.store_all(codes + span.begin, span.size(),
-                        [&](Index i, Index lanes) SW_LAMBDA { return divide(lanes == kIntLanes ? load(first + i) : load_some(first + i, lanes, end)); });
+      rounder.store_all(codes + span.begin, span.size(), [&](Index i, Index lanes) SW_LAMBDA {
+        return divide(lanes == kIntLanes ? load(first + i) : load_some(first + i, lanes, end));
+      });
     };
     if (!(scale > 0x1p-60f && scale < 0x1p60f)) return each([&](Floats v) SW_LAMBDA { return v / scale; });
     // A division takes several times as long. The remainder makes this quotient the same one, so that ties stay ties.
@@ -65,7 +68,8 @@ std::pair<float, float> range_of(const float* x, Index count) {
   const auto take = [&](int j, Floats v)
                         SW_LAMBDA { least[j] = at_most(least[j], v), most[j] = at_least(most[j], v), finite(v); };
   Index i = 0;
-  for (; i + 4 * kIntLanes <= count; i += 4 * kIntLanes) SW_EACH(j, 4) take(j, load(x + i + j * kIntLanes));
+  for (; i + 4 * kIntLanes <= count; i += 4 * kIntLanes)
+    SW_EACH(j, 4) take(j, load(x + i + j * kIntLanes));
   for (; i < count; i += kIntLanes) take(0, load_some(x + i, count - i, x + count));
   if (!finite.passed()) return {NAN, NAN};
   SW_EACH(j, 3) take(3, least[j]), take(3, most[j]);
@@ -104,7 +108,8 @@ KernelPtr plan_dynamic_quantize(Index count, const Options& options) {
     std::vector<std::pair<float, float>> ranges(spans.tasks);
     spans.run([&](Span s) { ranges[s.begin / tuning::threads::kTaskElements] = range_of(x + s.begin, s.size()); });
     float low = 0, high = 0;
-    for (const auto& [least, most] : ranges) low = std::isnan(least) ? least : std::min(low, least), high = std::max(high, most);
+    for (const auto& [least, most] : ranges)
+      low = std::isnan(least) ? least : std::min(low, least), high = std::max(high, most);
     const float scale = high == low ? 1 : (high - low) / 255;
     const int zero = int(std::nearbyint(std::fmin(std::fmax(-low / scale, 0.f), 255.f)));
     *static_cast<float*>(buffers[2]) = scale, *static_cast<Byte*>(buffers[3]) = Byte(zero);
@@ -120,7 +125,8 @@ KernelPtr plan_requantize(Index count, const std::vector<Decoding>& terms, const
       const Rounder rounder(rounding);
       const Decoder first(terms.front()), second(terms.back());
       const auto at = [&](std::size_t n) { return static_cast<Byte*>(buffers[n]) + span.begin; };
-      const auto one = [&, a = at(0)](Index i, Index lanes) SW_LAMBDA { return first.steps(a + i, lanes) * first.scale; };
+      const auto one = [&, a = at(0)](Index i, Index lanes)
+                           SW_LAMBDA { return first.steps(a + i, lanes) * first.scale; };
       if (terms.size() == 1) return rounder.store_all(at(1), span.size(), one);
       rounder.store_all(at(2), span.size(), [&, b = at(1)](Index i, Index lanes) SW_LAMBDA {
         return multiply_add(second.steps(b + i, lanes), second.scale, one(i, lanes));
@@ -133,7 +139,8 @@ KernelPtr plan_lookup(Index count, const Options& options) {
   const Spans spans(count, 1, options);
   return make_kernel("lookup", {count, 256}, {count}, [=](void* const* buffers) {
     spans.run([&](Span span) {
-      const Byte *const codes = static_cast<const Byte*>(buffers[0]), *const table = static_cast<const Byte*>(buffers[1]);
+      const Byte *const codes = static_cast<const Byte*>(buffers[0]), *const table =
+                                                                          static_cast<const Byte*>(buffers[1]);
       Byte* const y = static_cast<Byte*>(buffers[2]);
       _Pragma("GCC unroll 8") for (Index i = span.begin, end = span.end; i < end; ++i) y[i] = table[codes[i]];
     });

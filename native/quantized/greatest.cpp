@@ -22,9 +22,7 @@ class Greatest final : public Kernel {
     threads_ = threads_for(double(output_bytes[0]) * double(volume(rank_, taps_) + 2) / kVectorBytes, threads);
   }
 
-  void run(void* const* buffers) const override {
-    is_signed_ ? run_as<std::int8_t>(buffers) : run_as<Byte>(buffers);
-  }
+  void run(void* const* buffers) const override { is_signed_ ? run_as<std::int8_t>(buffers) : run_as<Byte>(buffers); }
 
  private:
   template <class Code>

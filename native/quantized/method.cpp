@@ -19,11 +19,12 @@ class IntegerConv final : public ConvKernel, public std::enable_shared_from_this
   IntegerConv(const ConvProblem& problem, const IntegerConvForm& form, Dot dot, Blocks blocks, int threads)
       : job_(problem, form, dot) {
     const bool is_depthwise = job_.inputs == 1 && job_.outputs == 1 && job_.groups > 1;
-    method_ = is_depthwise ? plan_depthwise_integers(job_, threads) : plan_winograd_integers(job_, threads);
+    if (is_depthwise) method_ = plan_depthwise_integers(job_, threads);
+    if (!method_ && blocks == Blocks::never) method_ = plan_winograd_integers(job_, threads);
     if (!method_) method_ = plan_dense_integers(job_, blocks, threads);
     algorithm = method_->name + (dot == Dot::bytes ? "-bytes" : "-pairs");
     const Index channels = job_.target.channels, elements = job_.target.elements;
-    input_bytes = {job_.source.elements, channels * job_.inputs * job_.taps, 4};
+    input_bytes = {job_.source.elements, channels * job_.inputs * job_.taps, 1};
     input_bytes.resize(3 + form.has_w_zero + 2 * form.scaled, 4 * channels);
     input_bytes.push_back(4 * method_->packed_size);
     if (form.residual) input_bytes.push_back(elements);
@@ -85,7 +86,7 @@ std::vector<PhaseTaps> list_phases(const Sweep& sweep) {
     Coord counts{};
     for (int a = 0; a < rank; ++a) counts[a] = std::ssize(sweep.axes[a].phases[phase[a]]);
     for_each_point(rank, counts, [&](const Coord& at) {
-      Index &index = found.taps.emplace_back(0);
+      Index& index = found.taps.emplace_back(0);
       Coord& cell = found.cells.emplace_back();
       for (int a = 0; a < rank; ++a) {
         const Tap& tap = sweep.axes[a].phases[phase[a]][at[a]];
@@ -113,7 +114,8 @@ Index list_rows(const IntegerJob& job, const Coord& phase, const Place& target, 
 IntegerCall::IntegerCall(const IntegerJob& job, void* const* buffers) : job_(job) {
   const IntegerConvForm& form = job.form;
   source = static_cast<const Byte*>(buffers[0]);
-  x_zero = *static_cast<const std::int32_t*>(buffers[2]) + 128 * (form.x_signed - job.reads_signed());
+  const Byte zero = *static_cast<const Byte*>(buffers[2]) ^ job.flip();
+  x_zero = job.reads_signed() ? std::int8_t(zero) : zero;
   buffers += 3;
   if (form.has_w_zero) w_zero_ = static_cast<const std::int32_t*>(*buffers++);
   if (form.scaled) multiplier_ = static_cast<const float*>(*buffers++), bias_ = static_cast<const float*>(*buffers++);

@@ -11,8 +11,8 @@ struct IntegerJob {
   IntegerJob(const ConvProblem&, const IntegerConvForm&, Dot);
 
   int weight(const Byte* w, Index group, Index output, Index input, Index tap) const {
-    const Index pair = form.transposed ? (group * inputs + input) * outputs + output
-                                       : (group * outputs + output) * inputs + input;
+    const Index pair =
+        form.transposed ? (group * inputs + input) * outputs + output : (group * outputs + output) * inputs + input;
     return std::int8_t(w[pair * taps + tap] ^ (form.w_signed ? 0 : kSignBit));
   }
   bool reads_signed() const { return dot == Dot::bytes && kDotTakesSignedBytes; }

@@ -31,7 +31,7 @@ struct IntegerConvForm {
 };
 
 // (source, w, x_zero, [w_zero], [multiplier, bias], packed weights, [residual or the epilogue's operands...]) -> target
-// The target has its channels last. The zeros are int32. All but x_zero have a value for each of the target's channels.
+// The target has its channels last. x_zero is one code. The int32 w_zero and the floats are for each channel.
 std::shared_ptr<ConvKernel> plan_integer_conv(const ConvProblem&, const IntegerConvForm&, const Options&);
 
 // (x, scale, zero) -> the codes of x / scale, for one float32 scale and one code

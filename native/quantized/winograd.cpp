@@ -1,4 +1,4 @@
-// Winograd's 3x3 convolution on 16-bit integers, for processors whose dot product takes no bytes.
+// Winograd's 3x3 convolution on 16-bit integers.
 // The transforms are scaled to whole numbers. Sums may wrap on the way, since the result is known to fit.
 #include "quantized/method.h"
 #include "runtime/threads.h"
@@ -32,7 +32,7 @@ struct Transforms<2> {
 
 template <>
 struct Transforms<4> {
-  static constexpr int kShift = 6;                         // 576 times too large, which is 64 * 9,
+  static constexpr int kShift = 6;                          // 576 times too large, which is 64 * 9,
   static constexpr std::uint32_t kOddInverse = 0x38e38e39;  // and this times 9 wraps to 1.
 
   static SW_INLINE void input(Shorts* d, int s) {
@@ -157,7 +157,7 @@ class WinogradIntegers final : public IntegerMethod {
                            .c_rows = product_rows_.data(),
                            .c_column = V,
                            .b_next = b + words_ * V},
-                          Dot::pairs);
+                          job_.dot == Dot::bytes ? Dot::fused_pairs : Dot::pairs);
       }
       call.select(channels, columns.begin * V, std::min(kWidth, job_.outputs - columns.begin * V));
       for (Index t = 0; t < count; ++t) finish(call, channels, tiles[t], weights, products + product_rows_[t]);
@@ -204,7 +204,8 @@ class WinogradIntegers final : public IntegerMethod {
   void finish(const IntegerCall& call, const IntegerCall::Channels& channels, const Tile& tile,
               const std::int32_t* weights, const std::int32_t* products) const {
     const Layout& target = job_.target;
-    const Index height = std::min<Index>(M, target.size[0] - tile.y), width = std::min<Index>(M, target.size[1] - tile.x);
+    const Index height = std::min<Index>(M, target.size[0] - tile.y),
+                width = std::min<Index>(M, target.size[1] - tile.x);
     alignas(64) std::int32_t sums[M * M * kWidth];
     for (Index c = 0; c < channels.count; c += V, weights += column_size_) {
       const Ints start = load(weights + column_size_ - V) * (128 - call.x_zero);
@@ -221,7 +222,8 @@ class WinogradIntegers final : public IntegerMethod {
         Transform::output(line, 1);
         // In a narrow tile, the next row overwrites the cells past the edge.
         SW_EACH(j, M)
-          store(sums + (i * width + j) * kWidth + c, (Ints(line[j] * Transform::kOddInverse) >> Transform::kShift) + start);
+          store(sums + (i * width + j) * kWidth + c,
+                (Ints(line[j] * Transform::kOddInverse) >> Transform::kShift) + start);
       }
     }
     Index targets[M * M], rows = 0;
@@ -242,14 +244,18 @@ class WinogradIntegers final : public IntegerMethod {
 
 std::unique_ptr<IntegerMethod> plan_winograd_integers(const IntegerJob& job, int threads) {
   const auto is_plain = [](const Axis& axis) { return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1; };
-  if (job.dot != Dot::pairs || job.axes.size() != 2 || !std::ranges::all_of(job.axes, is_plain) || job.groups > 1 ||
-      job.form.transposed || job.form.has_w_zero || job.source.channel_stride != 1 || job.inputs % 2 ||
-      job.inputs < kLanes<std::int16_t> || !sums_fit<2>(job.inputs))
+  const bool has_bytes = job.dot == Dot::bytes;
+  if ((has_bytes && !kHasFusedPairs) || job.axes.size() != 2 || !std::ranges::all_of(job.axes, is_plain) ||
+      job.groups > 1 || job.form.transposed || job.form.has_w_zero || job.source.channel_stride != 1 ||
+      job.inputs % 2 || job.inputs < kLanes<std::int16_t> || !sums_fit<2>(job.inputs))
     return nullptr;
   // In dot products for one word and column. Fetching the weights costs as much as a few tiles.
   const auto cost = [&](Index m) { return (count_tiles(job, m) + tuning::integers::kFetchTiles) * (m + 2) * (m + 2); };
-  if (sums_fit<4>(job.inputs) && cost(4) < cost(2)) return std::make_unique<WinogradIntegers<4>>(job, threads);
-  return cost(2) < cost(1) ? std::make_unique<WinogradIntegers<2>>(job, threads) : nullptr;
+  // A direct product of bytes is twice as fast for each term, and transforms nothing.
+  const Index direct = has_bytes ? cost(1) * 2 / 5 : cost(1);
+  if (sums_fit<4>(job.inputs) && cost(4) < std::min(cost(2), direct))
+    return std::make_unique<WinogradIntegers<4>>(job, threads);
+  return cost(2) < direct ? std::make_unique<WinogradIntegers<2>>(job, threads) : nullptr;
 }
 
 }  // namespace stridewise

@@ -9,9 +9,10 @@ namespace stridewise {
 using Ints = Vec<std::int32_t>;
 
 enum class Dot {
-  none,   // A product of floats.
-  bytes,  // Four 8-bit inputs by four signed 8-bit weights.
-  pairs,  // Two signed 16-bit inputs by two such weights.
+  none,         // A product of floats.
+  bytes,        // Four 8-bit inputs by four signed 8-bit weights.
+  pairs,        // Two signed 16-bit inputs by two such weights.
+  fused_pairs,  // The same in one instruction, which x86 has wherever it has one for bytes.
 };
 
 constexpr Index terms_of(Dot dot) { return dot == Dot::bytes ? 4 : 2; }
@@ -20,6 +21,12 @@ constexpr Index terms_of(Dot dot) { return dot == Dot::bytes ? 4 : 2; }
 constexpr bool kDotTakesSignedBytes = true;
 #else
 constexpr bool kDotTakesSignedBytes = false;
+#endif
+
+#ifdef __AVX2__
+constexpr bool kHasFusedPairs = true;
+#else
+constexpr bool kHasFusedPairs = false;
 #endif
 
 // Whether the processor has an instruction for `Dot::bytes`.
@@ -38,11 +45,11 @@ inline bool can_dot_bytes() {
 template <Dot Kind>
 SW_INLINE Ints plain_dot(Ints sum, Ints inputs, Ints weights) {
   using Bits = Vec<std::uint32_t>;
-  constexpr int width = 32 / terms_of(Kind);
+  constexpr int terms = terms_of(Kind), width = 32 / terms;
   Bits total = Bits(sum);
-  SW_EACH(i, terms_of(Kind)) {
+  SW_EACH(i, terms) {
     const Bits x = Bits(inputs) << (i * width), w = Bits(weights) << (i * width);
-    const bool is_signed = Kind == Dot::pairs || kDotTakesSignedBytes;
+    const bool is_signed = Kind != Dot::bytes || kDotTakesSignedBytes;
     total += (is_signed ? Bits(Ints(x) >> (32 - width)) : x >> (32 - width)) * Bits(Ints(w) >> (32 - width));
   }
   return Ints(total);
@@ -55,6 +62,10 @@ SW_INLINE void add_dot(Ints& sum, Ints inputs, Ints weights) {
   if constexpr (Kind == Dot::pairs) {
     Ints products;
     asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(inputs), "v"(weights));
+  } else if constexpr (Kind == Dot::fused_pairs && kVectorBytes == 64) {
+    asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(inputs), "v"(weights));
+  } else if constexpr (Kind == Dot::fused_pairs) {
+    asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(inputs), "x"(weights));
   } else if constexpr (kVectorBytes == 64) {
     asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(inputs), "v"(weights));
   } else {

@@ -235,6 +235,8 @@ void multiply_lanes(const Product<T>& p) {
 }
 
 void multiply_integers(const Product<std::int32_t>& p, Dot dot) {
+  if constexpr (kHasFusedPairs)
+    if (dot == Dot::fused_pairs) return run_product<std::int32_t, false, Dot::fused_pairs>(p);
   dot == Dot::bytes ? run_product<std::int32_t, false, Dot::bytes>(p) : run_product<std::int32_t, false, Dot::pairs>(p);
 }
 

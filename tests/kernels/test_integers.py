@@ -85,7 +85,10 @@ def test_winograd_is_exact(inputs, size, tile, dtype):
     y = sw.conv_integer(node, graph.constant("w", w), zero, padding=((1, 1), (0, 2)))
     with override(algorithm="int8-pairs"):
         assert f"int8-winograd{tile}-pairs" in algorithms(y, feeds)
-        np.testing.assert_array_equal(y.eval(feeds), reference.conv(x - float(zero), w, padding=((1, 1), (0, 2))))
+    expected = reference.conv(x - float(zero), w, padding=((1, 1), (0, 2)))
+    for dot in DOTS:
+        with override(algorithm=dot):
+            np.testing.assert_array_equal(y.eval(feeds), expected)
 
 
 def test_a_longer_sum_is_exact_or_refused():

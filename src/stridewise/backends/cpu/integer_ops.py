@@ -38,7 +38,7 @@ from stridewise.ops.window.resample import Resample
 class IntegerProduct(WithEpilogue):
     """(x, w, x_zero, [w_zero], [multiplier, bias], [residual], *operands) -> what `finish` makes of the sums
 
-    The result has its channels last. The zeros are int32, and all but x_zero have a value for each channel.
+    The result has its channels last. x_zero is one code. The int32 w_zero and the floats are for each channel.
     """
 
     name = "int8"

@@ -101,7 +101,7 @@ def integer_product(op: IntegerConv | IntegerMatMul, x: Spec, w: Spec, x_zero: S
         return None
     moves = isinstance(plain, Conv) and not plain.channels_last
     written = Spec(join_shape(*split_shape(result.shape, False), True), INT32) if moves else result
-    zeros = Spec((), INT32), Spec(written.shape[-1:], INT32)
+    zeros = Spec((), x.dtype), Spec(written.shape[-1:], INT32)
     if not (deferred := integer_kernel(plain, (x, w, *zeros), written, Finish(has_w_zero=True))):
         return None
     kernel = packing_each_call(deferred)

@@ -64,7 +64,7 @@ class Products:
         order = tuple(range(ndim)) if self._channel_axis(sums) == -1 else channels_last_order(ndim)
         if not (isinstance(op, MatMul) or op.channels_last or self.specs[x].shape[1] in range(1, _MOST_PLANES + 1)):
             op, x = replace(op, channels_last=True), self.result.add(Transpose(order), x)
-        inputs = [x, sums.w, self.result.add(Cast(INT32), sums.x_zero)]
+        inputs = [x, sums.w, sums.x_zero]
         if sums.w_zero is not None:
             inputs.append(self._for_each_channel(sums, self.result.add(Cast(INT32), sums.w_zero), 0))
         if sums.scaled:
