@@ -337,10 +337,10 @@ def test_automatic_names_say_what_was_done():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (np.median, "numpy.median is not supported"),
-        (np.fft.fft, "numpy.fft.fft is not supported"),
+        (np.histogram, "numpy.histogram is not supported"),
+        (np.emath.sqrt, r"numpy\..*math.sqrt is not supported"),
         (np.spacing, "spacing is not supported"),
-        (np.add.accumulate, "numpy.add.accumulate is not supported"),
+        (lambda x: np.add.reduceat(x, [0]), "numpy.add.reduceat is not supported"),
         (lambda x: np.sort(x, order="a"), "numpy.sort does not take these arguments"),
         (lambda x: np.exp(x, dtype=float), "exp.*dtype"),
         (lambda x: operator.iadd(np.ones(2), x), "write a = a \\+ b"),

@@ -82,7 +82,7 @@ BAD_AXES = [
     Bad(Case(M, axis=2), "axis 2 is out of bounds"),
     Bad(Case(M, axis=(0, -2)), "names an axis twice"),
     Bad(Case(M, axis=0.0), "axis takes whole numbers", TypeError),
-    Bad(Case(M, where=True), "does not take these arguments on nodes.*where", TypeError),
+    Bad(Case(M, out=np.zeros(())), "does not take these arguments on nodes.*out", TypeError),
 ]
 EMPTY = Bad(Case(Floats((0, 3)), axis=0), r"shape \(0, 3\) has no elements")
 INDICES = [

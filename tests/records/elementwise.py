@@ -69,6 +69,7 @@ RECORDS = [
     activation(sw.relu, lambda x: np.maximum(x, 0)),
     activation(sw.sigmoid, special.expit),
     activation(sw.erf, special.erf),
+    own_reference("erfc", lambda x: special.erfc(x * 1), (-3, 3)),
     activation(sw.gelu, lambda x: x * special.ndtr(x)),
     activation(sw.silu, lambda x: x * special.expit(x)),
     activation(sw.hard_swish, lambda x: np.select([x < -3, x > 3], [0, x], x * (x + 3) / 6)),

@@ -23,6 +23,7 @@ VIEWING = {
     *(np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose, np.linalg.matrix_transpose, np.flip, np.real),
     *(np.split, np.array_split, getattr(np, "unstack", None), np.diagonal, np.linalg.diagonal, np.diag),
     *(np.broadcast_to, np.astype, np.diff, np.imag),
+    np.lib.stride_tricks.sliding_window_view,
 }
 
 # Where these give a view of the same shape, it is the very same array.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import operator
@@ -24,6 +25,7 @@ from stridewise.core.aliasing import (
     is_in_c_order,
     stands_for_scalar,
 )
+from stridewise.core.backend import BACKENDS
 from stridewise.core.callers import is_calling_with
 from stridewise.core.dims import Shape, Size, product, shapes_differ
 from stridewise.core.dtypes import DType
@@ -39,6 +41,9 @@ Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 
 # NumPy's ufuncs and functions, and `operator.getitem`, with what each does on nodes. The ops fill it.
 NUMPY_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+# The same for the ufuncs of `scipy.special`, by name.
+SCIPY_UFUNCS: dict[str, Callable[..., Any]] = {}
 
 # NumPy hands these to the node given as `like=`, and drops that argument on the way.
 _CREATORS = (np.arange, np.empty, np.zeros, np.ones, np.full)
@@ -313,33 +318,50 @@ class Node(NDArrayOperatorsMixin):
     item = __float__
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        self._refuse("a plain array")
+        self._refuse("a plain array", "drop the np.asarray, and build new arrays by NumPy's functions")
 
-    def _refuse(self, kind: str) -> NoReturn:
+    def _refuse(self, kind: str, instead: str = "use NumPy's functions on it directly") -> NoReturn:
         if isinstance(unwrapped(self), Node):
             reason, fix = "it has no value until its graph runs", "evaluate it first"
         else:
             reason, fix = "its gradient would be lost", "take its value with sw.stop_gradient"
         raise NotConcrete(
-            f"{self!r} cannot become {kind}, since {reason}; use stridewise's ops and NumPy's functions on it "
-            f"directly (np.stack or np.where in place of assignment to elements), or {fix}"
+            f"a node cannot become {kind}, since {reason}; {instead} (np.stack or np.where in place of assignment to "
+            f"elements), or {fix}. The node is {self!r}"
         )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if method != "__call__":
+        for value in (*inputs, *options.get("out", ()), options.get("where")) if options else inputs:
+            if not isinstance(value, Node) and _is_foreign(type(value), "__array_ufunc__"):
+                return NotImplemented
+        if method in ("at", "reduceat"):
             fix = f"; {_BUILD_INSTEAD}" if method == "at" else ""
             raise TypeError(f"numpy.{ufunc.__name__}.{method} is not supported on nodes{fix}")
         if "out" in options:
             raise TypeError(
                 f"numpy.{ufunc.__name__}: a node cannot be written into an array; write a = a + b, not a += b or out=a"
             )
+        if method != "__call__":
+            return _dispatch(getattr(np.ufunc, method), (ufunc, *inputs), options)
         result = _dispatch(ufunc, inputs, options)
         if isinstance(result, Node):
             result.in_c_order = all(map(is_in_c_order, inputs))
         return result
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+        if any(not issubclass(kind, Node) and _is_foreign(kind, "__array_function__") for kind in types):
+            return NotImplemented
         return _dispatch(function, args, {**kwargs, "like": self} if function in _CREATORS else kwargs)
+
+
+@functools.lru_cache(256)
+def _is_foreign(kind: type, protocol: str) -> bool:
+    """Whether it is another library's type of array, to which NEP 13 and 18 give the next turn."""
+    plain = getattr(np.ndarray, protocol)
+    # A container such as pandas's Series only wraps the results of ufuncs, and would decline a node.
+    is_container = hasattr(kind, "__array__") and not hasattr(kind, "__array_function__")
+    is_ours = kind.__module__.partition(".")[0] in BACKENDS
+    return getattr(kind, protocol, plain) is not plain and not is_container and not is_ours
 
 
 def unwrapped(value: Value) -> Value:
@@ -370,8 +392,9 @@ def alias_of(node: Node) -> Alias:
 
 def _dispatch(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Apply NumPy's `function`, noting where NumPy would give a view or a scalar."""
-    if not args and (name := next((name for name in _FIRST_NAMES if name in kwargs), None)):
-        args = (kwargs.pop(name),)
+    if not args:
+        names = (*_FIRST_NAMES, "x") if function in VIEWING else _FIRST_NAMES
+        args = [kwargs.pop(name) for name in [name for name in names if name in kwargs][:1]]
     if function in VIEWING and _is_changeable(args[0]):
         return _view(function, args[0], args[1:], kwargs)
     result = _apply(function, args, kwargs)
@@ -422,6 +445,8 @@ def _view(function: Callable[..., Any], source: Node, rest: Sequence[Any], kwarg
 
 def _apply(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     implementation = NUMPY_FUNCTIONS.get(function)
+    if implementation is None and _is_from_scipy(function):
+        implementation = SCIPY_UFUNCS.get(function.__name__)
     if implementation is None:
         fix = f"; {_BUILD_INSTEAD}" if function in _WRITING else ""
         raise TypeError(f"{_full_name(function)} is not supported on nodes{fix}")
@@ -439,5 +464,10 @@ def _apply(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, 
     return NUMPY_FUNCTIONS[np.positive](result) if args and result is args[0] and isinstance(result, Node) else result
 
 
+def _is_from_scipy(function: Callable[..., Any]) -> bool:
+    return getattr(sys.modules.get("scipy.special"), function.__name__, None) is function
+
+
 def _full_name(function: Callable[..., Any]) -> str:
-    return f"{getattr(function, '__module__', 'numpy')}.{function.__name__}"
+    module = "scipy.special" if _is_from_scipy(function) else getattr(function, "__module__", "numpy")
+    return f"{module}.{function.__name__}"

@@ -1,7 +1,8 @@
 """One module per family of ops: public functions, shape rules, kernel choice and gradient rules."""
 
 # These have no public names: importing them, and what they import, teaches NumPy's functions about nodes.
+from stridewise.ops import composed
 from stridewise.ops.array import indexing, pad, scatter
 from stridewise.ops.math import einsum, linalg, matmul
 
-__all__ = ["einsum", "indexing", "linalg", "matmul", "pad", "scatter"]
+__all__ = ["composed", "einsum", "indexing", "linalg", "matmul", "pad", "scatter"]

@@ -55,6 +55,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "hypot": lambda w, a, b: np.sqrt(a * a + b * b),
     "logaddexp": lambda w, a, b: np.maximum(a, b) + w.emit("Softplus", where(a == b, 0, -abs(a - b))),
     "cbrt": lambda w, x: np.sign(x) * abs(x) ** (1 / 3),
+    "erfc": lambda w, x: 1 - elementwise("erf", x),  # The far tail rounds to 0.
     "exp2": lambda w, x: 2**x,
     "expm1": lambda w, x: np.tanh(x / 2) * (np.exp(x) + 1),  # Unlike exp(x) - 1, this keeps its digits near 0.
     "log2": lambda w, x: np.log(x) / math.log(2),

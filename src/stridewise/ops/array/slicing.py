@@ -200,15 +200,6 @@ def _roll(a: Value, shift: Any, axis: Any = None) -> Value:
     return a
 
 
-@implements(np.diff)
-def _diff(a: Value, n: int = 1, axis: int = -1) -> Value:
-    axis = parse_axis("diff", axis, a.ndim)
-    for _ in range(arguments.integer("diff", "n", n, least=0)):
-        later, earlier = (slice_axis(a, axis, start, maximum(a.shape[axis] - 1, 0)) for start in (1, 0))
-        a = later != earlier if a.dtype == bool else later - earlier
-    return a
-
-
 @implements(np.concatenate)
 def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Value:
     parts = _parts("concatenate", arrays)

@@ -15,8 +15,10 @@ from stridewise.core.facts import ALL_INPUTS, AxisMap, FullShape, Groups, WholeA
 from stridewise.core.node import Value, implements
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
+from stridewise.core.values import as_numeric, on_device_of
 from stridewise.ops.array.casts import cast, widened
 from stridewise.ops.array.complex_parts import conjugate
+from stridewise.ops.array.creation import as_operand, converted
 from stridewise.ops.array.reshape import broadcast_to, moveaxis, ravel, reshape
 from stridewise.ops.array.slicing import concatenate, flip, slice_axis
 from stridewise.ops.general import (
@@ -26,6 +28,7 @@ from stridewise.ops.general import (
     can_broadcast,
     check_axes,
     implements_each,
+    lifted,
     parse_axes,
     parse_axis,
     replaced,
@@ -34,6 +37,8 @@ from stridewise.ops.math.elementwise import elementwise, where
 
 # Up to this many terms are added one after another.
 _SHORT_SUM = 1024
+
+_COMBINING = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
 @register("reduce")
@@ -247,13 +252,50 @@ def sum_to(x: Value, shape: Shape) -> Value:
     return x if x.shape == shape else SumTo(shape)(x)
 
 
-def reduce(function: str, a: Value, axis: Axes = None, dtype: Any = None, *, keepdims: Any = False) -> Value:
-    axes = tuple(sorted(parse_axes(function, axis, a.ndim)))
-    return _in_dtype(Reduce(function, axes, arguments.flag(function, "keepdims", keepdims)), a, dtype)
+def reduce(
+    function: str,
+    a: Value,
+    axis: Axes = None,
+    dtype: Any = None,
+    *,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Value:
+    axes, keep = tuple(sorted(parse_axes(function, axis, a.ndim))), arguments.flag(function, "keepdims", keepdims)
+    if where is True and initial is None:
+        return _in_dtype(Reduce(function, axes, keep), a, dtype)
+    x, is_extreme = a if dtype is None else cast(a, parse_dtype(function, dtype)), function in ("max", "min")
+    if function == "mean":
+        if initial is not None:
+            raise TypeError("mean: takes no initial value")
+        mask, result = parse_mask(function, where, x), float_result(x.dtype) if dtype is None else x.dtype
+        total = sum_(widened(x), axes, keepdims=keep, where=mask)
+        return cast(elementwise("divide", total, sum_(mask, axes, keepdims=keep)), result)
+    if is_extreme and initial is None:
+        raise ValueError(f"{function}: where= needs an initial value, which stands in for no elements")
+    if where is not True:
+        neutral = limits(x.dtype)[function == "min"] if is_extreme else function == "prod"
+        x = elementwise("where", parse_mask(function, where, x), x, neutral)
+    y = _in_dtype(Reduce(function, axes, keep, allow_empty=is_extreme), x, dtype)
+    if initial is None:
+        return y
+    if (start := converted(function, as_operand(function, "initial", initial), y.dtype, y)).ndim:
+        raise ValueError(f"{function}: initial must be one number, but has shape {start.shape}")
+    return elementwise(_COMBINING[function], y, start)
 
 
-def _extremum(function: str, a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    return reduce(function.removeprefix("a"), a, axis, keepdims=keepdims)
+def parse_mask(op: str, mask: Any, x: Value) -> Value:
+    """The `where` of a reduction, in the shape of x."""
+    if (value := as_numeric(op, "where", mask)).dtype != BOOL:
+        raise TypeError(f"{op}: where must hold bools, but has dtype {value.dtype}")
+    return broadcast_to(lifted(on_device_of(value, x), x), x.shape)
+
+
+def _extremum(
+    function: str, a: Value, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Value:
+    return reduce(function.removeprefix("a"), a, axis, keepdims=keepdims, initial=initial, where=where)
 
 
 def _in_dtype(op: GeneralOp, x: Value, dtype: Any) -> Value:
@@ -273,13 +315,13 @@ def count_nonzero(a: Value, axis: Axes = None, *, keepdims: bool = False) -> Val
 
 
 @implements(np.any)
-def _any(a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    return count_nonzero(a, axis, keepdims=keepdims) != 0
+def _any(a: Value, axis: Axes = None, *, keepdims: bool = False, where: Any = True) -> Value:
+    return sum_(cast(a, BOOL), axis, keepdims=keepdims, where=where) != 0
 
 
 @implements(np.all)
-def _all(a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    return count_nonzero(np.logical_not(a), axis, keepdims=keepdims) == 0
+def _all(a: Value, axis: Axes = None, *, keepdims: bool = False, where: Any = True) -> Value:
+    return sum_(np.logical_not(a), axis, keepdims=keepdims, where=where) == 0
 
 
 def _running(function: str, a: Value, axis: int | None = None, dtype: Any = None) -> Value:

@@ -12,7 +12,7 @@ from stridewise.core.backend import Array
 from stridewise.core.dtypes import native_order
 from stridewise.core.node import NUMPY_FUNCTIONS, Value
 from stridewise.ops.math.division import floor_divide, fmod, remainder
-from stridewise.ops.math.erf import erf
+from stridewise.ops.math.erf import erf, erfc
 
 # Which operands a function takes. "compare" takes any and gives bools; the others keep their operands' type.
 Domain: TypeAlias = Literal["any", "number", "float", "bits", "bool", "compare"]
@@ -148,6 +148,7 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "erf": ScalarFunction(
         "float", (lambda dy, y, x: dy * np.exp(-x * x) * (2 / math.sqrt(math.pi)),), erf, native=True
     ),
+    "erfc": ScalarFunction("float", (lambda dy, y, x: dy * np.exp(-x * x) * (-2 / math.sqrt(math.pi)),), erfc),
     "sigmoid": ScalarFunction(
         "float", (lambda dy, y, x: dy * y * (1 - y),), lambda xp, x: 1 / (1 + xp.exp(-x)), native=True
     ),

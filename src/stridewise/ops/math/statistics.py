@@ -19,7 +19,7 @@ from stridewise.ops.array.reshape import moveaxis, squeeze, with_ndim
 from stridewise.ops.general import Axes, common_dtype, implements_each, parse_axes
 from stridewise.ops.math.elementwise import elementwise, where
 from stridewise.ops.math.log_space import ShiftedExp
-from stridewise.ops.math.reduce import count, count_nonzero, extreme, max_, mean, min_, sum_
+from stridewise.ops.math.reduce import count, count_nonzero, extreme, max_, mean, min_, parse_mask, sum_
 
 
 def _spread(
@@ -30,16 +30,23 @@ def _spread(
     *,
     ddof: float = 0,
     keepdims: bool = False,
+    where: Any = True,
     correction: Any = None,
 ) -> Value:
     x = a if dtype is None else cast(a, parse_dtype(op, dtype))
     axes, lost = parse_axes(op, axis, x.ndim), arguments.real(op, "ddof", ddof if correction is None else correction)
     wide = widened(x)
-    squares = _squared_size(wide - mean(wide, axes, keepdims=True))
-    if lost == 0:
+    deviations = wide - mean(wide, axes, keepdims=True, where=where)
+    if where is True:
+        size = count(x, axes)
+    else:
+        mask = parse_mask(op, where, x)
+        deviations, size = elementwise("where", mask, deviations, 0), sum_(mask, axes, keepdims=keepdims)
+    squares = _squared_size(deviations)
+    if lost == 0 and where is True:
         variance = mean(squares, axes, keepdims=keepdims)
     else:
-        freedom = elementwise("maximum", converted(op, count(x, axes), squares.dtype, x) - lost, 0)
+        freedom = elementwise("maximum", converted(op, size, squares.dtype, x) - lost, 0)
         variance = sum_(squares, axes, keepdims=keepdims) / freedom
     return _in_real_type(flat_power(variance, 0.5) if op == "std" else variance, x)
 
