@@ -8,6 +8,9 @@
 namespace stridewise {
 namespace {
 
+// Under more taps a row is loaded so often that an aligned copy of it pays.
+constexpr Index kMostTapsReadInPlace = 7 * kRowGroup;
+
 // What all tiles share. A slab is the rows of a tile at one position of a level.
 template <class T>
 struct Job {
@@ -50,6 +53,7 @@ struct Job {
       link_dense();
     } else if (filter.kind == Filter::Kind::separable) {
       for (Index t = 0; t < filter.terms(); ++t) link_separable(terms[t], &filter.weights[t * filter.axes.size()]);
+      if (!slabs.empty() && axes.levels[0].taps > kMostTapsReadInPlace) reads_in_place = false;
     } else {
       for (const Dimension& level : axes.levels) boxes_down.emplace_back(level.taps, filter.is_mean);
       if (axes.row.pass >= 0) box_along.emplace(axes.row.taps, axes.depth, filter.is_mean);
@@ -246,9 +250,10 @@ class Tile {
     if (count == reach.end - reach.first) pad_sources(0);
   }
 
-  // The slabs that the group of results from `o` on adds to the stream, and its results.
+  // The slabs that the group of results from `o` on adds to the stream, and its results. Rows that are read in place
+  // gain nothing from it, since their loads already overlap the sums.
   void prefetch_group(Index o, const char* y) {
-    if (!job_.prefetches) return;
+    if (!job_.prefetches || reads_in_place_) return;
     const Dimension& axis = axes_.levels[0];
     const TileReach& reach = levels_[0].reach;
     const auto add = [&](const char* first, Index slabs, Index step, const std::vector<Row>& rows, Index bytes) {
