@@ -11,6 +11,7 @@ import pytest
 
 import stridewise as sw
 from stridewise import ndimage
+from stridewise.ops.filters.borders import FoldBorders
 from stridewise.ops.filters.linear import Correlate, LinearFilter
 from stridewise.testing import check_gradients
 
@@ -225,3 +226,13 @@ with sw.config(threads=2):
 print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / y.nbytes)
 """
     assert float(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout) < 0.5
+
+
+@pytest.mark.parametrize("border", ["edge", "reflect", "symmetric", "wrap"])
+def test_folding_adds_each_border_cell_to_the_cell_that_it_copies(border):
+    for size, before, after in itertools.product((1, 2, 3, 6), (0, 1, 2, 7), (0, 3, 14)):
+        pads = (before, after), (after, 1)
+        cells = np.pad(np.arange(4 * size).reshape(size, 4), pads, border)
+        x = np.random.default_rng(0).integers(100, size=cells.shape).astype(float)
+        expected = np.bincount(cells.ravel(), x.ravel()).reshape(size, 4)
+        np.testing.assert_array_equal(FoldBorders(pads, (border, border))(x), expected)

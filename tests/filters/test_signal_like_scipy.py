@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import stridewise as sw
-from stridewise import signal
+from stridewise import ndimage, signal
 from stridewise.ops.filters.polyphase import Polyphase
 from stridewise.signal._lowpass import _WINDOWS
 from stridewise.testing import check_gradients
@@ -165,9 +165,25 @@ def test_gradients_jit_and_a_saved_graph_of_unknown_sizes(name, tmp_path):
         (lambda x: signal.resample_poly(x, 0, 2), ValueError, "up must be an integer"),
         (lambda x: signal.resample_poly(x, 2**30, 3), ValueError, "lowest terms"),
         (lambda x: signal.resample_poly(x, 2, 3, window="kaiser"), ValueError, "cannot take the parameters"),
-        (lambda x: sw.vjp(lambda x: signal.convolve(x, [[1j]]), x), TypeError, "complex arrays cannot"),
     ],
 )
 def test_a_bad_argument_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones((3, 4)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z, w: signal.fftconvolve(z, np.tile(w, (4, 3)), "same"),
+        lambda z, w: signal.correlate2d(z.real, w, boundary="symm") + signal.correlate(z, w.imag),
+        lambda z, w: signal.upfirdn(w[0], z, 2, 3, mode="line"),
+        lambda z, w: ndimage.correlate(z, w, mode="constant", cval=1 + 2j) + ndimage.convolve1d(z.real, w[0]),
+        lambda z, w: ndimage.gaussian_laplace(z, abs(w[0, 0]), radius=3) + ndimage.shift(z, 0.3),
+    ],
+)
+def test_complex_nodes_give_the_values_of_arrays_and_have_gradients(function):
+    rng = np.random.default_rng(0)
+    z, w = (rng.standard_normal(shape) + 1j * rng.standard_normal(shape) for shape in ((9, 11), (2, 3)))
+    np.testing.assert_allclose(sw.jit(function)(z, w), function(z, w), atol=1e-12)
+    check_gradients(function, z, w, samples=3)

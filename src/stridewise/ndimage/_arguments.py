@@ -11,7 +11,7 @@ from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType, is_supported, native_order
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value
-from stridewise.core.values import as_value
+from stridewise.core.values import as_numeric
 from stridewise.ops.array.casts import cast
 
 Entry = TypeVar("Entry")
@@ -31,12 +31,10 @@ BORDERS = {
 
 def as_array(op: str, name: str, value: Any, *, allow_complex: bool = False) -> Value:
     """`value` as a node or an array, without a copy."""
-    if isinstance(value, Node) or not np.iscomplexobj(value):
-        return as_value(op, name, value)
-    if not allow_complex:
+    array = as_numeric(op, name, value)
+    if array.dtype.kind == "c" and not allow_complex:
         raise TypeError(f"{op}: {name} is complex, but must hold real numbers")
-    as_value(op, name, np.real(value))
-    return np.asarray(value)
+    return array
 
 
 def parse_axis(op: str, axis: Any, ndim: int) -> int:
@@ -58,7 +56,9 @@ def parse_axes(op: str, axes: Any, ndim: int) -> tuple[int, ...]:
 
 
 def is_per_axis(value: Any) -> bool:
-    return value.ndim > 0 if isinstance(value, Node) else not isinstance(value, str) and np.iterable(value)
+    if value is None or isinstance(value, (str, int, float)):  # NumPy would raise and catch an error for each.
+        return False
+    return value.ndim > 0 if isinstance(value, Node) else np.iterable(value)
 
 
 def per_axis(op: str, name: str, value: Any, count: int) -> list[Any]:

@@ -28,6 +28,7 @@ from stridewise.ops.filters.linear import SeparableFilter, check_taps
 # An axis with no larger a sigma is left alone.
 _NO_SMOOTHING = 1e-15
 _LONGEST_REMEMBERED_RADIUS = 1024
+_PLAIN = frozenset([int, float, str, type(None)])
 
 
 class Bell(NamedTuple):
@@ -80,11 +81,23 @@ def gaussian_filter(
     op = "gaussian_filter"
     x = as_array(op, "input", input, allow_complex=True)
     target, axes = parse_output(op, output, x, is_complex=is_complex(x)), parse_axes(op, axes, x.ndim)
+    given = sigma, order, mode, truncate, radius
+    passes, bells = (_remembered_passes if _PLAIN.issuperset(map(type, given)) else _passes)(op, axes, *given)
+    return run(SeparableFilter, passes, x, [bell.weights(n) for bell, n in bells], target, cval)
+
+
+def _passes(
+    op: str, axes: Sequence[int], sigma: Any, order: Any, mode: Any, truncate: float, radius: Any
+) -> tuple[list[Pass], list[tuple[Bell, int]]]:
+    """The passes, and each one's Gaussian and order."""
     orders, borders = per_axis(op, "order", order, len(axes)), parse_modes(op, mode, len(axes))
-    bells = _parse_bells(op, per_axis(op, "sigma", sigma, len(axes)), truncate, radius)
-    passes = [bell.along(axes[i], borders[i]) for i, bell in bells.items()]
-    weights = [bell.weights(_parse_order(op, orders[i])) for i, bell in bells.items()]
-    return run(SeparableFilter, passes, x, weights, target, cval)
+    bells = _parse_bells(op, per_axis(op, "sigma", sigma, len(axes)), truncate, radius).items()
+    passes = [bell.along(axes[i], borders[i]) for i, bell in bells]
+    return passes, [(bell, _parse_order(op, orders[i])) for i, bell in bells]
+
+
+# Parsing takes as long as filtering a small image.
+_remembered_passes = functools.lru_cache(256, typed=True)(_passes)
 
 
 def gaussian_laplace(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stridewise.core.dtypes import part_dtype
 from stridewise.core.node import Node, Value
 from stridewise.core.values import on_device_of
 from stridewise.ndimage._arguments import (
@@ -23,6 +24,7 @@ from stridewise.ndimage._arguments import (
     window_on_all_axes,
 )
 from stridewise.ops.array.casts import Cast
+from stridewise.ops.array.complex_parts import Complex
 from stridewise.ops.array.slicing import flip
 from stridewise.ops.filters.linear import BoxFilter, Correlate, LinearFilter, SeparableFilter, check_taps
 
@@ -66,7 +68,7 @@ def run(
     axes, pads, borders = zip(*passes, strict=True)
     if isinstance(cval, Node):
         raise TypeError("cval must be a number, and cannot be a node")
-    if np.iscomplexobj(cval) and not is_complex(x):
+    if type(cval) is not float and np.iscomplexobj(cval) and not is_complex(x):
         raise (ValueError if is_complex(*weights) else TypeError)("cval is complex, but the input is real")
 
     def real(x: Value, weights: Sequence[Value], cval: Any, dtype: Any, out: Any = None) -> Value:
@@ -77,20 +79,15 @@ def run(
 
     if not is_complex(x, *weights):
         return real(x, weights, cval, output.dtype, output.array)
-    if any(isinstance(value, Node) for value in (x, *weights)):
-        raise TypeError("complex arrays cannot be filtered together with nodes")
-    result = np.empty(x.shape, output.dtype)
-    dtype = result.real.dtype
-    if is_complex(x):
-        real(x.real, [w.real for w in weights], np.real(cval), dtype, result.real)
-        real(x.imag, [w.real for w in weights], np.imag(cval), dtype, result.imag)
-    else:
-        real(x, [weights[0].real], cval, dtype, result.real)
-        real(x, [weights[0].imag], cval, dtype, result.imag)
-    if is_complex(x) and is_complex(*weights):
-        result.real -= real(x.imag, [weights[0].imag], np.imag(cval), dtype)
-        result.imag += real(x.real, [weights[0].imag], np.real(cval), dtype)
-    return output.deliver(result)
+    dtype, reals = part_dtype(output.dtype), [w.real for w in weights]
+    first = real(x.real, reals, np.real(cval), dtype)
+    if not is_complex(x):
+        return output.deliver(Complex()(first, real(x, [weights[0].imag], cval, dtype)))
+    second = real(x.imag, reals, np.imag(cval), dtype)
+    if is_complex(*weights):
+        first = first - real(x.imag, [weights[0].imag], np.imag(cval), dtype)
+        second = second + real(x.real, [weights[0].imag], np.real(cval), dtype)
+    return output.deliver(Complex()(first, second))
 
 
 def correlate1d(

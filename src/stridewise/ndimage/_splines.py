@@ -15,6 +15,7 @@ from stridewise.core.node import Value
 from stridewise.core.values import on_device_of
 from stridewise.ndimage._arguments import Output, as_array, parse_axis, parse_mode, parse_output
 from stridewise.ops.array.casts import cast
+from stridewise.ops.array.complex_parts import Complex
 from stridewise.ops.array.creation import full, positions
 from stridewise.ops.array.pad import Pad
 from stridewise.ops.array.reshape import moveaxis, reshape
@@ -129,7 +130,7 @@ class Spline(NamedTuple):
             parts = (x.real, np.real(self.cval)), (x.imag, np.imag(self.cval))
             dtype = _work_type(x.real.dtype, np.finfo(target.dtype).dtype)
             real, imaginary = (transform(self._replace(cval=float(c)), cast(part, dtype)) for part, c in parts)
-            return target.deliver(np.stack([real, imaginary], -1).view(np.result_type(dtype, 1j))[..., 0])
+            return target.deliver(Complex()(real, imaginary))
         if isinstance(self.cval, complex):
             raise TypeError(f"cval is {self.cval}, but the input is real")
         return target.deliver(transform(self, cast(x, _work_type(x.dtype, target.dtype))))

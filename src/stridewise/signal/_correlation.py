@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from stridewise.core.dims import known, product
-from stridewise.core.dtypes import INT64, DType
+from stridewise.core.dtypes import INT64, DType, part_dtype
 from stridewise.core.node import Node, Value
 from stridewise.core.values import on_device_of
 from stridewise.core.window import Window
 from stridewise.ops.array.casts import cast
 from stridewise.ops.filters.linear import Correlate
 from stridewise.ops.window.conv import Conv
-from stridewise.signal._products import by_digits, by_parts, check_no_nodes
+from stridewise.signal._products import by_digits, by_parts
 
 # No transform pays for so few, and direct summation reads the array where it lies.
 _MOST_TAPS_ALWAYS_SUMMED = 64
@@ -32,10 +32,10 @@ class Correlation(NamedTuple):
     def __call__(self, x: Value, w: Value, dtype: DType) -> Value:
         w, taps = on_device_of(w, x), math.prod(known(self._along(w)))
         is_direct = self.is_direct or (taps <= _MOST_TAPS_ALWAYS_SUMMED and product(w.shape) == taps)
+        is_traced = isinstance(x, Node) or isinstance(w, Node)
         if dtype.kind == "c":
-            check_no_nodes(self.op, x, w)
-            if is_direct:
-                return by_parts(functools.partial(self._summed, dtype=np.finfo(dtype).dtype), x, w, dtype)
+            if is_direct or is_traced:
+                return by_parts(functools.partial(self, dtype=part_dtype(dtype)), x, w)
             return self._complex_conv(x.astype(dtype, copy=False), w.astype(dtype, copy=False))
         if dtype.kind not in "biu":
             return self._summed(x, w, dtype) if is_direct else cast(self._conv(x, cast(w, dtype)), dtype)
@@ -43,7 +43,6 @@ class Correlation(NamedTuple):
         def whole(x: Value, w: Value) -> Value:
             return self._summed(x, w, INT64) if is_direct else cast(self._conv(x, w), INT64)
 
-        is_traced = isinstance(x, Node) or isinstance(w, Node)
         return cast(whole(x, w) if is_traced else by_digits(whole, x, w), dtype)
 
     def _along(self, array: Value) -> list[int]:

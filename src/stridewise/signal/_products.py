@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-import numpy as np
-
 from stridewise.core.backend import Array
-from stridewise.core.dtypes import DType
-from stridewise.core.node import Node, Value
+from stridewise.core.node import Value
+from stridewise.ops.array.complex_parts import Complex
 
 Bilinear: TypeAlias = Callable[[Value, Value], Value]
 
@@ -15,21 +13,12 @@ Bilinear: TypeAlias = Callable[[Value, Value], Value]
 _LARGEST_SUM = 2**38
 
 
-def check_no_nodes(op: str, *values: Value) -> None:
-    if any(isinstance(value, Node) for value in values):
-        raise TypeError(f"{op}: complex arrays cannot be filtered together with nodes")
-
-
-def by_parts(real: Bilinear, x: Array, w: Array, dtype: DType) -> Array:
-    """For a complex `dtype`, from a function of the real and imaginary parts."""
+def by_parts(real: Bilinear, x: Value, w: Value) -> Value:
+    """Where either is complex, from a function of the real and imaginary parts."""
     first = real(x.real, w.real)
-    result = np.empty(first.shape, dtype)
     if x.dtype.kind == w.dtype.kind == "c":
-        np.subtract(first, real(x.imag, w.imag), out=result.real)
-        np.add(real(x.real, w.imag), real(x.imag, w.real), out=result.imag)
-    else:
-        result.real, result.imag = first, real(x.imag, w) if x.dtype.kind == "c" else real(x, w.imag)
-    return result
+        return Complex()(first - real(x.imag, w.imag), real(x.real, w.imag) + real(x.imag, w.real))
+    return Complex()(first, real(x.imag, w) if x.dtype.kind == "c" else real(x, w.imag))
 
 
 def by_digits(small: Bilinear, x: Array, w: Array) -> Array:

@@ -17,7 +17,7 @@ from stridewise.core.values import on_device_of
 from stridewise.ndimage._arguments import as_array, on_all_axes, parse_axis
 from stridewise.ops.filters.polyphase import Polyphase
 from stridewise.signal._lowpass import lowpass
-from stridewise.signal._products import by_parts, check_no_nodes
+from stridewise.signal._products import by_parts
 
 _NUMPY_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 _MODES = (*_NUMPY_MODES, "antireflect", "antisymmetric", "line", "smooth")
@@ -120,8 +120,7 @@ def _resampled(
 
     if dtype.kind != "c":
         return real(x, h, dtype)
-    check_no_nodes(op, x, h)
-    return by_parts(functools.partial(real, dtype=np.finfo(dtype).dtype), x, h, dtype)
+    return by_parts(functools.partial(real, dtype=np.finfo(dtype).dtype), x, h)
 
 
 def _extended(x: Value, axis: int, cells: int, mode: Any, cval: Any) -> Value:

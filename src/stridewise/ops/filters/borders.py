@@ -1,5 +1,6 @@
 """The adjoint of extending an array past its ends."""
 
+import functools
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Annotated, Any
@@ -49,15 +50,29 @@ class FoldBorders(GeneralOp):
         result = self._folded(x[(*lead, slice(before, before + size))], axis + 1)
         if border == "constant" or not before + after or not result.size:
             return result
-        outside = np.r_[:before, before + size : x.shape[axis]]
-        cells = Pad(((before, after),), border).compute(np, np.arange(size))[outside]
-        parts = self._folded(x[(*lead, outside)], axis + 1)
-        for position, cell in enumerate(cells.tolist()):
-            result[(*lead, cell)] += parts[(*lead, position)]
+        for positions, cells in _border_runs(size, before, after, border):
+            part = x[(*lead, positions)].sum(axis, keepdims=True) if border == "edge" else x[(*lead, positions)]
+            result[(*lead, cells)] += self._folded(part, axis + 1) if any(map(any, self.pads[axis + 1 :])) else part
         return result
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
         return [extended(dy, range(dy.ndim), self.pads, self.borders)]
+
+
+@functools.lru_cache(64)
+def _border_runs(size: int, before: int, after: int, border: str) -> list[tuple[slice, slice]]:
+    """Runs of a border's positions, each with the cells that it copies: neighbours, or for "edge" just one."""
+    cells, runs = Pad(((before, after),), border).compute(np, np.arange(size)).tolist(), []
+    for start, stop in (0, before), (before + size, len(cells)):
+        while start < stop:
+            first = cells[start]
+            step, end = cells[min(start + 1, stop - 1)] - first, start + 1
+            while end < stop and cells[end] - cells[end - 1] == step and (step or border == "edge"):
+                end += 1
+            past = cells[end - 1] + (step or 1)
+            runs.append((slice(start, end), slice(first, None if past < 0 else past, step or 1)))
+            start = end
+    return runs
 
 
 def _folded_reach(pads: tuple[int, int], border: str) -> Reach | None:
