@@ -53,6 +53,13 @@ def copied(x: Value, output: Output) -> Value:
     return output.deliver(Cast(output.dtype)(x) if isinstance(x, Node) else x.astype(output.dtype, order="C"))
 
 
+def _check_cval(cval: Any, x: Value, *weights: Value) -> None:
+    if isinstance(cval, Node):
+        raise TypeError("cval must be a number, and cannot be a node")
+    if type(cval) is not float and np.iscomplexobj(cval) and not is_complex(x):
+        raise (ValueError if is_complex(*weights) else TypeError)("cval is complex, but the input is real")
+
+
 def run(
     kind: Callable[..., LinearFilter],
     passes: Sequence[Pass],
@@ -66,10 +73,7 @@ def run(
     if not passes:
         return copied(x, output)
     axes, pads, borders = zip(*passes, strict=True)
-    if isinstance(cval, Node):
-        raise TypeError("cval must be a number, and cannot be a node")
-    if type(cval) is not float and np.iscomplexobj(cval) and not is_complex(x):
-        raise (ValueError if is_complex(*weights) else TypeError)("cval is complex, but the input is real")
+    _check_cval(cval, x, *weights)
 
     def real(x: Value, weights: Sequence[Value], cval: Any, dtype: Any, out: Any = None) -> Value:
         if out is None or not isinstance(x, Node):
@@ -199,6 +203,7 @@ def _along_axis(
     x, w = _operands(op, input, weights)
     target = parse_output(op, output, x, is_complex=is_complex(x, w))
     if w.ndim != 1 or w.shape[0] == 0:
+        _check_cval(cval, x, w)  # SciPy reports that first, and by another class of error.
         raise RuntimeError(f"{op}: weights must be a vector that is not empty, but have shape {w.shape}")
     window = window_pass(op, parse_axis(op, axis, x.ndim), int(w.shape[0]), parse_mode(op, mode), origin, flipped)
     return run(SeparableFilter, [window], x, [_oriented(w, flipped)], target, cval)
