@@ -22,8 +22,8 @@ from stridewise.core.settings import override
 from stridewise.core.values import spec_of
 
 CONVOLUTIONS = ["direct-channels", "direct-groups", "direct-boxes", "direct-rows", "direct-clipped"]
-CONVOLUTIONS += ["depthwise", "depthwise-ring", "winograd-4", "winograd-6", "winograd-8", "fft"]
-POOLS = ["walked", "rows", "tiled-groups", "tiled-boxes"]
+CONVOLUTIONS += ["direct-flat", "depthwise", "depthwise-ring", "winograd-4", "winograd-6", "winograd-8", "fft"]
+POOLS = ["walked", "rows", "flat", "tiled-groups", "tiled-boxes"]
 
 # An algorithm whose first call takes so many times the chosen one's is not raced.
 HOPELESS = 3

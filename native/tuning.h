@@ -12,6 +12,9 @@ namespace stridewise::tuning {
 constexpr Index kCacheLineBytes = 64, kPageBytes = 4096;
 constexpr double kMultiplyAddsPerCycle = 2;
 
+// A core with this much L2 reaches the others over a mesh, at about 4 bytes a cycle.
+inline bool has_distant_l3() { return caches().l2 > 1 << 20; }
+
 namespace threads {
 constexpr double kCyclesEach = 12000;       // The work that repays reaching one more thread.
 constexpr double kHeadStartCycles = 16000;  // The second has half of the input in its cache from the job before.
@@ -22,7 +25,8 @@ constexpr Index kTaskElements = 16384;                           // Of a pass th
 
 namespace product {
 constexpr double kEfficiency = 0.92, kOneColumnEfficiency = 0.7;  // Of the peak. A lone column loads for each product.
-constexpr Index kShallowDepth = 48;  // A tile of fewer products is done before its target could be fetched.
+constexpr Index kShallowDepth = 48;  // A tile of fewer products is done before its target could be fetched...
+constexpr Index kLeadRows = 32;      // ...so it fetches the rows that come so much later.
 constexpr Index kPanelBytes = 512;   // Across the columns that share one staging of the rows.
 inline Index block_bytes() { return caches().l1 * 3 / 4; }  // Of b, which every tile below it reads again.
 }  // namespace product
@@ -39,6 +43,7 @@ constexpr Index kWidestRowReach = 128, kWidestOuterReach = 12;  // In cells. A w
 constexpr Index kPlanarRowSteps = 48, kRowSteps = 4;            // A box's row is cut shorter only as a last resort.
 constexpr Index kFullLanesStacks = 8;   // With so many stacks of boxes, a part-filled one hardly shows.
 constexpr Index kSmallestBoxSteps = 8;  // Boxes are not cut smaller to fill lanes or threads.
+constexpr Index kLeadBytes = 4096;      // How far ahead a stream is fetched, at least.
 constexpr Index kPrefetchLines = 24;    // About the misses that a core can have under way.
 inline Index prefetch_bytes() { return caches().l2 / 2; }  // More would displace what the task is working on.
 inline Index far_bytes() { return 4 * caches().l2; }       // A smaller array is near enough without prefetching.
@@ -95,6 +100,7 @@ constexpr Index kHaloWindows = 4;  // A box has room for so many windows, whatev
 constexpr Index kHeavyWeightsSteps = 96, kMediumWeightsSteps = 48, kLightWeightsSteps = 24;
 constexpr Index kMostBudgets = 16;                         // How far a box may outgrow its cache to have those steps.
 constexpr Index kSlidingOutputs = 2, kSlidingSteps = 4;    // At most and at least, for inputs to stay in registers.
+inline Index near_target_bytes() { return caches().l2; }   // A larger target is fetched, however shallow the product.
 inline Index crowding_bytes() { return 2 * caches().l2; }  // Of such weights, which then double the time.
 }  // namespace direct
 
@@ -117,6 +123,20 @@ constexpr Index kMostBudgets = 4;                     // How far halos and resul
 inline Index source_bytes() { return caches().l1 * 5 / 8; }  // Every pair of outputs reads it again.
 inline Index target_bytes() { return caches().l1 / 4; }
 }  // namespace direct_rows
+
+namespace flat {
+constexpr double kMoveCycles = 1.5, kRowCycles = 3;   // Staging a vector, and starting a row.
+constexpr double kPlaneCycles = 30, kBoxCycles = 60;  // Starting a pass over a plane, and a channel's tile.
+constexpr double kLoadCycles = 1.2, kMaskCycles = 1;  // A tap's load straddles two lines. A mask serves a column.
+constexpr double kEfficiency = 0.88;                  // Of the peak, with several outputs for each load.
+constexpr double kPoolTapCycles = 1.2, kIndexedTapCycles = 2.5;
+constexpr double kPoolFactor = 1.3;       // Against `rows`, where that stages nothing.
+constexpr double kOutsideL1Factor = 1.4;  // Each block of outputs reads all the tiles of a group again.
+constexpr Index kMostColumns = 512, kMostStride = 4, kMostReach = 32;  // These bound a tile.
+constexpr Index kMostTerms = 512, kMostWeights = 4096;  // Of a result, so that its sum cannot drift; and of a group.
+constexpr Index kRunVectors = 14, kRowsOverHalo = 4, kSlicesOverHalo = 2;  // A box has so much, whatever the cache.
+inline Index tile_bytes() { return caches().l1 * 2 / 3; }
+}  // namespace flat
 
 namespace depthwise {
 constexpr Index kMostTaps = 32;      // Larger kernels do enough arithmetic to repay staging.
@@ -155,13 +175,20 @@ constexpr double kPartsFactor = 1.15;  // Parts crowd the inputs out of a gradie
 constexpr double kNearWeightsFactor = 1.08, kFarWeightsFactor = 1.2;  // Short products, against `staging::far_bytes`.
 constexpr double kMemoryBytesPerCycle = 4, kCacheBytesPerCycle = 10;  // Fetching transformed weights.
 constexpr double kStoredBytesPerCycle = 20, kOnTheFlyBytesPerCycle = 40;  // Writing them for a call, or for one task.
+constexpr double kLoneLineCycles = 5, kLonePageCycles = 12;  // A dilated element of a plane, and a cell's vector.
+// With a distant L3: weights that pass between cores, or their gradients; and what a tile fetches from beyond L2.
+constexpr double kHandedByteCycles = 0.35, kSummedByteCycles = 0.16;
+constexpr double kDistantByteCycles = 0.0025, kDistantPointCycles = 4.5;
+constexpr double kWithinL2Factor = 0.85;  // The other terms then count that traffic a second time.
 constexpr Index kMostTilesOnTheFly = 48, kInputsOnTheFly = 64;  // With few tiles, weights are used as they are made.
 constexpr Index kChunkBytes = 256;   // Across the columns that are multiplied, and then transformed back.
 constexpr Index kSparseColumns = 8;  // Up to here, phases that skip parts still fill a register tile together.
-constexpr Index kFewestTiles = 12, kMostTiles = 96;          // In a task whose weights fit L2 beside them...
-constexpr Index kFewestFarTiles = 18, kMostFarTiles = 48;    // ...and to repay fetching those that do not.
-constexpr Index kTaskTiles = 24;                             // Boxes are not cut smaller for the threads.
-constexpr Index kPlanarRowSteps = 24, kRowSteps = 2;         // As in `staging`.
+constexpr Index kFewestTiles = 12, kMostTiles = 96;        // In a task whose weights fit L2 beside them...
+constexpr Index kFewestFarTiles = 18, kMostFarTiles = 48;  // ...and to repay fetching those that do not.
+constexpr Index kHidingTiles = 20;                    // With fewer for each thread, its weights arrive too slowly...
+constexpr Index kSharedWeightBytes = 256 << 10;       // ...which only tells beyond this size.
+constexpr Index kTaskTiles = 24;                      // Boxes are not cut smaller for the threads.
+constexpr Index kPlanarRowSteps = 24, kRowSteps = 2;  // As in `staging`.
 inline Index task_bytes() { return caches().l2 * 3 / 4; }    // The weights and the tiles.
 inline Index on_the_fly_bytes() { return 2 * caches().l2; }  // Smaller weights are cheap enough to store.
 inline Index l3_share_bytes() { return 16 * caches().l2; }   // What can be counted on.
@@ -198,6 +225,7 @@ constexpr Index kStreamedBytes = 8 << 20;  // A gradient this large would only p
 
 namespace tiled_pool {
 constexpr double kTapCycles = 1.2, kIndexedTapCycles = 2, kPassCycles = 1.5;  // The last to load and store a cell.
+constexpr double kScatteredFactor = 1.5;  // Planes that take indices or a gradient; and the halos of boxes in a volume.
 constexpr double kMostTapsPerStride = 12;  // Longer windows are built from shorter ones.
 constexpr double kGroupsSetupCycles = 600, kBoxesSetupCycles = 5000, kCellCycles = 5;  // The last counts threads.
 constexpr Index kMostCells = 1 << 16, kMostTaps = 2048;  // Beyond, a tile crowds out the caches and a sum could drift.
@@ -210,6 +238,7 @@ constexpr int kNormThreads = 4;                          // A norm's boxes decid
 namespace row_pool {
 constexpr double kSumTapCycles = 0.7, kMaxTapCycles = 1.1, kCellCycles = 2;  // The last counts threads.
 constexpr double kPickCellCycles = 2, kPickElementCycles = 0.6;  // Taking the outputs of a long stride from a row.
+constexpr double kPickedCellsFactor = 1.3;                       // With channels last, such rows outgrow L1.
 constexpr double kRowCycles = 16, kSpreadRowCycles = 32;         // To start a row, and one of a strided gradient.
 constexpr Index kMostStride = 16, kMostTaps = 32,
                 kMostReach = 256;                            // Every cell of a row is computed, a tap at a time.

@@ -9,7 +9,7 @@
 namespace stridewise {
 namespace {
 
-enum class Method { direct, clipped, rows, depthwise, ring, winograd, fft };
+enum class Method { direct, clipped, rows, flat, depthwise, ring, winograd, fft };
 
 struct Choice {
   Method method = Method::direct;
@@ -42,6 +42,8 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
     wins(Method::ring, choice.lanes == Lanes::groups ? kDepthwiseFactor * least : HUGE_VAL, forced == "depthwise-ring");
   if (least >= 0 && !weight_grad && suits_direct_rows(job))
     wins(Method::rows, direct_rows_cycles(job, width), forced == "direct-rows");
+  if (least >= 0 && !weight_grad && suits_direct_flat(job))
+    wins(Method::flat, direct_flat_cycles(job, width), forced == "direct-flat");
   if (least >= 0 && !weight_grad && suits_direct_clipped(job))
     wins(Method::clipped, direct_clipped_cycles(job, width), forced == "direct-clipped");
   if (options.exact || forced.starts_with("direct-") || forced.starts_with("depthwise")) return choice;
@@ -131,6 +133,7 @@ std::unique_ptr<ConvMethod<T>> plan_chosen(const ConvJob& job, const Choice& cho
   switch (choice.method) {
     case Method::clipped: return plan_direct_clipped<T>(job, threads);
     case Method::rows: return plan_direct_rows<T>(job, threads);
+    case Method::flat: return plan_direct_flat<T>(job, threads);
     case Method::depthwise: return plan_depthwise<T>(job, threads);
     case Method::ring: return plan_depthwise_ring<T>(job, threads);
     case Method::winograd: return plan_winograd<T>(job, *choice.winograd, threads);

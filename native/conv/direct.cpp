@@ -144,7 +144,7 @@ class Direct final : public ConvMethod<T> {
     const Index tasks = ceil_div(tiling_.boxes, stack_) * unit_blocks;
     const bool splits = !whole_units && !balanced(tasks, threads_);
     task_columns_ =
-        splits ? round_up(ceil_div(columns, threads_ / std::gcd<Index>(tasks, threads_)), kTileColumns) : columns;
+        splits ? std::max<Index>(2, ceil_div(columns, threads_ / std::gcd<Index>(tasks, threads_))) : columns;
   }
 
   void run_task(const ConvBuffers<T>& buffers, Index task) const {
@@ -173,6 +173,8 @@ class Direct final : public ConvMethod<T> {
       if (task + 1 < tasks()) list_source_lines(source, share_of(task + 1), prefetcher, scratch);
       prefetcher.spread_over(units.size() * count_tiles(steps.count, taps_.depth, columns.size()));
     }
+    const bool is_far = job_.target.elements * Index(sizeof(T)) > tuning::direct::near_target_bytes();
+    const bool is_deep = taps_.depth > tuning::product::kShallowDepth;
     const bool activates = post_ops.activation && !sliding_ && (to_.in_place || !post_ops.activation->residual);
     const ActivationVectors<T> activation(post_ops.activation.value_or(Activation{}));
     const T* const residual = activates ? static_cast<const T*>(post_ops.activation->residual) : nullptr;
@@ -192,7 +194,7 @@ class Direct final : public ConvMethod<T> {
                    .c_column = to_.slot,
                    .overlap = first + count == outputs ? target_.slots.overlap : 0,
                    .bias = bias ? biases + u * count * V : nullptr,
-                   .c_is_far = to_.in_place && (residual || taps_.depth > tuning::product::kShallowDepth),
+                   .c_is_far = to_.in_place && (residual || is_far || is_deep),
                    .prefetcher = &prefetcher,
                    .activation = activates ? &activation : nullptr,
                    .residual = residual ? residual + target_.slots.at(slot).channel : nullptr},

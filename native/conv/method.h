@@ -216,6 +216,12 @@ double direct_rows_cycles(const ConvJob&, Index width);
 template <class T>
 std::unique_ptr<ConvMethod<T>> plan_direct_rows(const ConvJob&, int threads);
 
+bool suits_direct_flat(const ConvJob&);
+double direct_flat_cycles(const ConvJob&, Index width);
+
+template <class T>
+std::unique_ptr<ConvMethod<T>> plan_direct_flat(const ConvJob&, int threads);
+
 bool suits_depthwise(const ConvJob&, Index width);
 
 // Whether the cells under a block, read where they lie, fall into too few sets of L1 to stay there.

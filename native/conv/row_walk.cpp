@@ -42,8 +42,9 @@ void run_blocks(const RowBlock<T>& block) {
         // The processor cannot guess this order of access, so the next blocks are fetched in their own order.
         const Index ahead = b.lead + (repeat * b.outputs_apart + next * Width) * Index(sizeof(T));
         SW_EACH(line, (Width * kVectorBytes + 63) / 64) {
-          prefetch(b.fresh[0], ahead + 64 * line);
-          SW_EACH(i, Stride * Stride) prefetch(b.fresh[1 + i / Stride], (ahead + 64 * line) * Stride + i % Stride * 64);
+          prefetch_far(b.fresh[0], ahead + 64 * line);
+          SW_EACH(i, Stride * Stride)
+            prefetch_far(b.fresh[1 + i / Stride], (ahead + 64 * line) * Stride + i % Stride * 64);
         }
       }
       Vec<T> out[Width];
@@ -148,20 +149,21 @@ void RowWalk<T>::run(const Buffers& buffers, Span range, Span channels, Scratch&
   std::fill_n(tables.zeros, channels.size(), T(0)), std::fill_n(tables.spare, channels.size(), T(0));
   const bool is_far =
       (job_.source.elements + job_.target.elements) * Index(sizeof(T)) > 2 * tuning::depthwise::far_bytes();
-  RowBlock<T> block{.cells = tables.cells,
-                    .outputs = tables.outputs,
-                    .repeats = 1,
-                    .cells_apart = kWide * row_.interleave * row_.stride * job_.groups,
-                    .outputs_apart = kWide * row_.interleave * row_.pitch * job_.groups,
-                    .runs = runs,
-                    .depth = 0,
-                    .channels = channels.size(),
-                    .weights = nullptr,
-                    .weight_stride = job_.taps * kLanes<T>,
-                    .bias = buffers.bias ? buffers.bias + channels.begin : nullptr,
-                    .activation = buffers.activation,
-                    .fresh = {},
-                    .lead = is_far ? 2 * kWide * job_.groups * Index(sizeof(T)) : 0};
+  RowBlock<T> block{
+      .cells = tables.cells,
+      .outputs = tables.outputs,
+      .repeats = 1,
+      .cells_apart = kWide * row_.interleave * row_.stride * job_.groups,
+      .outputs_apart = kWide * row_.interleave * row_.pitch * job_.groups,
+      .runs = runs,
+      .depth = 0,
+      .channels = channels.size(),
+      .weights = nullptr,
+      .weight_stride = job_.taps * kLanes<T>,
+      .bias = buffers.bias ? buffers.bias + channels.begin : nullptr,
+      .activation = buffers.activation,
+      .fresh = {},
+      .lead = is_far ? round_up(tuning::staging::kLeadBytes, 2 * kWide * job_.groups * Index(sizeof(T))) : 0};
   for (Index line = range.begin; line < range.end; ++line) {
     const Index row = line / across_, depth = list_rows(row, buffers.source + channels.begin, tables.rows, runs);
     const Span steps = piece(line % across_, span_, row_.steps);

@@ -103,17 +103,22 @@ class Winograd final : public ConvMethod<T> {
                        : fitting >= kFewestTiles ? std::min<Index>(fitting, kMostTiles)
                                                  : std::clamp<Index>(tuning::staging::far_bytes() / tile_bytes,
                                                                      kFewestFarTiles, kMostFarTiles);
+    // Threads that share out few tiles would each wait for all the weights. So they share out the outputs instead.
+    const Index all_tiles = tiling_.boxes * tiling_.box_steps() / outputs * job_.groups;
+    const bool is_fetching = weight_bytes > kSharedWeightBytes && all_tiles < kHidingTiles * threads_;
+    const Index sharers = is_fetching ? std::gcd<Index>(threads_, std::max<Index>(slots / kTileColumns, 1)) : 1;
+    const int threads = int(threads_ / sharers);
     tiling_.shrink(job_.source.planar || job_.target.planar ? kPlanarRowSteps : kRowSteps, [&](const Tiling& t) {
       const Index tiles = t.box_steps() / outputs;
       return tiles <= most &&
-             (balanced(t.boxes * job_.groups, threads_) || tiles < kTaskTiles || design.packs_on_the_fly);
+             (balanced(t.boxes * job_.groups, threads) || tiles < kTaskTiles || design.packs_on_the_fly);
     });
     const Index box_tiles = tiling_.box_steps() / outputs;
     stack_ = even_piece(tiling_.boxes, most / box_tiles);
     const auto tasks = [&] { return ceil_div(tiling_.boxes, stack_) * job_.groups; };
-    while (!design.packs_on_the_fly && !balanced(tasks(), threads_) && (stack_ - 1) * box_tiles >= kFewestTiles)
+    while (!design.packs_on_the_fly && !balanced(tasks(), threads) && (stack_ - 1) * box_tiles >= kFewestTiles)
       stack_ = even_piece(tiling_.boxes, stack_ - 1);
-    const Index blocks = balanced(tasks(), threads_) ? 1 : threads_ / std::gcd<Index>(tasks(), threads_);
+    const Index blocks = sharers * (balanced(tasks(), threads) ? 1 : threads / std::gcd<Index>(tasks(), threads));
     task_slots_ = round_up(ceil_div(slots, blocks), kTileColumns);
   }
 

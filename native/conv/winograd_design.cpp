@@ -78,6 +78,15 @@ std::vector<AxisOption> axis_options(const SweepAxis& axis, Index most_points) {
   return options;
 }
 
+// What it adds to staging a vector that the cells of a row lie in cache lines, or pages, of their own.
+double dilation_cycles(const WinogradDesign& design, const Layout& layout, Index width) {
+  using namespace tuning::winograd;
+  const double gap =
+      double(design.sweep.axes.back().cell_step()) * layout.stride[layout.rank - 1] * kVectorBytes / width;
+  if (!layout.planar) return gap >= tuning::kPageBytes ? kLonePageCycles : 0;
+  return width * kLoneLineCycles * std::min(1.0, gap / tuning::kCacheLineBytes);
+}
+
 double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, double live, Index width,
                 bool weight_grad, bool prepacked) {
   using namespace tuning::winograd;
@@ -96,7 +105,8 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
   const bool is_narrow = job.groups > 1 && from.per_unit() * kVectorBytes < kSliverBytes;
   const auto staging = [&](const Layout& layout, const Slots& slots) {
     const bool is_gathered = layout.planar ? is_dilated : is_narrow;
-    return cells * slots.per_unit() * staging_cycles(layout, slots) * (is_gathered ? kGatherFactor : 1);
+    const double moving = staging_cycles(layout, slots) * (is_gathered ? kGatherFactor : 1);
+    return cells * slots.per_unit() * (moving + (is_dilated ? dilation_cycles(design, layout, width) : 0));
   };
   double in = parts * transform(Transform::input, from.per_unit()) + halo * staging(job.source, from);
   double out = transform(weight_grad ? Transform::output_adjoint : Transform::output, columns) +
@@ -124,7 +134,14 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
   const double stored = bytes / (design.packs_on_the_fly ? kOnTheFlyBytesPerCycle : kStoredBytesPerCycle) + spilled;
   // In a network, the short products of a kernel in parts were measured not to hide that fetching.
   const double multiplied = prepacked && parts > 1 ? tiles * products + fetched : std::max(tiles * products, fetched);
-  return job.groups * (tiles * (in + out + moved) + multiplied + stored + weights) + kSetupCycles;
+  const double cycles = tiles * (in + out + moved) + multiplied + stored + weights;
+  if (prepacked || !tuning::has_distant_l3()) return job.groups * cycles + kSetupCycles;
+  // Nothing hides the traffic between the cores there, nor that of a task which outgrows L2.
+  const double handed = design.packs_on_the_fly ? 0 : bytes * (weight_grad ? kSummedByteCycles : kHandedByteCycles);
+  const double outside = std::clamp((bytes + kFewestFarTiles * vectors * kVectorBytes) / caches().l2 - 0.5, 0.0, 1.0);
+  const double distant = outside * tiles * (bytes * kDistantByteCycles + vectors * kDistantPointCycles);
+  const double factor = phases > 1 && phases_per_vector(job, width) > 1 ? 1 : kWithinL2Factor;
+  return job.groups * (cycles + handed + distant) * factor + kSetupCycles;
 }
 
 }  // namespace

@@ -62,6 +62,8 @@ double tiled_cycles(const PoolJob& job, Lanes lanes, Index width) {
     cycles += cells * (std::min<double>(axis->kernel, kMostTapsPerStride * axis->stride) * per_tap + 1);
   }
   cycles /= job.channels;
+  if (job.x.planar && (job.backward || job.kind == Pooling::indexed_max)) cycles *= kScatteredFactor;
+  if (lanes == Lanes::boxes && job.rank() > 2) cycles *= kScatteredFactor;
   if (lanes == Lanes::groups) return cycles * slots.units() + kGroupsSetupCycles;
   const double boxes = double(job.y.elements / job.channels) / tuning::staging::kSmallestBoxSteps;
   return cycles * job.channels / std::clamp<double>(boxes, 1, width) + kBoxesSetupCycles;
@@ -113,8 +115,11 @@ class Pool final : public Kernel {
       if (fits_tiles() && wins(std::string("tiled-") + name_of(lanes), tiled_cycles(job_, lanes, kLanes<T>)))
         tiled = lanes;
     const bool rows = fits_tiles() && suits_row_pool(job_, kLanes<T>) && wins("rows", row_pool_cycles(job_, kLanes<T>));
+    const bool flat = suits_flat_pool(job_) && wins("flat", flat_pool_cycles(job_, kLanes<T>));
     if (suits_box_pool(job_) && wins("box", box_pool_cycles(job_, kLanes<T>)))
       fast_ = plan_box_pool<T>(job_, options);
+    else if (flat)
+      fast_ = plan_flat_pool<T>(job_, options.threads);
     else if (rows)
       fast_ = plan_row_pool<T>(job_, options.threads);
     else if (tiled)

@@ -76,6 +76,13 @@ double row_pool_cycles(const PoolJob&, Index width);
 template <class T>
 std::unique_ptr<PoolMethod<T>> plan_row_pool(const PoolJob&, int threads);
 
+// Reduces whole planes at a time. For channels-first arrays with short rows.
+bool suits_flat_pool(const PoolJob&);
+double flat_pool_cycles(const PoolJob&, Index width);
+
+template <class T>
+std::unique_ptr<PoolMethod<T>> plan_flat_pool(const PoolJob&, int threads);
+
 // Sums each window from parts that it shares with its neighbours. For averages of long windows that overlap.
 bool suits_box_pool(const PoolJob&);
 double box_pool_cycles(const PoolJob&, Index width);
@@ -108,15 +115,17 @@ template <class T>
 struct Sum {
   Vec<T> value;
 
+  Sum() = default;
   SW_INLINE explicit Sum(Vec<T> first) : value(first) {}
   SW_INLINE void add(Vec<T> next) { value += next; }
   SW_INLINE Vec<T> result() const { return value; }
 };
 
-// The lanes in which `next` displaces `best`.
-template <class Vector>
-SW_INLINE auto beats(Vector next, Vector best) {
-  return ~(next <= best) & (best == best);
+// Takes `next` and its cell in the lanes where it is greater, or is the first NaN.
+template <class T>
+SW_INLINE void keep_greater(Vec<T>& best, Mask<T>& where, Vec<T> next, Mask<T> cell) {
+  const auto stays = (next <= best) | (best != best);
+  best = stays ? best : next, where = stays ? where : cell;
 }
 
 }  // namespace stridewise

@@ -14,14 +14,6 @@ struct Stripe {
   T share;  // Of the target row in its averages, forward.
 };
 
-// Memory that the other pass is about to need. Each of the two would otherwise leave one stream idle.
-struct Ahead {
-  const void* base;
-  Index step, offset = 0;  // In bytes.
-
-  SW_INLINE void fetch() { prefetch(base, offset), offset += step; }
-};
-
 // Reduces `count` elements down each stripe into a row of `target`.
 template <class T>
 struct DownPass {
@@ -31,7 +23,7 @@ struct DownPass {
   Index count;
   T* target;
   Index pitch;
-  Ahead ahead;
+  Ahead ahead;  // What the other pass is about to need. Each of the two would otherwise leave one stream idle.
 
   void run(Pooling, bool backward) const;
 };

@@ -199,7 +199,7 @@ double row_pool_cycles(const PoolJob& job, Index width) {
   const double along = ceil_div(row.size * depth, width) * (row.kernel * per_tap + 1);
   const bool copies = row.stride > (depth == 1 ? 2 : 1);
   const double picking = row.out * (ceil_div(depth, width) + (depth > 1 ? kPickCellCycles : kPickElementCycles));
-  return rows *
+  return rows * (depth > 1 && copies ? kPickedCellsFactor : 1) *
          (down + along + (copies ? picking : 0) + (job.backward && row.stride > 1 ? kSpreadRowCycles : kRowCycles));
 }
 

@@ -61,12 +61,22 @@ class Unpool final : public Kernel {
         target = Accumulate ? target + y[i] : y[i];
       }
     };
-    if (depth == 1) {
-      for (Index i = 0; i < count; ++i) put(i, 0, 1);
+    if (depth > 1) {
+      for (Index i = 0; i < count; ++i)
+        for (Index c = 0; c < depth; ++c) put(i * depth + c, c, depth);
       return;
     }
-    for (Index i = 0; i < count; ++i)
-      for (Index c = 0; c < depth; ++c) put(i * depth + c, c, depth);
+    // Meanwhile the next part of x is fetched, since clearing it would do nothing but wait.
+    constexpr Index kLine = tuning::kCacheLineBytes, kRun = kLine / sizeof(T), kLead = tuning::staging::kLeadBytes;
+    const Index bytes = std::max<Index>(cells.size(), 1) * Index(sizeof(T));
+    const Index share = ceil_div(bytes, std::max<Index>(1, count / kRun));
+    Index i = 0;
+    for (Index fetched = round_up(kLead, bytes), due = fetched; i + kRun <= count; i += kRun) {
+      prefetch_far(y + i, kLead), prefetch_far(indices + i, kLead);
+      for (due += share; fetched < due; fetched += kLine) prefetch_far(x, fetched);
+      SW_EACH(j, kRun) put(i + j, 0, 1);
+    }
+    for (; i < count; ++i) put(i, 0, 1);
   }
 
   Axis outer_;

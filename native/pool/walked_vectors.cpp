@@ -72,11 +72,9 @@ class WalkedVectors final : public PoolMethod<T> {
             const auto first = splat(IntLike<T>(reach.cells() ? reach.rows[0] + reach.run.first : -1));
             SW_EACH(j, n) best[j] = splat(kLowest<T>), where[j] = first;
             reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
-              SW_EACH(j, n) {
-                const Vec<T> next = load(at.source + cell * stride + c + j * V);
-                const auto wins = beats(next, best[j]);
-                best[j] = select(wins, next, best[j]), where[j] = select(wins, splat(IntLike<T>(cell)), where[j]);
-              }
+              SW_EACH(j, n)
+                keep_greater<T>(best[j], where[j], load(at.source + cell * stride + c + j * V),
+                                splat(IntLike<T>(cell)));
             });
             SW_EACH(j, n) store(at.target + c + j * V, best[j]), store(at.indices + c + j * V, where[j]);
           });

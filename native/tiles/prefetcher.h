@@ -7,6 +7,26 @@
 
 namespace stridewise {
 
+// As `prefetch`, but only as far as L2, which can wait for several times as many lines at once.
+SW_INLINE void prefetch_far(const void* base, Index bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes), 0, 2);
+}
+
+// The same for so many vectors in a row.
+template <int Count>
+SW_INLINE void prefetch_vectors(const void* base, Index bytes) {
+  SW_EACH(line, (Count * kVectorBytes + 63) / 64) prefetch_far(base, bytes + 64 * line);
+}
+
+// A stream that is fetched a step at a time.
+struct Ahead {
+  const void* base;
+  Index step, offset = 0;  // In bytes.
+
+  SW_INLINE void fetch() { prefetch(base, offset), offset += step; }
+  SW_INLINE void fetch_far() { prefetch_far(base, offset), offset += step; }
+};
+
 class Prefetcher {
  public:
   explicit Prefetcher(Scratch& scratch) : lines_(scratch.take<Index>(kCapacity + kLanes<Index>)) {}

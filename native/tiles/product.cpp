@@ -65,14 +65,16 @@ void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
   const Index *const end = panel.a_depth + panel.depth, *const unrolled_end =
                                                             panel.a_depth +
                                                             (p.b_depth == V ? panel.depth & -kUnroll : 0);
+  const Index lead = panel.depth > tuning::product::kShallowDepth ? 0 : tuning::product::kLeadRows;
   std::uintptr_t next = reinterpret_cast<std::uintptr_t>(panel.next);
   for (const Index past = row + tiles * Rows; row < past; row += Rows) {
     const Index* const c_rows = p.c_rows + row;
     const auto fetch_rows = [&](const T* c) SW_LAMBDA {
+      const Index* const soon = p.c_rows + std::min(row + lead, p.rows - Rows);
       // Where rows do not start on a cache line, the panel before this one has fetched their first.
       SW_EACH(r, Rows)
         SW_EACH(line, (Columns * kVectorBytes + 63) / 64)
-          prefetch(c + c_rows[r], line * 64 / kVectorBytes * p.c_column * Index(sizeof(T)) + 63);
+          prefetch(c + soon[r], line * 64 / kVectorBytes * p.c_column * Index(sizeof(T)) + 63);
     };
     if (p.c_is_far) {
       fetch_rows(panel.c);

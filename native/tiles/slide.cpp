@@ -25,8 +25,8 @@ __attribute__((noinline)) void slide_blocks(const Product<T>& p, const Slide& s,
     for (Index block = 0; block < blocks; ++block, a += Width * Stride * a_step, c += Width * c_step) {
       if (next_source) {
         SW_EACH(i, (Width * kVectorBytes + 63) / 64) {
-          prefetch(next_target, fetched + 64 * i);
-          SW_EACH(j, Stride * Stride) prefetch(next_source, (fetched + 64 * i) * Stride * Stride + 64 * j);
+          prefetch_far(next_target, fetched + 64 * i);
+          SW_EACH(j, Stride * Stride) prefetch_far(next_source, (fetched + 64 * i) * Stride * Stride + 64 * j);
         }
         fetched += Width * kVectorBytes;
       }

@@ -9,9 +9,9 @@ from stridewise.core.settings import override
 import reference
 
 DIRECT = ["direct-channels", "direct-groups", "direct-boxes", "direct-rows", "direct-clipped"]
-DIRECT += ["depthwise", "depthwise-ring"]
+DIRECT += ["direct-flat", "depthwise", "depthwise-ring"]
 WINOGRAD = ["winograd-4", "winograd-6", "winograd-8"]
-POOLING = ["walked", "tiled-groups", "tiled-boxes", "rows", "box"]
+POOLING = ["walked", "tiled-groups", "tiled-boxes", "rows", "flat", "box"]
 CASES = 60
 
 
@@ -103,6 +103,52 @@ def test_the_depthwise_ring_is_exact_at_every_width():
             for name, image, extra in (("conv", x, {}), ("conv_transpose", dy, {"output_size": size})):
                 got, want = (getattr(module, name)(image, w, bias, **window, **extra) for module in (sw, reference))
                 assert np.array_equal(got, want), f"{name}: x {x.shape}, w {w.shape}, {window}"
+
+
+def flat_problem(rng):
+    """Channels-first images of every narrow width, at times tall or deep enough for several boxes."""
+    size = [[int(rng.choice([1, 3, 9, 150])), int(rng.integers(1, 70))], rng.integers(1, 26, 3).tolist()][
+        rng.integers(2)
+    ]
+    kernel = rng.integers(1, 5, len(size))
+    padding = rng.integers(0, kernel, (2, len(size))).T
+    size = np.maximum(size, kernel).tolist()
+    stride = [*rng.integers(1, 4, len(size) - 1).tolist(), int(rng.integers(1, 3))]
+    return size, kernel.tolist(), {"stride": stride, "padding": padding.tolist()}, rng.choice([np.float32, np.float64])
+
+
+def test_flat_convolutions_are_exact_at_every_width():
+    rng = np.random.default_rng(11)
+    for _ in range(CASES):
+        size, kernel, window, dtype = problem = flat_problem(rng)
+        inputs, outputs = rng.integers(1, 8, 2)
+        out = reference.output_size(size, kernel, **window)
+        shapes = (1, 2 * inputs, *size), (2 * outputs, inputs, *kernel), (1, 2 * outputs, *out)
+        x, w, dy = (rng.integers(-4, 5, shape).astype(dtype) for shape in shapes)
+        with override(algorithm="direct-flat", threads=int(rng.integers(1, 6))):
+            for name, image, extra in (("conv", x, {}), ("conv_transpose", dy, {"output_size": size})):
+                got, want = (getattr(module, name)(image, w, groups=2, **window, **extra) for module in (sw, reference))
+                assert np.array_equal(got, want), f"{name}: {problem}"
+
+
+def test_flat_pools_match_at_every_width():
+    rng = np.random.default_rng(12)
+    for _ in range(CASES):
+        size, kernel, window, dtype = problem = flat_problem(rng)
+        x = rng.integers(-3, 3, (1, 3, *size)).astype(dtype)
+        extreme = np.where(rng.random(x.shape) < rng.choice([0.01, 0.9]), rng.choice([np.nan, -np.inf]), x).astype(
+            dtype
+        )
+        dy = rng.standard_normal((1, 3, *reference.output_size(size, kernel, **window))).astype(dtype)
+        with override(algorithm="flat", threads=int(rng.integers(1, 6))):
+            maxima = sw.max_pool(extreme, kernel, return_indices=True, **window)
+            averages, norms = (pooled_and_gradient(pool, x, dy, kernel, window) for pool in (sw.avg_pool, sw.lp_pool))
+        for got, want in zip(maxima, reference.max_pool(extreme, kernel, return_indices=True, **window), strict=True):
+            assert np.array_equal(got, want, equal_nan=True), problem
+        expected = reference.avg_pool(x, kernel, **window), reference.avg_pool_grad(dy, size, kernel, **window)
+        assert_close(averages, expected, str(problem))
+        expected = reference.lp_pool(x, kernel, **window), reference.lp_pool_grad(dy, x, kernel, **window)
+        assert_close(norms, expected, str(problem))
 
 
 def test_winograd_stays_within_its_error_budget():
