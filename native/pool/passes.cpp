@@ -154,7 +154,7 @@ void indexed_max_pass(const PoolPass& pass, const T* from, const IntLike<T>* fro
     Mask<T> where = load(from_indices + in + tap(0));
     for (Index t = 1; t < count; ++t) {
       const Vec<T> next = load(from + in + tap(t));
-      const Mask<T> wins = beats(next, best) | where;
+      const Mask<T> wins = ~((next <= best) | (best != best)) | where;
       best = select(wins, next, best), where = select(wins, load(from_indices + in + tap(t)), where);
     }
     store(to + out, best), store(to_indices + out, where);
