@@ -269,6 +269,9 @@ def test_another_array_type_gets_its_turn():
 def test_asarray_says_first_why_it_fails_and_what_to_do():
     with pytest.raises(TypeError, match=r"^a node cannot become a plain array, since its gradient would be lost; drop"):
         sw.grad(lambda x: np.asarray(x).sum())(V)
+    for transform in sw.jit, sw.vmap:
+        with pytest.raises(TypeError, match="cannot become a plain array"):
+            transform(np.asarray)(V)
 
 
 def test_scipy_is_not_imported_for_its_ufuncs():

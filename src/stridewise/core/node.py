@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import itertools
 import operator
@@ -318,16 +317,16 @@ class Node(NDArrayOperatorsMixin):
     item = __float__
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        self._refuse("a plain array", "drop the np.asarray, and build new arrays by NumPy's functions")
+        self._refuse("a plain array")
 
-    def _refuse(self, kind: str, instead: str = "use NumPy's functions on it directly") -> NoReturn:
+    def _refuse(self, kind: str) -> NoReturn:
         if isinstance(unwrapped(self), Node):
             reason, fix = "it has no value until its graph runs", "evaluate it first"
         else:
             reason, fix = "its gradient would be lost", "take its value with sw.stop_gradient"
         raise NotConcrete(
-            f"a node cannot become {kind}, since {reason}; {instead} (np.stack or np.where in place of assignment to "
-            f"elements), or {fix}. The node is {self!r}"
+            f"a node cannot become {kind}, since {reason}; drop the conversion and use NumPy's functions on it "
+            f"(np.stack in place of np.array, and in place of assignment to elements), or {fix}. The node is {self!r}"
         )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -354,14 +353,13 @@ class Node(NDArrayOperatorsMixin):
         return _dispatch(function, args, {**kwargs, "like": self} if function in _CREATORS else kwargs)
 
 
-@functools.lru_cache(256)
 def _is_foreign(kind: type, protocol: str) -> bool:
     """Whether it is another library's type of array, to which NEP 13 and 18 give the next turn."""
-    plain = getattr(np.ndarray, protocol)
+    if getattr(kind, protocol, plain := getattr(np.ndarray, protocol)) is plain:
+        return False
     # A container such as pandas's Series only wraps the results of ufuncs, and would decline a node.
     is_container = hasattr(kind, "__array__") and not hasattr(kind, "__array_function__")
-    is_ours = kind.__module__.partition(".")[0] in BACKENDS
-    return getattr(kind, protocol, plain) is not plain and not is_container and not is_ours
+    return not is_container and kind.__module__.partition(".")[0] not in BACKENDS
 
 
 def unwrapped(value: Value) -> Value:

@@ -35,7 +35,7 @@ class Correlation(NamedTuple):
         is_traced = isinstance(x, Node) or isinstance(w, Node)
         if dtype.kind == "c":
             if is_direct or is_traced:
-                return by_parts(functools.partial(self, dtype=part_dtype(dtype)), x, w)
+                return by_parts(functools.partial(self.__call__, dtype=part_dtype(dtype)), x, w)
             return self._complex_conv(x.astype(dtype, copy=False), w.astype(dtype, copy=False))
         if dtype.kind not in "biu":
             return self._summed(x, w, dtype) if is_direct else cast(self._conv(x, cast(w, dtype)), dtype)
