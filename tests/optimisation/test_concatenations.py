@@ -58,6 +58,22 @@ def test_a_resize_that_does_not_repeat_stays(attributes):
     assert "conv_transpose" not in labels(y, {x: np.random.default_rng(0).standard_normal((1, 8, 6, 8))})
 
 
+def test_two_convolutions_share_a_concatenation_that_is_never_written():
+    x, y = decoder()
+    joined = y.call.inputs[0]
+    found = labels(y * sw.conv(joined, weights(y.graph, 8, 16, 1, 1)), {x: np.arange(192.0).reshape(1, 8, 6, 4)})
+    assert "conv_transpose" in found
+    assert "concatenate" not in found
+
+
+def test_an_enlarged_output_changes_layout_while_it_is_small():
+    g = sw.Graph()
+    x = g.placeholder("x", (1, 8, None, None), "float64")
+    y = sw.upsample(sw.conv(x, weights(g, 8, 8, 1, 1)), 4, mode="linear")
+    assert_optimising_changes_nothing(g, feeds := {x: np.arange(96.0).reshape(1, 8, 3, 4)}, [y])
+    assert profile([y], feeds, runs=1).steps[-1].label == "resample"
+
+
 def test_wide_parts_are_not_joined_and_must_still_have_one_size():
     g = sw.Graph()
     a, b = (g.placeholder(name, (1, 16, None), "float64") for name in "ab")

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from stridewise.core.dims import Dim, Factor, Shape, Size, factors_in, substitute, symbol
+from stridewise.core.dims import Dim, Factor, Shape, Size, factors_in, known, substitute, symbol
 from stridewise.core.messages import quoted
 from stridewise.core.node import Call, Node, Value
 from stridewise.core.op import Op
@@ -127,6 +127,14 @@ def unknown_symbols(value: Any) -> set[str]:
     substitution = Substitution({})
     substitution(value)
     return symbols_in(*substitution.unbound)
+
+
+def typical(shape: Shape) -> tuple[int, ...]:
+    """The shape with every symbol at a round size, which all common strides divide. It serves to compare sizes."""
+    try:
+        return known(Substitution(dict.fromkeys(symbols_in(*shape), 3840))(shape))
+    except ZeroDivisionError:  # By a difference of symbols. Then no comparison favours the shape.
+        return (0,) * len(shape)
 
 
 def holds_unknown_size(value: Any) -> bool:

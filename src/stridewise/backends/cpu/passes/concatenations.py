@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from types import ModuleType
 
@@ -16,14 +17,11 @@ from stridewise.core.op import Op
 from stridewise.core.spec import Spec, spatial_axes
 from stridewise.core.window import Window
 from stridewise.ir.function import Step
-from stridewise.ir.sizes import Substitution, symbols_in
+from stridewise.ir.sizes import typical
 from stridewise.ops.array.slicing import Concatenate, Slice
 from stridewise.ops.general import GeneralOp, replaced
 from stridewise.ops.window.conv import Conv, ConvTranspose
 from stridewise.ops.window.resample import Resample
-
-# Unknown sizes are compared at this value, which every common stride divides.
-_TYPICAL_SIZE = 3840
 
 # Larger weights of a transposed convolution take as long to fetch as they save. Small ones may grow at will.
 _MOST_WEIGHTS, _FEW_WEIGHTS = 1 << 19, 1 << 16
@@ -56,35 +54,38 @@ class RepeatedTaps(GeneralOp):
 
 def convolve_parts(program: Program) -> Program:
     """A convolution of joined channels is a sum of one for each part, as in a U-Net's decoder."""
+    invariant, layers = invariant_slots(program), defaultdict[int, list[Step]](list)
+    for step in program.steps:
+        is_dense = isinstance(step.op, Conv) and step.op.groups == 1 and has_one_native_float(program, step)
+        if is_dense and invariant.issuperset(step.inputs[1:]) and step.inputs[0] not in invariant:
+            layers[step.inputs[0]].append(step)
     splitter = _Splitter(program)
     for step in program.steps:
-        op = step.op
-        is_fixed = splitter.invariant.issuperset(step.inputs[1:]) and step.inputs[0] not in splitter.invariant
-        is_dense = isinstance(op, Conv) and op.groups == 1 and has_one_native_float(program, step)
-        if not (is_fixed and is_dense and splitter.split(step)):
+        readers = layers.get(step.inputs[0], []) if isinstance(step.op, Conv) else []
+        if not (step in readers and splitter.split(step, readers)):
             splitter.result.steps.append(step)
     return prune(splitter.result)
 
 
 class _Splitter:
     def __init__(self, program: Program) -> None:
-        self.result, self.reads, self.invariant = program.with_steps(), program.reads(), invariant_slots(program)
+        self.result, self.reads = program.with_steps(), program.reads()
         self.specs, self.writers = self.result.specs, {step.outputs[0]: step for step in program.steps}
 
-    def split(self, step: Step) -> bool:
-        """Add the steps that stand for a convolution, if there are better ones."""
+    def split(self, step: Step, readers: list[Step]) -> bool:
+        """Add the steps that stand for one of the convolutions that read an image, if there are better ones."""
         op, (x, w, *bias), (y,) = step
         assert isinstance(op, Conv)
         axis, shape = self.specs[x].ndim - 1 if op.channels_last else 1, known(self.specs[w].shape)
-        is_joined = x in self.writers and self.writers[x].op == Concatenate(axis) and self.reads[x] == 1
+        is_joined = x in self.writers and self.writers[x].op == Concatenate(axis) and self.reads[x] == len(readers)
         parts = self.writers[x].inputs if is_joined else (x,)
         widths = [self.specs[part].shape[axis] for part in parts]
         if Dim in map(type, widths) or min(shape[0], *known(tuple(widths))) < MIN_CHANNELS_LAST:
             return False
         shortcuts = [self._shortcut(op, part, shape[0], int(width)) for part, width in zip(parts, widths, strict=True)]
         # Neighbours without a shortcut stay joined, unless their copy costs more than a sum would.
-        copied = shape[1] * math.prod(op.window.stride)
-        is_apart = copied >= _COPY_OVER_RESULT * (len(parts) - 1) * shape[0]
+        copied, *written = (math.prod(typical(self.specs[s].shape)) for s in (x, *(r.outputs[0] for r in readers)))
+        is_apart = copied >= _COPY_OVER_RESULT * (len(parts) - 1) * sum(written)
         runs = itertools.groupby(range(len(parts)), lambda n: n if is_apart or shortcuts[n] else None)
         groups = sorted((list(run) for _, run in runs), key=lambda group: not shortcuts[group[0]])
         if len(groups) == 1 and not shortcuts[0]:
@@ -165,5 +166,5 @@ def _factor(source: Size, target: Size) -> int:
     """The whole number of times that `target` seems to be `source`, or 0."""
     if isinstance(source, Dim) != isinstance(target, Dim):
         return 0
-    cells, outputs = Substitution(dict.fromkeys(symbols_in(source, target), _TYPICAL_SIZE))((source, target))
-    return int(outputs // cells) if min(cells, outputs) > 0 and outputs % cells == 0 else 0
+    cells, outputs = typical((source, target))
+    return outputs // cells if min(cells, outputs) > 0 and outputs % cells == 0 else 0

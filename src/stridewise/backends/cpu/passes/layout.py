@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections import Counter
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from stridewise.core.facts import AxisOrder
 from stridewise.core.op import Op
 from stridewise.core.spec import Spec, channels_last_order
 from stridewise.ir.function import Step
+from stridewise.ir.sizes import typical
 from stridewise.ops.array.reshape import Reshape, Transpose, axis_runs
 from stridewise.ops.math.matmul import MatMul
 from stridewise.ops.window.conv import Conv, ConvTranspose, ConvWeightGrad
@@ -62,14 +64,18 @@ class _Layouts:
             self.emit(step, op, [shaped, *map(self.fetch, step.inputs[1:])], ())
         elif isinstance(op, Reshape):
             self.add_reshape(step)
-        elif isinstance(op, Resample) and step.outputs[0] in self.only_outputs:
-            self.result.steps.append(step._replace(inputs=(self.fetch(first),)))  # Before it grows, as a rule.
+        elif isinstance(op, Resample) and step.outputs[0] in self.only_outputs and self.grows(step):
+            self.result.steps.append(step._replace(inputs=(self.fetch(first),)))
         elif isinstance(op, MatMul):
             self.add_matmul(step, op)
         elif (order := self.preferred_order(step)) != _plain(len(order)) and (moved := op.for_axes(AxisOrder(order))):
             self.write(step, moved, order)
         else:
             self.result.steps.append(step._replace(inputs=tuple(map(self.fetch, step.inputs))))
+
+    def grows(self, step: Step) -> bool:
+        before, after = (math.prod(typical(self.specs[slot].shape)) for slot in (step.inputs[0], step.outputs[0]))
+        return before < after
 
     def order(self, slot: int) -> Order:
         return self.held[slot][1] if slot in self.held else _plain(self.specs[slot].ndim)
