@@ -7,6 +7,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,16 +57,18 @@ def jvp() -> None:
             u = heat(u, rate)
         return u
 
+    # Each is differentiated by its first argument.
     cases: dict[str, tuple[Any, ...]] = {
-        "network": (network, WEIGHTS, normal(64, 1, 28, 28)),
-        "20 stencil steps": (steps, normal(256, 256), np.float32(0.2)),
+        "network by weights": (network, WEIGHTS, normal(64, 1, 28, 28)),
+        "network by images": (lambda x, w: network(w, x), normal(64, 1, 28, 28), WEIGHTS),
+        "stencil, 256": (steps, normal(256, 256), np.float32(0.2)),
+        "stencil, 1024": (steps, normal(1024, 1024), np.float32(0.2)),
     }
-    for name, (f, *args) in cases.items():
+    for name, (f, x, other) in cases.items():
+        dx = [-w for w in x] if isinstance(x, list) else -x
         for mode, wrap in {"eager": lambda f: f, "jit": sw.jit}.items():
-            plain, pushed = wrap(f), wrap(lambda *args, f=f: sw.jvp(f, args[:2], args[2:]))
-            tangents = [[-x for x in arg] if isinstance(arg, list) else -arg for arg in args]
-            runs = {"jvp": lambda: pushed(*args, *tangents), "forward": lambda: plain(*args)}  # noqa: B023
-            report(f"jvp, {name}, {mode}", runs)
+            pushed = wrap(lambda x, other, dx, f=f: sw.jvp(f, (x, other), (dx, None)))
+            report(f"{name}, {mode}", {"jvp": partial(pushed, x, other, dx), "forward": partial(wrap(f), x, other)})
 
 
 def vmap() -> None:

@@ -8,6 +8,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "fused/sliced.h"
 #include "python/bindings.h"
 
 namespace nb = nanobind;
@@ -51,6 +52,25 @@ void make_bytecode(Bytecode* self, Element element, const Shape& shape,
   new (self) Bytecode(std::move(bytecode));
 }
 
+KernelPtr checked_sliced(const Bytecode& bytecode, const std::vector<std::tuple<Index, Index, Shape>>& views,
+                         const Options& options) {
+  const Shape& shape = bytecode.results[0].shape;
+  require(bytecode.results.size() == 1 && !bytecode.results[0].boolean && views.size() == bytecode.operands.size(),
+          "there is one float result, and a view of each operand");
+  require(!shape.empty() && shape.back() * size_of(bytecode.element) >= kLeastSlicedRowBytes, "the rows are too short");
+  std::vector<SlicedOperand> operands;
+  for (const auto& [elements, offset, strides] : views) {
+    const BytecodeArray& operand = bytecode.operands[operands.size()];
+    require(!operand.boolean && strides.size() + 1 == shape.size(), "an operand holds bools, or has another rank");
+    double first = double(offset), last = first + double(operand.is_uniform() ? 0 : shape.back() - 1);
+    for (std::size_t a = 0; a < strides.size(); ++a)
+      (strides[a] < 0 ? first : last) += double(strides[a]) * double(shape[a] - 1);
+    require(first >= 0 && last < double(elements) && elements < Index(1) << 50, "a view leaves its array");
+    operands.push_back({elements, offset, strides});
+  }
+  return plan_sliced(bytecode, std::move(operands), options);
+}
+
 using ActivationTuple = std::tuple<std::string, double, double, double, double, bool, double, double, int, int, int>;
 
 std::shared_ptr<Epilogue> checked_epilogue(const Bytecode& bytecode, const std::optional<ActivationTuple>& activation) {
@@ -76,6 +96,8 @@ void bind_elementwise(nb::module_& module) {
   module.attr("most_arrays") = Bytecode::kMostArrays;
   module.attr("most_temporaries") = Bytecode::kMostTemporaries;
   module.def("plan_elementwise", plan_elementwise);
+  module.attr("least_sliced_row_bytes") = kLeastSlicedRowBytes;
+  module.def("plan_sliced", checked_sliced);
   module.def("plan_epilogue", checked_epilogue, nb::arg("bytecode"), nb::arg("activation").none());
 }
 

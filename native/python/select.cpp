@@ -53,6 +53,11 @@ void bind_select(nb::module_& module) {
                                 const std::vector<Sizes>& index_shapes, const std::string& where) {
     return plan_scatter(checked(1, sizes, row_bytes, shape, index_shapes, true, where));
   });
+  module.def("plan_plane_pick", [](bool wide, bool wide_places, Index planes, Index cells, Index count, Index channels,
+                                   const Options& options) {
+    check_sizes({{planes, cells, channels}}), check_sizes({{planes, count, channels}});
+    return plan_plane_pick(wide, wide_places, planes, cells, count, channels, options);
+  });
   module.def("plan_extremes", [](const Grouping& grouping, bool largest, bool places, const Options& options) {
     require(!places || ((grouping.rows == 1 || grouping.run == 1) && grouping.rows <= INT32_MAX),
             "places are along one axis, of under 2^31 rows");

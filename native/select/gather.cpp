@@ -119,7 +119,55 @@ class Scatter final : public Gather {
   }
 };
 
+template <class Word, class Place>
+class PlanePick final : public Kernel {
+ public:
+  PlanePick(Index planes, Index cells, Index count, Index channels, int threads)
+      : planes_(planes), cells_(cells), count_(count), channels_(channels) {
+    algorithm = "gather";
+    const Index picked = planes * count * channels;
+    input_bytes = {planes * cells * channels * Index(sizeof(Word)), picked * Index(sizeof(Place))};
+    output_bytes = {picked * Index(sizeof(Word))};
+    threads_ = threads_for(double(picked) * tuning::selection::kGatherCycles, threads);
+  }
+
+  void run(void* const* buffers) const override {
+    const Index each = count_ * channels_, together = ceil_div(tuning::threads::kTaskElements, each);
+    const Index height = even_piece(planes_, together), cells = cells_, channels = channels_;
+    std::atomic<bool> is_valid = true;
+    parallel_for(ceil_div(planes_, height), threads_, [&](Index task) {
+      const Span planes = piece(task, height, planes_);
+      bool is_outside = false;
+      for (Index plane = planes.begin; plane < planes.end; ++plane) {
+        const Word* const x = static_cast<const Word*>(buffers[0]) + plane * cells * channels;
+        const Place* const places = static_cast<const Place*>(buffers[1]) + plane * each;
+        Word* const y = static_cast<Word*>(buffers[2]) + plane * each;
+        for (Index i = 0, channel = 0; i < each; ++i, channel = channel + 1 == channels ? 0 : channel + 1) {
+          const Index place = places[i];
+          is_outside |= place >= cells;
+          y[i] = std::uint64_t(place) < std::uint64_t(cells) ? x[place * channels + channel] : 0;
+        }
+      }
+      if (is_outside) is_valid = false;
+    });
+    if (!is_valid) throw OutOfRange("pick: an index is out of range for " + std::to_string(cells) + " cells");
+  }
+
+ private:
+  Index planes_, cells_, count_, channels_;
+  int threads_;
+};
+
 }  // namespace
+
+KernelPtr plan_plane_pick(bool wide, bool wide_places, Index planes, Index cells, Index count, Index channels,
+                          const Options& options) {
+  const auto make = [&]<class Word>(Word) -> KernelPtr {
+    if (wide_places) return std::make_shared<PlanePick<Word, Index>>(planes, cells, count, channels, options.threads);
+    return std::make_shared<PlanePick<Word, std::int32_t>>(planes, cells, count, channels, options.threads);
+  };
+  return wide ? make(double()) : make(float());
+}
 
 KernelPtr plan_scatter(const GatherProblem& problem) { return std::make_shared<Scatter>(problem); }
 

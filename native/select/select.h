@@ -29,6 +29,11 @@ KernelPtr plan_gather(const GatherProblem&, const Options&);
 // (x, updates, indices...) -> x with the updates where the gather would read them. `outer` is 1.
 KernelPtr plan_scatter(const GatherProblem&);
 
+// (x [planes][cells][channels], places [planes][count][channels]) -> each channel's cells at those places, or 0 at a
+// negative one. The elements of each have 8 bytes if it is wide, and otherwise 4.
+KernelPtr plan_plane_pick(bool wide, bool wide_places, Index planes, Index cells, Index count, Index channels,
+                          const Options&);
+
 // x -> each group's largest or smallest, or a NaN if it has one. With `places`, the int64 position of the first such,
 // and then either `rows` or `run` is 1.
 KernelPtr plan_extremes(const Grouping&, bool largest, bool places, const Options&);

@@ -46,7 +46,7 @@ def load_model(options: argparse.Namespace, takes_sizes: bool = False) -> Graph:
     texts = [text for text in options.shape if "=" in text or len(model.inputs) == 1 or not takes_sizes]
     shapes = _shapes_by_name(texts, {name: entry.shape for name, entry in inputs.items()}, list(model.inputs))
     with explained(f"cannot load {options.model}"):
-        return build(model, shapes, {})
+        return build(model, shapes, {})[0]
 
 
 def save_model(graph: Graph, path: str, opset: int | None = None) -> None:

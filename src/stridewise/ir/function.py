@@ -94,7 +94,7 @@ def with_plain_symbols(function: Function) -> Function:
     names = {name: f"{_OWN * height}{number}" for number, name in enumerate(old)}
     function = Substitution({name: symbol(new) for name, new in names.items()})(function)
     steps = [
-        Step(replace(op, new_sizes=tuple(map(names.get, op.new_sizes))) if op.new_sizes else op, *slots)  # type: ignore[type-var]
+        Step(replace(op, new_sizes=tuple(map(names.get, op.new_sizes))) if op.new_sizes else op, *slots)
         for op, *slots in function.steps
     ]
     return replace(function, steps=tuple(steps))

@@ -180,7 +180,7 @@ def _unwrapped(declared: onnx.TypeProto) -> tuple[onnx.TypeProto, list[str]]:
     """The type inside an optional, a sequence or both, and which those were."""
     kinds = []
     for kind in ("optional_type", "sequence_type"):
-        if declared.HasField(kind):  # type: ignore[arg-type]
+        if declared.HasField(kind):
             kinds.append(kind)
             declared = getattr(declared, kind).elem_type
     return declared, kinds

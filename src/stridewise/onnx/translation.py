@@ -78,7 +78,7 @@ class Translator:
         self._changing: set[str] = set()  # The sizes that change from turn to turn of the loops round it.
         # These are shared with nested translators, since a body may be translated several times.
         self.retries = itertools.count()
-        self._stored: dict[tuple[str, bool], GraphNode | None] = {}  # By name, and by whether it is frozen.
+        self._stored: dict[tuple[str, bool], Value] = {}  # Arrays' nodes, by name and by whether they are frozen.
         self._inside: dict[str, Any] = {}
 
     def nested(self, is_branch: bool = False, counter: Value = None, inputs: Sequence[Spec] = ()) -> "Translator":
@@ -293,7 +293,7 @@ class Translator:
                     arguments[position] = replace(value, dtype=FLOAT32) if type(value) is Symbolic else unrounded(value)
         return arguments
 
-    def _unrounded(self, node: GraphNode) -> GraphNode:
+    def _unrounded(self, node: Value) -> GraphNode:
         if node not in self._wide:
             self._wide[node] = unrounded(node)
             self._shared.add(self._wide[node])

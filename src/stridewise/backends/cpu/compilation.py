@@ -10,6 +10,7 @@ from stridewise.backends.cpu.passes.fusion import fuse_elementwise
 from stridewise.backends.cpu.passes.integers import use_integers
 from stridewise.backends.cpu.passes.layout import choose_layouts
 from stridewise.backends.cpu.passes.recurrent_weights import pack_recurrent_weights
+from stridewise.backends.cpu.passes.stencils import read_slices, share_padding
 from stridewise.backends.cpu.plans.arena import Arenas
 from stridewise.backends.cpu.plans.executable import CpuExecutable
 from stridewise.backends.cpu.plans.loops import repeat
@@ -23,7 +24,7 @@ from stridewise.core.dims import Shape, Size
 from stridewise.ir.sizes import holds_unknown_size
 from stridewise.ops.array.casts import Cast
 from stridewise.ops.array.reshape import Reshape, Transpose
-from stridewise.ops.array.slicing import Concatenate, Slice
+from stridewise.ops.array.slicing import Concatenate, Slice, SliceGrad
 from stridewise.ops.control.bodies import Progress, Turns, take_turns
 from stridewise.ops.general import ViewOp
 from stridewise.ops.math.elementwise import Elementwise
@@ -47,6 +48,7 @@ _PASSES: Passes = {
     merge_views: (ViewOp,),
     postpone_reshapes: (Reshape,),
     absorb_biases: (MatMul,),
+    share_padding: (SliceGrad,),
     fuse_elementwise: (Elementwise, Cast),
 }
 
@@ -79,4 +81,4 @@ class CpuCompilation(Compilation):
 
     def _planner(self, program: Program) -> Planner:
         arenas = self.workspaces.setdefault(self.backend, Arenas())
-        return Planner(finish_products(program, self._any_size), self.backend, self.weights, arenas)
+        return Planner(read_slices(finish_products(program, self._any_size)), self.backend, self.weights, arenas)

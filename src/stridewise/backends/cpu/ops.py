@@ -14,6 +14,7 @@ from stridewise.core.op import Op, as_tuple
 from stridewise.core.spec import Spec, join_shape, split_shape
 from stridewise.core.view import View
 from stridewise.ops.array.reshape import Reshape
+from stridewise.ops.array.slicing import Slice
 from stridewise.ops.general import MovementOp, ViewOp, can_broadcast
 from stridewise.ops.math.fused import Fused
 from stridewise.ops.math.matmul import MatMul
@@ -172,3 +173,29 @@ class Views(DeviceOp, ViewOp):
 def _relaid(image: Spec, is_last: bool) -> Spec:
     """The image in the other layout."""
     return Spec(join_shape(*split_shape(image.shape, is_last), not is_last), image.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class SlicedFormula(DeviceOp):
+    """(*arrays) -> `formula` of a slice of each, or of the whole where its cut is None"""
+
+    name = "sliced_formula"
+
+    formula: Fused
+    cuts: tuple[Slice | None, ...]
+
+    @property
+    def label(self) -> str:
+        return f"slice+{self.formula.label}"
+
+    def operands(self, *arrays: Spec) -> list[Spec]:
+        return [cut.infer(x) if cut else x for cut, x in zip(self.cuts, arrays, strict=True)]
+
+    def infer(self, *arrays: Spec) -> Any:
+        return self.formula.infer(*self.operands(*arrays))
+
+    def compute(self, xp: ModuleType, *arrays: Array) -> Any:
+        return self.formula(*[cut(x) if cut else x for cut, x in zip(self.cuts, arrays, strict=True)])
+
+    def flops(self, *arrays: Spec) -> int:
+        return self.formula.flops(*self.operands(*arrays))

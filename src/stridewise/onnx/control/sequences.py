@@ -23,6 +23,7 @@ from stridewise.ops.array.selection import compress
 from stridewise.ops.array.slicing import concatenate, slice_axis, stack
 from stridewise.ops.control.checks import required
 from stridewise.ops.general import as_sizes, parse_axis, replaced
+from stridewise.ops.math.elementwise import where
 
 # A tensor that is split into more parts stays one tensor.
 _LONGEST_LIST = 64
@@ -59,7 +60,7 @@ def _position(t: Translator, step: OnnxNode, name: str, count: Size, is_gap: boo
     """The same as a node, counted from the front."""
     given = cast(reshape(t.node(name), ()), INT64) if name else converted("", count - 1 + is_gap, INT64, t.anchor)
     position = t.graph.lift(given)
-    position = np.where(position < 0, position + count, position)
+    position = where(position < 0, position + count, position)
     return required((position >= 0) & (position < count + is_gap), f"{step}: its position is out of range", position)
 
 
@@ -98,7 +99,7 @@ def _at(t: Translator, step: OnnxNode) -> list[Any]:
         return [sequence[position]]
     item, sizes, _ = _of_one_rank(step, _picked(as_rows(t.recorded(sequence)), reshape(t.node(place), ())))
     for axis, size in enumerate(sizes):
-        item = item if size is None else slice_axis(item, axis, 0, *as_sizes(size, "an item's size"))
+        item = item if size is None else slice_axis(item, axis, 0, as_sizes(size, "an item's size")[0])
     return [item]
 
 
@@ -113,7 +114,7 @@ def _insert(t: Translator, step: OnnxNode) -> list[Any]:
     if not place:
         return [longer]
     gap, places = _position(t, step, place, count, is_gap=True), positions(count + 1, t.anchor)
-    return [_picked(longer, np.where(places == gap, count, places - (places > gap)))]
+    return [_picked(longer, where(places == gap, count, places - (places > gap)))]
 
 
 @construct("SequenceErase", "data", "flat")
@@ -140,7 +141,7 @@ def _concat(t: Translator, step: OnnxNode, *, axis: int, new_axis: int = 0) -> l
     for other, sizes in enumerate(sequence.sizes):
         if sizes is not None and (new_axis or other != axis):
             size = required(np.all(sizes == sizes[0]), f"{step}: its items differ on axis {other}", sizes[0])
-            rows = slice_axis(rows, other + 1, 0, *as_sizes(size, "an item's size"))
+            rows = slice_axis(rows, other + 1, 0, as_sizes(size, "an item's size")[0])
     rows = moveaxis(rows, 0, axis)
     if new_axis:
         return [rows]
@@ -162,7 +163,7 @@ def _split(t: Translator, step: OnnxNode, *, axis: int = 0, keepdims: int = 1) -
         sizes = required((sizes.sum() == length) & np.all(sizes >= 0), f"{step}: its parts do not add up", sizes)
         (longest,) = as_sizes(concatenate([sizes, np.zeros(1, INT64)]).max(), "a part's size")
         return [_parts(x, axis, sizes, longest)]
-    given = t.sizes(split).tolist() if split else 1
+    given: Any = t.sizes(split).tolist() if split else 1
     if not shape:
         if isinstance(given, int) and given < 1:
             raise ValueError(f"it cannot split into parts of size {given}")

@@ -232,7 +232,7 @@ class While(Loop):
 
         def backward(turns: Value, *values: Value) -> list[Value]:
             given = dict(zip(cotangents, values[len(body.inputs) :], strict=True))
-            scan = Scan(body, self.carried, 0, *as_sizes(turns, "the number of turns"))
+            scan = Scan(body, self.carried, 0, as_sizes(turns, "the number of turns")[0])
             found = scan.grad(wanted[1:], tuple(map(given.get, range(self.carried))), None, *values[: len(body.inputs)])
             reached.extend(where(dx is not None for dx in found))
             return [*pick(found, reached)]

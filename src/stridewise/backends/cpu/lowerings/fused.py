@@ -9,6 +9,7 @@ from stridewise.backends.cpu.lowerings import lowers, lowers_any_size
 from stridewise.backends.cpu.lowerings.activation import Activation, as_activation
 from stridewise.backends.cpu.lowerings.assembler import Assembly, Rounding, assemble
 from stridewise.backends.cpu.native import native, options
+from stridewise.backends.cpu.ops import SlicedFormula
 from stridewise.core.deferred import Deferred
 from stridewise.core.dims import known
 from stridewise.core.dtypes import FLOAT32, FLOAT64, DType
@@ -16,6 +17,7 @@ from stridewise.core.formula import Formula, Term
 from stridewise.core.op import as_tuple, inferred_specs
 from stridewise.core.settings import current_settings
 from stridewise.core.spec import Spec
+from stridewise.core.view import View
 from stridewise.ops.math.elementwise import Elementwise
 from stridewise.ops.math.fused import Fused, expanded
 from stridewise.ops.math.log_space import Composite
@@ -44,6 +46,19 @@ def fused(op: Fused | Composite, operands: Sequence[Spec], results: Sequence[Spe
         return None
     plan = Deferred(native.plan_elementwise, bytecode, Deferred(options))
     return DeferredKernel(plan, [x.dtype for x in operands], results, [y.dtype for y in results], operands)
+
+
+@lowers(SlicedFormula)
+def sliced_formula(op: SlicedFormula, *arrays: Spec) -> NativeKernel | None:
+    y, (formula, dtype) = op.infer(*arrays), (op.formula.formula, op.formula.dtype)
+    if (bytecode := _bytecode(formula, dtype, op.operands(*arrays), [y], "contracted")) is None:
+        return None
+    views = []
+    for cut, x in zip(op.cuts, arrays, strict=True):
+        whole = View.whole(known(x.shape))
+        view = (cut.view(whole) if cut else whole).stretched(y.shape)
+        views.append((math.prod(whole.shape), view.offset, view.strides[:-1]))
+    return NativeKernel(native.plan_sliced(bytecode.resolve(), views, options()), [dtype] * len(arrays), [y], [dtype])
 
 
 def epilogue(formula: Formula, operands: Sequence[Spec]) -> Deferred | None:

@@ -1,6 +1,7 @@
 """Kernels that choose elements: by their positions, by their order, or by the overlap of boxes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,15 @@ from stridewise.backends.cpu.lowerings import lowers
 from stridewise.backends.cpu.native import native, options
 from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dims import known
-from stridewise.core.dtypes import INT64, accumulator, is_float
+from stridewise.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, accumulator, is_float
 from stridewise.core.op import as_tuple, inferred_specs
-from stridewise.core.spec import Spec
+from stridewise.core.spec import Spec, split_shape
 from stridewise.ops.array.gather import Gather
+from stridewise.ops.array.scatter import ScatterReduce
 from stridewise.ops.array.selection import TopIndices
 from stridewise.ops.general import OutOfRangeError
 from stridewise.ops.nn.suppression import NonMaxSuppression, check_overlap
+from stridewise.ops.window.unpool import Pick
 
 native.raise_for_bad_indices(OutOfRangeError)
 
@@ -33,20 +36,49 @@ class _GatherKernel(NativeKernel):
 
 @lowers(Gather)
 def gather(op: Gather, x: Spec, *indices: Spec) -> Kernel | None:
-    (result,), shape, end = as_tuple(inferred_specs(op, x, *indices)), known(x.shape), op.axis + len(indices)
-    # The buffer protocol has no code for bfloat16, and int64 does not hold every uint64.
-    if 0 in (*shape, *result.shape) or x.dtype.kind == "V" or any(index.dtype == np.uint64 for index in indices):
+    (result,), shape = as_tuple(inferred_specs(op, x, *indices)), known(x.shape)
+    if not _is_native(x, result, indices):
         return None
-    selected = result.shape[op.axis : result.ndim - (x.ndim - end)]
+    problem = math.prod(shape[: op.axis]), *_indexing(x, op.axis, result, indices)
+    plan = native.plan_gather(*problem, op.from_end, f" in shape {shape}", options())
+    kernel = _GatherKernel(plan, [x.dtype, *[INT64] * len(indices)], [result], [x.dtype])
+    kernel.plain = op.plain_kernel(np, x, *indices)
+    return kernel
+
+
+@lowers(ScatterReduce)
+def scatter(op: ScatterReduce, x: Spec, updates: Spec, *indices: Spec) -> Kernel | None:
+    if op.function != "replace" or not _is_native(x, updates, indices):
+        return None
+    plan = native.plan_scatter(*_indexing(x, 0, updates, indices), f" in shape {x.shape}")
+    return NativeKernel(plan, [x.dtype, x.dtype, *[INT64] * len(indices)], [x], [x.dtype])
+
+
+def _is_native(x: Spec, picked: Spec, indices: Sequence[Spec]) -> bool:
+    # The buffer protocol has no code for bfloat16, and int64 does not hold every uint64.
+    return not (0 in (*x.shape, *picked.shape) or x.dtype.kind == "V" or any(i.dtype == np.uint64 for i in indices))
+
+
+def _indexing(x: Spec, first: int, picked: Spec, indices: Sequence[Spec]) -> tuple[Any, ...]:
+    """The sizes of the indexed axes, the bytes of a row, and the indices' shapes: together and each."""
+    shape, end = known(x.shape), first + len(indices)
+    selected = picked.shape[first : picked.ndim - (x.ndim - end)]
     # The kernel walks along the last axis, so that must not be one of size 1.
     kept = [axis for axis, size in enumerate(selected) if size != 1]
     padded = [(1,) * (len(selected) - index.ndim) + index.shape for index in indices]
     whole, *parts = ([sizes[axis] for axis in kept] or [1] for sizes in (selected, *padded))
-    sizes = math.prod(shape[: op.axis]), shape[op.axis : end], math.prod(shape[end:]) * x.dtype.itemsize
-    plan = native.plan_gather(*sizes, whole, parts, op.from_end, f" in shape {shape}", options())
-    kernel = _GatherKernel(plan, [x.dtype, *[INT64] * len(indices)], [result], [x.dtype])
-    kernel.plain = op.plain_kernel(np, x, *indices)
-    return kernel
+    return shape[first:end], math.prod(shape[end:]) * x.dtype.itemsize, whole, parts
+
+
+@lowers(Pick)
+def pick(op: Pick, x: Spec, indices: Spec) -> Kernel | None:
+    if 0 in (*x.shape, *indices.shape) or x.dtype not in (FLOAT32, FLOAT64) or indices.dtype not in (INT32, INT64):
+        return None
+    (batch, channels, space), places = (split_shape(spec.shape, op.channels_last) for spec in (x, indices))
+    planes, channels = (batch, channels) if op.channels_last else (batch * channels, 1)
+    sizes = planes, math.prod(known(space)), math.prod(known(places[2])), channels
+    plan = native.plan_plane_pick(x.dtype == FLOAT64, indices.dtype == INT64, *sizes, options())
+    return NativeKernel(plan, [x.dtype, indices.dtype], [op.infer(x, indices)], [x.dtype])
 
 
 @lowers(TopIndices)
