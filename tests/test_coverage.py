@@ -32,6 +32,7 @@ NO_GRADIENT = {
     "binary_filter": "it gives bools, which have no gradient",
     "filter_winners": GIVES_INTEGERS,
     "fused": "passes make it after differentiating",
+    "ctc_states": GIVES_INTEGERS,
     "dropout_mask": GIVES_INTEGERS,
     **dict.fromkeys(("quantize", "dynamic_quantize", "conv_integer", "matmul_integer"), GIVES_INTEGERS),
     "last_indices": GIVES_INTEGERS,

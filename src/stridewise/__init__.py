@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from stridewise import onnx as onnx
     from stridewise.graph import Graph, load
     from stridewise.quantization import quantization_report, quantize
+    from stridewise.train.ctc import ctc_loss
     from stridewise.transforms.control import cond, scan, while_loop
     from stridewise.transforms.custom import checkpoint, custom_vjp
     from stridewise.transforms.forward import jvp
@@ -65,7 +66,7 @@ if TYPE_CHECKING:
     from stridewise.transforms.vmap import vmap
 else:
     # Graphs and training would add half to the import's time, so they load at their first use.
-    _HOMES = {"Graph": "graph", "load": "graph", "jit": "transforms.jit"}
+    _HOMES = {"Graph": "graph", "load": "graph", "jit": "transforms.jit", "ctc_loss": "train.ctc"}
     _HOMES |= dict.fromkeys(("cond", "scan", "while_loop"), "transforms.control")
     _HOMES |= dict.fromkeys(("checkpoint", "custom_vjp"), "transforms.custom")
     _HOMES |= dict.fromkeys(("hessian", "jacobian"), "transforms.jacobians")
@@ -107,6 +108,7 @@ __all__ = [
     "conv_integer",
     "conv_transpose",
     "conv_weight_grad",
+    "ctc_loss",
     "custom_vjp",
     "deform_conv",
     "depth_to_space",

@@ -102,6 +102,11 @@ def squared_error(predictions, labels, weights=None, reduction=None):
     return reduced((predictions - labels) ** 2, weights, reduction)
 
 
+def ctc_of_one_label(logits):
+    ones = np.ones_like(logits[:, 0, 0], int)
+    return sw.ctc_loss(logits, ones[:, None], 2 * ones, ones, reduction="none")
+
+
 def clip_by_norm(x, max_norm, axis=None, average=False):
     squares = (x * x).sum(axis, keepdims=True)
     return x * np.minimum(1, max_norm * (x.size / squares.size if average else 1) / np.sqrt(squares))
@@ -218,6 +223,15 @@ RECORDS = [
         loss_cases(*WEIGHTED),
         Bad(Case(Floats((3, 1)), C), "must agree"),
         Bad(Case(M, M, Floats((5,))), r"weights of shape \(5,\)"),
+    ),
+    Record(
+        "ctc_loss",
+        ctc_of_one_label,
+        # Of two frames of two classes, only two blanks do not spell the label.
+        lambda logits: -np.log(1 - special.softmax(logits, 2)[..., 0].prod(1)),
+        st.just(Case(Floats((3, 2, 2)))),
+        examples=1,
+        cpu_only=True,
     ),
     record(
         sw.clip_by_norm,

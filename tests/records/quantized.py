@@ -41,7 +41,7 @@ RECORDS = [
     ),
     Record(
         "dequantize_linear",
-        lambda scale: sw.dequantize_linear(CODES, scale, -2),
+        lambda scale: sw.dequantize_linear(np.asarray(CODES, like=scale), scale, -2),
         lambda scale: (CODES + 2) * scale,
         st.builds(Case, st.builds(Floats, st.sampled_from([(), (6,)]))),
     ),

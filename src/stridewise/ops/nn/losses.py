@@ -78,6 +78,45 @@ class CrossEntropy(GeneralOp):
         return [expand_dims(dy, self.axis) * (Softmax(self.axis)(clip(wide, -limit, limit)) - chosen), None]
 
 
+@register("ctc_states")
+class CtcStates(GeneralOp):
+    """(logits, labels, logit_lengths, label_lengths) -> the checked labels, with a blank before and after each"""
+
+    blank: int
+
+    reads_shape_only = True
+
+    def infer(self, logits: Spec, labels: Spec, frames: Spec, counts: Spec) -> Spec:
+        given = labels, frames, counts
+        if any(x.dtype.kind not in "iu" for x in given):
+            types = ", ".join(str(x.dtype) for x in given)
+            raise TypeError(f"ctc_loss: labels and the lengths must hold integers, but have dtypes {types}")
+        ranks = [x.ndim for x in (logits, *given)]
+        if ranks != [3, 2, 1, 1] or any(shapes_differ(x.shape[:1], logits.shape[:1]) for x in given):
+            raise ValueError(
+                "ctc_loss: logits must have shape (N, T, C), labels (N, S) and the lengths (N,), but they have "
+                f"{logits.shape}, {labels.shape}, {frames.shape} and {counts.shape}"
+            )
+        if isinstance(classes := logits.shape[2], int) and not -classes <= self.blank < classes:
+            raise ValueError(f"ctc_loss: blank is {self.blank}, but the logits have {classes} classes")
+        return Spec((logits.shape[0], 2 * labels.shape[1] + 1), INT64)
+
+    def compute(self, xp: ModuleType, logits: Array, labels: Array, frames: Array, counts: Array) -> Array:
+        if xp is not np:  # Its checks would wait for the device.
+            raise TypeError("ctc_loss: runs only on the CPU; move the arrays there with array.get()")
+        (count, length, classes), longest = logits.shape, labels.shape[1]
+        is_read, blank = xp.arange(longest) < counts[:, None], self.blank % classes
+        limits = ("logit_lengths", frames, length), ("label_lengths", counts, longest)
+        for name, array, most in (*limits, ("labels", labels[is_read], classes - 1)):
+            if (bad := first_outside(array, 0, most + 1)) is not None:
+                raise OutOfRangeError(f"ctc_loss: {name} holds {bad}, but must hold numbers from 0 to {most}")
+        if (labels[is_read] == blank).any():
+            raise OutOfRangeError(f"ctc_loss: labels holds the blank, {blank}, within a sample's length")
+        states = xp.full((count, 2 * longest + 1), blank, INT64)
+        states[:, 1::2] = xp.where(is_read, labels.astype(INT64), blank)
+        return states
+
+
 def softmax_cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,

@@ -1,5 +1,6 @@
 """Convolutions and matrix products of 8-bit codes, with exact int32 sums."""
 
+import math
 from types import ModuleType
 from typing import Any
 
@@ -52,7 +53,8 @@ class IntegerOp(GeneralOp):
             sums = self.plain(x.astype(INT32) - x_zero, w.astype(INT32) - w_zero.reshape(-1, *(1,) * (w.ndim - 1)))
         else:
             sums = self.plain(x.astype(FLOAT64) - x_zero, w.astype(FLOAT64) - w_zero)
-        if sums.size and not -(2**31) <= sums.min() <= sums.max() < 2**31:
+        terms = math.prod(w.shape[1:]) if isinstance(self.plain, Conv) else x.shape[-1]
+        if terms > MAX_TERMS and sums.size and not -(2**31) <= sums.min() <= sums.max() < 2**31:
             raise OverflowError(
                 f"{self.name}: a sum does not fit int32; split it into sums of at most {MAX_TERMS} terms"
             )
