@@ -123,7 +123,8 @@ def check_reach(op, arrays, rng):
     axes, results = op.axis_map(*map(spec_of, arrays)), run(op, arrays)
     for position, (x, labels) in enumerate(zip(arrays, axes.inputs, strict=True)):
         assert len(labels) == x.ndim
-        if x.dtype.kind not in "fc" or not x.size:
+        # With no label there is no claim, and a factorisation would refuse the NaN.
+        if x.dtype.kind not in "fc" or not x.size or (op.takes_stacks and set(labels) == {None}):
             continue
         ends = [(0,) * x.ndim, tuple(size - 1 for size in x.shape)]
         cells = [*ends, *(tuple(rng.integers(x.shape)) for _ in range(12 if axes.reach else 2))]
@@ -171,14 +172,14 @@ def check_new_axes(op, arrays, rng):
         arrays = [x.reshape((1,) * (max(x.ndim for x in arrays) - x.ndim) + x.shape) for x in arrays]
     axes, plain = op.axis_map(*map(spec_of, arrays)), list(range(arrays[0].ndim))
     samples = [arrays, [redrawn(x, rng) for x in arrays]]
-    results = [run(op, sample) for sample in samples]
+    results = functools.cache(lambda: [run(op, sample) for sample in samples])  # Not every op takes any values.
     channels_moved = [(0, *plain[2:], 1), (0, plain[-1], *plain[1:-1])] if len(plain) > 2 else []
     shuffled = [tuple(rng.permutation(np.array(sources, object))) for sources in (plain, [None, *plain])]
     for order in (AxisOrder(sources, 2) for sources in (*channels_moved, *shuffled)):
         if moved := op.for_axes(order):
             given, expected = (
                 [arranged(pair, order.of_operand(own, axes.inputs[0])) for own, *pair in zip(*side, strict=True)]
-                for side in ((axes.inputs, *samples), (axes.results, *results))
+                for side in ((axes.inputs, *samples), (axes.results, *results()))
             )
             for y, reference in zip(run(moved, given), expected, strict=True):
                 assert y.shape == reference.shape and agree(y, reference).all(), f"{moved} is not {op} for {order}"

@@ -89,7 +89,8 @@ def other_example(x):
 def check_vmap(op, arrays, rng):
     for positions in subsets(range(len(arrays)), rng) if op.name != "unrounded" else [(0, 1)]:  # Both are one value.
         f, first = of_some(op, arrays, positions), [arrays[at] for at in positions]
-        examples = [first, [*map(other_example, first)], first]
+        others = [2 * x for x in first] if op.name == "cholesky" else [*map(other_example, first)]  # Still definite.
+        examples = [first, others, first]
         axes = [int(rng.integers(x.ndim + 1)) for x in first]
         results = sw.vmap(f, axes)(*map(np.stack, zip(*examples, strict=True), axes))
         for y, rows in zip(results, zip(*(f(*example) for example in examples), strict=True), strict=True):

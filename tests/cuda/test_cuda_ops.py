@@ -170,7 +170,7 @@ def test_cuda_bad_calls_are_refused_or_with_an_index_out_of_range_give_nan(recor
 @for_each_case([record for record in all_records() if record.cpu_only], (np.float32,), share=0.1)
 def test_cuda_refuses_what_runs_only_on_the_cpu(record, case, dtype, rng):
     with pytest.raises(TypeError, match="only on the CPU"):
-        on_device(record, case, case.draw(rng, dtype), rng)
+        traced_on_device(record, case, case.draw(rng, dtype), rng)
     return []
 
 

@@ -84,6 +84,13 @@ def test_recurrent_functions_take_a_module_s_parameters(name, layers, both, bias
         assert_allclose(gradient, expected.numpy(), atol=1e-10)
 
 
+@pytest.mark.parametrize("x", [X.ravel(), X.reshape(2, -1) * (1 + 2j)], ids=["real", "complex"])
+def test_stft_gives_complex_numbers(x):
+    options = {"window": np.hanning(16), "return_complex": True if x.ndim == 1 else None}
+    expected = torch.stft(tensors(x), 16, **{name: tensors(value) for name, value in options.items()})
+    assert_allclose(F.stft(x, 16, **options), expected.numpy(), atol=1e-12, strict=True)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -9,12 +9,14 @@ import stridewise as sw
 
 from harness import all_records, as_list, assert_close
 from onnx_models import normal, session
+from records import linear_algebra
 
 pytest.importorskip("onnxruntime")
 
 from stridewise.onnx import load, save
 
 REFUSED = {"conv_weight_grad", "cumprod", "dropout", "grey_dilation", "grey_erosion", "saturate", "spline_filter"}
+FACTORIZING = {record.name for record in linear_algebra.RECORDS if record.cpu_only}
 
 
 def recorded(function, arrays, unknown):
@@ -45,6 +47,10 @@ def test_saved_ops_give_the_same_results(record, unknown, tmp_path):
             graph = recorded(case.bind(record.function), arrays, unknown=False)  # The op needs these sizes.
         if record.name in REFUSED:
             with pytest.raises(ValueError, match=f"'{record.name}.*no counterpart"):
+                save(graph, path)
+            return
+        if record.name in FACTORIZING:
+            with pytest.raises(ValueError, match=r"no counterpart of (solve|cholesky|slogdet|eig|svd|pinv)"):
                 save(graph, path)
             return
         save(graph, path)

@@ -76,6 +76,7 @@ def test_our_own_function_passes(like):
     assert report.calls == 6
 
 
+@pytest.mark.filterwarnings("ignore:.*(stft with return_complex|A window was not provided)")
 @pytest.mark.parametrize("name", [name for name in F.__all__ if f"torch.{name}" in RECIPES])
 def test_pytorch_passes(name):
     torch = pytest.importorskip("torch")
@@ -84,7 +85,7 @@ def test_pytorch_passes(name):
         return [torch.from_numpy(np.array(arg, order="C")) if isinstance(arg, np.ndarray) else arg for arg in args]
 
     def function(*args, **kwargs):
-        return getattr(torch if name == "topk" else torch.nn.functional, name)(*tensors(args), **kwargs)
+        return getattr(torch if name in ("topk", "stft") else torch.nn.functional, name)(*tensors(args), **kwargs)
 
     def vjp(dy, *args, **kwargs):
         args = tensors(args)

@@ -3,6 +3,6 @@
 # These have no public names: importing them, and what they import, teaches NumPy's functions about nodes.
 from stridewise.ops import composed
 from stridewise.ops.array import indexing, pad, scatter
-from stridewise.ops.math import einsum, linalg, matmul
+from stridewise.ops.math import einsum, factorizations, linalg, matmul
 
-__all__ = ["composed", "einsum", "indexing", "linalg", "matmul", "pad", "scatter"]
+__all__ = ["composed", "einsum", "factorizations", "indexing", "linalg", "matmul", "pad", "scatter"]

@@ -1,11 +1,11 @@
-"""The functions of `torch.nn.functional`, with `topk` and the recurrent functions of `torch` itself.
+"""The functions of `torch.nn.functional`, with `topk`, `stft` and the recurrent functions of `torch` itself.
 
 The input of a convolution or a pool is (N, C, *space), or (C, *space).
 """
 
 from stridewise.dialects.torch._layers import elu, group_norm, instance_norm, leaky_relu, prelu, softplus, topk
 from stridewise.dialects.torch._sampling import affine_grid, grid_sample, interpolate, pixel_shuffle, pixel_unshuffle
-from stridewise.dialects.torch._sequences import gru, lstm, rnn_relu, rnn_tanh, scaled_dot_product_attention
+from stridewise.dialects.torch._sequences import gru, lstm, rnn_relu, rnn_tanh, scaled_dot_product_attention, stft
 from stridewise.dialects.torch._windows import (
     adaptive_avg_pool2d,
     adaptive_max_pool2d,
@@ -67,6 +67,7 @@ __all__ = [
     "rnn_tanh",
     "scaled_dot_product_attention",
     "softplus",
+    "stft",
     "topk",
     "unfold",
 ]

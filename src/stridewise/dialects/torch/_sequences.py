@@ -1,21 +1,27 @@
-"""Attention, and the functions behind `nn.LSTM`, `nn.GRU` and `nn.RNN`."""
+"""Attention, the STFT, and the functions behind `nn.LSTM`, `nn.GRU` and `nn.RNN`."""
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core import arguments
+from stridewise.core.dtypes import float_result
 from stridewise.core.node import Value
-from stridewise.core.values import as_value
+from stridewise.core.values import as_numeric, as_value
 from stridewise.dialects._networks import refuse_dropout, run_layers
-from stridewise.dialects._shared import of_rank, published
+from stridewise.dialects._shared import check_shape, of_rank, published
 from stridewise.ops.array.reshape import broadcast_to, reshape
 from stridewise.ops.general import broadcast_shapes
+from stridewise.ops.math import fourier
 from stridewise.ops.nn import recurrent
 from stridewise.ops.nn.attention import attention
+
+_PAD_MODES: dict[str, Any] = {"reflect": "reflect", "constant": "constant", "replicate": "edge", "circular": "wrap"}
 
 
 def scaled_dot_product_attention(
@@ -90,3 +96,34 @@ def _named(name: str, layer: Callable[..., tuple[Value, ...]]) -> Callable[..., 
 
 lstm, gru, rnn_tanh = _named("lstm", recurrent.lstm), _named("gru", recurrent.gru), _named("rnn_tanh", recurrent.rnn)
 rnn_relu = _named("rnn_relu", functools.partial(recurrent.rnn, activations="relu"))
+
+
+def stft(
+    input: ArrayLike,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: ArrayLike | None = None,
+    center: bool = True,
+    pad_mode: str = "reflect",
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+) -> Value:
+    """The spectra, ([N,] bins, frames), of a signal's frames. Unless `return_complex`, a last axis holds the parts."""
+    name = "stft"
+    x, length = as_numeric(name, "input", input), arguments.integer(name, "n_fft", n_fft)
+    if x.ndim not in (1, 2):
+        raise ValueError(f"{name}: input has shape {x.shape}, but must have 1 or 2 axes")
+    width = length if win_length is None else arguments.integer(name, "win_length", win_length, most=length)
+    weights = np.ones(width, float_result(x.real.dtype)) if window is None else as_numeric(name, "window", window)
+    check_shape(name, "window", weights.shape, (width,))
+    if return_complex is None and "c" not in (x.dtype.kind, weights.dtype.kind):
+        raise ValueError(f"{name}: real input needs return_complex")
+    if arguments.flag(name, "center", center):
+        mode = _PAD_MODES[arguments.choice(name, "pad_mode", pad_mode, list(_PAD_MODES))]
+        x = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(length // 2,) * 2], mode)
+    weights = weights / math.sqrt(length) if arguments.flag(name, "normalized", normalized) else weights
+    weights = np.pad(weights, ((length - width) // 2, (length - width + 1) // 2))
+    y = fourier.stft(x, weights, length // 4 if hop_length is None else hop_length, onesided=onesided).mT
+    return y if return_complex is None or return_complex else np.stack([y.real, y.imag], -1)

@@ -29,7 +29,7 @@ class Det(GeneralOp):
     takes_stacks = True
 
     def infer(self, x: Spec) -> Spec:
-        _check_square(self.name, x)
+        check_square(self.name, x)
         return Spec(x.shape[:-2], float_result(x.dtype))
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
@@ -49,7 +49,7 @@ class Cofactors(GeneralOp):
     takes_stacks = True
 
     def infer(self, x: Spec) -> Spec:
-        _check_square(self.name, x)
+        check_square(self.name, x)
         return Spec(x.shape, float_result(x.dtype))
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
@@ -70,7 +70,7 @@ class Cofactors(GeneralOp):
         return 24 * math.prod(known(x.shape)) * int(x.shape[-1])
 
 
-def _check_square(op: str, x: Spec) -> None:
+def check_square(op: str, x: Spec) -> None:
     if x.ndim < 2 or differ(x.shape[-2], x.shape[-1]):
         raise ValueError(f"{op}: the last two axes must be a square matrix, but the shape is {x.shape}")
 

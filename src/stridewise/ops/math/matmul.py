@@ -18,7 +18,8 @@ from stridewise.core.spec import Spec
 from stridewise.core.values import as_numeric
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.complex_parts import by_parts
-from stridewise.ops.array.reshape import expand_dims, reshape, squeeze, transpose
+from stridewise.ops.array.reshape import expand_dims, moveaxis, reshape, squeeze, transpose
+from stridewise.ops.array.slicing import stack
 from stridewise.ops.general import GeneralOp, broadcast_shapes, check_same_dtype, common_dtype, parse_axes
 from stridewise.ops.math.elementwise import elementwise
 
@@ -141,3 +142,43 @@ def _outer(a: Any, b: Any) -> Value:
     return elementwise(
         "multiply", reshape(as_numeric("outer", "a", a), (-1, 1)), reshape(as_numeric("outer", "b", b), -1)
     )
+
+
+@implements(np.inner)
+def _inner(a: Any, b: Any) -> Value:
+    a, b = as_numeric("inner", "a", a), as_numeric("inner", "b", b)
+    return elementwise("multiply", a, b) if a.ndim == 0 or b.ndim == 0 else tensordot(a, b, (-1, -1))
+
+
+@implements(np.vdot)
+def _vdot(a: Any, b: Any) -> Value:
+    a, b = as_numeric("vdot", "a", a), as_numeric("vdot", "b", b)
+    if differ(a.size, b.size):
+        raise ValueError(f"vdot: shapes {a.shape} and {b.shape} must have as many elements")
+    return matmul(reshape(np.conj(a) if is_complex(a.dtype) else a, (a.size,)), reshape(b, (b.size,)))
+
+
+@implements(np.kron)
+def _kron(a: Any, b: Any) -> Value:
+    a, b = as_numeric("kron", "a", a), as_numeric("kron", "b", b)
+    ndim = max(a.ndim, b.ndim)
+    pairs = list(zip(*((1,) * (ndim - x.ndim) + x.shape for x in (a, b)), strict=True))
+    outer = reshape(a, [size for n, _ in pairs for size in (n, 1)])
+    inner = reshape(b, [size for _, n in pairs for size in (1, n)])
+    return reshape(elementwise("multiply", outer, inner), [m * n for m, n in pairs])
+
+
+@implements(np.cross)
+def _cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Value:
+    given = as_numeric("cross", "a", a), as_numeric("cross", "b", b)
+    axes = (axisa, axisb, axisc) if axis is None else (axis,) * 3
+    a, b = (moveaxis(x, at, -1) for x, at in zip(given, axes, strict=False))
+    if a.shape[-1] != 3 or b.shape[-1] != 3:
+        raise ValueError(f"cross: takes vectors of 3 elements, but these have {a.shape[-1]} and {b.shape[-1]}")
+    parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
+    return stack(parts, axes[2])
+
+
+@implements(np.linalg.cross)
+def _linalg_cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Value:
+    return _cross(x1, x2, axis=axis)

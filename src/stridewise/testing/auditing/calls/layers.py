@@ -220,6 +220,22 @@ def _attention(draw: Draw) -> Call:
     return Call((q, k, v, *masks), options, least_scale=1)
 
 
+def _stft(draw: Draw) -> Call:
+    length = draw.count("frame", 12, 70, least=4)
+    x = draw.input((parts.batch(draw), length + draw.count("size", 20, 300)), SCATTERED)
+    hop, width = draw.count("hop", 5, 20), length - min(draw.count("unused", 3, least=0), length - 1)
+    draw.afford(x.size, length / hop)
+    window = (draw.operand("window", (width,)),) if draw.chance("window", 0.8) else ()
+    options = {
+        "center": not draw.chance("uncentred", 0.3),
+        "pad_mode": draw.pick("padding", ("reflect", "constant", "replicate", "circular")),
+        "normalized": draw.chance("normalised"),
+        "onesided": draw.pick("sides", (None, False)),
+        "return_complex": False,
+    }
+    return Call((x, length, hop, width, *window), options, least_scale=1)
+
+
 RECIPES: dict[str, Recipe] = {
     "torch.interpolate": _interpolate,
     "torch.grid_sample": _grid_sample,
@@ -234,6 +250,7 @@ RECIPES: dict[str, Recipe] = {
     "torch.softplus": _activation(beta=(1.0, 3.0), threshold=(20.0, 1.0)),
     "torch.topk": lambda draw: _top_k(draw, any_axis=True),
     "torch.scaled_dot_product_attention": _attention,
+    "torch.stft": _stft,
     "tensorflow.depth_to_space": _blocks(deepens=False, last=True, least=2),
     "tensorflow.space_to_depth": _blocks(deepens=True, last=True, least=2),
     "tensorflow.leaky_relu": _activation(alpha=(0.25, 0.5)),  # TensorFlow rounds it to float32.
