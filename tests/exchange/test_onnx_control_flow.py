@@ -112,6 +112,11 @@ MODELS = {
         y = ConcatFromSequence <axis = 0> (mapped)""",
         "resizing_loop",
     ),
+    "unbinding": (
+        """rows = SplitToSequence <keepdims = 0> (x, one) columns = SplitToSequence <keepdims = 0, axis = 1> (x, one)
+        a = ConcatFromSequence <axis = 0> (rows) b = ConcatFromSequence <axis = 0> (columns) y = Mul (a, b)""",
+        None,
+    ),
     "optional": (
         f"""{POSITIVE} maybe = If (positive) <then_branch = a () => (optional(float[]) p) {{ p = Optional (x) }},
         else_branch = b () => (optional(float[]) q) {{ q = Optional <type = float[]> () }}>

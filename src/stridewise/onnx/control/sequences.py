@@ -164,6 +164,8 @@ def _split(t: Translator, step: OnnxNode, *, axis: int = 0, keepdims: int = 1) -
         (longest,) = as_sizes(concatenate([sizes, np.zeros(1, INT64)]).max(), "a part's size")
         return [_parts(x, axis, sizes, longest)]
     given: Any = t.sizes(split).tolist() if split else 1
+    # The standard ignores keepdims beside a split, but PyTorch's unbind counts on ONNX Runtime, which does not.
+    squeezes = not keepdims and given == 1
     if not shape:
         if isinstance(given, int) and given < 1:
             raise ValueError(f"it cannot split into parts of size {given}")
@@ -172,7 +174,7 @@ def _split(t: Translator, step: OnnxNode, *, axis: int = 0, keepdims: int = 1) -
             given = [*[given] * (count - 1), length - given * (count - 1)][:count]
         elif given == 1:
             rows = moveaxis(x, axis, 0)
-            rows = expand_dims(rows, axis + 1) if split or keepdims else rows
+            rows = rows if squeezes else expand_dims(rows, axis + 1)
             return [Rows(rows, [None] * (rows.ndim - 1))]
         else:
             starts = t.graph.lift(positions(count, x)) * given
@@ -181,7 +183,7 @@ def _split(t: Translator, step: OnnxNode, *, axis: int = 0, keepdims: int = 1) -
         raise ValueError(f"parts of sizes {given} do not add up to axis {axis} of shape {x.shape}")
     x = reshape(x, replaced(x.shape, axis, sum(given)))  # It checks the sizes that are still unknown.
     parts = [slice_axis(x, axis, *cut) for cut in zip(itertools.accumulate(given, initial=0), given, strict=False)]
-    return [parts if split or keepdims else [squeeze(part, axis) for part in parts]]
+    return [[squeeze(part, axis) for part in parts] if squeezes else parts]
 
 
 def _parts(x: Value, axis: int, sizes: Value, longest: Size) -> Rows:
