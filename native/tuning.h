@@ -90,7 +90,7 @@ inline Index heavy_bytes() { return caches().l2 / 2; }  // Lighter weights are p
 
 namespace direct {
 constexpr double kGatherFactor = 6;         // Staging a plane's row a cell at a time, without its dilation.
-constexpr double kPlaneCopyCycles = 2;      // Planes that are padded but not transposed.
+constexpr double kPlaneCopyCycles = 2;      // Too few channels for a vector are only padded.
 constexpr double kFarWeightsFactor = 1.12;  // Every task fetches weights that outgrow L2.
 constexpr double kVectorWeightsFactor = 1.1, kCrowdingChannels = 256;  // Weights as whole vectors crowd the caches.
 constexpr double kBoxesFactor = 1.1, kBoxesSetupCycles = 3000;         // Halos, and locating a box for each lane.
@@ -225,7 +225,7 @@ constexpr Index kStreamedBytes = 8 << 20;  // A gradient this large would only p
 
 namespace tiled_pool {
 constexpr double kTapCycles = 1.2, kIndexedTapCycles = 2, kPassCycles = 1.5;  // The last to load and store a cell.
-constexpr double kScatteredFactor = 1.5;  // Planes that take indices or a gradient; and the halos of boxes in a volume.
+constexpr double kScatteredFactor = 1.5;   // A gradient, planes with indices, or the halos of boxes in a volume.
 constexpr double kMostTapsPerStride = 12;  // Longer windows are built from shorter ones.
 constexpr double kGroupsSetupCycles = 600, kBoxesSetupCycles = 5000, kCellCycles = 5;  // The last counts threads.
 constexpr Index kMostCells = 1 << 16, kMostTaps = 2048;  // Beyond, a tile crowds out the caches and a sum could drift.
@@ -300,7 +300,8 @@ constexpr int kRecursedVectors = 4, kRowsAhead = 8;          // Side by side in 
 }  // namespace sampling
 
 namespace selection {
-constexpr double kGatherCycles = 2, kRankCycles = 20;  // For each row that is gathered, and each element that is ranked.
+constexpr double kGatherCycles = 2,
+                 kRankCycles = 20;  // For each row that is gathered, and each element that is ranked.
 constexpr Index kRankedTaskElements = 2048;
 constexpr Index kHeapShare = 32;  // A heap finds the top k of over so many times k elements sooner than partitioning.
 }  // namespace selection
@@ -314,7 +315,7 @@ constexpr Index kBandCells = 8;  // Of a resampling, since neighbours blend some
 }  // namespace copies
 
 namespace order {
-constexpr Index kCellBytes = 256;      // A shorter last axis, if it is not filtered, is a cell of the rows and not a row.
+constexpr Index kCellBytes = 256;  // A shorter last axis, if it is not filtered, is a cell of the rows and not a row.
 constexpr Index kRowCostBytes = 256;   // Starting a row costs as much as so many bytes of it.
 constexpr Index kDirectTaps = 7;       // The maximum of so few is taken in one pass.
 constexpr Index kRunningTaps = 16;     // That of more whole vectors along a row is a running one.

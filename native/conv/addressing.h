@@ -24,14 +24,6 @@ struct Addressing {
     return view;
   }
 
-  // For boxes that each hold a row tile for every one of a few channels.
-  template <class T>
-  static Addressing of(const RowTile<T>& plane, int rank, Index stacked, Index channels) {
-    Addressing view{false, {}, stacked * channels * plane.size, plane.size, channels * plane.size};
-    for (int a = 0; a < rank; ++a) view.cell[a] = plane.offset(a, 1);
-    return view;
-  }
-
   Index start(const Layout& layout, const Place& place, Index stacked) const {
     return in_place ? layout.offset(place.image, place.origin) : stacked * box;
   }

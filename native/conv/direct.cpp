@@ -1,8 +1,8 @@
 // Convolution by direct summation, forward or transposed, with any arrangement of lanes.
 #include <numeric>
 
-#include "conv/addressing.h"
 #include "conv/taps.h"
+#include "conv/thin_tile.h"
 #include "runtime/threads.h"
 
 namespace stridewise {
@@ -11,11 +11,6 @@ namespace {
 bool fills_whole_vectors(const Layout& layout, const Slots& slots) {
   return !layout.planar && slots.lane_step() == 1 &&
          (slots.lanes == Lanes::channels ? slots.channels : slots.groups) % slots.width == 0;
-}
-
-// Too few planes to fill a vector are padded, but not transposed.
-bool keeps_planes(const ConvJob& job, Lanes lanes, Index width) {
-  return lanes == Lanes::channels && job.source.planar && job.inputs < width && job.groups == 1;
 }
 
 template <class T>
@@ -44,10 +39,8 @@ class Direct final : public ConvMethod<T> {
     source_.frame = tiling_.source, target_.frame = tiling_.target;
     const Index stacked = lanes == Lanes::boxes ? 1 : stack_;
     from_ = Addressing::of(source_, stacked, read_in_place), to_ = Addressing::of(target_, stacked, write_in_place);
-    if (!read_in_place && keeps_planes(job, lanes, V)) {
-      planes_.emplace(job_.source, tiling_.source, 1);
-      from_ = Addressing::of(*planes_, sweep_.rank(), stacked, job.inputs);
-    }
+    if (!read_in_place && has_thin_source(job, lanes, V))
+      from_ = thin_.emplace(job.source, tiling_.source).addressing(stacked);
     for (int a = 0; a < sweep_.rank(); ++a) {
       source_steps_[a] = sweep_.axes[a].box_stride() * from_.cell[a];
       target_steps_[a] = std::ssize(sweep_.axes[a].phases) * to_.cell[a];
@@ -161,8 +154,8 @@ class Direct final : public ConvMethod<T> {
     T* const tile_in = scratch.take<T>(from_.in_place ? 0 : units.size() * inputs * from_.slot);
     T* const tile_out = scratch.take<T>(to_.in_place ? 0 : units.size() * chunk * to_.slot + V);
     T* const biases = scratch.take<T>(units.size() * (chunk + 1) * V);
-    if (planes_)
-      load_planes(source, stack, tile_in, scratch);
+    if (thin_)
+      thin_->load(source, stack.source_places(), tile_in, thin_->allocate(scratch));
     else if (!from_.in_place)
       source_.load(source, stack.source_places(), {units.begin * inputs, units.end * inputs}, tile_in, from_.slot, 0);
     const Steps steps = list_steps(stack, scratch);
@@ -205,16 +198,6 @@ class Direct final : public ConvMethod<T> {
     }
   }
 
-  void load_planes(const T* source, const Stack& stack, T* tile, Scratch& scratch) const {
-    const Index rows = volume(sweep_.rank() - 1, tiling_.source.cells), width = tiling_.source.cells[sweep_.rank() - 1];
-    for (const Place& place : stack.source_places()) {
-      const auto inside = planes_->clip(place, scratch);
-      if (inside.rows < rows || inside.steps[0].size() < width) std::fill_n(tile, from_.box, T(0));
-      for (Index i = 0; i < job_.inputs; ++i, tile += from_.lane)
-        planes_->read(source + i * job_.source.channel_stride, inside, tile);
-    }
-  }
-
   void list_source_lines(const T* source, const Share& share, Prefetcher& prefetcher, Scratch& scratch) const {
     const Index inputs = source_.slots.per_unit();
     Stack stack(share.boxes.size(), scratch);
@@ -251,7 +234,7 @@ class Direct final : public ConvMethod<T> {
   Index stack_, units_, task_columns_;  // What one task takes.
   Index chunk_columns_;                 // What it computes before it stores.
   Addressing from_, to_;
-  std::optional<RowTile<T>> planes_;
+  std::optional<ThinTile<T>> thin_;
   Coord source_steps_{}, target_steps_{};
   TapTable<T> taps_;
 };
@@ -273,7 +256,7 @@ double direct_cycles(const ConvJob& job, Lanes lanes, Index width) {
       job.source.planar && row.dilation > 1 && row.dilation * (row.kernel - 1) > job.widest_row_reach(lanes, width);
   const double gathered = is_gathered ? kGatherFactor : 1;
   const double staged =
-      keeps_planes(job, lanes, width) ? kPlaneCopyCycles * job.inputs / width : staging_cycles(job.source, from);
+      has_thin_source(job, lanes, width) ? kPlaneCopyCycles * job.inputs / width : staging_cycles(job.source, from);
   double cycles = windows * weights / tuning::kMultiplyAddsPerCycle /
                       product_efficiency(lanes == Lanes::channels ? to.per_unit() : 2) +
                   sources * from.count() * staged * gathered +

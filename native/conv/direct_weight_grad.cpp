@@ -1,6 +1,5 @@
 // The weight gradient by direct summation: the forward product, with steps and weights changing roles.
-#include "conv/addressing.h"
-#include "conv/method.h"
+#include "conv/thin_tile.h"
 #include "runtime/threads.h"
 #include "tiles/product.h"
 
@@ -29,6 +28,8 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
     const bool in_place =
         lanes == Lanes::channels && !sweep_.reads_padding() && (job.source.planar || job.source.channels < V);
     from_ = Addressing::of(x_, stacked, in_place), dy_slot_ = odd_lines<T>(stacked * tiling_.box_steps() * V);
+    if (!in_place && has_thin_source(job, lanes, V))
+      from_ = thin_.emplace(job.source, tiling_.source).addressing(stacked);
     list_rows();
     this->name = std::string("direct-") + name_of(lanes);
     // Boxes in neighbouring lanes end at different steps, and the surplus steps multiply x by zero.
@@ -105,13 +106,17 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
     T* const dy_tile = scratch.take<T>(dy_slots.size() * dy_slot_);
     T* const sums = scratch.take<T>(dy_slots.size() * sum_slot);
     Index* const steps = scratch.take<Index>(dy_slot_ / V);
+    const auto room = thin_ ? thin_->allocate(scratch) : typename ThinTile<T>::Room{};
     Stack stack(stack_, scratch);
     Prefetcher prefetcher(scratch);
     LongSum<T> total(stacks.size());
     for (Index s = stacks.begin; s < stacks.end; ++s) {
       const bool accumulates = total.accumulates(s - stacks.begin, sums, dy_slots.size() * sum_slot);
       stack.locate(tiling_, piece(s, stack_, tiling_.boxes));
-      if (!from_.in_place) x_.load(x, stack.source_places(), x_slots, x_tile, from_.slot, 0);
+      if (thin_)
+        thin_->load(x, stack.source_places(), x_tile, room);
+      else if (!from_.in_place)
+        x_.load(x, stack.source_places(), x_slots, x_tile, from_.slot, 0);
       const Index depth = load_steps(dy, stack, dy_slots, dy_tile, steps);
       stack.locate(tiling_,
                    s + 1 < stacks.end && lanes_ == Lanes::channels ? piece(s + 1, stack_, tiling_.boxes) : Span{0, 0});
@@ -177,6 +182,7 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
   int threads_;
   Index stack_, units_, inputs_, columns_;  // What one task takes at a time, the last two in slots.
   Addressing from_;
+  std::optional<ThinTile<T>> thin_;
   Index dy_slot_;
   Coord step_strides_{};
   std::vector<Index> a_rows_, c_rows_;

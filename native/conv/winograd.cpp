@@ -58,8 +58,12 @@ class Winograd final : public ConvMethod<T> {
     const Index stacks = ceil_div(tiling_.boxes, stack_), slots = target_.slots.per_unit();
     const Index blocks = ceil_div(slots, task_slots_);
     parallel_for(stacks * blocks * job_.groups, threads_, [&](Index task) {
-      run_task(buffers, piece(task % stacks, stack_, tiling_.boxes), task / stacks / blocks,
-               piece(task / stacks % blocks, task_slots_, slots));
+      // With channels last, neighbouring groups are neighbours in memory.
+      const bool is_last = !job_.source.planar;
+      const Index group = is_last ? task % job_.groups : task / stacks / blocks;
+      const Index within = is_last ? task / job_.groups : task;
+      run_task(buffers, piece(within % stacks, stack_, tiling_.boxes), group,
+               piece(within / stacks % blocks, task_slots_, slots));
     });
   }
 

@@ -140,7 +140,7 @@ double estimate(const ConvJob& job, const WinogradDesign& design, double tiles, 
   const double handed = design.packs_on_the_fly ? 0 : bytes * (weight_grad ? kSummedByteCycles : kHandedByteCycles);
   const double outside = std::clamp((bytes + kFewestFarTiles * vectors * kVectorBytes) / caches().l2 - 0.5, 0.0, 1.0);
   const double distant = outside * tiles * (bytes * kDistantByteCycles + vectors * kDistantPointCycles);
-  const double factor = phases > 1 && phases_per_vector(job, width) > 1 ? 1 : kWithinL2Factor;
+  const double factor = 2 * std::min(job.inputs, job.outputs) <= width ? 1 : kWithinL2Factor;
   return job.groups * (cycles + handed + distant) * factor + kSetupCycles;
 }
 

@@ -62,7 +62,7 @@ double tiled_cycles(const PoolJob& job, Lanes lanes, Index width) {
     cycles += cells * (std::min<double>(axis->kernel, kMostTapsPerStride * axis->stride) * per_tap + 1);
   }
   cycles /= job.channels;
-  if (job.x.planar && (job.backward || job.kind == Pooling::indexed_max)) cycles *= kScatteredFactor;
+  if (job.backward || (job.x.planar && job.kind == Pooling::indexed_max)) cycles *= kScatteredFactor;
   if (lanes == Lanes::boxes && job.rank() > 2) cycles *= kScatteredFactor;
   if (lanes == Lanes::groups) return cycles * slots.units() + kGroupsSetupCycles;
   const double boxes = double(job.y.elements / job.channels) / tuning::staging::kSmallestBoxSteps;

@@ -88,7 +88,7 @@ class WalkedVectors final : public PoolMethod<T> {
 
   template <bool Backward, class Walk>
   void walk_sums(Walk&& walk_with, Span channels, bool streams) const {
-    const Index stride = job_.channels;
+    const Index stride = job_.channels, lead = round_up(tuning::staging::kLeadBytes, stride * Index(sizeof(T)));
     walk_blocks<8>(walk_with, channels,
                    [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
                      Vec<T> sum[n];
@@ -119,8 +119,10 @@ class WalkedVectors final : public PoolMethod<T> {
                        for (Index l = 0; l < n * V; ++l) lanes[l] = T(totals[l] / reach.divisor);
                        SW_EACH(j, n) sum[j] = load(lanes + j * V);
                      }
-                     for (Index copy = 0; copy < (Backward ? reach.repeats : 1); ++copy)
+                     for (Index copy = 0; copy < (Backward ? reach.repeats : 1); ++copy) {
+                       if (!streams) prefetch_vectors<n>(at.target + copy * stride + c, lead);
                        SW_EACH(j, n) stream(at.target + copy * stride + c + j * V, sum[j], Backward && streams);
+                     }
                    });
   }
 

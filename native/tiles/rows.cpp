@@ -29,11 +29,16 @@ RowTile<T>::RowTile(const Layout& layout, const Frame& frame, Index phases)
 }
 
 template <class T>
-typename RowTile<T>::Inside RowTile<T>::clip(const Place& place, Scratch& scratch) const {
+typename RowTile<T>::Inside RowTile<T>::allocate(Scratch& scratch) const {
+  const Index most = volume(frame_.rank - 1, frame_.cells);
+  return {0, scratch.take<Index>(most), scratch.take<Index>(most), 0, scratch.take<Span>(phases_)};
+}
+
+template <class T>
+typename RowTile<T>::Inside RowTile<T>::clip(const Place& place, Inside inside) const {
   const int last = frame_.rank - 1;
-  const Index most = volume(last, frame_.cells), gap = frame_.step[last];
-  Inside inside{0, scratch.take<Index>(most), scratch.take<Index>(most), place.origin[last],
-                scratch.take<Span>(phases_)};
+  const Index gap = frame_.step[last];
+  inside.origin = place.origin[last];
   Coord counts, steps;
   Index in_array = place.image * layout_->image_stride, in_tile = 0;
   for (int a = 0; a < last; ++a) {

@@ -26,7 +26,9 @@ class RowTile {
     Index origin;  // Of each row, in the image.
     Span* steps;   // Of each phase.
   };
-  Inside clip(const Place&, Scratch&) const;
+  Inside allocate(Scratch&) const;
+  Inside clip(const Place&, Inside room) const;
+  Inside clip(const Place& place, Scratch& scratch) const { return clip(place, allocate(scratch)); }
 
   // Cells outside the image stay as they are. `channel` is its start in the first image.
   void read(const T* channel, const Inside&, T* tile) const;
