@@ -41,9 +41,9 @@ RECORDS = [
     ),
     Record(
         "dequantize_linear",
-        lambda scale: sw.dequantize_linear(np.asarray(CODES, like=scale), scale, -2),
-        lambda scale: (CODES + 2) * scale,
-        st.builds(Case, st.builds(Floats, st.sampled_from([(), (6,)]))),
+        lambda scale, codes: sw.dequantize_linear(codes, scale, -2),
+        lambda scale, codes: (codes + 2) * scale,
+        st.builds(Case, st.builds(Floats, st.sampled_from([(), (6,)])), st.just(CODES)),
     ),
     Record(
         "dynamic_quantize",

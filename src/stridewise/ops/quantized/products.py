@@ -130,6 +130,6 @@ def matmul_integer(a: ArrayLike, b: ArrayLike, a_zero_point: ArrayLike = 0, b_ze
     zeros.append(zero_like(name, "b_zero_point", b_zero_point, right))
     added = (-2,) * (left.ndim == 1) + (-1,) * (right.ndim == 1)
     if right.ndim == 1:
-        right, zeros[1] = expand_dims(right, 1), np.expand_dims(zeros[1], -1)
+        right, zeros[1] = expand_dims(right, 1), expand_dims(zeros[1], -1) if zeros[1].ndim else zeros[1]
     sums = IntegerMatMul()(expand_dims(left, 0) if left.ndim == 1 else left, right, *zeros)
     return squeeze(sums, added) if added else sums
