@@ -155,6 +155,15 @@ def test_bound_arrays_are_read_and_written_in_place(ort):
     assert_array_equal(value.numpy(), y)
 
 
+def test_a_model_whose_sizes_decide_a_rank_or_break_their_names_runs():
+    squeezed = parsed("(float[N, M] x) => (float y) { s = Squeeze(x)  y = ReduceSum<keepdims = 0>(s) }")
+    joined = parsed("(int64[N] x, int64[N] z) => (int64[K] y) { y = Concat<axis = 0>(x, z) }")
+    session = ours.InferenceSession(squeezed.SerializeToString())
+    assert [session.run(None, {"x": np.ones(shape, np.float32)})[0] for shape in ((1, 3), (2, 4))] == [3, 8]
+    (y,) = ours.InferenceSession(joined.SerializeToString()).run(None, {"x": np.arange(2), "z": np.arange(3)})
+    assert y.tolist() == [0, 1, 0, 1, 2]
+
+
 def test_threads_share_a_session():
     session, answers = ours.InferenceSession(DATA), queue.Queue()
     feeds = [FEEDS | {"x": normal(2, 3, 8, 5 + n % 3, seed=n)} for n in range(24)]

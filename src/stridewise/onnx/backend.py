@@ -16,7 +16,7 @@ from stridewise.core.spec import Spec
 from stridewise.core.values import as_array
 from stridewise.graph import Graph
 from stridewise.onnx.containers import as_plain, mapped, named_tensors, tensors_in
-from stridewise.onnx.errors import explained
+from stridewise.onnx.errors import explained, needs_shapes
 from stridewise.onnx.loading import build, check_supported
 from stridewise.onnx.model import Model, parse
 from stridewise.onnx.roles import Roles
@@ -25,12 +25,12 @@ MAX_GRAPHS = 8
 
 
 class PreparedModel(base.BackendRep):
-    """A model ready to run. Where inputs decide axes, steps or modes, it builds a graph for each choice of those."""
+    """A model ready to run. Where inputs decide axes, ranks or modes, it builds a graph for each choice of those."""
 
     def __init__(self, model: Model) -> None:
         self._model, self._declared = model, model.inputs | model.defaults
         roles = Roles(model)
-        self._fixed, self._has_branches = roles.fixed, any(step.operator == "If" for step in model.body.walk())
+        self._fixed = roles.fixed
         # The length of a vector of sizes may be a rank.
         self._open = {
             name
@@ -41,8 +41,13 @@ class PreparedModel(base.BackendRep):
         self._outputs = base.namedtupledict("Outputs", model.body.outputs)
         self._graph = functools.lru_cache(MAX_GRAPHS)(functools.partial(_specialised, model))
         self._is_general = self._fixed.isdisjoint(model.inputs) and not (self._open or model.sequences)
-        if self._is_general:
-            self._graph((), ())
+        try:
+            if self._is_general:
+                self._graph((), ())
+        except ValueError as error:
+            if not needs_shapes(error):
+                raise
+            self._is_general, self._open = False, set(model.inputs)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, by position or by name, from a list of the inputs, a dict of them, or the only one."""
@@ -76,9 +81,9 @@ class PreparedModel(base.BackendRep):
         try:
             return run(shapes)
         except ValueError:
-            # The graph may hold only one branch of an If, and these sizes ask for the other.
+            # These sizes may need a branch that the graph lacks, or differ on axes that the file gives one name.
             exact = {name: feeds[name].shape for name in model.inputs if name in feeds}
-            if not self._has_branches or not all(_fits(declared[name].shape, exact[name]) for name in exact):
+            if shapes | exact == shapes or not all(_fits(declared[name].shape, exact[name]) for name in exact):
                 raise
         return run(shapes | exact)
 

@@ -8,6 +8,16 @@ from stridewise.core.messages import shortened
 MAX_MESSAGE = 1000
 
 
+class NeedsShapes(ValueError):
+    """The model cannot be one graph for inputs of every size."""
+
+
+def needs_shapes(error: BaseException | None) -> bool:
+    while error and not isinstance(error, NeedsShapes):
+        error = error.__context__
+    return error is not None
+
+
 @contextmanager
 def explained(action: str) -> Iterator[None]:
     """Put `action` before the message of a `ValueError`, and bound its length."""

@@ -15,6 +15,7 @@ from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, Size, float_quotient, maximum, minimum, never_negative, product
 from stridewise.core.dtypes import FLOAT64, INT64, DType, is_float
 from stridewise.core.node import Value
+from stridewise.onnx.errors import NeedsShapes
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.creation import SizeValue
 from stridewise.ops.array.reshape import reshape
@@ -175,7 +176,7 @@ class Symbolic:
     def of_node(node: Value, name: str) -> Array | Symbolic:
         """The values that a node has in a run."""
         if not is_small(node.shape):
-            raise ValueError(
+            raise NeedsShapes(
                 f"{name!r} decides a shape, so its own must be known and small, not {node.shape}; fix it with shapes="
             )
         unit = _SCALE_UNIT if is_float(node.dtype) else 1

@@ -25,6 +25,7 @@ from stridewise.ir.tracing import staged_by
 from stridewise.onnx import symbolic
 from stridewise.onnx.batches import Rebatcher
 from stridewise.onnx.containers import filled, is_container, mapped, named_tensors
+from stridewise.onnx.errors import NeedsShapes
 from stridewise.onnx.inlining import inlined
 from stridewise.onnx.model import Body, OnnxNode
 from stridewise.onnx.operators.registry import CONSTRUCTS, Role, Site, Translation, translation_for
@@ -326,7 +327,7 @@ class Translator:
         if role == "size":
             return self.sizes(name).tolist()
         if role == "fixed" and name not in self.known:
-            raise ValueError(
+            raise NeedsShapes(
                 f"its input {name!r} must be known at load, but cannot be worked out from sizes that are unknown; "
                 "fix them with shapes="
             )

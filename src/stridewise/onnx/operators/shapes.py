@@ -12,6 +12,7 @@ from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Shape, Size, ceil_div, differ, maximum, minimum, never_negative, product
 from stridewise.core.dtypes import FLOAT32, FLOAT64, INT64, DType, is_float, is_half
 from stridewise.core.node import Node, Value
+from stridewise.onnx.errors import NeedsShapes
 from stridewise.onnx.operators.registry import Ints, Site, Sizes, operator, several, single
 from stridewise.onnx.symbolic import FALSE, Ratio, Symbolic
 from stridewise.ops.array.casts import cast
@@ -77,7 +78,7 @@ def _squeeze(site: Site, x: Value, axes: Ints | None = None) -> Value:
     if axes not in (None, []):
         return squeeze(x, tuple(several(axes)))
     if any(isinstance(size, Dim) for size in x.shape):
-        raise ValueError(f"it drops every axis of size 1, and sizes in {x.shape} are unknown; fix them with shapes=")
+        raise NeedsShapes(f"it drops every axis of size 1, and sizes in {x.shape} are unknown; fix them with shapes=")
     return squeeze(x)
 
 

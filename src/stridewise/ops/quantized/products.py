@@ -4,7 +4,6 @@ import math
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core.arguments import PerAxis
