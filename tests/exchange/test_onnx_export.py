@@ -1,5 +1,7 @@
 """Every enrolled op is saved so that ONNX Runtime, and loading again, give its results; or is refused by name."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -15,6 +17,7 @@ pytest.importorskip("onnxruntime")
 
 from stridewise.onnx import load, save
 
+NEWEST = 24  # Not ONNX's newest, which ONNX Runtime takes only some months later.
 REFUSED = {"conv_weight_grad", "cumprod", "dropout", "grey_dilation", "grey_erosion", "saturate", "spline_filter"}
 FACTORIZING = {record.name for record in linear_algebra.RECORDS if record.cpu_only}
 
@@ -35,8 +38,8 @@ def test_saved_ops_give_the_same_results(record, unknown, tmp_path):
     path = tmp_path / "op.onnx"
 
     @settings(max_examples=record.examples // 4 + 1)
-    @given(record.cases, st.integers(0, 99))
-    def check(case, seed):
+    @given(record.cases, st.integers(0, 99), st.sampled_from([13, 15, 17, 21, NEWEST]))
+    def check(case, seed, opset):
         arrays = case.draw(np.random.default_rng(seed), np.float32)
         feeds = {f"in{number}": array for number, array in enumerate(arrays)}
         try:
@@ -54,6 +57,16 @@ def test_saved_ops_give_the_same_results(record, unknown, tmp_path):
                 save(graph, path)
             return
         save(graph, path)
+        compare(graph, arrays, feeds)
+        opset = min(opset, 21) if record.name == "roi_pool" else opset  # ONNX Runtime lacks the later MaxRoiPool.
+        try:
+            save(graph, path, opset=opset)
+        except ValueError as error:
+            assert opset < 19 and re.search(f"opset {opset} lacks .*, which '.*' needs", str(error))
+        else:
+            compare(graph, arrays, feeds)
+
+    def compare(graph, arrays, feeds):
         expected = graph.run(feeds)
         loaded = load(path)
         feeds = {name: feeds[name] for name in loaded.placeholders}

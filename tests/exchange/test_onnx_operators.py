@@ -25,12 +25,21 @@ def saved(graph, tmp_path):
         *("LeakyRelu <alpha = 0.25> (x)", "PRelu(x, column)", "Elu <alpha = 0.5> (x)", "Softplus(x)", "Softsign(x)"),
         *("Selu <gamma = 2.0> (x)", "Celu <alpha = 2.0> (x)", "HardSigmoid <beta = 0.25> (x)", "HardSwish(x)"),
         *("Mish(x)", "ThresholdedRelu <alpha = 0.5> (x)", "Clip(x, low, high)", "InstanceNormalization(x, v, v)"),
-        'Einsum <equation = "bij,i->bji"> (x, v)',
+        *('Einsum <equation = "bij,i->bji"> (x, v)', "LayerNormalization(x, row, row)", "LayerNormalization(x, row)"),
+        *('Gelu <approximate = "tanh"> (x)', "RMSNormalization(x, row)", "LpNormalization <axis = 1> (x)", "Trilu(x)"),
+        *("Attention <q_num_heads = 2, kv_num_heads = 2, is_causal = 1> (x, x, x)", "GatherElements(x, places)"),
+        *("ScatterND(x, places, block)", "GatherND(x, places)", "com.microsoft.BiasGelu(x, row)"),
+        *("ReduceL2 <keepdims = 0> (x, axes)", "ReduceLogSumExp(x)", "Tile(x, repeats)"),
+        'Pad <mode = "reflect"> (x, pads)',
+        'com.microsoft.MultiHeadAttention <num_heads = 2> (x, x, x, "", keys)',
     ],
 )
 def test_an_operator_is_saved_as_it_was_read(call, tmp_path):
     arrays = {"column": normal(3, 1), "v": normal(3), "low": np.float32(-0.5), "high": np.float32(1)}
-    model = parsed(f"(float[n, 3, 4] x) => (float[n, a, b] y) {{ y = {call} }}", 18, **arrays)
+    arrays |= {"row": normal(4), "places": np.array([[[1]], [[0]]]), "block": normal(2, 1, 3, 4)}
+    arrays |= {"keys": np.int32([3, 2]), "axes": np.array([-1]), "repeats": np.array([2, 1, 2])}
+    arrays |= {"pads": np.array([1, 0, 2, 0, 1, 0])}
+    model = parsed(f"(float[n, 3, 4] x) => (float[] y) {{ y = {call} }}", 23, **arrays)
     load(model).save(tmp_path / "graph.safetensors")
     graph, feeds = sw.load(tmp_path / "graph.safetensors"), {"x": normal(2, 3, 4)}
     again = saved(graph, tmp_path)
@@ -38,6 +47,51 @@ def test_an_operator_is_saved_as_it_was_read(call, tmp_path):
     (expected,) = session(model).run(None, feeds)
     assert_close(session(again).run(None, feeds)[0], expected)
     validate(graph, feeds, {"y": lambda y: assert_close(y, expected)})
+    save(graph, tmp_path / "old.onnx", opset=13)
+    assert [entry.domain for entry in onnx.load(tmp_path / "old.onnx").opset_import] == [""]
+    assert_close(session(tmp_path / "old.onnx").run(None, feeds)[0], expected)
+
+
+@pytest.mark.parametrize(("outputs", "operators"), [(["y"], ["Gemm"]), (["y", "product"], ["Gemm", "Add"])])
+def test_a_product_takes_its_bias_unless_it_is_read_without(outputs, operators, tmp_path):
+    text = "(float[n, 4] x) => (float[n, 3] y) { product = Gemm <transB = 1> (x, w) y = Add(b, product) }"
+    graph, feeds = load(parsed(text, w=normal(3, 4), b=normal(3))), {"x": normal(2, 4)}
+    graph.outputs = [graph[name] for name in outputs]
+    model = saved(graph, tmp_path)
+    assert [node.op_type for node in model.graph.node] == operators
+    assert_close(session(model).run(["y"], feeds)[0], graph.run(feeds)["y"])
+
+
+@pytest.mark.parametrize("call", ["Squeeze(x, one)", "Unsqueeze(x, one)", "Reshape(x, heads)"])
+def test_unknown_sizes_that_only_move_are_not_computed(call, tmp_path):
+    text = f"(float[n, 1, m, 4] x) => (float[] y) {{ y = {call} }}"
+    graph = load(parsed(text, one=np.array([1]), heads=np.array([0, 0, 0, 2, 2])))
+    model = saved(graph, tmp_path)
+    assert "Shape" not in {node.op_type for node in model.graph.node}
+    for feeds in ({"x": normal(rows, 1, 3, 4)} for rows in (0, 1, 2)):
+        assert_close(session(model).run(None, feeds)[0], graph.run(feeds)["y"])
+
+
+def test_a_runtime_can_fuse_a_residual_block_of_unknown_size(tmp_path):
+    graph, feeds = sw.Graph(), {"x": normal(1, 2, 7, 6)}
+    x = sw.relu(sw.layers.conv(graph.placeholder("x", (1, 2, None, None)), 2, 3, stride=2)).named("a")
+    y = sw.relu(sw.layers.conv(x, 2, 1).named("b") + x).named("c")
+    sw.resize(y, (x.shape[2], 4)).named("y")
+    model = saved(graph, tmp_path)
+    assert {node.input[0] for node in model.graph.node if node.op_type == "Shape"} == {"c"}
+    types = {value.name: value.type for value in model.graph.value_info}
+    assert types["a"] == types["b"] and all(axis.dim_param for axis in types["a"].tensor_type.shape.dim[2:])
+    assert_close(session(model).run(None, feeds)[0], graph.run(feeds)["y"])
+
+
+def test_operators_are_kept_inside_a_branch(tmp_path):
+    text = """(float[3] x, bool flag) => (float[3] y) { y = If(flag) <
+        then_branch = first () => (float[3] a) { a = LeakyRelu(x) },
+        else_branch = second () => (float[3] b) { b = HardSigmoid(x) }> }"""
+    graph, feeds = load(parsed(text)), {"x": normal(3), "flag": np.array(True)}
+    (node,) = saved(graph, tmp_path).graph.node
+    assert {branch.g.node[0].op_type for branch in node.attribute} == {"LeakyRelu", "HardSigmoid"}
+    validate(graph, feeds, {"y": lambda y: assert_close(y, session(parsed(text)).run(None, feeds)[0])})
 
 
 def test_function_bodies_are_inlined_with_unknown_sizes_and_trained_weights():

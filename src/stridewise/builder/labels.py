@@ -17,14 +17,16 @@ class Origin(NamedTuple):
     inputs: tuple[str, ...] = ()
     axes: Mapping[str, list[str | None]] = {}  # For each input and output, the names of its unknown sizes.
     nodes: Mapping[str, str] = {}  # By the name of the first result.
+    opset: int = 0
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Origin":
         origin = cls(**fields)
         texts = [*origin[:4], *origin.inputs, *origin.nodes.values()]
         texts += [name or "" for names in origin.axes.values() for name in names]
-        if not all(isinstance(text, str) for text in texts) or not isinstance(origin.version, int | None):
-            raise ValueError("the names from its ONNX file are not text")
+        has_numbers = isinstance(origin.version, int | None) and isinstance(origin.opset, int)
+        if not all(isinstance(text, str) for text in texts) or not has_numbers:
+            raise ValueError("the names from its ONNX file are not text, or its versions not numbers")
         return origin._replace(inputs=tuple(origin.inputs))
 
 

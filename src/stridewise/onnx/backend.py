@@ -20,6 +20,7 @@ from stridewise.onnx.errors import explained, needs_shapes
 from stridewise.onnx.loading import build, check_supported
 from stridewise.onnx.model import Model, parse
 from stridewise.onnx.roles import Roles
+from stridewise.onnx.tensors import value_info
 
 MAX_GRAPHS = 8
 
@@ -153,10 +154,7 @@ class Backend(base.Backend):
         names = [name for name in node.input if name]
         given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
         feeds = {name: as_array("run_node", name, value) for name, value in given.items()}
-        sources = [
-            onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-            for name, array in feeds.items()
-        ]
+        sources = [value_info(name, array.dtype, array.shape) for name, array in feeds.items()]
         results = [onnx.helper.make_empty_tensor_value_info(name) for name in node.output if name]
         opset = onnx.helper.make_opsetid("", kwargs.get("opset_version", onnx.defs.onnx_opset_version()))
         model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", sources, results), opset_imports=[opset])

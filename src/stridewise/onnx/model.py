@@ -152,10 +152,10 @@ def parse(proto: onnx.ModelProto, source: Path | None) -> Model:
     metadata = {_text(entry.key): _text(entry.value) for entry in proto.metadata_props}
     kinds = {entry.name: _unwrapped(entry.type)[1] for entry in proto.graph.input if entry.name in inputs}
     wrapped = (frozenset(name for name in inputs if kind in kinds[name]) for kind in ("sequence_type", "optional_type"))
-    return Model(inputs, defaults, body, metadata, _origin(proto, body), *wrapped)
+    return Model(inputs, defaults, body, metadata, _origin(proto, body, scope.opset), *wrapped)
 
 
-def _origin(proto: onnx.ModelProto, body: Body) -> Origin:
+def _origin(proto: onnx.ModelProto, body: Body, opset: int) -> Origin:
     graph = proto.graph
     axes = {
         entry.name: [_text(axis.dim_param) or None for axis in entry.type.tensor_type.shape.dim]
@@ -169,6 +169,7 @@ def _origin(proto: onnx.ModelProto, body: Body) -> Origin:
         version=proto.model_version if proto.HasField("model_version") else None,
         axes={name: names for name, names in axes.items() if any(names)},
         nodes={_text(step.outputs[0]): _text(step.name) for step in body.steps if step.name != step.outputs[0]},
+        opset=opset,
     )
 
 

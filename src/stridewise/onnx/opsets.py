@@ -1,4 +1,4 @@
-"""Writing a model for another opset than the writer's own."""
+"""Converting a model to an older opset than the writer's own. ONNX's converter lacks most of the way down."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +11,7 @@ OLDEST_WRITTEN = 13
 # Values of attributes that an operator gained without a new name for them, with the opset that brought each.
 _LATE_VALUES = {
     ("Pad", b"wrap"): 19,
+    ("RoiAlign", b"half_pixel"): 16,
     ("Resize", b"half_pixel_symmetric"): 19,
     **{(operator, how): 18 for operator in ("ScatterND", "ScatterElements") for how in (b"max", b"min")},
 }
@@ -18,22 +19,15 @@ _LATE_VALUES = {
 
 def converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     """The same computation in `opset`. It may change `model`."""
-    (own,) = model.opset_import
-    if opset > own.version:
-        try:
-            model = onnx.version_converter.convert_version(model, opset)
-        except RuntimeError as error:
-            raise ValueError(f"it cannot be raised to opset {opset}: {error}") from None
-        del model.graph.value_info[:]
-    elif opset < own.version:
+    own = model.opset_import[0]
+    if opset < own.version:
         _lower(model.graph, {}, own.version, opset)
         own.version = opset
-    model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import)
+    model.ir_version = onnx.helper.find_min_ir_version_for([own])
     return model
 
 
 def _lower(graph: onnx.GraphProto, outer: dict[str, onnx.TensorProto], source: int, target: int) -> None:
-    """ONNX's own converter lacks most of the way down."""
     stored = outer | {tensor.name: tensor for tensor in graph.initializer}
     nodes = []
     for node in graph.node:
@@ -60,7 +54,7 @@ def _lowered(
     operator, inputs = node.op_type, list(node.input)
     attributes = {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
     if not onnx.defs.has(operator, target):
-        return list(_spelled_out(node, attributes))
+        raise _TooNew(operator)
     old, new = (onnx.defs.get_schema(operator, opset) for opset in (target, source))
     if operator == "Shape" and attributes and "start" not in old.attributes:
         return list(_sliced_shape(node, attributes))
@@ -74,18 +68,20 @@ def _lowered(
     if len(inputs) > old.max_input:
         raise _TooNew(f"{operator}'s input {new.inputs[len(inputs) - 1].name!r}")
     for name, value in list(attributes.items()):
+        if isinstance(value, bytes) and _LATE_VALUES.get((operator, value), 0) > target:
+            raise _TooNew(f"{operator} with {name}={value.decode()!r}")
         if name not in old.attributes:
             if not _is_default(new.attributes[name], value):
                 raise _TooNew(f"{operator}'s attribute {name!r}")
             del attributes[name]
-        elif isinstance(value, bytes) and _LATE_VALUES.get((operator, value), 0) > target:
-            raise _TooNew(f"{operator} with {name}={value.decode()!r}")
     return [onnx.helper.make_node(operator, inputs, node.output, node.name, **attributes)]
 
 
 def _is_default(attribute: Any, value: Any) -> bool:
     if attribute.name == "dilations":
         return set(value) == {1}
+    if value == b"output_half_pixel":  # RoiAlign's only way, before the attribute came with another default.
+        return True
     return bool(attribute.default_value.type) and onnx.helper.get_attribute_value(attribute.default_value) == value
 
 
@@ -95,14 +91,6 @@ def _sliced_shape(node: onnx.NodeProto, attributes: dict[str, Any]) -> Iterator[
     yield _constant(f"{y}/start", [attributes.get("start", 0)])
     yield _constant(f"{y}/end", [attributes.get("end", 2**63 - 1)])
     yield onnx.helper.make_node("Slice", [f"{y}/all", f"{y}/start", f"{y}/end"], [y], node.name)
-
-
-def _spelled_out(node: onnx.NodeProto, attributes: dict[str, Any]) -> Iterator[onnx.NodeProto]:
-    if node.op_type != "HardSwish":
-        raise _TooNew(node.op_type)
-    (y,) = node.output
-    yield onnx.helper.make_node("HardSigmoid", node.input, [f"{y}/gate"], alpha=1 / 6, beta=0.5)
-    yield onnx.helper.make_node("Mul", [node.input[0], f"{y}/gate"], [y], node.name)
 
 
 def _constant(name: str, values: list[int]) -> onnx.NodeProto:

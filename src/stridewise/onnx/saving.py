@@ -1,7 +1,7 @@
 """`save`: a graph as an ONNX file."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import BinaryIO
 
 import numpy as np
@@ -14,6 +14,7 @@ from stridewise.builder.lowering import lower
 from stridewise.builder.nodes import GraphNode
 from stridewise.core import arguments
 from stridewise.core.backend import Array
+from stridewise.core.dims import Size
 from stridewise.core.dtypes import is_complex
 from stridewise.core.messages import listing, quoted
 from stridewise.core.op import as_tuple
@@ -21,8 +22,10 @@ from stridewise.core.values import to_host
 from stridewise.ir.function import Step, evaluate, needed_steps
 from stridewise.ir.sizes import symbol_name
 from stridewise.onnx.errors import explained
+from stridewise.onnx.exports.merging import merged
 from stridewise.onnx.exports.writer import OPSET, Emitted, Inexpressible, Subgraph, Tensor, Writer
 from stridewise.onnx.opsets import OLDEST_WRITTEN, converted
+from stridewise.onnx.tensors import value_info
 from stridewise.storage.files import FilePath, staged, writable_path, write_atomically
 
 _MOST_INLINE_BYTES = 0.99 * onnx.checker.MAXIMUM_PROTOBUF
@@ -100,9 +103,12 @@ def _model(graph: GraphBuilder, outputs: Nodes | None, opset: int | None) -> tup
     results = list(dict.fromkeys(graph.default_outputs() if outputs is None else graph.find(outputs, "save")))
     if not results:
         raise ValueError("there are no outputs; name some with outputs=")
-    writer, names = _written(graph, results)
     wanted, origin = {node.name for node in results}, graph.origin
-    nodes = needed_steps(writer.nodes, {label for label, name in names.items() if name in wanted})
+    default = min(max(origin.opset, OPSET), onnx.defs.onnx_opset_version())
+    writer = Writer(graph.names.nodes, opset or default, takes_other_domains=opset is None)
+    names = _written(writer, graph, results)
+    labels = {label for label, name in names.items() if name in wanted}
+    nodes = merged(writer, needed_steps(writer.nodes, labels), labels, graph)
     read = {label for node in nodes for label in node.inputs} | wanted
     arrays = {label: array for label, array in writer.arrays.items() if label in read}
     weights = {label: array for label, array in arrays.items() if array.nbytes >= _LARGE_BYTES}
@@ -113,7 +119,7 @@ def _model(graph: GraphBuilder, outputs: Nodes | None, opset: int | None) -> tup
     inputs += [node for node in graph.nodes.values() if node in graph.feedable and node.name in arrays]
     # While the model is converted and checked, the large arrays are further inputs. So nothing copies them.
     stand_ins = [
-        onnx.helper.make_tensor_value_info(label, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        value_info(label, array.dtype, array.shape)
         for label, array in weights.items()
         if label not in graph or graph[label] not in graph.feedable
     ]
@@ -124,9 +130,11 @@ def _model(graph: GraphBuilder, outputs: Nodes | None, opset: int | None) -> tup
         [_declared(node, origin) for node in results],
         [onnx.numpy_helper.from_array(to_host(x), label) for label, x in arrays.items() if label not in weights],
         origin.graph_doc_string,
+        _inner_values(graph, (names[y] for node in nodes for y in node.outputs if y in names and y not in labels)),
     )
-    model = onnx.helper.make_model(body, opset_imports=[onnx.helper.make_opsetid("", OPSET)])
-    model = converted(model, opset or OPSET)
+    versions = {"": writer.opset} | dict.fromkeys(sorted(writer.domains), 1)
+    imports = [onnx.helper.make_opsetid(*entry) for entry in versions.items()]
+    model = converted(onnx.helper.make_model(body, opset_imports=imports), writer.target)
     model.MergeFrom(onnx.ModelProto(doc_string=origin.doc_string, domain=origin.domain, model_version=origin.version))
     model.producer_name, model.producer_version = "stridewise", stridewise.__version__
     onnx.helper.set_model_props(model, checked_metadata(graph.metadata))
@@ -138,9 +146,9 @@ def _model(graph: GraphBuilder, outputs: Nodes | None, opset: int | None) -> tup
     return model, weights
 
 
-def _written(graph: GraphBuilder, results: Sequence[GraphNode]) -> tuple[Writer, dict[str, str]]:
-    """A writer that holds `results`, and the graph's name for each of its labels that has one."""
-    writer, placeholders = Writer(graph.names.nodes), list(graph.placeholders.values())
+def _written(writer: Writer, graph: GraphBuilder, results: Sequence[GraphNode]) -> dict[str, str]:
+    """Write `results`, and give the graph's name for each of the writer's labels that has one."""
+    placeholders = list(graph.placeholders.values())
     function, leaves, _ = lower(results, placeholders, training=False)
     # An unknown size is read from the first tensor that has it, which should be one that is needed anyway.
     read = {slot for step in function.steps for slot in step.inputs}.union(function.outputs)
@@ -177,7 +185,7 @@ def _written(graph: GraphBuilder, results: Sequence[GraphNode]) -> tuple[Writer,
             named(tensor, node.name)
     if refusals:
         raise ValueError(f"these nodes cannot be expressed: {'; '.join(refusals)}")
-    return writer, names
+    return names
 
 
 def _node(node: Emitted, names: Mapping[str, str]) -> onnx.NodeProto:
@@ -186,18 +194,23 @@ def _node(node: Emitted, names: Mapping[str, str]) -> onnx.NodeProto:
         key: _subgraph(value, f"{outputs[0]}/{key}", names) if type(value) is Subgraph else value
         for key, value in node.attributes.items()
     }
-    return onnx.helper.make_node(
-        node.operator, inputs[: len(inputs) - node.captured], outputs, outputs[0], **attributes
-    )
+    (domain, _, operator), inputs = node.operator.rpartition("."), inputs[: len(inputs) - node.captured]
+    return onnx.helper.make_node(operator, inputs, outputs, outputs[0], domain=domain or None, **attributes)
 
 
 def _subgraph(graph: Subgraph, name: str, names: Mapping[str, str]) -> onnx.GraphProto:
-    def declared(x: Tensor) -> onnx.ValueInfoProto:
-        shape = [size if isinstance(size, int) else None for size in x.shape]
-        return onnx.helper.make_tensor_value_info(x.label, onnx.helper.np_dtype_to_tensor_dtype(x.dtype), shape)
+    inputs, outputs = ([value_info(x.label, x.dtype, x.shape) for x in side] for side in (graph.inputs, graph.outputs))
+    return onnx.helper.make_graph([_node(node, names) for node in graph.nodes], name, inputs, outputs)
 
-    nodes = [_node(node, names) for node in graph.nodes]
-    return onnx.helper.make_graph(nodes, name, [*map(declared, graph.inputs)], [*map(declared, graph.outputs)])
+
+def _inner_values(graph: GraphBuilder, names: Iterable[str]) -> list[onnx.ValueInfoProto]:
+    """A runtime fuses more where it is told that unknown sizes are equal."""
+    numbers: dict[Size, int] = {}
+
+    def declared(size: Size) -> int | str:
+        return size if isinstance(size, int) else f"stridewise_{numbers.setdefault(size, len(numbers))}"
+
+    return [value_info(name, graph[name].dtype, map(declared, graph[name].shape)) for name in names if name in graph]
 
 
 def _named(nodes: list[onnx.NodeProto], origin: Origin) -> list[onnx.NodeProto]:
@@ -216,4 +229,4 @@ def _declared(node: GraphNode, origin: Origin) -> onnx.ValueInfoProto:
     if len(names) != node.ndim:
         names = [symbol_name(size) for size in node.shape]
     shape = [size if isinstance(size, int) else name for size, name in zip(node.shape, names, strict=True)]
-    return onnx.helper.make_tensor_value_info(node.name, onnx.helper.np_dtype_to_tensor_dtype(node.dtype), shape)
+    return value_info(node.name, node.dtype, shape)

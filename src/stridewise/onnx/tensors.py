@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,12 @@ def code_dtype_of(code: int) -> DType:
 
 def bits_of(dtype: DType) -> int:
     return int(dtype.metadata["bits"]) if dtype.metadata and "bits" in dtype.metadata else 8 * dtype.itemsize
+
+
+def value_info(name: str, dtype: DType, shape: Iterable[object]) -> onnx.ValueInfoProto:
+    """The declaration of a tensor. A size that is neither a number nor a name is left open."""
+    sizes = [size if isinstance(size, int | str) else None for size in shape]
+    return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(dtype), sizes)
 
 
 def array_of(tensor: onnx.TensorProto, source: Path | None) -> Array:

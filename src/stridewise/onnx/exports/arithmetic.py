@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from stridewise.core.dtypes import INT32, INT64, is_float
+from stridewise.core.dtypes import FLOAT32, INT32, INT64, is_float
 from stridewise.core.node import Value
 from stridewise.core.spec import Spec
 from stridewise.onnx.exports.writer import Inexpressible, Writer, writes
@@ -51,7 +51,8 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "fmod": lambda w, a, b: w.emit("Mod", a, b, fmod=1),
     "left_shift": lambda w, a, b: w.emit("BitShift", a, b, direction="LEFT"),
     "right_shift": lambda w, a, b: w.emit("BitShift", a, b, direction="RIGHT"),
-    "square": lambda w, x: x * x,
+    # Runtimes look for the power in a layer norm that is spelled out.
+    "square": lambda w, x: elementwise("power", x, 2) if x.dtype == FLOAT32 else x * x,
     "hypot": lambda w, a, b: np.sqrt(a * a + b * b),
     "logaddexp": lambda w, a, b: np.maximum(a, b) + w.emit("Softplus", where(a == b, 0, -abs(a - b))),
     "cbrt": lambda w, x: np.sign(x) * abs(x) ** (1 / 3),

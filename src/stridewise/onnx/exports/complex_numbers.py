@@ -78,7 +78,8 @@ def _fft(w: Writer, op: Fft, result: Spec, x: Value) -> Value:
     outer = sides[0].shape[:-1]
     rows = reshape(stack(sides, -1), (product(outer), op.size, len(sides)))
     spec = Spec((rows.shape[0], op.lengths[1], 2), dtype)
-    y = w.emit("DFT", rows, gives=spec, axis=1, inverse=int(is_inverse), onesided=int(op.function == "rfft"))
+    # The axis is the default, which changed from the second to the last but one.
+    y = w.emit("DFT", rows, gives=spec, inverse=int(is_inverse), onesided=int(op.function == "rfft"))
     if op.norm != "backward":
         factor = w.size(op.size, dtype) ** (0.5 if op.norm == "ortho" else 1)
         y = y * factor if is_inverse else y / factor

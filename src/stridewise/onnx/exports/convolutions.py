@@ -78,7 +78,7 @@ def _col2im(w: Writer, op: Col2im, result: Spec, columns: Value) -> Value:
     pairs = with_overhang(window, op.size)
     size = [before + cells + after for cells, (before, after) in zip(op.size, pairs, strict=True)]
     columns = w.cast(columns, result.dtype)
-    if rank == 2:
+    if rank == 2 and w.has("Col2Im"):
         rows = reshape(columns, (columns.shape[0], product(columns.shape[1:4]), product(columns.shape[4:])))
         spec = Spec((*result.shape[:2], *size), result.dtype)
         whole = w.emit("Col2Im", rows, w.sizes(size), w.sizes(window.kernel), gives=spec, **attributes(window))

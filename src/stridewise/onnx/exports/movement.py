@@ -36,11 +36,22 @@ def _same_values(w: Writer, op: Op, result: Spec, x: Value) -> Value:
 
 @writes(Reshape)
 def _reshape(w: Writer, op: Reshape, result: Spec, x: Value) -> Value:
-    if op.shape == x.shape:
+    if op.shape == x.shape or op.shape == (x := w.before_reshapes(x)).shape:
         return x
     if sum(isinstance(size, Dim) for size in op.shape) <= 1 and 0 not in op.shape:
         return w.emit("Reshape", x, w.sizes(-1 if isinstance(size, Dim) else size for size in op.shape))
-    return w.emit("Reshape", x, w.sizes(op.shape), allowzero=1)
+    # Where sizes need not be computed, a runtime has fewer steps, and recognises more.
+    kept = [
+        0 if isinstance(size, Dim) and x.shape[at : at + 1] == (size,) else size for at, size in enumerate(op.shape)
+    ]
+    if 0 not in op.shape and all(isinstance(size, int) for size in kept):
+        return w.emit("Reshape", x, w.sizes(kept))
+    if [size for size in x.shape if size != 1] != [size for size in op.shape if size != 1]:
+        return w.emit("Reshape", x, w.sizes(op.shape), allowzero=1)
+    for operator, shape in (("Squeeze", x.shape), ("Unsqueeze", op.shape)):
+        if axes := [axis for axis, size in enumerate(shape) if size == 1]:
+            x = w.emit(operator, x, w.sizes(axes), gives=Spec(tuple(size for size in shape if size != 1), x.dtype))
+    return x
 
 
 @writes(Transpose)

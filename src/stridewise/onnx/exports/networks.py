@@ -68,7 +68,7 @@ def _batch_norm(w: Writer, op: BatchNorm, result: Spec, x: Value, scale: Value, 
 @writes(LayerNorm)
 def _layer_norm(w: Writer, op: LayerNorm, result: Spec, x: Value) -> Value:
     x, first = w.cast(x, result.dtype), x.ndim - len(op.axes)
-    if op.axes and op.axes[0] == first and isinstance(product(x.shape[first:]), int):
+    if op.axes and op.axes[0] == first and isinstance(product(x.shape[first:]), int) and w.has("LayerNormalization"):
         ones = np.ones(x.shape[first:], x.dtype, like=x)
         return w.emit("LayerNormalization", x, ones, axis=first, epsilon=float(op.eps))
     centred = widened(x) - widened(x).mean(axis=op.axes, keepdims=True)

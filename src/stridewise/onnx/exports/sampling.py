@@ -9,7 +9,7 @@ from stridewise.core.dtypes import FLOAT32, INT64, accumulator
 from stridewise.core.node import Value
 from stridewise.core.spec import Spec
 from stridewise.onnx.exports.windows import writes_channels_first
-from stridewise.onnx.exports.writer import OPSET, Inexpressible, Writer, writes
+from stridewise.onnx.exports.writer import Inexpressible, Writer, writes
 from stridewise.ops.array.creation import converted
 from stridewise.ops.array.reshape import moveaxis, reshape
 from stridewise.ops.array.slicing import concatenate, stack
@@ -48,7 +48,7 @@ def _sample(w: Writer, op: Sample, result: Spec, x: Value, at: Value) -> Value:
         w.cast(x, FLOAT32),
         reshape(w.cast(at, FLOAT32), (at.shape[0], *plane, 2)),
         gives=Spec((*x.shape[:2], *plane), FLOAT32),
-        mode=("bi" if OPSET < 20 and op.filter != "nearest_even" else "") + _MODES[op.filter],
+        mode=("bi" if w.opset < 20 and op.filter != "nearest_even" else "") + _MODES[op.filter],
         padding_mode=_PADDING_MODES[op.beyond, op.points],
         align_corners=int(op.points == "centres"),
     )

@@ -93,9 +93,13 @@ class Subgraph(NamedTuple):
 class Writer(Recorder):
     level = 0
 
-    def __init__(self, taken: Container[str]) -> None:
+    def __init__(self, taken: Container[str], opset: int, takes_other_domains: bool) -> None:
+        self.target, self._takes_other_domains = opset, takes_other_domains
+        self.opset = max(opset, OPSET)  # That of the nodes. For an older target they are converted afterwards.
         self.nodes: list[Emitted] = []
         self.arrays: dict[str, Array] = {}
+        self.domains: set[str] = set()  # Besides the standard one.
+        self.specs: dict[str, Spec] = {}  # Of arrays and of ops' results. Between those, a rule may leave shapes open.
         self._taken, self._numbers = taken, itertools.count()
         self._axes: dict[Size, tuple[Tensor, int]] = {}  # Where each unknown size can be read.
         self._derived: dict[str, tuple[Op, Sequence[Tensor]]] = {}  # How each view of a stored array is made.
@@ -112,11 +116,12 @@ class Writer(Recorder):
             return Parts(self, specs[0], (self.cast(part, part_dtype(specs[0].dtype)) for part in y))
         if type(op) not in RULES:
             raise Inexpressible(f"ONNX has no counterpart of {op.label}")
+        earlier = [x.label for first in tensors[:1] for x in (first, self.before_reshapes(first))]
         written = as_tuple(RULES[type(op)](self, op, specs[0], *tensors))
         results = tuple(
             self.tensor(self.cast(result, spec.dtype).label, spec) for result, spec in zip(written, specs, strict=True)
         )
-        if isinstance(op, Reshape | Transpose) and results[0].label != tensors[0].label:
+        if isinstance(op, Reshape | Transpose) and results[0].label not in earlier:
             self._derived[results[0].label] = op, tensors
         return results if type(inferred) is tuple else results[0]
 
@@ -127,6 +132,12 @@ class Writer(Recorder):
         op, (source,) = self._derived[node.label]
         return None if (array := self.constant_value(source)) is None else op(array)
 
+    def before_reshapes(self, x: Tensor) -> Tensor:
+        """The earliest tensor that has the same elements in the same order."""
+        while x.label in self._derived and type(self._derived[x.label][0]) is Reshape:
+            (x,) = self._derived[x.label][1]
+        return x
+
     def lift(self, array: Value, like: Node | None = None) -> Value:
         return array if isinstance(array, Node) else self.stored(self._new_label("constant"), np.asarray(array))
 
@@ -135,7 +146,7 @@ class Writer(Recorder):
             parts = (self.stored(self._new_label(f"{label}.{name}"), getattr(array, name).copy()) for name in _SIDES)
             return Parts(self, Spec(array.shape, array.dtype), parts)
         self.arrays[label] = array
-        return Tensor(self, label, Spec(array.shape, array.dtype))
+        return self.tensor(label, Spec(array.shape, array.dtype))
 
     def stand_in(self, label: str, spec: Spec) -> Tensor:
         """For a value that could not be written, so that its readers can be tried."""
@@ -143,17 +154,21 @@ class Writer(Recorder):
         return Parts(self, spec, [tensor] * 2) if is_complex(spec.dtype) else tensor
 
     def tensor(self, label: str, spec: Spec) -> Tensor:
-        tensor = Tensor(self, label, spec)
+        tensor, self.specs[label] = Tensor(self, label, spec), spec
         for axis, size in enumerate(spec.shape):
             if isinstance(size, Dim):
                 self._axes.setdefault(size, (tensor, axis))
         return tensor
 
+    def has(self, operator: str) -> bool:
+        """Whether the file may hold the operator. Otherwise a rule spells it out."""
+        return self._takes_other_domains if "." in operator else bool(onnx.defs.has(operator, self.target))
+
     def emit(self, operator: str, *inputs: Value, gives: Spec | list[Spec] | None = None, **attributes: Any) -> Any:
         """Add a node. Without `gives` its result is like its first input. An input of None is left out."""
         tensors = [None if value is None else self.lift(value) for value in inputs]
         for position, tensor in enumerate(tensors):
-            if tensor is not None and not _accepts(operator, position, tensor.dtype):
+            if tensor is not None and not _accepts(operator, self.opset, position, tensor.dtype):
                 raise Inexpressible(f"ONNX's {operator} does not take {tensor.dtype}")
         specs = gives if isinstance(gives, list) else [gives or self.lift(tensors[0]).spec]
         results = tuple(Tensor(self, self._new_label(operator), spec) for spec in specs)
@@ -270,7 +285,9 @@ class Writer(Recorder):
 
 
 @functools.cache
-def _accepts(operator: str, position: int, dtype: DType) -> bool:
-    formal = onnx.defs.get_schema(operator, OPSET).inputs
+def _accepts(operator: str, opset: int, position: int, dtype: DType) -> bool:
+    if "." in operator:
+        return True
+    formal = onnx.defs.get_schema(operator, opset).inputs
     name = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(dtype)).lower()
     return f"tensor({name})" in formal[min(position, len(formal) - 1)].types

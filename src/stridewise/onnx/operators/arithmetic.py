@@ -9,7 +9,7 @@ from stridewise.core import arguments
 from stridewise.core.dtypes import FLOAT64, is_float
 from stridewise.core.node import Value
 from stridewise.onnx.operators.quantized import with_gradient
-from stridewise.onnx.operators.registry import Site, operator
+from stridewise.onnx.operators.registry import Site, as_read, operator
 from stridewise.onnx.tensors import dtype_of
 from stridewise.ops.array.casts import BitCast, cast, narrowed, widened
 from stridewise.ops.array.reshape import reshape, squeeze, with_ndim
@@ -127,71 +127,83 @@ def _cast_like(site: Site, x: Value, like: Value, *, saturate: int = 1, round_mo
 
 
 @operator("LeakyRelu")
+@as_read
 def _leaky_relu(site: Site, x: Value, *, alpha: float = 0.01) -> Value:
     return activations.leaky_relu(x, alpha)
 
 
 @operator("PRelu", slope="weight")
+@as_read
 def _prelu(site: Site, x: Value, slope: Value) -> Value:
     return activations.broadcast_prelu(x, slope)
 
 
 @operator("ThresholdedRelu")
+@as_read
 def _thresholded_relu(site: Site, x: Value, *, alpha: float = 1.0) -> Value:
-    return named_result(where(x > alpha, x, 0), "thresholded_relu", [x], alpha)
+    return where(x > alpha, x, 0)
 
 
 @operator("HardSigmoid")
+@as_read
 def _hard_sigmoid(site: Site, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return named_result(narrowed(clip(widened(x) * alpha + beta, 0, 1), x), "hard_sigmoid", [x], alpha, beta)
+    return narrowed(clip(widened(x) * alpha + beta, 0, 1), x)
 
 
 @operator("HardSwish")
+@as_read
 def _hard_swish(site: Site, x: Value) -> Value:
-    return named_result(activations.hard_swish(x), "hard_swish", [x])
+    return activations.hard_swish(x)
 
 
 @operator("Gelu")
+@as_read
 def _gelu(site: Site, x: Value, *, approximate: str = "none") -> Value:
     form = arguments.choice("Gelu", "approximate", approximate, ("none", "tanh"))
     return activations.gelu(x, approximate=form == "tanh")
 
 
 @operator("Swish")
+@as_read
 def _swish(site: Site, x: Value, *, alpha: float = 1.0) -> Value:
     return activations.silu(x) if alpha == 1 else x * activations.sigmoid(elementwise("multiply", x, alpha))
 
 
 @operator("Softplus")
+@as_read
 def _softplus(site: Site, x: Value) -> Value:
     return activations.softplus(x)
 
 
 @operator("Softsign")
+@as_read
 def _softsign(site: Site, x: Value) -> Value:
-    return named_result(x / (1 + abs(x)), "softsign", [x])
+    return x / (1 + abs(x))
 
 
 @operator("Mish")
+@as_read
 def _mish(site: Site, x: Value) -> Value:
-    return named_result(x * np.tanh(activations.softplus(x)), "mish", [x])
+    return x * np.tanh(activations.softplus(x))
 
 
 @operator("Elu")
+@as_read
 def _elu(site: Site, x: Value, *, alpha: float = 1.0) -> Value:
     return activations.elu(x, alpha)
 
 
 @operator("Selu")
+@as_read
 def _selu(site: Site, x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Value:
-    return named_result(elementwise("multiply", activations.elu(x, alpha), gamma), "selu", [x], alpha, gamma)
+    return elementwise("multiply", activations.elu(x, alpha), gamma)
 
 
 @operator("Celu")
+@as_read
 def _celu(site: Site, x: Value, *, alpha: float = 1.0) -> Value:
     positive = x > 0
-    y = where(positive, x, narrowed(np.expm1(widened(where(positive, 0, x)) / alpha) * alpha, x))
-    return named_result(y, "celu", [x], alpha)
+    return where(positive, x, narrowed(np.expm1(widened(where(positive, 0, x)) / alpha) * alpha, x))
 
 
 @operator("MatMul", a="weight", b="weight")

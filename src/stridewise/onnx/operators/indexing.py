@@ -8,7 +8,7 @@ from stridewise.core import arguments
 from stridewise.core.dims import Size, product
 from stridewise.core.dtypes import FLOAT64, INT64, is_float
 from stridewise.core.node import Value
-from stridewise.onnx.operators.registry import Site, operator, single
+from stridewise.onnx.operators.registry import Site, as_read, operator, single
 from stridewise.onnx.symbolic import Ratio
 from stridewise.onnx.tensors import dtype_of
 from stridewise.ops.array.casts import cast
@@ -37,17 +37,20 @@ def _gather(site: Site, x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 
 @operator("GatherElements")
+@as_read
 def _gather_elements(site: Site, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return Gather(0)(x, *_along(x, indices, axis))
 
 
 @operator("GatherND")
+@as_read
 def _gather_nd(site: Site, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     batches = [positions_along(x.shape[axis], axis, indices.ndim - 1, x) for axis in range(batch_dims)]
     return Gather(0)(x, *batches, *_columns(indices))
 
 
 @operator("ScatterElements", "Scatter")
+@as_read
 def _scatter_elements(
     site: Site, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
@@ -55,11 +58,13 @@ def _scatter_elements(
 
 
 @operator("ScatterND")
+@as_read
 def _scatter_nd(site: Site, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     return _scatter(x, _columns(indices), updates, reduction)
 
 
 @operator("TensorScatter")
+@as_read
 def _tensor_scatter(
     site: Site, cache: Value, update: Value, starts: Value = None, *, axis: int = -2, mode: str = "linear"
 ) -> Value:
@@ -73,6 +78,7 @@ def _tensor_scatter(
 
 
 @operator("ReverseSequence")
+@as_read
 def _reverse_sequence(site: Site, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     if {batch_axis, time_axis} != {0, 1}:
         raise ValueError(f"batch_axis and time_axis must be 0 and 1, but are {batch_axis} and {time_axis}")
@@ -83,6 +89,7 @@ def _reverse_sequence(site: Site, x: Value, lengths: Value, *, batch_axis: int =
 
 
 @operator("Hardmax", since=13, x="flat")
+@as_read
 def _hardmax(site: Site, x: Value, *, axis: int = -1) -> Value:
     axis = parse_axis("Hardmax", axis, x.ndim)
     return cast(np.argmax(x, axis, keepdims=True) == positions_along(x.shape[axis], axis, x.ndim, x), x.dtype)
@@ -111,6 +118,7 @@ def _one_hot(site: Site, indices: Value, depth: Any, values: Value, *, axis: int
 
 
 @operator("Trilu", k="setting")
+@as_read
 def _trilu(site: Site, x: Value, k: Value = None, *, upper: int = 1) -> Value:
     diagonal = positions_along(x.shape[-1], 1, 2, x) - positions_along(x.shape[-2], 0, 2, x)
     offset = 0 if k is None else reshape(k, ())

@@ -7,7 +7,7 @@ import numpy as np
 
 from stridewise.core.dtypes import INT32
 from stridewise.core.node import Value
-from stridewise.onnx.operators.registry import Site, applied, operator
+from stridewise.onnx.operators.registry import Site, applied, as_read, operator
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.creation import positions
 from stridewise.ops.array.gather import embedding
@@ -85,11 +85,13 @@ def _fused_matmul(
 
 
 @operator("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu", bias="weight")
+@as_read
 def _gelu(site: Site, x: Value, bias: Value = None) -> Value:
     return gelu(_sum(x, bias), approximate=site.operator.endswith("FastGelu"))
 
 
 @operator("com.microsoft.QuickGelu")
+@as_read
 def _quick_gelu(site: Site, x: Value, *, alpha: float = 1.702) -> Value:
     return applied(site, "Swish", x, alpha=alpha)
 

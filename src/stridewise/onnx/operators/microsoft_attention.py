@@ -7,7 +7,8 @@ import numpy as np
 
 from stridewise.core.dims import Size
 from stridewise.core.node import Value
-from stridewise.onnx.operators.registry import Ints, Site, applied, operator
+from stridewise.core.op import as_tuple
+from stridewise.onnx.operators.registry import Ints, Site, applied, as_read, operator
 from stridewise.ops.array.creation import positions
 from stridewise.ops.array.reshape import broadcast_to, reshape, swapaxes
 from stridewise.ops.array.slicing import slice_axis, stack
@@ -16,6 +17,7 @@ from stridewise.ops.math.matmul import matmul
 
 
 @operator("com.microsoft.Attention", w="weight", bias="weight", mask="flat", shared="flat")
+@as_read
 def _attention(
     site: Site,
     x: Value,
@@ -50,11 +52,13 @@ def attend(
     q, k, v = _parts(projected, qkv_hidden_sizes or [projected.shape[-1] // 3] * 3)
     pasts = (None, None) if past is None else (past[0], past[1])
     inner = site._replace(outputs=1 if site.outputs == 1 else 3)
-    y, *present = _multi_head(inner, q, k, v, None, mask, score_bias, *pasts, num_heads=num_heads, **options)
+    inputs = q, k, v, None, mask, score_bias, *pasts
+    y, *present = as_tuple(applied(inner, "com.microsoft.MultiHeadAttention", *inputs, num_heads=num_heads, **options))
     return (y, stack(present)) if present else y
 
 
 @operator("com.microsoft.MultiHeadAttention", bias="weight", mask="flat", shared="flat")
+@as_read
 def _multi_head(
     site: Site,
     q: Value,
@@ -106,6 +110,7 @@ def _seen(mask: Value, batch: Size, keys: Size) -> Value:
 
 
 @operator("com.microsoft.RotaryEmbedding", places="flat", cos="setting", sin="setting")
+@as_read
 def _rotary_embedding(
     site: Site,
     x: Value,

@@ -8,7 +8,7 @@ from stridewise.core.dims import product
 from stridewise.core.node import Value
 from stridewise.core.op import as_tuple
 from stridewise.onnx.operators.random import drawn
-from stridewise.onnx.operators.registry import Site, operator, single
+from stridewise.onnx.operators.registry import Site, as_read, operator, single
 from stridewise.onnx.tensors import dtype_of
 from stridewise.ops.array.casts import cast, narrowed, widened
 from stridewise.ops.array.reshape import ravel, reshape
@@ -50,6 +50,7 @@ def _batch_norm(
 
 
 @operator("InstanceNormalization", scale="weight", bias="weight")
+@as_read
 def _instance_norm(site: Site, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     return instance_norm(x, scale, bias, eps=epsilon)
 
@@ -85,6 +86,7 @@ def _layer_norm(
 
 
 @operator("RMSNormalization", scale="weight")
+@as_read
 def _rms_norm(
     site: Site, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
@@ -93,6 +95,7 @@ def _rms_norm(
 
 
 @operator("LpNormalization")
+@as_read
 def _lp_normalization(site: Site, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     norm = vector_norm(x, axis=axis, keepdims=True, ord=p)
     return x / where(norm == 0, 1, norm)

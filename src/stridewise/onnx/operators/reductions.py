@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from stridewise.core.node import Value
-from stridewise.onnx.operators.registry import Ints, Site, operator, single
+from stridewise.onnx.operators.registry import Ints, Site, as_read, operator, single
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.pad import pad
 from stridewise.ops.array.slicing import flip
@@ -36,7 +36,13 @@ def _reduce(
 ) -> Value:
     if axes in (None, []):
         axes = () if noop_with_empty_axes else None
-    return cast(_REDUCTIONS[site.operator](x, parse_axes(site.operator, axes, x.ndim), bool(keepdims)), x.dtype)
+    chosen = list(parse_axes(site.operator, axes, x.ndim))
+    is_several_ops = chosen and site.operator.startswith(("ReduceL", "ReduceSumSquare"))
+    return (as_read(_over) if is_several_ops else _over)(site, x, chosen, keepdims=keepdims)
+
+
+def _over(site: Site, x: Value, axes: list[int], *, keepdims: int) -> Value:
+    return cast(_REDUCTIONS[site.operator](x, tuple(axes), bool(keepdims)), x.dtype)
 
 
 @operator("ArgMax", "ArgMin", x="flat")

@@ -7,14 +7,18 @@ ops, one function both records on nodes and evaluates on arrays.
 
 import functools
 import inspect
+import json
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from stridewise.builder.graph_builder import GraphBuilder
 from stridewise.core.backend import Array
 from stridewise.core.dims import Size
-from stridewise.core.node import Value
+from stridewise.core.dtypes import is_float
+from stridewise.core.node import Node, Value
+from stridewise.core.op import as_tuple
 from stridewise.ops.array.casts import Cast, cast
+from stridewise.ops.named import NamedResult
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -104,6 +108,28 @@ def construct(name: str, *roles: Role) -> Callable[[Function], Function]:
         return function
 
     return declare
+
+
+def as_read(function: Function) -> Function:
+    """Mark the result of a translation into several ops, so that saving can write the one operator again."""
+
+    @functools.wraps(function)
+    def marked(site: Site, *inputs: Value, **attributes: Any) -> Value:
+        results = function(site, *inputs, **attributes)
+        operands = [x for x in inputs if not isinstance(x, list | None)]
+        numbers = [number for x in inputs if isinstance(x, list) for number in x]
+        if site.outputs > 1 or not all(isinstance(x, Node) for x in operands) or set(map(type, numbers)) - {int}:
+            return results
+        if not isinstance(y := as_tuple(results)[0], Node) or not is_float(y.dtype):
+            return results
+        # Outside branches and loops, a public function has left its own mark, under its lower-case name.
+        if type(y.call.op) is NamedResult and y.call.op.function.islower():
+            return results
+        given = [isinstance(x, Node) or x for x in inputs]  # True for an operand, and else integers or None.
+        node = {"opset": site.opset, "given": given, "attributes": attributes}
+        return NamedResult(site.operator, (json.dumps(node),))(y, *operands)
+
+    return marked  # type: ignore[return-value]
 
 
 @functools.lru_cache(1024)

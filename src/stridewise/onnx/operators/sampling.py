@@ -8,7 +8,7 @@ from stridewise.core import arguments
 from stridewise.core.dims import differ
 from stridewise.core.dtypes import float_result, is_float
 from stridewise.core.node import Value
-from stridewise.onnx.operators.registry import Ints, Site, Sizes, operator
+from stridewise.onnx.operators.registry import Ints, Site, Sizes, as_read, operator
 from stridewise.onnx.operators.windows import convolution
 from stridewise.ops.array.casts import cast, stop_gradient
 from stridewise.ops.array.creation import positions
@@ -82,6 +82,7 @@ def _max_roi_pool(site: Site, x: Value, rois: Value, *, pooled_shape: Ints, spat
 
 
 @operator("DeformConv", since=19, w="weight", bias="weight")
+@as_read
 def _deform_conv(
     site: Site,
     x: Value,

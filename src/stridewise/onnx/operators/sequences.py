@@ -10,7 +10,7 @@ import numpy as np
 from stridewise.core.dims import Size, differ
 from stridewise.core.dtypes import FLOAT64
 from stridewise.core.node import Value
-from stridewise.onnx.operators.registry import Site, operator
+from stridewise.onnx.operators.registry import Site, as_read, operator
 from stridewise.onnx.tensors import dtype_of
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.creation import positions
@@ -145,6 +145,7 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
 
 
 @operator("Attention", key_counts="flat")
+@as_read
 def _attention(
     site: Site,
     q: Value,
@@ -231,6 +232,7 @@ def _counted_keys(counts: Value, queries: Size, keys: Size, first: Size | None, 
 
 
 @operator("RotaryEmbedding", cos="setting", sin="setting", places="flat")
+@as_read
 def _rotary_embedding(
     site: Site,
     x: Value,

@@ -13,7 +13,7 @@ from stridewise.core.dims import Dim, Shape, Size, ceil_div, differ, maximum, mi
 from stridewise.core.dtypes import FLOAT32, FLOAT64, INT64, DType, is_float, is_half
 from stridewise.core.node import Node, Value
 from stridewise.onnx.errors import NeedsShapes
-from stridewise.onnx.operators.registry import Ints, Site, Sizes, operator, several, single
+from stridewise.onnx.operators.registry import Ints, Site, Sizes, as_read, operator, several, single
 from stridewise.onnx.symbolic import FALSE, Ratio, Symbolic
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.creation import Arange, range_size
@@ -103,6 +103,7 @@ def _expand(site: Site, x: Value, shape: Sizes) -> Value:
 
 
 @operator("Tile", repeats="size")
+@as_read
 def _tile(site: Site, x: Value, repeats: Sizes) -> Value:
     return tile(x, repeats)
 
@@ -163,13 +164,22 @@ def _pad(
         raise ValueError(f"pads needs two entries for each of {len(chosen)} axes, but is {pads}")
     given = dict(zip(chosen, zip(pads, pads[len(chosen) :], strict=False), strict=True))
     pairs = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
-    widths = [(maximum(before, 0), maximum(after, 0)) for before, after in pairs]
     if arguments.choice("Pad", "mode", mode, ("constant", "reflect", "edge", "wrap")) != "constant":
-        return pad(_crop(x, pairs), widths, mode)
+        return _pad_with_copies(site, x, [pair[side] for side in (0, 1) for pair in pairs], mode=mode)
     if hasattr(value, "dtype"):
         known = site.constant(value)
         value = reshape(value, ()) if known is None else known.reshape(()) if known.size else None
-    return _crop(pad(x, widths, constant_values=value), pairs)
+    return _crop(pad(x, _widths(pairs), constant_values=value), pairs)
+
+
+@as_read
+def _pad_with_copies(site: Site, x: Value, pads: Sizes, *, mode: str) -> Value:
+    pairs = list(zip(pads, pads[x.ndim :], strict=False))
+    return pad(_crop(x, pairs), _widths(pairs), mode)
+
+
+def _widths(pairs: list[tuple[Size, Size]]) -> list[tuple[Size, Size]]:
+    return [(maximum(before, 0), maximum(after, 0)) for before, after in pairs]
 
 
 def _crop(x: Value, pairs: list[tuple[Size, Size]]) -> Value:
@@ -179,11 +189,13 @@ def _crop(x: Value, pairs: list[tuple[Size, Size]]) -> Value:
 
 
 @operator("DepthToSpace")
+@as_read
 def _depth_to_space(site: Site, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     return depth_to_space(x, blocksize, mode=mode)
 
 
 @operator("SpaceToDepth")
+@as_read
 def _space_to_depth(site: Site, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     return space_to_depth(x, blocksize, mode=mode)
 
