@@ -130,8 +130,9 @@ constexpr double kPlaneCycles = 30, kBoxCycles = 60;  // Starting a pass over a 
 constexpr double kLoadCycles = 1.2, kMaskCycles = 1;  // A tap's load straddles two lines. A mask serves a column.
 constexpr double kEfficiency = 0.88;                  // Of the peak, with several outputs for each load.
 constexpr double kPoolTapCycles = 1.2, kIndexedTapCycles = 2.5;
-constexpr double kPoolFactor = 1.3;       // Against `rows`, where that stages nothing.
-constexpr double kOutsideL1Factor = 1.4;  // Each block of outputs reads all the tiles of a group again.
+constexpr double kPoolFactor = 1.3;          // Against `rows`, where that stages nothing.
+constexpr double kFewRegistersFactor = 1.5;  // With 16, a tile has too few sums, and short rows waste less.
+constexpr double kOutsideL1Factor = 1.4;     // Each block of outputs reads all the tiles of a group again.
 constexpr Index kMostColumns = 512, kMostStride = 4, kMostReach = 32;  // These bound a tile.
 constexpr Index kMostTerms = 512, kMostWeights = 4096;  // Of a result, so that its sum cannot drift; and of a group.
 constexpr Index kRunVectors = 14, kRowsOverHalo = 4, kSlicesOverHalo = 2;  // A box has so much, whatever the cache.

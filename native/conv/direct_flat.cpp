@@ -180,7 +180,7 @@ double direct_flat_cycles(const ConvJob& job, Index width) {
   const double planes = double(flat.slice.target * flat.bands) * flat.row.pitch * flat.column.pitch;
   const double image = flat.plane_vectors(width) * each + job.inputs * flat.reading_cycles(width) +
                        job.outputs * flat.writing_cycles(width) + planes * passes * kPlaneCycles;
-  return double(job.groups * job.batch) * image;
+  return double(job.groups * job.batch) * image * (kRegisters >= 32 ? 1 : kFewRegistersFactor);
 }
 
 template <class T>
