@@ -73,6 +73,7 @@ inline Index depthwise_bytes() { return caches().l1 / 2; }  // A staged box of o
 namespace choice {
 constexpr double kWinogradFactor = 1.09, kFftFactor = 1.2;  // They round more, so they must win clearly.
 constexpr double kDepthwiseFactor = 0.9;                    // Against direct-groups, whose staging it saves.
+constexpr Index kUnstagedTaps = 25;                         // A volume's 27 read each cell often enough to repay it.
 constexpr Index kFewestFftTaps = 64;                        // Fewer are always summed faster than transformed.
 }  // namespace choice
 
@@ -180,7 +181,7 @@ constexpr double kLoneLineCycles = 5, kLonePageCycles = 12;  // A dilated elemen
 // With a distant L3: weights that pass between cores, or their gradients; and what a tile fetches from beyond L2.
 constexpr double kHandedByteCycles = 0.35, kSummedByteCycles = 0.16;
 constexpr double kDistantByteCycles = 0.0025, kDistantPointCycles = 4.5;
-constexpr double kWithinL2Factor = 0.85;  // The other terms then count that traffic a second time.
+constexpr double kWithinL2Factor = 0.78;  // The other terms then count that traffic a second time.
 constexpr Index kMostTilesOnTheFly = 48, kInputsOnTheFly = 64;  // With few tiles, weights are used as they are made.
 constexpr Index kChunkBytes = 256;   // Across the columns that are multiplied, and then transformed back.
 constexpr Index kSparseColumns = 8;  // Up to here, phases that skip parts still fill a register tile together.

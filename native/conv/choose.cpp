@@ -34,9 +34,11 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
   for (const Lanes lanes : {Lanes::channels, Lanes::groups, Lanes::boxes})
     if (wins(Method::direct, direct_cycles(job, lanes, width), forced == std::string("direct-") + name_of(lanes)))
       choice.lanes = lanes;
+  const bool is_light = weight_grad || job.taps <= kUnstagedTaps;
   if (least >= 0 && suits_depthwise(job, width))
     wins(Method::depthwise,
-         choice.lanes == Lanes::groups && !crowds_cache_sets(job, width) ? kDepthwiseFactor * least : HUGE_VAL,
+         choice.lanes == Lanes::groups && is_light && !crowds_cache_sets(job, width) ? kDepthwiseFactor * least
+                                                                                     : HUGE_VAL,
          forced == "depthwise");
   if (least >= 0 && !weight_grad && suits_depthwise_ring(job, width))
     wins(Method::ring, choice.lanes == Lanes::groups ? kDepthwiseFactor * least : HUGE_VAL, forced == "depthwise-ring");
