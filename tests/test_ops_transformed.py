@@ -12,10 +12,14 @@ from stridewise.core.dtypes import is_differentiable
 from stridewise.core.op import as_tuple
 from stridewise.core.values import spec_of
 from stridewise.ir.tracing import trace
+from stridewise.ops.array.selection import NonZero
+from stridewise.ops.general import AsSizes
 from stridewise.ops.math.elementwise import Elementwise
 from stridewise.ops.math.scalar_functions import FUNCTIONS
+from stridewise.ops.nn.suppression import NonMaxSuppression
+from stridewise.ops.quantized.codes import StraightThrough
 
-NAMES = [*RECORDS, "rare calls", "no floats"]
+NAMES = [*RECORDS, "rare calls", "no floats", "only in graphs"]
 
 
 @functools.cache
@@ -30,6 +34,14 @@ def calls(name):
         flat = {name: f for name, f in FUNCTIONS.items() if f.domain in kinds}
         return [
             (Elementwise(name), [np.roll(kinds[f.domain], n) for n in range(len(f.rules))]) for name, f in flat.items()
+        ]
+    if name == "only in graphs":
+        x, boxes = np.array([0.3, -1.2, 70.0]), np.array([[[0.0, 0, 1, 1], [0, 0, 1, 2], [3, 3, 4, 4]]])
+        return [
+            (NonZero(), [x > 0]),
+            (AsSizes("a size", False, ("n",)), [np.array(3)]),
+            (NonMaxSuppression(), [boxes, x[None, None], np.array(2), np.array(0.25)]),
+            (StraightThrough(8), [x, np.rint(x), np.array(0.5), np.array(1, np.int8)]),
         ]
     by_op = {}
     for op, arrays in calls_named(name):
@@ -87,6 +99,10 @@ def other_example(x):
 
 
 def check_vmap(op, arrays, rng):
+    if op.new_sizes and op.name != "cond":
+        with pytest.raises(TypeError, match="decide a size"):
+            sw.vmap(op)(*[x[None] for x in arrays])
+        return
     for positions in subsets(range(len(arrays)), rng) if op.name != "unrounded" else [(0, 1)]:  # Both are one value.
         f, first = of_some(op, arrays, positions), [arrays[at] for at in positions]
         others = [2 * x for x in first] if op.name == "cholesky" else [*map(other_example, first)]  # Still definite.
