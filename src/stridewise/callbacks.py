@@ -1,4 +1,4 @@
-"""What `Graph.fit` can call as it goes, and what those calls are given."""
+"""Callbacks for `Graph.fit`, and the objects that they receive."""
 
 from stridewise.train.callbacks import Checkpoint, EarlyStopping
 from stridewise.train.history import History

@@ -47,16 +47,18 @@ class Graph(GraphBuilder):
         inputs: Inputs = None,
         sync_batch_norm: bool = False,
     ) -> History:
-        """Train the variables that `loss` depends on, and return the figures of each epoch.
+        """Train the variables that `loss` depends on, and return the `History` of the loss and metrics by epoch.
 
-        `data` and `validation` are dicts of arrays with one row per example, which are cut into batches
-        of `batch_size` (32 by default); or iterables of such dicts, each a batch; or functions from the
-        epoch's number to such iterables. A batch may also be a tuple, as from a PyTorch `DataLoader`, of an array
-        for each of `inputs`, which by default are all placeholders in order. Zarr and HDF5 arrays are read a batch at
-        a time. `metrics` are nodes whose means the history tracks.
+        `data` and `validation` are dicts from placeholders' names to arrays with one row per example, which are cut
+        into batches of `batch_size` (32 by default). Zarr and HDF5 arrays are read a batch at a time. They may also
+        be iterables of ready batches, or functions from the epoch's number to such iterables. A batch is a dict or,
+        as from a PyTorch `DataLoader`, a tuple with an array for each of `inputs`, which defaults to all
+        placeholders in order.
 
-        `resume` is a checkpoint to go on from, until `epochs` have ended in all. With `comm`, an mpi4py
-        communicator, every rank passes the same data and computes its part of each batch. With
+        `metrics` are nodes whose means the history tracks. `resume` is the path of a checkpoint to continue from;
+        `epochs` then includes the epochs already done.
+
+        `comm` is an mpi4py communicator. Every rank passes the same data and computes its part of each batch. With
         `sync_batch_norm`, batch norm then uses the statistics of the whole batch.
         """
         ranks = ranks_of(comm)
@@ -89,7 +91,10 @@ class Graph(GraphBuilder):
         inputs: Inputs = None,
         progress: bool = True,
     ) -> dict[str, Array]:
-        """The values of `outputs` by name, in inference mode, with a row for each example. `data` is as for `fit`."""
+        """Compute `outputs` for every example of `data`, in batches and in inference mode.
+
+        `data` is as for `fit`. The result is a dict from names to arrays with one row for each example.
+        """
         nodes = self.default_outputs() if outputs is None else self.find(outputs, "predict")
         batches = Reader("predict", self, inputs, batch_size, needed_by=nodes).batches("data", data)
         return prediction.predict(self, nodes, batches, progress)

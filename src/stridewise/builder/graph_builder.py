@@ -62,7 +62,11 @@ class GraphBuilder(Recorder):
         self._original = weakref.ref(self, lambda _: attributes.pop("runner", None))
 
     def placeholder(self, name: str, shape: Sequence[Size | str | None], dtype: Any = "float32") -> GraphNode:
-        """An input. A size of None or -1 is unknown; a string is an unknown that placeholders share by name."""
+        """Add an input, which each run must feed.
+
+        In `shape`, None or -1 is a size that each run may choose. A string is such a size too, but all placeholders
+        that use the same string must agree on it.
+        """
         op = f"placeholder {quoted(checked_name(name))}"
         if not arguments.is_sequence(shape):
             raise TypeError(f"{op}: shape must be a sequence, such as (None, 3), but got {quoted(shape)}")
@@ -121,19 +125,22 @@ class GraphBuilder(Recorder):
 
     @property
     def placeholders(self) -> dict[str, GraphNode]:
+        """The placeholders, by name."""
         return self._leaves("placeholder")
 
     @property
     def variables(self) -> dict[str, GraphNode]:
+        """The variables, which training changes, by name."""
         return self._leaves("variable")
 
     @property
     def constants(self) -> dict[str, GraphNode]:
+        """The constants, by name."""
         return self._leaves("constant")
 
     @property
     def outputs(self) -> list[GraphNode]:
-        """The nodes that `run` computes when it is given none. Assign nodes or names; at first there are none."""
+        """The nodes that `run` computes by default. You can assign nodes or names; a new graph has none."""
         return list(self._outputs)
 
     @outputs.setter

@@ -48,10 +48,12 @@ class GraphNode(Node):
 
     @property
     def name(self) -> str:
+        """The node's name, which is unique in its graph."""
         return self._name
 
     @property
     def kind(self) -> Kind:
+        """One of "placeholder", "variable", "constant", "state" and "result"."""
         return self._kind
 
     def named(self, name: str) -> GraphNode:

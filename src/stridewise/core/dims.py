@@ -252,6 +252,7 @@ def differ(a: Size, b: Size) -> bool:
 
 
 def shapes_differ(a: Shape, b: Shape) -> bool:
+    """Whether two shapes are known to differ. A size that is still unknown does not count as a difference."""
     return len(a) != len(b) or any(map(differ, a, b))
 
 

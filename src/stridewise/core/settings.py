@@ -75,7 +75,10 @@ def config(
 
 
 def set_config(*, threads: int | None = None, exact: bool | None = None, optimize: bool | None = None) -> None:
-    """Change the settings that hold outside `with config(...)` blocks, for all threads. `threads=0` lifts the cap."""
+    """Change the default settings for all threads. The settings are those of `config`.
+
+    `threads=0` removes the cap on the number of threads.
+    """
     global _defaults
     _defaults = _defaults._replace(**_changes("set_config", threads, exact, optimize, least_threads=0))
 

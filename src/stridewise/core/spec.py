@@ -7,6 +7,8 @@ from stridewise.core.dtypes import DType
 
 
 class Spec(NamedTuple):
+    """The shape and dtype of an array, which are known before it is computed."""
+
     shape: Shape
     dtype: DType
 

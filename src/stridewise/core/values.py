@@ -16,7 +16,7 @@ _COMMON_DTYPES = frozenset(map(np.dtype, "fd"))
 
 
 def as_value(op: str, name: str, value: Any) -> Value:
-    """`value` as a node or as an array of real numbers, without a copy."""
+    """Return `value` as a node or an array of real numbers, without a copy. Errors cite `op` and `name`."""
     if type(value) is np.ndarray and value.dtype in _COMMON_DTYPES:
         return value
     if (value := as_numeric(op, name, value)).dtype.kind == "c":

@@ -41,11 +41,11 @@ def save(
     opset: int | None = None,
     external_data: bool | None = None,
 ) -> None:
-    """Write what `outputs` need in inference mode as ONNX, or refuse and name each node that ONNX lacks.
+    """Export `graph` in inference mode as an ONNX model. If ONNX cannot express some nodes, the error names them.
 
-    `path` may also be a binary file or a buffer. `outputs` defaults to what `graph.run` computes: for a loaded model,
-    its own outputs. With `external_data` the weights go to a second file, `path` + ".data". By default they do so only
-    above the 2 GiB that one file holds.
+    `path` may also be a binary file or a buffer. Only what `outputs` need is written. They default to what
+    `graph.run` computes, which for a loaded model is its own outputs. With `external_data` the weights go to a
+    second file, `path` + ".data". By default that happens only above the 2 GiB that one ONNX file can hold.
     """
     if not isinstance(graph, GraphBuilder):
         raise TypeError(f"save: takes a graph and then a path, but the first argument is a {type(graph).__name__}")

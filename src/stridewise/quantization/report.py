@@ -48,9 +48,10 @@ def quantization_report(
     inputs: Inputs = None,
     progress: bool = True,
 ) -> Report:
-    """How far each layer and output of `quantized` is from `graph` on `data`, and the bytes that an ONNX file saves.
+    """Compare `quantized` with `graph` on `data`: the error of each layer and output, and the size of the weights.
 
-    An error includes that of the layers before. A layer at which it jumps is one to name in `keep_float`.
+    A layer's error includes that of the layers before it. If the error jumps at a layer, consider naming that layer
+    in the `keep_float` of `quantize`.
     """
     op, outputs = "quantization_report", graph.default_outputs()
     calls = ancestors(outputs, training=False)

@@ -1,4 +1,4 @@
-"""Judges for ops, kernels and graphs: yours as well as ours."""
+"""Tools for testing ops, kernels, gradients and graphs."""
 
 from stridewise.testing.auditing.search import audit
 from stridewise.testing.expectations import Close

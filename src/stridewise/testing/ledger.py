@@ -36,10 +36,10 @@ class Coverage:
 def coverage(
     *, no_forward: Mapping[str, str] | None = None, no_gradient: Mapping[str, str] | None = None, package: str = ""
 ) -> Coverage:
-    """What `validate` and `check_gradients` have confirmed so far. A check that failed or was off counts for nothing.
+    """Report which ops have passed `validate` and `check_gradients` so far in this process.
 
-    `no_forward` and `no_gradient` excuse ops from a check: they map an op's name to the reason.
-    `package` limits the report to the ops that it defines.
+    A check that failed or was switched off does not count. `no_forward` and `no_gradient` exempt ops from a check:
+    they map an op's name to the reason. `package` limits the report to the ops that this package defines.
     """
     ops = {name for name, kind in OPS.items() if f"{kind.__module__}.".startswith(f"{package}." if package else "")}
     if not ops:

@@ -24,10 +24,11 @@ def ctc_loss(
     weights: ArrayLike | None = None,
     reduction: Reduction = "mean_by_nonzero_weight_count",
 ) -> Value:
-    """Minus the log-probability of `labels`, (N, S), under `logits`, (N, T, C). By default, its mean.
+    """Compute the connectionist temporal classification (CTC) loss, by default as a mean over the batch.
 
-    Frames and labels past each sample's length are not read. A negative `blank` counts from the last class. A sample
-    with too few frames for its labels has an infinite loss, which a weight of 0 leaves out.
+    `logits` has the shape (N, frames, classes), and `labels` (N, longest label). Frames and labels past each
+    sample's length are not read. A negative `blank` counts from the last class. A sample with too few frames for
+    its labels has an infinite loss; give it a weight of 0 to leave it out.
     """
     name = "ctc_loss"
     scores, truth = as_value(name, "logits", logits), as_value(name, "labels", labels)

@@ -8,7 +8,10 @@ VALIDATION_PREFIX = "val_"
 
 
 class History(dict[str, list[float]]):
-    """One value per epoch for "loss" and each metric and, with "val_" in front, for their validation."""
+    """What `Graph.fit` returns: a dict of lists with one value for each epoch.
+
+    The keys are "loss" and the metrics' names, and the same with "val_" in front for the validation data.
+    """
 
     def plot(self, path: FilePath | None = None) -> Any:
         """Draw the curves, a panel for each quantity, and return the Matplotlib figure. With `path`, save it there."""

@@ -80,7 +80,7 @@ def _also_under_jit(layer: Layer) -> Layer:
 def dense(
     x: GraphNode, features: int, *, bias: bool = True, init: Init = "he", seed: int = 0, name: str | None = None
 ) -> GraphNode:
-    """`x @ weight + bias` on the last axis of `x`. The weight is (inputs, features)."""
+    """Add a fully connected layer, `x @ weight + bias`, on the last axis. The weight is (inputs, features)."""
     with _layer("dense", x, name, seed) as layer:
         inputs, outputs = layer.width(x.shape[-1:]), arguments.integer("dense", "features", features)
         y = x @ layer.weight((inputs, outputs), init, inputs, outputs)
@@ -101,7 +101,10 @@ def conv(
     name: str | None = None,
     **window: Any,
 ) -> GraphNode:
-    """`sw.conv` to `channels` channels. It also takes that function's stride, padding, dilation and padding_mode."""
+    """Add a convolution with `channels` output channels, and create its weight and bias.
+
+    It also takes the `stride`, `padding`, `dilation` and `padding_mode` of `sw.conv`.
+    """
     with _layer("conv", x, name, seed) as layer:
         inputs, outputs, taps = layer.conv_sizes(channels, kernel, groups, channels_last)
         weight = layer.weight((channels, inputs, *taps), init, inputs * math.prod(taps), outputs * math.prod(taps))
@@ -123,7 +126,10 @@ def conv_transpose(
     name: str | None = None,
     **window: Any,
 ) -> GraphNode:
-    """`sw.conv_transpose` to `channels` channels. It also takes that function's other arguments."""
+    """Add a transposed convolution with `channels` output channels, and create its weight and bias.
+
+    It also takes the other keywords of `sw.conv_transpose`.
+    """
     with _layer("conv_transpose", x, name, seed) as layer:
         inputs, outputs, taps = layer.conv_sizes(channels, kernel, groups, channels_last)
         cells = math.prod(taps)
@@ -170,7 +176,7 @@ def layer_norm(x: GraphNode, *, eps: float = 1e-5, name: str | None = None) -> G
 
 @_also_under_jit
 def dropout(x: GraphNode, rate: float = 0.5, *, seed: int = 0, name: str | None = None) -> GraphNode:
-    """In training mode `sw.dropout` with a new mask at each run, and in inference mode `x`."""
+    """Add dropout. It draws a new mask for each run in training mode, and does nothing in inference mode."""
     with _layer("dropout", x, name, seed) as layer:
         counter = x.graph.state("counter", np.int64(0))
         dropped = dropout_ops.dropout(x, rate, (int(layer.rng.integers(2**63)), counter))
@@ -189,7 +195,7 @@ def embedding(
     seed: int = 0,
     name: str | None = None,
 ) -> GraphNode:
-    """For each index, that row of a weight of shape (rows, features)."""
+    """Create a table of shape (rows, features), and look up a row of it for each index."""
     with _layer("embedding", indices, name, seed) as layer:
         shape = arguments.integer("embedding", "rows", rows), arguments.integer("embedding", "features", features)
         layer.dtype = dtype
@@ -206,9 +212,9 @@ def lstm(
     name: str | None = None,
     **options: Any,
 ) -> tuple[GraphNode, GraphNode, GraphNode]:
-    """`sw.lstm` with so many units, giving (y, last h, last c). It also takes that function's keywords.
+    """Add an LSTM, and return (outputs, last h, last c). It also takes the keywords of `sw.lstm`.
 
-    The forget gate's bias starts at 1, so that the memory lasts from the first step of training.
+    The forget gate's bias starts at 1, so that the layer keeps its memory from the start of training.
     """
     with _layer("lstm", x, name, seed) as layer:
         y, h, c = recurrent.lstm(x, *layer.recurrent_weights(units, bias, init, options), **options)
@@ -225,7 +231,7 @@ def gru(
     name: str | None = None,
     **options: Any,
 ) -> tuple[GraphNode, GraphNode]:
-    """`sw.gru` with so many units, giving (y, last h). It also takes that function's keywords."""
+    """Add a GRU with `units` units, and return (outputs, last h). It also takes the keywords of `sw.gru`."""
     with _layer("gru", x, name, seed) as layer:
         y, h = recurrent.gru(x, *layer.recurrent_weights(units, bias, init, options), **options)
         return layer.result(y), h.named("h")
@@ -241,7 +247,7 @@ def rnn(
     name: str | None = None,
     **options: Any,
 ) -> tuple[GraphNode, GraphNode]:
-    """`sw.rnn` with so many units, giving (y, last h). It also takes that function's keywords."""
+    """Add a plain recurrent layer, and return (outputs, last h). It also takes the keywords of `sw.rnn`."""
     with _layer("rnn", x, name, seed) as layer:
         y, h = recurrent.rnn(x, *layer.recurrent_weights(units, bias, init, options), **options)
         return layer.result(y), h.named("h")

@@ -47,15 +47,16 @@ class State(NamedTuple):
 
 
 class Optimizer(ABC):
-    """A rule for changing parameters by their gradients. `lr` is a rate or a schedule.
+    """The base class of the optimisers, which all take these options. `lr` is a learning rate or a schedule.
 
-    Before the rule, in this order: `maximize` negates the gradients; `clip_value` bounds each element;
-    `clip_norm` bounds the norm of all gradients together; `l1 * sign(p)`, `l2 * p` and, as in PyTorch,
-    `weight_decay * p` are added. With `decoupled_weight_decay`, the parameter instead shrinks by
-    `lr * weight_decay * p`, outside the rule.
+    The gradients are prepared in this order. `maximize` negates them, `clip_value` clips each element, and
+    `clip_norm` bounds their joint norm. Then `l1 * sign(p)`, `l2 * p` and, as in PyTorch, `weight_decay * p` are
+    added for each parameter `p`. With `decoupled_weight_decay`, the parameter instead shrinks by `lr * weight_decay
+    * p`.
 
-    `group_lr` gives some parameters another rate or schedule, as in `{"backbone": 1e-5}`. A key is a variable, a name
-    or a list of those. A name also covers those that go on after a "/" or a ".", and the longest that fits wins.
+    `group_lr` gives some parameters another rate or schedule, as in `{"backbone": 1e-5}`. A key is a variable, a
+    name or a list of those. A name also matches longer names that continue with "/" or ".", and the longest match
+    is used.
     """
 
     _groups: Mapping[str, float | Schedule] = {}  # An optimiser that the first release pickled has none of its own.
@@ -95,7 +96,10 @@ class Optimizer(ABC):
         return bounded(self.name, "lr", as_schedule(self.name, self.lr)(self.state.steps))
 
     def step(self, params: Any, gradients: Any) -> Any:
-        """New parameters, nested as `params` is. Neither argument changes. A gradient of None skips its parameter."""
+        """Take one step, and return the new parameters, nested as `params` is.
+
+        Neither argument is changed. A parameter whose gradient is None keeps its value.
+        """
         self.check_groups(params if isinstance(params, Mapping) else ())
         params, self.state = self.propose(params, gradients)
         return params

@@ -18,7 +18,7 @@ Betas = tuple[float, float]
 
 
 class SGD(OnePassOptimizer):
-    """Gradient descent, with optional momentum."""
+    """Stochastic gradient descent, with optional momentum."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class SGD(OnePassOptimizer):
 
 
 class Nesterov(SGD):
-    """Gradient descent with momentum that looks one step ahead."""
+    """Stochastic gradient descent with Nesterov momentum."""
 
     def __init__(self, lr: float | Schedule = 1e-3, momentum: float = 0.9, **options: Unpack[Options]) -> None:
         super().__init__(lr, momentum, nesterov=True, **options)
@@ -77,7 +77,7 @@ class _Moments(OnePassOptimizer):
 
 
 class Adam(_Moments):
-    """Steps along the average gradient, divided by the root of the average square."""
+    """Adam, which divides a moving average of the gradients by the root of a moving average of their squares."""
 
     def __init__(
         self,
@@ -110,7 +110,7 @@ class AdamW(Adam):
 
 
 class AMSGrad(Adam):
-    """Adam that divides by the largest average square so far."""
+    """A variant of Adam that scales each step by the largest average of squared gradients seen so far."""
 
     def __init__(
         self, lr: float | Schedule = 1e-3, betas: Betas = (0.9, 0.999), eps: float = 1e-8, **options: Unpack[Options]
@@ -119,7 +119,7 @@ class AMSGrad(Adam):
 
 
 class AdaMax(_Moments):
-    """Adam that divides by a fading maximum of the gradient's size."""
+    """A variant of Adam that scales each step by a decaying maximum of the gradient's magnitude."""
 
     def __init__(
         self, lr: float | Schedule = 2e-3, betas: Betas = (0.9, 0.999), eps: float = 1e-8, **options: Unpack[Options]
@@ -134,7 +134,7 @@ class AdaMax(_Moments):
 
 
 class Nadam(_Moments):
-    """Adam with Nesterov's look ahead, and a momentum that grows at the pace of `momentum_decay`."""
+    """Adam with Nesterov momentum. `momentum_decay` sets how fast the momentum grows during training."""
 
     def __init__(
         self,

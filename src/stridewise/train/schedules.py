@@ -11,31 +11,31 @@ Schedule: TypeAlias = Callable[[int], float]
 
 
 def exponential_decay(lr: float, factor: float) -> Schedule:
-    """`lr`, multiplied by `factor` after each step."""
+    """A schedule that starts at `lr`, and is multiplied by `factor` after each step."""
     start, ratio = bounded("exponential_decay", "lr", lr), bounded("exponential_decay", "factor", factor)
     return lambda step: start * ratio**step
 
 
 def step_decay(lr: float, every: int, factor: float = 0.1) -> Schedule:
-    """`lr`, multiplied by `factor` after each `every` steps."""
+    """A schedule that starts at `lr`, and is multiplied by `factor` once in `every` steps."""
     start, ratio = bounded("step_decay", "lr", lr), bounded("step_decay", "factor", factor)
     period = arguments.integer("step_decay", "every", every)
     return lambda step: start * ratio ** (step // period)
 
 
 def polynomial_decay(lr: float, steps: int, final: float = 0.0, power: float = 1.0) -> Schedule:
-    """From `lr` to `final` over `steps` steps, in a straight line unless `power` bends it. Then `final`."""
+    """A schedule that goes from `lr` to `final` in `steps` steps, and stays there. A `power` of 1 is linear."""
     exponent = bounded("polynomial_decay", "power", power)
     return _decay("polynomial_decay", lr, steps, final, lambda done: (1 - done) ** exponent)
 
 
 def cosine_decay(lr: float, steps: int, final: float = 0.0) -> Schedule:
-    """From `lr` to `final` along half a cosine over `steps` steps. Then `final`."""
+    """A schedule that goes from `lr` to `final` along half a cosine in `steps` steps, and stays there."""
     return _decay("cosine_decay", lr, steps, final, lambda done: (1 + math.cos(math.pi * done)) / 2)
 
 
 def warmup(lr: float | Schedule, steps: int) -> Schedule:
-    """A straight rise to `lr` over `steps` steps. A schedule given as `lr` starts when the rise ends."""
+    """A schedule that rises linearly to `lr` in `steps` steps. If `lr` is a schedule, it starts after that."""
     then, length = as_schedule("warmup", lr), arguments.integer("warmup", "steps", steps, least=0)
     return lambda step: then(0) * (step + 1) / length if step < length else then(step - length)
 

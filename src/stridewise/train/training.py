@@ -27,7 +27,10 @@ _FREEZE = "It holds an infinity, which weight decay turns into NaN; if it is a m
 
 
 class Callback:
-    """Override what you need. Each method is given the `Training` in progress, on every rank."""
+    """The base class of callbacks for `Graph.fit`. Override the methods that you need.
+
+    Each method receives the `Training` in progress. With MPI, it is called on every rank.
+    """
 
     def on_start(self, training: "Training") -> None:
         """Before the first step, and after any checkpoint has been restored."""

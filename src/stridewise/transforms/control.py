@@ -98,10 +98,11 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], stat
 def scan(
     f: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, *, length: Any = None, reverse: bool = False
 ) -> tuple[Any, Any]:
-    """Do `carry, y = f(carry, x)` for each row `x` of `xs`, from `init` on. Give the last carry and the ys, stacked.
+    """Run `carry, y = f(carry, x)` for each row `x` of `xs`, and return the last carry and the stacked `y`s.
 
-    `f` is traced, so the carry must keep its nesting, shapes and dtypes. Without `xs`, `x` is None and `length`
-    gives the number of steps. With `reverse` the last row comes first, and each `y` still lies where its `x` did.
+    The carry starts as `init`, and must keep its nesting, shapes and dtypes. Without `xs`, `x` is None and `length`
+    is the number of steps. With `reverse` the loop starts from the last row, but each `y` stays in the row of its
+    `x`.
     """
     _check_functions("scan", f=f)
     reverse, carry = arguments.flag("scan", "reverse", reverse), _Carry("scan", "carry", init)

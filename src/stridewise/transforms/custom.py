@@ -24,7 +24,7 @@ from stridewise.transforms.trees import flatten
 
 
 def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that computes what `f` does. Its gradient keeps only the arguments, and computes `f` again."""
+    """Wrap `f` so that its gradient uses less memory: it keeps only the arguments, and runs `f` again."""
     if not callable(f):
         raise TypeError(f"checkpoint: f must be a function, but is a {type(f).__name__}")
     return Checkpointed(f)

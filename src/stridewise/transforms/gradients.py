@@ -41,9 +41,11 @@ def value_and_grad(
 
 
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False) -> Callable[..., Any]:
-    """A function that gives the gradient of `f`'s scalar result for the arguments at `argnums`.
+    """Return a function that computes the gradient of `f`, whose result must be a scalar.
 
-    With `has_aux`, `f` returns `(y, aux)` and the new function `(gradient, aux)`.
+    `argnums` is the position of the argument to differentiate for, or a tuple of positions. An argument may be an
+    array, or dicts, lists and tuples of arrays. With `has_aux`, `f` returns `(y, aux)` and the new function returns
+    `(gradient, aux)`.
     """
     return Gradient(f, "grad", argnums, has_aux)
 

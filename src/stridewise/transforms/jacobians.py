@@ -30,7 +30,7 @@ def jacobian(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callabl
 
 
 def hessian(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
-    """A function that gives the `jacobian` of the `jacobian` of `f`."""
+    """Return a function that computes all second derivatives of `f`, as `jacobian` applied twice."""
     return Jacobian(Jacobian(f, "hessian", argnums), "hessian", argnums)
 
 

@@ -54,10 +54,11 @@ class Compiled(NamedTuple):
 
 
 def jit(f: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
-    """A function that computes what `f` does, by tracing `f` once per signature and compiling that.
+    """Return a compiled version of `f`.
 
-    The signature is the nesting of the arguments, each array's shape and dtype, and the value of all
-    else: Python numbers, and what objects hold. Arrays that `f` closes over are copied when it is traced.
+    The first call runs `f` to record its ops, and later calls run the optimised recording. `f` is recorded again if
+    the arguments differ in their nesting, in an array's shape or dtype, or in the value of anything that is not an
+    array, such as a Python number. Arrays that `f` closes over are copied when it is recorded.
     """
     if not callable(f):
         raise TypeError(f"jit: f must be a function, but is a {type(f).__name__}")

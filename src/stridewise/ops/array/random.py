@@ -89,9 +89,10 @@ def parse_seeds(op: str, seed: Any, like: Value) -> list[Value]:
 def random_uniform(
     shape: Any, seed: Any, low: Any = 0.0, high: Any = 1.0, *, dtype: Any = "float32", like: Value = None
 ) -> Value:
-    """Numbers spread evenly from `low` to `high`. The same `seed`, which is as for `dropout`, gives the same ones.
+    """Draw uniformly distributed numbers from `low` to `high`. The same `seed` gives the same numbers.
 
-    `like` is an array or a node, whose device or graph the result joins.
+    `seed` takes the same forms as in `dropout`. Pass an array or a node as `like` to put the result on its device
+    or in its graph.
     """
     bits, kind, (start, end) = _drawn("random_uniform", shape, seed, dtype, like, low=low, high=high)
     wide, digits = accumulator(kind), 53 if kind == FLOAT64 else 24

@@ -82,9 +82,10 @@ class TopIndices(MovementOp):
 
 
 def top_k(x: ArrayLike, k: Any, *, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
-    """The `k` largest elements along `axis`, from the largest down, and their indices. Or the smallest, upwards.
+    """Return the `k` largest elements along `axis` in descending order, and their indices.
 
-    Of equal elements the first comes first, and NaN counts as the largest. `k` may be an integer node.
+    With `largest=False`, it returns the smallest in ascending order. Equal elements keep their order, and NaN
+    counts as the largest. `k` may be an integer node.
     """
     value = as_value("top_k", "x", x)
     axis = parse_axis("top_k", axis, value.ndim)

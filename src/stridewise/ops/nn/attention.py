@@ -156,10 +156,12 @@ def attention(
     softcap: float | None = None,
     heads_last: bool = False,
 ) -> Value:
-    """softmax(q @ k.mT * scale + mask) @ v, on arrays of shape (..., heads, positions, depth).
+    """Compute scaled dot-product attention: `softmax(q @ k.mT * scale + mask) @ v`.
 
-    k and v may have fewer heads than q. A bool mask is True where a query sees a key. Query i stands at position
-    `offset` + i among the keys; with `causal` it sees none after that. `window` is how many it sees (before, after).
+    The arrays have the shape (..., heads, positions, depth), and `k` and `v` may have fewer heads than `q`. `scale`
+    defaults to 1 / sqrt(depth). A bool `mask` is True where a query may attend to a key. Query i stands at position
+    `offset` + i among the keys. With `causal` it attends to no later key, and `window` limits it to so many keys
+    (before, after) its position.
     """
     name = "attention"
     inputs = [as_value(name, key, value) for key, value in (("q", q), ("k", k), ("v", v))]

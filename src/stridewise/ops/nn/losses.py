@@ -165,7 +165,11 @@ def sigmoid_cross_entropy(
     *,
     reduction: Reduction = "mean_by_nonzero_weight_count",
 ) -> Value:
-    """Binary cross-entropy of each logit, for `labels` from 0 to 1 in the same shape. By default, its mean."""
+    """Compute the binary cross-entropy of each logit. `labels` has the same shape, with values from 0 to 1.
+
+    `weights` multiplies each loss before the `reduction`. By default the result is the mean over the losses whose
+    weight is not 0.
+    """
     name = "sigmoid_cross_entropy"
     scores, truth, dtype = _paired(name, "logits", logits, labels)
     losses = SigmoidCrossEntropy()(scores, truth)
@@ -179,7 +183,11 @@ def squared_error(
     *,
     reduction: Reduction = "mean_by_nonzero_weight_count",
 ) -> Value:
-    """(predictions - labels) ** 2, for arrays of one shape. By default, its mean."""
+    """Compute `(predictions - labels) ** 2` for two arrays of the same shape.
+
+    `weights` multiplies each loss before the `reduction`. By default the result is the mean over the losses whose
+    weight is not 0.
+    """
     guess, truth, dtype = _paired("squared_error", "predictions", predictions, labels)
     losses = elementwise("square", elementwise("subtract", guess, truth))
     return reduced_loss("squared_error", losses, weights, reduction, dtype)

@@ -308,7 +308,10 @@ def group_norm(
     eps: float = 1e-5,
     channels_last: bool = False,
 ) -> Value:
-    """Give each sample mean 0 and variance 1 in `groups` runs of channels. `scale` and `bias` are per channel."""
+    """Normalise each sample to mean 0 and variance 1, separately in each of `groups` groups of adjacent channels.
+
+    `scale` and `bias` have one value for each channel.
+    """
     name = "group_norm"
     value, is_last = as_value(name, "x", x), arguments.flag(name, "channels_last", channels_last)
     if value.ndim < 2:

@@ -42,10 +42,12 @@ def lstm(
     peepholes: ArrayLike | None = None,
     coupled: bool = False,
 ) -> tuple[Value, Value, Value]:
-    """A long short-term memory over x, (batch, steps, features). It gives (y, last h, last c).
+    """Run an LSTM over `x`, of shape (batch, steps, features), and return (outputs, last h, last c).
 
-    With H units, w is (4 * H, features), r is (4 * H, H), the biases are (4 * H,) and the states (batch, H).
-    With direction="both", each of those has a first axis of 2, and y is (batch, steps, 2 * H).
+    With H units, the input weights `w` have the shape (4 * H, features), the recurrent weights `r` (4 * H, H), the
+    biases (4 * H,), and the initial states `h` and `c` (batch, H). With direction="both", each of those has an
+    extra first axis of 2, and the outputs are (batch, steps, 2 * H). `lengths` gives the length of each padded
+    sequence.
     """
     options = peepholes is not None, arguments.flag("lstm", "coupled", coupled), False
     op = _parse("lstm", *options, gates, clip, activations, direction, time_major)
@@ -70,7 +72,7 @@ def gru(
     clip: float | None = None,
     linear_before_reset: bool = True,
 ) -> tuple[Value, Value]:
-    """A gated recurrent unit. It gives (y, last h). The arguments are as for `lstm`, with three gates."""
+    """Run a GRU over `x`, and return (outputs, last h). The arguments are as for `lstm`, with three gates."""
     is_linear = arguments.flag("gru", "linear_before_reset", linear_before_reset)
     op = _parse("gru", False, False, is_linear, gates, clip, activations, direction, time_major)
     y, last_h = _apply(op, x, {"w": w, "r": r, "bias": bias, "recurrent_bias": recurrent_bias, "h": h}, lengths)
@@ -91,7 +93,10 @@ def rnn(
     activations: Activations = None,
     clip: float | None = None,
 ) -> tuple[Value, Value]:
-    """h = tanh(x @ w.T + h @ r.T + biases) at each step. It gives (y, last h). The arguments are as for `lstm`."""
+    """Run a plain recurrent layer over `x`, and return (outputs, last h). The arguments are as for `lstm`.
+
+    Each step computes `h = tanh(x @ w.T + h @ r.T + bias + recurrent_bias)`.
+    """
     op = _parse("rnn", False, False, False, "h", clip, activations, direction, time_major)
     y, last_h = _apply(op, x, {"w": w, "r": r, "bias": bias, "recurrent_bias": recurrent_bias, "h": h}, lengths)
     return y, last_h

@@ -135,7 +135,10 @@ class StraightThrough(MovementOp):
 
 
 def quantize_linear(x: ArrayLike, scale: ArrayLike, zero_point: ArrayLike) -> Value:
-    """`rint(x / scale) + zero_point`, clipped to the type of `zero_point`, such as `np.uint8(128)`."""
+    """Round `x` to integer codes: `rint(x / scale) + zero_point`.
+
+    The result has the type of `zero_point`, such as `np.uint8(128)`, and is clipped to that type's range.
+    """
     name = "quantize_linear"
     value = as_value(name, "x", x)
     value = cast(value, float_result(value.dtype))

@@ -113,7 +113,10 @@ def conv_integer(
     groups: int = 1,
     channels_last: bool = False,
 ) -> Value:
-    """`conv(x - x_zero_point, w - w_zero_point)` of 8-bit arrays, exactly, in int32. Each filter may have its own."""
+    """Compute `conv(x - x_zero_point, w - w_zero_point)` of 8-bit arrays exactly, in int32.
+
+    `w_zero_point` is one value, or one for each output channel.
+    """
     name = "conv_integer"
     image, weights = as_value(name, "x", x), as_value(name, "w", w)
     op = parse_conv(name, image.shape, weights.shape, stride, padding, dilation, groups, channels_last)

@@ -37,7 +37,11 @@ def deform_conv(
     groups: int = 1,
     channels_last: bool = False,
 ) -> Value:
-    """`conv` with each tap moved by `offsets`, (N, G * taps * rank, *out), and scaled by `mask`."""
+    """Compute a deformable convolution, in which each kernel position reads the input at its own offset.
+
+    `offsets` has the shape (N, G * taps * rank, *out), for G groups of channels and a kernel of `taps` positions.
+    It is in cells, as (dy, dx) in 2-D. `mask`, of shape (N, G * taps, *out), scales what each position reads.
+    """
     name = "deform_conv"
     given = {"x": x, "offsets": offsets, "w": w, "bias": bias, "mask": mask}
     values, dtype = _in_one_type(name, given, optional=("bias", "mask"))
@@ -98,7 +102,10 @@ def local_conv(
     dilation: PerAxis = 1,
     channels_last: bool = False,
 ) -> Value:
-    """A locally connected layer: `conv` with other weights at each output. `w` is (C_out, *out, C_in, *kernel)."""
+    """Compute a locally connected layer: a convolution with separate weights at each output position.
+
+    `w` has the shape (C_out, *out, C_in, *kernel), where `out` is the spatial shape of the result.
+    """
     name = "local_conv"
     values, dtype = _in_one_type(name, {"x": x, "w": w, "bias": bias}, optional=("bias",))
     image, weights = values["x"], values["w"]

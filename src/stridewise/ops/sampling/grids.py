@@ -37,7 +37,11 @@ def grid_sample(
     align_corners: bool = False,
     channels_last: bool = False,
 ) -> Value:
-    """The values of `x` at the points of `grid`, (N, *out, rank), whose coordinates go from -1 to 1, x first."""
+    """Interpolate `x` at the points of `grid`, which has the shape (N, *out, rank).
+
+    A point lists the last axis first, as (x, y) in 2-D. The coordinates -1 and 1 are the edges of the image, or
+    with `align_corners` the centres of its end cells. `padding_mode` says what lies outside.
+    """
     name = "grid_sample"
     image, points = as_value(name, "x", x), as_value(name, "grid", grid)
     rank = arguments.spatial_rank(name, "x", image.shape)
@@ -63,7 +67,10 @@ def padding_mode_named(op: str, name: str, align_corners: bool) -> str:
 
 
 def affine_grid(theta: ArrayLike, size: SizeArgument, *, align_corners: bool = False) -> Value:
-    """The grid of spatial `size` that applies the matrices `theta`, (N, rank, rank + 1), to its own coordinates."""
+    """Make a grid for `grid_sample` that applies an affine transform to each image.
+
+    `theta` holds the matrices, in the shape (N, rank, rank + 1). `size` is the spatial shape of the output.
+    """
     name = "affine_grid"
     matrices = as_value(name, "theta", theta)
     if matrices.ndim != 3 or not isinstance(rank := matrices.shape[1], int) or differ(matrices.shape[2], rank + 1):

@@ -169,7 +169,11 @@ def roi_align(
     mode: str = "avg",
     channels_last: bool = False,
 ) -> Value:
-    """The mean of linear samples in `size` bins of each region. In a plane, `rois` holds (image, x1, y1, x2, y2)."""
+    """Cut each region of interest into `size` bins, and average interpolated samples in each bin.
+
+    In 2-D a row of `rois` is (image, x1, y1, x2, y2), and its corners are multiplied by `spatial_scale`. K regions
+    give the shape (K, C, *size).
+    """
     name = "roi_align"
     options = {
         "kind": "mean" if arguments.choice(name, "mode", mode, ("avg", "max")) == "avg" else "max_term",
@@ -182,7 +186,10 @@ def roi_align(
 def roi_pool(
     x: ArrayLike, rois: ArrayLike, size: PerAxis, *, spatial_scale: float = 1.0, channels_last: bool = False
 ) -> Value:
-    """The largest cell in `size` bins of each region, whose corners are rounded to cells and both included."""
+    """Cut each region of interest into `size` bins, and take the maximum of each bin.
+
+    `rois` is as for `roi_align`. The corners are rounded to whole cells, and both are included.
+    """
     return _pool("roi_pool", x, rois, size, spatial_scale, channels_last, kind="max_cell")
 
 

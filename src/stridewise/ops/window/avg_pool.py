@@ -71,7 +71,11 @@ def avg_pool(
     channels_last: bool = False,
     out: Array | None = None,
 ) -> Value:
-    """The mean of each window. The divisor counts padding only on request, and never the ceil-mode overhang."""
+    """Take the mean of each window. The arguments are as for `max_pool`.
+
+    The divisor counts padding only with `count_include_pad`. It never counts the part of a window that hangs over
+    the end in `ceil_mode`.
+    """
     image = as_numeric("avg_pool", "x", x)
     op = _parse(image.shape, kernel, stride, padding, dilation, ceil_mode, channels_last, count_include_pad)
     return by_parts(op, image, out=out)
@@ -80,7 +84,7 @@ def avg_pool(
 def adaptive_avg_pool(
     x: ArrayLike, size: SizeArgument, *, channels_last: bool = False, out: Array | None = None
 ) -> Value:
-    """The mean of each of `size` bins, which overlap where they do not divide the input."""
+    """Average-pool `x` to the spatial shape `size`. Windows overlap where `size` does not divide the input."""
     image = as_numeric("adaptive_avg_pool", "x", x)
     return by_parts(AvgPool(*parse_bins("adaptive_avg_pool", image.shape, size, channels_last)), image, out=out)
 

@@ -19,7 +19,11 @@ from stridewise.ops.window.max_pool import adaptive_max_pool
 
 
 def depth_to_space(x: ArrayLike, block: PerAxis, *, mode: str = "DCR", channels_last: bool = False) -> Value:
-    """Spread channels over blocks of cells. They are (*block, C) in the mode "DCR", and (C, *block) in "CRD"."""
+    """Move channels into spatial blocks, making each spatial axis `block` times as long.
+
+    The mode "DCR" reads the channels as (*block, C), as TensorFlow does. "CRD" reads them as (C, *block), as
+    PyTorch's `pixel_shuffle` does.
+    """
     name = "depth_to_space"
     image, sides, last = _parse(name, x, block, mode, channels_last)
     batch, channels, space = split_shape(image.shape, last)
@@ -48,7 +52,10 @@ def space_to_depth(x: ArrayLike, block: PerAxis, *, mode: str = "DCR", channels_
 def spatial_pyramid_pool(
     x: ArrayLike, levels: Sequence[PerAxis], *, mode: str = "max", channels_last: bool = False
 ) -> Value:
-    """(N, C * bins): adaptive pooling to each of the sizes `levels`, flattened with the channels first, and joined."""
+    """Pool `x` adaptively to each size in `levels`, and join the results into the shape (N, C * bins).
+
+    `mode` is "max" or "avg". Each level is flattened with its channels first.
+    """
     name = "spatial_pyramid_pool"
     image, last = as_value(name, "x", x), arguments.flag(name, "channels_last", channels_last)
     rank = arguments.spatial_rank(name, "x", image.shape)

@@ -168,7 +168,13 @@ def conv(
     channels_last: bool = False,
     out: Array | None = None,
 ) -> Value:
-    """Correlate `x` with `w` of shape (C_out, C_in / groups, *kernel). The kernel is not flipped."""
+    """Convolve `x` with the weights `w`, and add `bias`. As in neural networks, the kernel is not flipped.
+
+    `x` has the shape (N, C, *space), or (N, *space, C) with `channels_last`. `w` has the shape (C_out, C_in /
+    groups, *kernel). `stride` and `dilation` are an int, or one for each spatial axis. `padding` is an int, an int
+    or a (before, after) pair for each axis, or one of "valid", "same", "same_lower", "causal" and "full". `out` is
+    an array to write the result into.
+    """
     image, weights = as_numeric("conv", "x", x), as_numeric("conv", "w", w)
     op = parse_conv("conv", image.shape, weights.shape, stride, padding, dilation, groups, channels_last)
     if padding_mode != "zeros":
@@ -192,7 +198,11 @@ def conv_transpose(
     channels_last: bool = False,
     out: Array | None = None,
 ) -> Value:
-    """The input gradient of `conv` on an input of `output_size`, with `w` of shape (C_in, C_out / groups, *kernel)."""
+    """Compute the transposed convolution, which is the gradient of `conv` for its input.
+
+    `w` has the shape (C_in, C_out / groups, *kernel). With a stride above 1, several sizes of result are possible:
+    choose one with `output_size`, or add `output_padding` to the smallest.
+    """
     image, weights = as_numeric("conv_transpose", "x", x), as_numeric("conv_transpose", "w", w)
     op = _parse_transpose(
         image.shape, weights.shape, stride, padding, dilation, groups, channels_last, output_padding, output_size
@@ -235,7 +245,11 @@ def separable_conv(
     channels_last: bool = False,
     out: Array | None = None,
 ) -> Value:
-    """Convolve each channel with `depthwise`, (C * M, 1, *kernel), then mix by `pointwise`, (C_out, C * M, 1, ...)."""
+    """Convolve each channel with its own filters, then mix the channels with a 1x1 convolution.
+
+    With M filters for each of C channels, `depthwise` has the shape (C * M, 1, *kernel), and `pointwise` the shape
+    (C_out, C * M, 1, ...).
+    """
     name = "separable_conv"
     image = as_numeric(name, "x", x)
     filters, mixer = as_numeric(name, "depthwise", depthwise), as_numeric(name, "pointwise", pointwise)

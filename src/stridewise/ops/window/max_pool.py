@@ -69,9 +69,11 @@ def max_pool(
     channels_last: bool = False,
     out: Array | None = None,
 ) -> Value:
-    """The maximum of each window. NaN wins and padding never does.
+    """Take the maximum of each window. Padding is never picked, and a window that holds NaN gives NaN.
 
-    With `return_indices`, also the flat position of each first maximum within its channel.
+    `x` has the shape (N, C, *space), or (N, *space, C) with `channels_last`. `stride` defaults to `kernel`, and
+    `ceil_mode` rounds the output size up. With `return_indices`, the result is (values, indices), where an index is
+    the flat position of the window's first maximum within its channel.
     """
     image = as_value("max_pool", "x", x)
     op = _parse(image.shape, kernel, stride, padding, dilation, ceil_mode, channels_last, return_indices)
@@ -86,7 +88,7 @@ def adaptive_max_pool(
     channels_last: bool = False,
     out: Array | None = None,
 ) -> Value:
-    """The maximum of each of `size` bins, which overlap where they do not divide the input."""
+    """Max-pool `x` to the spatial shape `size`. Windows overlap where `size` does not divide the input."""
     name = "adaptive_max_pool"
     image = as_value(name, "x", x)
     return MaxPool(*parse_bins(name, image.shape, size, channels_last), _indices(name, return_indices))(image, out=out)

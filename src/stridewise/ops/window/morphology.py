@@ -126,7 +126,10 @@ def grey_dilation(
     channels_last: bool = False,
     out: Array | None = None,
 ) -> Value:
-    """The maximum of `x` plus the flipped `structure`, (C, *kernel), over each window. Padding never wins."""
+    """Take the maximum of `x` plus the flipped `structure` over each window, ignoring padding.
+
+    `structure` has the shape (C, *kernel). Set a cell of it to -inf to leave that cell out of the window.
+    """
     op, image, heights = _parse(GreyDilation, x, structure, stride, padding, dilation, channels_last)
     return op(image, heights[:, *[slice(None, None, -1)] * op.window.rank], out=out)
 
@@ -141,7 +144,10 @@ def grey_erosion(
     channels_last: bool = False,
     out: Array | None = None,
 ) -> Value:
-    """The minimum of `x` minus `structure`, (C, *kernel), over each window. Padding never wins."""
+    """Take the minimum of `x` minus `structure` over each window, ignoring padding.
+
+    `structure` has the shape (C, *kernel). Set a cell of it to -inf to leave that cell out of the window.
+    """
     op, image, heights = _parse(GreyErosion, x, structure, stride, padding, dilation, channels_last)
     return op(image, heights, out=out)
 

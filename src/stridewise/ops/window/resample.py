@@ -143,7 +143,11 @@ class ResampleGrad(Resample):
 def upsample(
     x: ArrayLike, factor: PerAxis, *, mode: str = "nearest", channels_last: bool = False, out: Array | None = None
 ) -> Value:
-    """Enlarge each spatial axis by a whole factor: repeat cells, or blend them, "linear", at half-pixel centres."""
+    """Enlarge each spatial axis by a whole factor.
+
+    The mode "nearest" repeats cells, and "linear" interpolates with half-pixel centres. For other sizes, use
+    `resize`.
+    """
     image = as_numeric("upsample", "x", x)
     factors = arguments.per_axis("upsample", "factor", factor, arguments.spatial_rank("upsample", "x", image.shape))
     axes = spatial_axes(image.ndim, arguments.flag("upsample", "channels_last", channels_last))

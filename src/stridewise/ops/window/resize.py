@@ -40,7 +40,14 @@ def resize(
     axes: int | Sequence[int] | None = None,
     channels_last: bool = False,
 ) -> Value:
-    """Resample the spatial axes, or else `axes`, to a `size` or by a `scale`."""
+    """Resize `x` to a `size` or by a `scale`. The spatial axes are resized, unless `axes` names others.
+
+    `mode` is "nearest", "linear", "cubic", "lanczos3", "lanczos5", "mitchell", "gaussian" or "area". `antialias`
+    widens the filter on an axis that shrinks. `coordinates` says where the outputs lie among the input's cells, and
+    `rounding` which cell "nearest" takes. With `fit` set to "not_larger" or "not_smaller", the aspect ratio is kept
+    and `size` is a bound. `region` crops each axis to a (start, end) pair from 0 to 1; outputs outside the image
+    are `fill`.
+    """
     name = "resize"
     image, last = as_value(name, "x", x), arguments.flag(name, "channels_last", channels_last)
     if axes is None:

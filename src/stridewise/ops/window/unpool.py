@@ -115,7 +115,10 @@ def max_unpool(
     channels_last: bool = False,
     out: Array | None = None,
 ) -> Value:
-    """Place `x` at `indices` in zeros of spatial shape `size`. Of equal indices the last wins, or they `accumulate`."""
+    """Reverse `max_pool`: write the values `x` at their `indices` in zeros of the spatial shape `size`.
+
+    If an index repeats, the last value stays, or with `accumulate` the values add up. An index of -1 is skipped.
+    """
     name = "max_unpool"
     values = as_value(name, "x", x)
     op = Unpool(
