@@ -132,7 +132,7 @@ def test_a_long_matrix_product_does_not_drift():
     assert_allclose(sw.jit(np.matmul)(a, a.T), 20_000, rtol=1e-5)
 
 
-@pytest.mark.parametrize("algorithm", ["", "tiled-groups", "tiled-boxes"])
+@pytest.mark.parametrize("algorithm", ["", "tiled-groups", "tiled-boxes", "flat"])
 @pytest.mark.parametrize("pool", [sw.avg_pool, sw.lp_pool, lambda *given, **window: sw.lp_pool(*given, p=3, **window)])
 def test_threads_change_no_bit_of_a_pool_or_its_gradient(pool, algorithm):
     rng = np.random.default_rng(4)

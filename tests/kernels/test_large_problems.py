@@ -72,7 +72,7 @@ def test_convolutions(x_shape, w_shape, window, channels_last):
         assert y[*place] == np.sum(windows[image, first : first + w.shape[1], *cell] * w[channel])
     # The gradients are the adjoints, and on integers these sums are exact.
     assert len({np.sum(a * b, dtype=np.float64) for a, b in [(y, dy), (x, dx), (w, dw)]}) == 1
-    for algorithm in ["", "direct-groups", "direct-boxes", "direct-rows"] if w.size < 30_000 else [""]:
+    for algorithm in ["", "direct-groups", "direct-boxes", "direct-rows", "direct-flat"] if w.size < 30_000 else [""]:
         for got, want in zip(on_any_threads(algorithm, compute), exact, strict=True):
             np.testing.assert_allclose(got, want, rtol=0, atol=2e-5 * np.abs(want).max(), err_msg=algorithm)
 
@@ -99,7 +99,7 @@ def test_pools(shape, kernel, stride, padding, channels_last):
         norm, pull_norm = sw.vjp(lambda x: sw.lp_pool(x, kernel, **window), x)
         return y, sw.max_pool(x, kernel, **window), mean, norm, *pull_max(dy), *pull_mean(dy), *pull_norm(dy)
 
-    for algorithm in ("walked", "tiled-groups", "tiled-boxes", "rows", "box"):
+    for algorithm in ("walked", "tiled-groups", "tiled-boxes", "rows", "flat", "box"):
         traced, plain, mean, norm, max_dx, mean_dx, norm_dx = on_any_threads(algorithm, compute)
         assert np.array_equal(traced, maxima) and np.array_equal(plain, maxima), algorithm
         np.testing.assert_allclose(mean, means, rtol=1e-6, atol=1e-5, err_msg=algorithm)
