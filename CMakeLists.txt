@@ -1,7 +1,9 @@
 cmake_minimum_required(VERSION 3.21)
 project(stridewise LANGUAGES CXX)
 
-if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11
+if(MSVC) # Its options differ, and it has no vector extensions.
+  message(FATAL_ERROR " stridewise needs GCC 11, Clang 14 or later, and cannot be built with MSVC or clang-cl.")
+elseif(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11
    OR CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 14)
   message(FATAL_ERROR " stridewise needs GCC 11, Clang 14 or later, but ${CMAKE_CXX_COMPILER} is version "
                       "${CMAKE_CXX_COMPILER_VERSION}. Set CXX to a newer compiler.") # The space keeps it on one line.
@@ -14,17 +16,17 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(default_isas baseline avx2 avx512)
+  set(all_isas baseline avx2 avx512)
   set(isa_baseline 16 16 -O1) # Only processors from before 2013 run it, so it is built for a short build.
   # GCC clears and copies a coordinate with `rep`, which takes longer to start than a row takes to stage.
   foreach(call memset memcpy)
     add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-m${call}-strategy=vector_loop:512:noalign$<COMMA>libcall:-1:noalign>")
   endforeach()
 else()
-  set(default_isas baseline)
+  set(all_isas baseline)
   set(isa_baseline 16 32)
 endif()
-set(STRIDEWISE_ISAS "${default_isas}" CACHE STRING "Builds of the core: any of baseline, avx2, avx512 and wide")
+set(STRIDEWISE_ISAS all CACHE STRING "Builds of the core: all, native, or any of baseline, avx2, avx512 and wide")
 option(STRIDEWISE_SANITIZE "Check addresses and undefined behaviour" OFF)
 option(STRIDEWISE_PYTHON "Build the Python modules, and not only the core" ON)
 
@@ -32,6 +34,25 @@ option(STRIDEWISE_PYTHON "Build the Python modules, and not only the core" ON)
 set(isa_avx2 32 16 -mavx2 -mfma)
 set(isa_avx512 64 32 -mavx2 -mfma -mavx512f -mavx512vl -mavx512dq -mavx512bw -mprefer-vector-width=512)
 set(isa_wide 64 32 -O1)
+
+string(REPLACE "," ";" isas "${STRIDEWISE_ISAS}")
+if(isas STREQUAL "all" OR isas STREQUAL "native" AND CMAKE_CROSSCOMPILING)
+  set(isas ${all_isas})
+elseif(isas STREQUAL "native")
+  try_run(failed compiled "${CMAKE_BINARY_DIR}" "${CMAKE_SOURCE_DIR}/native/probe/fastest_build.cpp"
+          CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${CMAKE_SOURCE_DIR}/native" RUN_OUTPUT_VARIABLE isas
+          COMPILE_OUTPUT_VARIABLE log)
+  if(NOT compiled OR NOT failed EQUAL 0)
+    message(FATAL_ERROR "Could not ask the processor what it runs. Set STRIDEWISE_ISAS=all.\n${log}")
+  endif()
+endif()
+foreach(isa IN LISTS isas)
+  if(NOT isa IN_LIST all_isas AND NOT isa STREQUAL "wide")
+    list(JOIN all_isas ", " known)
+    message(FATAL_ERROR " STRIDEWISE_ISAS names ${isa}, but must be all, native or a list of ${known}.")
+  endif()
+endforeach()
+message(STATUS "Builds of the core: ${isas}")
 
 # The hot loops are unrolled and vectorised by hand, so -O3 would only lengthen the build.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
@@ -44,7 +65,7 @@ include_directories(native)
 file(GLOB runtime_sources CONFIGURE_DEPENDS native/runtime/*.cpp)
 file(GLOB binding_sources CONFIGURE_DEPENDS native/python/*.cpp)
 file(GLOB_RECURSE vector_sources CONFIGURE_DEPENDS native/*.cpp)
-list(REMOVE_ITEM vector_sources ${runtime_sources} ${binding_sources})
+list(FILTER vector_sources EXCLUDE REGEX "/native/(probe|python|runtime)/[^/]*$")
 list(FILTER binding_sources EXCLUDE REGEX "/(detect|entry).cpp$")
 
 # Each folder is compiled as one unit. Parsing the standard headers once per file took a third of the build.
@@ -61,7 +82,7 @@ if(STRIDEWISE_PYTHON)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(detect FREE_THREADED NB_SUPPRESS_WARNINGS native/python/detect.cpp)
   install(TARGETS detect LIBRARY DESTINATION stridewise/backends/cpu/builds)
-  set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  get_target_property(nanobind_library detect LINK_LIBRARIES) # Its name depends on the Python.
 endif()
 
 # Set only now, so that nanobind's own library is the same in every build.
@@ -75,12 +96,12 @@ find_package(Threads REQUIRED)
 add_library(runtime OBJECT ${runtime_sources})
 if(STRIDEWISE_PYTHON)
   add_library(bindings OBJECT ${binding_sources})
-  target_link_libraries(bindings PRIVATE nanobind-static)
+  target_link_libraries(bindings PRIVATE ${nanobind_library})
 endif()
 
 # Each instruction set is a module of its own, so that the linker cannot hand one of them an inline
 # function that was compiled for another.
-foreach(isa IN LISTS STRIDEWISE_ISAS)
+foreach(isa IN LISTS isas)
   set(flags ${isa_${isa}})
   list(POP_FRONT flags vector_bytes registers)
   add_library(core_${isa} OBJECT ${vector_sources})

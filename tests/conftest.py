@@ -2,6 +2,7 @@
 
 import gc
 import os
+import zlib
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,6 +19,8 @@ def pytest_configure(config):
     config.pluginmanager.register(CoverageLast(config))
     if path := os.environ.get("STRIDEWISE_PASSED"):
         config.pluginmanager.register(PassOnce(config, path))
+    if one_in := os.environ.get("STRIDEWISE_SAMPLE"):
+        config.pluginmanager.register(Sample(int(one_in)))
 
 
 def pytest_collection_finish():
@@ -71,6 +74,20 @@ class CoverageLast:
             for item in items:
                 self.config.hook.pytest_runtest_protocol(item=item, nextitem=None)
         return finished
+
+
+class Sample:
+    """With STRIDEWISE_SAMPLE=N, runs one in N of each file's tests, and the same ones every time."""
+
+    def __init__(self, one_in):
+        self.one_in = one_in
+
+    def pytest_collection_modifyitems(self, items):
+        files = {}
+        for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+            files.setdefault(item.path, []).append(item)
+        kept = {item for group in files.values() for item in group[:: self.one_in]}
+        items[:] = [item for item in items if item in kept]
 
 
 class PassOnce:

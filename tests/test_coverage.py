@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 import pkgutil
 
 import pytest
@@ -61,6 +62,8 @@ NO_JVP_OR_VMAP = {
 
 
 def is_whole_run(config):
+    if os.environ.get("STRIDEWISE_SAMPLE"):
+        return False
     narrowing = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
     everything = {config.rootpath, config.rootpath / "tests"}
     paths = {(config.invocation_params.dir / argument).resolve() for argument in config.args}

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -26,6 +25,12 @@ from stridewise.storage.graphs import FORMAT_VERSION, checking, describe, rebuil
 from harness import all_records, as_list
 
 FEEDS = {"x": np.random.default_rng(0).standard_normal((3, 2, 7))}
+
+
+def peer():
+    """The safetensors package, an independent reader and writer of the container."""
+    pytest.importorskip("safetensors.numpy")
+    return sys.modules["safetensors"]
 
 
 def model():
@@ -109,7 +114,7 @@ def test_arrays_of_every_type_and_shape(path, dtype):
     g.save(path)
     for name, node in sw.load(path).constants.items():
         assert_array_equal(node.value, g[name].value, strict=True)
-        assert_array_equal(safetensors.numpy.load_file(path)[name], node.value, strict=True)
+        assert_array_equal(peer().numpy.load_file(path)[name], node.value, strict=True)
 
 
 def test_bfloat16_loads_in_a_process_that_has_not_imported_it(path):
@@ -129,7 +134,7 @@ def test_any_string_is_a_name(path):
 
 
 def test_other_programs_can_read_the_weights(path):
-    assert_array_equal(safetensors.numpy.load_file(path)["conv/weight"], model()["conv/weight"].value)
+    assert_array_equal(peer().numpy.load_file(path)["conv/weight"], model()["conv/weight"].value)
 
 
 def test_a_truncated_file_says_so(path):
@@ -144,18 +149,18 @@ def test_a_truncated_file_says_so(path):
     "content", [b"text", b"version https://git-lfs", b"\x80\x04\x95\x05\0\0\0\0\0\0\0]\x94.", None]
 )
 def test_a_foreign_file_says_so(path, content):
-    path.write_bytes(content or safetensors.numpy.save({"w": np.ones(2)}))
+    path.write_bytes(content or peer().numpy.save({"w": np.ones(2)}))
     with pytest.raises(ValueError, match="not a stridewise graph"):
         sw.load(path)
 
 
 def rewrite(path, change):
-    tensors = {key: array.copy() for key, array in safetensors.numpy.load_file(path).items()}
-    with safetensors.safe_open(path, "np") as file:
+    tensors = {key: array.copy() for key, array in peer().numpy.load_file(path).items()}
+    with peer().safe_open(path, "np") as file:
         metadata = file.metadata()
     structure = json.loads(metadata.pop("graph"))
     change(structure, tensors, metadata)
-    path.write_bytes(safetensors.numpy.save(tensors, {"graph": json.dumps(structure), **metadata}))
+    path.write_bytes(peer().numpy.save(tensors, {"graph": json.dumps(structure), **metadata}))
 
 
 def test_a_newer_file_says_so(path):
@@ -313,7 +318,7 @@ def test_a_zeroed_tail_is_refused(checkpoint):
 
 
 def test_the_checksums_are_as_documented(path):
-    with safetensors.safe_open(path, "np") as file:
+    with peer().safe_open(path, "np") as file:
         metadata, weight = file.metadata(), file.get_tensor("conv/weight")
     assert json.loads(metadata["tensor_checksums"])["conv/weight"] == zlib.crc32(b"F32[4,2,3]" + weight.tobytes())
     listed = json.loads(metadata.pop("metadata_checksums"))
@@ -339,7 +344,7 @@ def test_a_callbacks_arrays_are_kept_in_any_layout(checkpoint):
 
     sw.load(path).fit("loss", {"x": table.T}, optimizer=sw.optim.SGD(), callbacks=[save], progress=False)
     for name, array in kept.items():
-        assert_array_equal(safetensors.numpy.load_file(path)[f"checkpoint/kept/{name}"], array)
+        assert_array_equal(peer().numpy.load_file(path)[f"checkpoint/kept/{name}"], array)
 
 
 IN_LITTLE_MEMORY = """

@@ -16,7 +16,7 @@ pytest.importorskip("onnx")
 from stridewise.onnx import load, save
 
 F = np.float32
-MODELS = 12 * int(os.environ.get("STRIDEWISE_EXAMPLES", 1))
+MODELS = max(1, round(12 * float(os.environ.get("STRIDEWISE_EXAMPLES", "1"))))
 SCALES = [0.1, 0.3, 1 / 3, 0.5, 0.7, 0.9, 1, 1.1, 1.15, 1.3, 1.5, 1.7, 2, 2.1, 3]
 LENGTHS = [0, 1, 2, 3, 7, 10, 20, 30, 41, 47, 50, 90, 100, 170]
 

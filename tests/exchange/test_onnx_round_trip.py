@@ -11,9 +11,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stridewise as sw
-from stridewise.onnx import load, save, saving
 
 from onnx_models import normal, onnx, parsed, session
+
+from stridewise.onnx import load, save, saving  # isort: skip
 
 X = {"x": normal(2, 3, 8, 8)}
 

@@ -1,5 +1,7 @@
 """Every native algorithm, forced, against the reference on seeded random problems."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -12,7 +14,7 @@ DIRECT = ["direct-channels", "direct-groups", "direct-boxes", "direct-rows", "di
 DIRECT += ["direct-flat", "depthwise", "depthwise-ring"]
 WINOGRAD = ["winograd-4", "winograd-6", "winograd-8"]
 POOLING = ["walked", "tiled-groups", "tiled-boxes", "rows", "flat", "box"]
-CASES = 60
+CASES = max(4, round(60 * float(os.environ.get("STRIDEWISE_EXAMPLES", "1"))))
 
 
 def draw_window(rng, longest):

@@ -19,9 +19,17 @@ def available_builds() -> list[str]:
 
 def _choose_build() -> str:
     available = available_builds()
+    if not available:
+        raise ImportError(
+            "stridewise was compiled for another processor, whose instructions this one lacks. "
+            "Install it again here, or with STRIDEWISE_ISAS=all in the environment."
+        )
     name = os.environ.get("STRIDEWISE_ISA") or available[0]
     if name not in available:
-        raise ImportError(f"STRIDEWISE_ISA is {name!r}, but the builds that can run here are {', '.join(available)}")
+        raise ImportError(
+            f"STRIDEWISE_ISA is {name!r}, but the builds that can run here are {', '.join(available)}. "
+            "An install with STRIDEWISE_ISAS=all in the environment compiles every build."
+        )
     return name
 
 
