@@ -11,7 +11,7 @@ import stridewise as sw
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
-EXTRAS = {"onnx", "onnxruntime", "torch", "matplotlib", "mpi4py", "cupy", "safetensors"}
+EXTRAS = {"onnx", "onnxruntime", "torch", "matplotlib", "mpi4py", "cupy", "safetensors", "dask"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

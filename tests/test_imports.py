@@ -24,7 +24,7 @@ LAYERS = [
     ["train"],
     ["graph", "layers", "optim", "callbacks", "extend"],
     ["quantization"],
-    ["", "dialects", "onnx", "testing", "cli", "ndimage", "signal", "__main__"],  # "" is the package's front door.
+    ["", "dialects", "onnx", "testing", "cli", "ndimage", "signal", "dask", "__main__"],  # "" is the front door.
 ]
 HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
 MODULES = {
@@ -119,5 +119,5 @@ def test_subpackages_are_reached_from_a_plain_import():
 
 
 def test_a_star_import_needs_no_extra():
-    code = "import sys; sys.modules.update(onnx=None, hypothesis=None, matplotlib=None); from stridewise import *"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    code = "import sys; sys.modules.update(onnx=None, dask=None, hypothesis=None, matplotlib=None)"
+    subprocess.run([sys.executable, "-c", code + "; from stridewise import *"], check=True)

@@ -23,8 +23,9 @@ FIELDS = json.loads((FIXTURES / "format-1-fields.json").read_text())
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_module_exports_what_it_has_promised(name):
-    if "onnx" in name:
-        pytest.importorskip("onnx")
+    for extra in ("dask", "onnx"):
+        if extra in name:
+            pytest.importorskip(extra)
     module = importlib.import_module(name)
     assert set(module.__all__) == set(NAMES[name].split())
     assert all(hasattr(module, export) for export in module.__all__)

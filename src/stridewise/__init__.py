@@ -54,6 +54,7 @@ from stridewise.transforms.gradients import grad, value_and_grad, vjp
 
 if TYPE_CHECKING:
     from stridewise import callbacks, dialects, extend, layers, ndimage, optim, signal, testing
+    from stridewise import dask as dask
     from stridewise import onnx as onnx
     from stridewise.graph import Graph, load
     from stridewise.quantization import quantization_report, quantize
@@ -78,7 +79,7 @@ else:
     at_fork(before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release)
 
     def __getattr__(name: str) -> Any:
-        if name not in __all__ and name != "onnx":  # A star import must work without that extra.
+        if name not in __all__ and name not in ("dask", "onnx"):  # A star import must work without those extras.
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with _importing:
             module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")

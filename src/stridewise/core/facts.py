@@ -105,7 +105,8 @@ WholeAxes: TypeAlias = Annotated[
     tuple[int, ...], AxisRole(lambda axes, order: tuple(sorted(map(order.place, axes))), lambda axes, _: axes)
 ]
 ChannelsLast: TypeAlias = Annotated[bool, AxisRole(_follow_channels, lambda is_last, n: spatial_axes(n, is_last))]
-FullShape: TypeAlias = Annotated[Shape, AxisRole(lambda shape, order: order.arranged(shape, order.added))]
+_RESULT_SHAPE = AxisRole(lambda shape, order: order.arranged(shape, order.added))
+FullShape: TypeAlias = Annotated[Shape, _RESULT_SHAPE]
 
 
 class Facts:
@@ -125,6 +126,10 @@ class Facts:
 
     # Whether the first input gives only its shape, so that its values may lie in any order.
     reads_shape_only: ClassVar[bool] = False
+
+    # Whether its result is its first input with some cells changed, as `overwrite` does in place.
+    overwrites: ClassVar[bool] = False
+    overwrite: Callable[..., None]
 
     # The symbols in its results' shapes that the inputs' values decide. It is a field of any op that has some, and a
     # recorder gives each call its own.
@@ -156,6 +161,15 @@ class Facts:
         if not changes:
             return self if self.is_elementwise else None
         return None if None in changes.values() else replace(self, **changes)  # type: ignore[type-var]
+
+    def resized(self, shape: Shape) -> Self:
+        """The op that gives a first result of `shape`, from inputs that are cut to match along labelled axes."""
+        changes = {name: shape for name, role in self._axis_roles() if role is _RESULT_SHAPE}
+        return replace(self, **changes) if changes else self  # type: ignore[type-var]
+
+    def unwrapped(self) -> Self:
+        """The op with other borders in place of those that wrap round its first input, and so hide its reach."""
+        return self
 
     def broadcasting(self, *inputs: Spec) -> AxisMap:
         """The map in which axes line up from the last."""

@@ -141,7 +141,7 @@ def parse_output(op: str, output: Any, x: Value, *, is_complex: bool = False, sh
     if is_complex and dtype.kind != "c":
         if not isinstance(output, type | np.dtype):
             raise RuntimeError(f"{op}: output must have complex dtype, but has {dtype}")
-        warnings.warn(f"{op}: promoting specified output dtype to complex", stacklevel=4)
+        warnings.warn(f"{op}: promoting specified output dtype to complex", stacklevel=5)
         dtype = np.promote_types(dtype, np.complex64)
     if not (is_complex if dtype.kind == "c" else is_supported(dtype)):
         raise RuntimeError(f"{op}: output must have numeric dtype, real if the inputs are, but has {dtype}")

@@ -13,6 +13,7 @@ from stridewise.core.messages import quoted
 from stridewise.core.node import Value
 from stridewise.ndimage._arguments import Output, as_array, parse_axes, parse_output, per_axis, window_on_all_axes
 from stridewise.ndimage._grey import turned_origins
+from stridewise.ndimage._lazy import lazy_on_dask
 from stridewise.ndimage._order import Sizes, as_footprint, filtered, origins_on_all_axes
 from stridewise.ops.filters.order import BinaryFilter, footprint_code
 from stridewise.ops.general import BOOL, OutOfRangeError
@@ -38,6 +39,7 @@ def iterate_structure(structure: ArrayLike, iterations: int, origin: Sizes | Non
     return grown, [iterations * shift for shift in per_axis("iterate_structure", "origin", origin, cells.ndim)]
 
 
+@lazy_on_dask
 def binary_erosion(
     input: ArrayLike,
     structure: ArrayLike | None = None,
@@ -54,6 +56,7 @@ def binary_erosion(
     return _binary("binary_erosion", True, input, structure, iterations, mask, output, border_value, origin, axes)
 
 
+@lazy_on_dask
 def binary_dilation(
     input: ArrayLike,
     structure: ArrayLike | None = None,
@@ -70,6 +73,7 @@ def binary_dilation(
     return _binary("binary_dilation", False, input, structure, iterations, mask, output, border_value, origin, axes)
 
 
+@lazy_on_dask
 def binary_opening(
     input: ArrayLike,
     structure: ArrayLike | None = None,
@@ -87,6 +91,7 @@ def binary_opening(
     return _binary("binary_opening", False, eroded, structure, iterations, mask, output, border_value, origin, axes)
 
 
+@lazy_on_dask
 def binary_closing(
     input: ArrayLike,
     structure: ArrayLike | None = None,
@@ -104,6 +109,7 @@ def binary_closing(
     return _binary("binary_closing", True, dilated, structure, iterations, mask, output, border_value, origin, axes)
 
 
+@lazy_on_dask
 def binary_propagation(
     input: ArrayLike,
     structure: ArrayLike | None = None,
@@ -118,6 +124,7 @@ def binary_propagation(
     return _binary("binary_propagation", False, input, structure, 0, mask, output, border_value, origin, axes)
 
 
+@lazy_on_dask
 def binary_fill_holes(
     input: ArrayLike,
     structure: ArrayLike | None = None,
@@ -133,6 +140,7 @@ def binary_fill_holes(
     return _delivered(name, np.logical_not(outside), output)
 
 
+@lazy_on_dask
 def binary_hit_or_miss(
     input: ArrayLike,
     structure1: ArrayLike | None = None,

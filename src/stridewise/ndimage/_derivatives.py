@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from stridewise.core.dtypes import is_float
 from stridewise.core.node import Node, Value
 from stridewise.ndimage._arguments import as_array, parse_axes, parse_axis, parse_modes, parse_output, per_axis
+from stridewise.ndimage._lazy import lazy_on_dask
 from stridewise.ndimage._linear import Pass, copied, correlate1d, is_complex, run
 from stridewise.ops.array.casts import cast
 from stridewise.ops.filters.linear import Correlate, SeparableFilter
@@ -20,16 +21,19 @@ _DIFFERENCE, _SECOND_DIFFERENCE = np.array([-1.0, 0, 1]), np.array([1.0, -2, 1])
 _MOST_STENCIL_AXES = 4
 
 
+@lazy_on_dask
 def sobel(input: ArrayLike, axis: int = -1, output: Any = None, mode: Any = "reflect", cval: Any = 0.0) -> Value:
     """The central difference along `axis`, smoothed by 1, 2, 1 along every other axis."""
     return _edges("sobel", np.array([1.0, 2, 1]), input, axis, output, mode, cval)
 
 
+@lazy_on_dask
 def prewitt(input: ArrayLike, axis: int = -1, output: Any = None, mode: Any = "reflect", cval: Any = 0.0) -> Value:
     """The central difference along `axis`, smoothed by 1, 1, 1 along every other axis."""
     return _edges("prewitt", np.ones(3), input, axis, output, mode, cval)
 
 
+@lazy_on_dask
 def laplace(input: ArrayLike, output: Any = None, mode: Any = "reflect", cval: Any = 0.0, *, axes: Any = None) -> Value:
     """The sum of the second differences along the axes."""
     op = "laplace"
@@ -44,6 +48,7 @@ def laplace(input: ArrayLike, output: Any = None, mode: Any = "reflect", cval: A
     return run(Correlate, passes, x, [_laplace_stencil(len(axes))], target, cval)
 
 
+@lazy_on_dask
 def generic_laplace(
     input: ArrayLike,
     derivative2: Callable[..., Any],
@@ -60,6 +65,7 @@ def generic_laplace(
     return over_axes("generic_laplace", input, derivative, output, mode, cval, axes, norm=False)
 
 
+@lazy_on_dask
 def generic_gradient_magnitude(
     input: ArrayLike,
     derivative: Callable[..., Any],

@@ -22,6 +22,7 @@ from stridewise.ndimage._arguments import (
     per_axis,
 )
 from stridewise.ndimage._derivatives import over_axes
+from stridewise.ndimage._lazy import lazy_on_dask
 from stridewise.ndimage._linear import Pass, is_complex, run
 from stridewise.ops.filters.linear import SeparableFilter, check_taps
 
@@ -45,6 +46,7 @@ class Bell(NamedTuple):
         return (_remembered_weights if is_remembered else _weights)(self.sigma, self.radius, order)
 
 
+@lazy_on_dask
 def gaussian_filter1d(
     input: ArrayLike,
     sigma: Any,
@@ -65,6 +67,7 @@ def gaussian_filter1d(
     return run(SeparableFilter, [window], x, [bell.weights(_parse_order(op, order))], target, cval)
 
 
+@lazy_on_dask
 def gaussian_filter(
     input: ArrayLike,
     sigma: Any,
@@ -100,6 +103,7 @@ def _passes(
 _remembered_passes = functools.lru_cache(256, typed=True)(_passes)
 
 
+@lazy_on_dask
 def gaussian_laplace(
     input: ArrayLike,
     sigma: Any,
@@ -120,6 +124,7 @@ def gaussian_laplace(
     return _derivatives(op, x, sigmas, 2, output, mode, cval, axes, **kwargs)
 
 
+@lazy_on_dask
 def gaussian_gradient_magnitude(
     input: ArrayLike,
     sigma: Any,

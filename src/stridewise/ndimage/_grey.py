@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from stridewise.core.dtypes import DType, native_order
 from stridewise.core.node import Node, Value
 from stridewise.ndimage._arguments import Output, as_array, parse_axes, parse_output, per_axis
+from stridewise.ndimage._lazy import lazy_on_dask
 from stridewise.ndimage._order import Modes, Sizes, as_footprint, extreme, warn_of_ignored_size
 
 
@@ -62,6 +63,7 @@ def turned_origins(name: str, origin: Any, shape: Any) -> list[int]:
     return [-shift - (size % 2 == 0) for shift, size in zip(origins, shape, strict=True)]
 
 
+@lazy_on_dask
 def grey_erosion(
     input: ArrayLike,
     size: Sizes | None = None,
@@ -80,6 +82,7 @@ def grey_erosion(
     return probe.erode(probe.image(input), output)
 
 
+@lazy_on_dask
 def grey_dilation(
     input: ArrayLike,
     size: Sizes | None = None,
@@ -98,6 +101,7 @@ def grey_dilation(
     return probe.dilate(probe.image(input), output)
 
 
+@lazy_on_dask
 def grey_opening(
     input: ArrayLike,
     size: Sizes | None = None,
@@ -116,6 +120,7 @@ def grey_opening(
     return probe.open(probe.image(input), output)
 
 
+@lazy_on_dask
 def grey_closing(
     input: ArrayLike,
     size: Sizes | None = None,
@@ -134,6 +139,7 @@ def grey_closing(
     return probe.close(probe.image(input), output)
 
 
+@lazy_on_dask
 def white_tophat(
     input: ArrayLike,
     size: Sizes | None = None,
@@ -155,6 +161,7 @@ def white_tophat(
     return _difference(x, opened, opened, target)
 
 
+@lazy_on_dask
 def black_tophat(
     input: ArrayLike,
     size: Sizes | None = None,
@@ -176,6 +183,7 @@ def black_tophat(
     return _difference(closed, x, closed, target)
 
 
+@lazy_on_dask
 def morphological_gradient(
     input: ArrayLike,
     size: Sizes | None = None,
@@ -197,6 +205,7 @@ def morphological_gradient(
     return _difference(probe.dilate(x), eroded, eroded, target)
 
 
+@lazy_on_dask
 def morphological_laplace(
     input: ArrayLike,
     size: Sizes | None = None,

@@ -23,6 +23,7 @@ from stridewise.ndimage._arguments import (
     per_axis,
     window_on_all_axes,
 )
+from stridewise.ndimage._lazy import lazy_on_dask
 from stridewise.ops.array.casts import Cast
 from stridewise.ops.array.complex_parts import Complex
 from stridewise.ops.array.slicing import flip
@@ -94,6 +95,7 @@ def run(
     return output.deliver(Complex()(first, second))
 
 
+@lazy_on_dask
 def correlate1d(
     input: ArrayLike,
     weights: ArrayLike,
@@ -107,6 +109,7 @@ def correlate1d(
     return _along_axis("correlate1d", input, weights, axis, output, mode, cval, origin, flipped=False)
 
 
+@lazy_on_dask
 def convolve1d(
     input: ArrayLike,
     weights: ArrayLike,
@@ -120,6 +123,7 @@ def convolve1d(
     return _along_axis("convolve1d", input, weights, axis, output, mode, cval, origin, flipped=True)
 
 
+@lazy_on_dask
 def correlate(
     input: ArrayLike,
     weights: ArrayLike,
@@ -134,6 +138,7 @@ def correlate(
     return _dense("correlate", input, weights, output, mode, cval, origin, axes, flipped=False)
 
 
+@lazy_on_dask
 def convolve(
     input: ArrayLike,
     weights: ArrayLike,
@@ -148,6 +153,7 @@ def convolve(
     return _dense("convolve", input, weights, output, mode, cval, origin, axes, flipped=True)
 
 
+@lazy_on_dask
 def uniform_filter1d(
     input: ArrayLike,
     size: int,
@@ -167,6 +173,7 @@ def uniform_filter1d(
     return run(BoxFilter, [window_pass(op, axis, size, parse_mode(op, mode), origin)], x, [], target, cval, (size,))
 
 
+@lazy_on_dask
 def uniform_filter(
     input: ArrayLike,
     size: Any = 3,

@@ -28,6 +28,7 @@ from stridewise.ndimage._arguments import (
     per_axis,
     window_on_all_axes,
 )
+from stridewise.ndimage._lazy import lazy_on_dask
 from stridewise.ops.array.casts import cast
 from stridewise.ops.filters.order import ExtremeFilter, NonflatFilter, RankFilter, footprint_code
 
@@ -44,6 +45,7 @@ class Shaped(NamedTuple):
     footprint: str = ""
 
 
+@lazy_on_dask
 def minimum_filter1d(
     input: ArrayLike,
     size: int,
@@ -57,6 +59,7 @@ def minimum_filter1d(
     return _extreme_along("minimum_filter1d", True, input, size, axis, output, mode, cval, origin)
 
 
+@lazy_on_dask
 def maximum_filter1d(
     input: ArrayLike,
     size: int,
@@ -70,6 +73,7 @@ def maximum_filter1d(
     return _extreme_along("maximum_filter1d", False, input, size, axis, output, mode, cval, origin)
 
 
+@lazy_on_dask
 def minimum_filter(
     input: ArrayLike,
     size: Sizes | None = None,
@@ -86,6 +90,7 @@ def minimum_filter(
     return extreme("minimum_filter", True, input, size, footprint, None, output, mode, cval, origin, axes)
 
 
+@lazy_on_dask
 def maximum_filter(
     input: ArrayLike,
     size: Sizes | None = None,
@@ -102,6 +107,7 @@ def maximum_filter(
     return extreme("maximum_filter", False, input, size, footprint, None, output, mode, cval, origin, axes)
 
 
+@lazy_on_dask
 def rank_filter(
     input: ArrayLike,
     rank: int,
@@ -121,6 +127,7 @@ def rank_filter(
     return _ranked(name, lambda _: place, input, size, footprint, output, mode, cval, origin, axes)
 
 
+@lazy_on_dask
 def median_filter(
     input: ArrayLike,
     size: Sizes | None = None,
@@ -137,6 +144,7 @@ def median_filter(
     return _ranked("median_filter", lambda cells: cells // 2, input, size, footprint, output, mode, cval, origin, axes)
 
 
+@lazy_on_dask
 def percentile_filter(
     input: ArrayLike,
     percentile: float,
@@ -164,7 +172,7 @@ def percentile_filter(
 
 def warn_of_ignored_size(name: str, size: Any, footprint: Any) -> None:
     if size is not None and footprint is not None:
-        warnings.warn(f"ignoring size because footprint is set in {name}", UserWarning, stacklevel=3)
+        warnings.warn(f"ignoring size because footprint is set in {name}", UserWarning, stacklevel=4)
 
 
 def as_footprint(name: str, argument: str, footprint: Any) -> Array:

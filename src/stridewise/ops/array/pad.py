@@ -52,6 +52,9 @@ class Pad(MovementOp):
     def axis_map(self, x: Spec) -> AxisMap:
         return self.aligned([x], {axis: self._reach(*pair) for axis, pair in enumerate(self.widths) if pair != (0, 0)})
 
+    def unwrapped(self) -> "Pad":
+        return Pad(self.widths) if self.mode == "wrap" else self
+
     def _reach(self, before: Size, after: Size) -> Reach | None:
         if self.mode == "constant":
             return Reach(before, -before)

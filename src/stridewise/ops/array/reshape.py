@@ -1,6 +1,7 @@
 """Views that rearrange axes: reshaping, transposing and broadcasting."""
 
 import itertools
+import math
 import operator
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Shape, Size, differ, known, product
-from stridewise.core.facts import ALL_INPUTS, AxisMap, FullShape, sole_input
+from stridewise.core.facts import ALL_INPUTS, AxisMap, FullShape, Reach, sole_input
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value, implements
 from stridewise.core.op import register
@@ -51,13 +52,22 @@ class Reshape(MovementOp):
         return Spec(self.shape, x.dtype)
 
     def axis_map(self, x: Spec) -> AxisMap:
-        kept = {}
+        kept, reach = {}, {}
         for sources, targets in axis_runs(x.shape, self.shape):
             match [a for a in sources if x.shape[a] != 1], [a for a in targets if self.shape[a] != 1]:
                 case [source], [target]:
                     kept[target] = source
+                case [source, *merged], [target, *split]:
+                    # Only the leading axes of a run can be cut, as when cells are shuffled into channels.
+                    inner, outer = product(x.shape[a] for a in merged), product(self.shape[a] for a in split)
+                    if isinstance(inner, int) and isinstance(outer, int) and inner and outer and inner != outer:
+                        factor, stride = (size // math.gcd(inner, outer) for size in (inner, outer))
+                        kept[target], reach[source] = source, Reach(factor - 1, stride - 1, stride, factor)
         labels = tuple(axis if axis in kept.values() else None for axis in range(x.ndim))
-        return AxisMap((labels,), (tuple(map(kept.get, range(len(self.shape)))),))
+        return AxisMap((labels,), (tuple(map(kept.get, range(len(self.shape)))),), reach)
+
+    def resized(self, shape: Shape) -> "Reshape":
+        return Reshape(shape)
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         return x.reshape(self.shape)

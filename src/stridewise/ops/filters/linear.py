@@ -76,6 +76,9 @@ class LinearFilter(GeneralOp):
             [x, *weights], dict(zip(self.axes, reach, strict=True)), *((None,) * w.ndim for w in weights)
         )
 
+    def unwrapped(self) -> Self:
+        return replace(self, borders=tuple("edge" if border == "wrap" else border for border in self.borders))
+
     def _along(self, passes: slice) -> Self:
         return replace(self, axes=self.axes[passes], pads=self.pads[passes], borders=self.borders[passes])
 

@@ -95,6 +95,9 @@ class Neighbourhood(Op):
             reaches[axis] = None if is_whole else Reach(times * max(before, 0), times * max(after, 0))
         return reaches
 
+    def unwrapped(self) -> Self:
+        return replace(self, borders=tuple("edge" if border == "wrap" else border for border in self.borders))
+
     def moved(self, order: AxisOrder) -> Self | None:
         """The same window for axes in a new order."""
         size, before = order.arranged(self.size, 1), order.arranged(self.before, 0)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeAlias
 
 from stridewise.core.arguments import MAX_ARGUMENT
 from stridewise.core.backend import Array
-from stridewise.core.dims import Size, ceil_div, known, shapes_differ
+from stridewise.core.dims import Shape, Size, ceil_div, known, shapes_differ
 from stridewise.core.dtypes import FLOAT64, float_result
 from stridewise.core.facts import AxisMap, Reach, between
 from stridewise.core.node import Value
@@ -69,6 +69,9 @@ class Polyphase(_PolyphaseOp):
     def axis_map(self, x: Spec, h: Spec) -> AxisMap:
         reach = Reach(h.shape[0] - 1 - self.offset, self.offset, self.down, self.up)
         return self.aligned([x, h], {self.axis: reach}, (None,))
+
+    def resized(self, shape: Shape) -> "Polyphase":
+        return dataclasses.replace(self, size=shape[self.axis])
 
     def compute(self, xp: ModuleType, x: Array, h: Array) -> Array:
         x, y = x.astype(FLOAT64), xp.zeros(replaced(x.shape, self.axis, self.size))

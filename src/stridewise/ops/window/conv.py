@@ -99,6 +99,9 @@ class ConvTranspose(Op):
     def axis_map(self, y: Spec, *weights: Spec) -> AxisMap:
         return _axis_map(self, [reach.adjoint() for reach in self.window.reach(self.size)], weights, 1)
 
+    def resized(self, shape: Shape) -> "ConvTranspose":
+        return replace(self, size=split_shape(shape, self.channels_last)[2])
+
     def grad(self, wanted: Sequence[bool], dx: Value, x: Value, y: Value, w: Value, *bias: Value) -> list[Value | None]:
         return [
             Conv(self.window, self.groups, self.channels_last)(dx, w) if wanted[0] else None,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Annotated, ClassVar
 
 import numpy as np
@@ -81,6 +81,9 @@ class Resample(Op):
                 if ratio and (self.scale is None or self.scale[position] == ratio[1] / ratio[0]):
                     reach[axis] = interpolation.reach(*ratio, self.mode, self.coordinates, self.antialias)
         return self.aligned([x], reach)
+
+    def resized(self, shape: Shape) -> "Resample":
+        return replace(self, size=tuple(shape[axis] for axis in self.axes))
 
     def blends(self, x: Spec) -> list[tuple[int, Blend]]:
         """Each axis that changes, with its blend, in the order in which to apply them. Nothing may be empty."""
