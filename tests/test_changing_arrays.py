@@ -183,6 +183,16 @@ def test_an_update_in_place_means_what_it_does_in_numpy(run, f):
     assert_array_equal(run(f, X), f(X), strict=True)
 
 
+def across_a_view(view, changes_view):
+    def f(x):
+        u = np.stack([x, x], 1)
+        changed, read = (view(u), u) if changes_view else (u, view(u))
+        changed *= 3
+        return read
+
+    return f
+
+
 @each_value
 @pytest.mark.parametrize("changes_view", [True, False])
 @pytest.mark.parametrize(
@@ -191,24 +201,25 @@ def test_an_update_in_place_means_what_it_does_in_numpy(run, f):
         lambda u: u[1:-1],
         lambda u: u[0, ...],
         lambda u: u[np.argmax(u[:, 0])],
-        lambda u: u.reshape(-1)[::3],
         lambda u: np.flip(m=u),
         lambda u: np.moveaxis(u, 0, 1),
         lambda u: np.split(u, 2)[1],
         np.squeeze,
-        np.diagonal,
-        lambda u: np.broadcast_arrays(u, np.ones((1, 4, 2)))[0],
     ],
 )
-def test_reading_what_changed_through_a_view_is_refused(run, view, changes_view):
-    def f(x):
-        u = np.stack([x, x], 1)
-        changed, read = (view(u), u) if changes_view else (u, view(u))
-        changed *= 3
-        return read
+def test_a_change_goes_through_a_sure_view(run, view, changes_view):
+    f = across_a_view(view, changes_view)
+    assert_array_equal(run(f, X), f(X))
 
+
+@each_value
+@pytest.mark.parametrize("changes_view", [True, False])
+@pytest.mark.parametrize(
+    "view", [lambda u: u.reshape(-1)[::3], np.diagonal, lambda u: np.broadcast_arrays(u, np.ones((1, 4, 2)))[0]]
+)
+def test_reading_what_changed_through_another_view_is_refused(run, view, changes_view):
     with pytest.raises(TypeError, match=r"changed in place.*write a = a \* b"):
-        run(f, X)
+        run(across_a_view(view, changes_view), X)
 
 
 @each_value
@@ -219,8 +230,6 @@ def test_an_update_that_numpy_refuses_is_refused(run):
 
     with pytest.raises(ValueError, match=r"\(2, 4\) does not fit.*write a = a \+ b"):
         run(f, X)
-    with pytest.raises(TypeError, match=r"np\.where"):
-        run(lambda x: np.copyto(x, 0), X)
 
 
 def test_jit_changes_its_arguments_as_the_function_does():
@@ -249,7 +258,7 @@ def test_arguments_that_share_memory():
     assert_array_equal(x, 2 * X)
 
 
-def test_views_of_unknown_size_are_told_apart_along_the_known_axes():
+def test_views_of_unknown_size_are_followed():
     def f(x, axis):
         first, second = np.split(x * 1, 2, axis)
         first *= 3
@@ -257,8 +266,7 @@ def test_views_of_unknown_size_are_told_apart_along_the_known_axes():
 
     x = sw.Graph().placeholder("x", (None, 2))
     assert_array_equal(sw.grad(f)(x, 1).eval({"x": np.ones((2, 2))}), [[3, 1], [3, 1]])
-    with pytest.raises(TypeError, match="changed in place"):
-        sw.grad(f)(x, 0)
+    assert_array_equal(sw.grad(f)(x, 0).eval({"x": np.ones((2, 2))}), [[3, 3], [1, 1]])
 
 
 def test_a_graphs_nodes_rebind():
@@ -325,7 +333,7 @@ def test_storing_a_traced_number_in_a_plain_array_says_what_to_write(run):
         plain = np.zeros(3)
         plain[0] = x[0]
 
-    with pytest.raises(TypeError, match="in place of assignment to elements"):
+    with pytest.raises(TypeError, match=r"np.zeros\(shape, like=node\)"):
         run(f, X)
 
 

@@ -49,12 +49,14 @@ WITH_PLAIN = [
 ]
 UPDATES = [(operator.iadd, operator.add), (operator.isub, operator.sub), (operator.imul, operator.mul)]
 
+INDICES = [0, -1, ..., np.s_[:1], np.s_[::2], np.s_[..., ::-1], np.s_[..., 0], [0, -1, 0], np.s_[..., [-1, 0]]]
+
 
 class Program:
     """Each run draws the same steps from `seed`. It gives a weighted sum of some of its values."""
 
-    def __init__(self, seed, in_place=True):
-        self.seed, self.in_place = seed, in_place
+    def __init__(self, seed, in_place=True, assigns=True):
+        self.seed, self.in_place, self.assigns = seed, in_place, assigns
         self.may_be_refused = False
 
     def __call__(self, x):
@@ -65,7 +67,7 @@ class Program:
 
         values, buffers, reshaped, total = [x * 1], {}, False, 0.0
         for _ in range(8):
-            position, kind = rng.integers(len(values)), rng.integers(11)
+            position, kind = rng.integers(len(values)), rng.integers(15 if self.in_place and self.assigns else 11)
             a = values[position]
             plain = buffers.setdefault(a.shape, np.empty(a.shape))
             plain[...] = rng.uniform(-1, 1, a.shape)
@@ -82,9 +84,18 @@ class Program:
                 before = total
                 total += (a * plain).sum()
                 total += before
+            elif kind > 10:
+                self.may_be_refused |= reshaped
+                index = pick([*INDICES, plain > 0])
+                value = pick([plain[index], 1.5, a.mean(), np.flip(a)[index], a[index] ** 2])
+                if kind < 13:
+                    a[index] = value
+                elif kind < 14:
+                    a[index] *= value
+                else:
+                    np.add.at(a, index, value.copy() if np.ndim(value) else value)
             else:
-                if isinstance(a, np.ndarray):
-                    self.may_be_refused |= reshaped or any(b is not a and np.shares_memory(a, b) for b in values)
+                self.may_be_refused |= reshaped
                 values[position] = pick(UPDATES)[not self.in_place](a, pick([plain, 1.5, a.mean(), a]))
         for a in values:
             if rng.random() < 0.6:
@@ -132,12 +143,12 @@ def test_a_traced_program_gives_what_numpy_gives_or_says_what_to_write(way, coun
         assert_allclose(value, expected, 1e-9, 1e-9, err_msg=f"seed {seed}")
         if gradient is not None:
             assert_allclose((gradient * direction).sum(), slope, 1e-9, 1e-9, err_msg=f"seed {seed}")
-    assert answered > count // 3
+    assert answered > 2 * count // 3
 
 
 def test_a_graph_gives_what_numpy_gives_with_each_update_spelt_as_an_assignment(count=60):
     def with_gradient(node):
-        y = Program(seed)(node)
+        y = Program(seed, assigns=False)(node)
         return y, *node.graph.gradients(y, [node])
 
     for seed in range(count):

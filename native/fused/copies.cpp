@@ -91,7 +91,44 @@ class Copy final : public Kernel {
   bool has_gaps_;
 };
 
+class Update final : public Kernel {
+ public:
+  Update(Element element, const std::vector<Patch>& patches, int threads)
+      : element_(element), patches_(patches), threads_(threads) {
+    algorithm = "copy";
+    input_bytes = output_bytes = {patches[0].target.bytes};
+    for (const Patch& patch : patches) {
+      std::vector<Index>& strides = dense_strides_.emplace_back(patch.shape.size());
+      Index bytes = size_of(element);
+      for (Index axis = std::ssize(strides) - 1; axis >= 0; --axis) strides[axis] = bytes, bytes *= patch.shape[axis];
+      input_bytes.push_back(bytes);
+    }
+    table_bytes = patches.size() * 4 * sizeof(Patch);
+  }
+
+  void run(void* const* buffers) const override {
+    char *const x = static_cast<char*>(buffers[0]), *const y = static_cast<char*>(buffers[input_bytes.size()]);
+    const Index size = size_of(element_);
+    if (x != y) convert({x, element_, {size}}, {y, element_, {size}}, {output_bytes[0] / size}, threads_);
+    for (std::size_t p = 0; p < patches_.size(); ++p) {
+      const auto& [shape, target] = patches_[p];
+      convert({static_cast<char*>(buffers[p + 1]), element_, dense_strides_[p]},
+              {y + target.offset, element_, target.strides}, shape, threads_);
+    }
+  }
+
+ private:
+  Element element_;
+  std::vector<Patch> patches_;
+  std::vector<std::vector<Index>> dense_strides_;
+  int threads_;
+};
+
 }  // namespace
+
+KernelPtr plan_update(Element element, const std::vector<Patch>& patches, const Options& options) {
+  return std::make_shared<Update>(element, patches, options.threads);
+}
 
 KernelPtr plan_pick(Index rows, const std::vector<Index>& widths, const std::vector<Piece>& pieces,
                     const Options& options) {

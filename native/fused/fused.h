@@ -101,4 +101,12 @@ struct View {
 // x -> y, whose `target` takes the `source` of x. Both views have `shape`. The rest of y is zero.
 KernelPtr plan_copy(Element, const std::vector<Index>& shape, const View& source, const View& target, const Options&);
 
+struct Patch {
+  std::vector<Index> shape;
+  View target;
+};
+
+// (x, *pieces) -> y: x with each piece in the `target` of its patch. If y is x, nothing else is copied.
+KernelPtr plan_update(Element, const std::vector<Patch>&, const Options&);
+
 }  // namespace stridewise

@@ -173,6 +173,17 @@ void bind_movement(nb::module_& module) {
     for (Index& width : widths) width *= size;
     return plan_pick(rows, widths, pieces, options);
   });
+  module.def("plan_update", [](Element element, const std::vector<std::pair<Shape, ViewTuple>>& targets,
+                               const Options& options) {
+    require(!targets.empty(), "an update needs a piece");
+    std::vector<Patch> patches;
+    for (const auto& [shape, target] : targets) {
+      check_shape(shape);
+      patches.push_back({shape, checked_view(target, shape, element)});
+      require(patches.back().target.bytes == patches[0].target.bytes, "the pieces go into arrays of different sizes");
+    }
+    return plan_update(element, patches, options);
+  });
   module.def("plan_copy", [](Element element, const Shape& shape, const ViewTuple& source, const ViewTuple& target,
                              const Options& options) {
     check_shape(shape);

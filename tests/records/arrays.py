@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from stridewise.ops.array.scatter import ScatterReduce
+from stridewise.ops.array.updates import UpdateSlices
 
 from harness import Bad, Case, Floats, Record, shapes
 
@@ -58,11 +59,23 @@ def index_of(x, index):
     return x[index]
 
 
+def update_record():
+    def reference(x, first, second):
+        y = x.copy()
+        y[0, 3::-2], y[1:, 1:] = first, second
+        return y
+
+    op = UpdateSlices(((0, 3), (1, 1)), ((1, -2), (1, 1)))
+    bad = [Bad(Case(M, Floats((2, 2)), Floats((2, 3))), "may overlap an earlier slice")]
+    cases = st.just(Case(M, Floats((1, 2)), Floats((2, 3))))
+    return Record("update_slices", op, reference, cases, bad, exact=True, examples=4)
+
+
 def scatter_record(function):
     def reference(x, updates, *indices):
         y = x.copy()
         for place, update in zip(zip(*indices, strict=True), updates, strict=True):
-            y[place] = getattr(np, function)(y[place], update)
+            y[place] = update if function == "replace" else getattr(np, function)(y[place], update)
         return y
 
     rows = np.array([1, -2, 0, 1, 2])
@@ -201,7 +214,8 @@ RECORDS = [
         Bad(Case("ij,jk", M, M), "cannot be broadcast"),
         exact=True,
     ),
-    *(scatter_record(function) for function in ("multiply", "maximum", "minimum")),
+    *(scatter_record(function) for function in ("multiply", "maximum", "minimum", "add", "replace")),
+    update_record(),
     record(np.outer, [Case(V, M)]),
     record(lambda x: np.full_like(x, 3) * x + np.ones(x.shape[-1], x.dtype, like=x), [Case(M)], name="creation"),
     record(lambda x: x / x.shape[0] + np.arange(1, x.shape[1] + 1, like=x), [Case(M)], name="sizes_as_numbers"),

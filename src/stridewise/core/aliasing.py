@@ -1,7 +1,8 @@
 """Which traced values would share memory in NumPy, so that a change in place never goes unseen.
 
-`a += b` computes a new node, for which `a` stands from then on. Other views of the changed elements are not updated,
-and reading one is an error. Whether NumPy's reshape copies depends on the layout; where that is unknown, it is a view.
+`a += b` and `a[i] = b` compute a new node, for which `a` stands from then on. An array and its sure views are a family:
+a change to one goes to the array, its head, from which the others are read anew. Whether NumPy's reshape copies depends
+on the layout, so its result heads a family of its own. Reading what another family may have changed is an error.
 """
 
 from __future__ import annotations
@@ -17,11 +18,17 @@ import numpy as np
 
 from stridewise.core.dims import Dim, Shape, known
 
+# Where these give a view, they do so in any layout, and NumPy writes through it.
+SURELY_VIEWING = {
+    *(operator.getitem, np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.flip),
+    *(np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose, np.linalg.matrix_transpose),
+    *(np.split, np.array_split, getattr(np, "unstack", None)),
+}
+
 # These may give views of their first argument. `gives_view` says when.
 VIEWING = {
-    *(operator.getitem, np.reshape, np.ravel, np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d),
-    *(np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose, np.linalg.matrix_transpose, np.flip, np.real),
-    *(np.split, np.array_split, getattr(np, "unstack", None), np.diagonal, np.linalg.diagonal, np.diag),
+    *SURELY_VIEWING,
+    *(np.reshape, np.ravel, np.real, np.diagonal, np.linalg.diagonal, np.diag),
     *(np.broadcast_to, np.astype, np.diff, np.imag),
     np.lib.stride_tricks.sliding_window_view,
 }
@@ -54,6 +61,13 @@ def gives_view(function: Callable[..., Any], source: Any, rest: Sequence[Any], k
     return True
 
 
+def is_basic_index(index: Any) -> bool:
+    """Whether `index` holds only integers, slices of them, None and an ellipsis."""
+    entries = index if isinstance(index, tuple) else (index,)
+    parts = [(entry.start, entry.stop, entry.step) if isinstance(entry, slice) else (entry,) for entry in entries]
+    return all(p is None or p is Ellipsis or isinstance(p, int | np.integer | Dim) for p in itertools.chain(*parts))
+
+
 def is_in_c_order(value: Any) -> bool:
     """Whether `value` is a number or a C-contiguous array, or a node that would surely be one in NumPy."""
     if isinstance(value, np.ndarray):
@@ -76,16 +90,20 @@ class Region:
     kwargs: Mapping[str, Any] | None = None
     part: int | None = None
 
+    def since(self, ancestor: Region | None = None) -> list[Region]:
+        """The views that lead here from `ancestor`, or from the whole array."""
+        steps, region = [], self
+        while region is not ancestor and region.parent is not None:
+            steps.append(region)
+            region = region.parent
+        return steps[::-1]
+
     def within(self, array: Any, is_collapsed: bool = False) -> tuple[Any, bool]:
         """This region of `array`, and whether that is exact. A step that cannot be followed leaves it too wide.
 
         In a collapsed array, one element stands for all along each axis of unknown size.
         """
-        steps, region = [], self
-        while region.parent is not None:
-            steps.append(region)
-            region = region.parent
-        for step in reversed(steps):
+        for step in self.since():
             try:
                 view = step.function(array, *step.rest, **(step.kwargs or {}))
             except (TypeError, IndexError, ValueError):  # An argument is a node, or does not fit an unknown size.
@@ -122,13 +140,18 @@ class Memory:
 
 
 class Alias:
-    """A node's place in a memory. It accounts for the first `seen` writes; `latest` is its value after its own."""
+    """A node's place in a memory. It accounts for the first `seen` writes; `latest` is its value after those.
 
-    __slots__ = ("latest", "memory", "region", "seen")
+    A sure view has the node that is its family's `head`. A head may have `pieces` that `latest` does not hold yet.
+    """
+
+    __slots__ = ("head", "latest", "memory", "pieces", "region", "seen")
 
     def __init__(self, memory: Memory, region: Region, seen: int = 0) -> None:
         self.memory, self.region, self.seen = memory, region, seen
+        self.head: Any = None
         self.latest: Any = None
+        self.pieces: Any = None
 
     def view(self, *step: Any) -> Alias:
         """The alias of a view, which `step` describes as for a `Region`."""
@@ -150,19 +173,36 @@ class Alias:
         )
 
     def write(self, value: Any) -> None:
+        self.note(self.region, value)
+        self.settle(value)
+
+    def note(self, region: Region, value: Any) -> None:
+        """Log a write to this region or to a part of it, for which this alias accounts."""
         memory = self.memory
-        memory.writes.append(self.region)
-        self.latest, self.seen = value, len(memory.writes)
+        memory.writes.append(region)
+        self.seen = len(memory.writes)
         if memory.values is not None:
-            memory.values.pop(self.region, None)
-            memory.values[self.region] = value
+            memory.values.pop(region, None)
+            memory.values[region] = value
+
+    def settle(self, value: Any) -> None:
+        """Take `value`, which accounts for every write."""
+        self.latest, self.pieces, self.seen = value, None, len(self.memory.writes)
+        if self.region.parent is None and self.memory.values is not None:
+            self.memory.values = {self.region: value}
+
+    def is_current(self) -> bool:
+        """Whether it accounts for every write that may have touched it."""
+        if self.seen < len(self.memory.writes) and self.memory.has_changed(self.region, self.seen):
+            return False
+        self.seen = len(self.memory.writes)
+        return True
 
     def check(self) -> None:
-        if self.seen < len(self.memory.writes) and self.memory.has_changed(self.region, self.seen):
+        if not self.is_current():
             raise StaleView(
-                "a value is read after an array that may share its memory (a slice, reshape or transpose of it, or the "
-                "array that it views) was changed in place, which grad and jit cannot follow; to change only that "
-                "array, write a = a * b instead of a *= b, or take a .copy() first; to change both, build the new "
-                "value with np.where or np.concatenate"
+                "a value is read after an array that may share its memory (a reshape, broadcast or diagonal of it, or "
+                "the array that it is one of) was changed in place, which grad and jit cannot follow; to change only "
+                "that array, write a = a * b instead of a *= b, or take a .copy() first; to change both, assign to "
+                "the original array and reshape it afterwards"
             )
-        self.seen = len(self.memory.writes)

@@ -7,7 +7,7 @@ import itertools
 import operator
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias, TypeVar
 
@@ -16,11 +16,13 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from stridewise.core.aliasing import (
     PASSING_THROUGH,
+    SURELY_VIEWING,
     VIEWING,
     Alias,
     Memory,
     Region,
     gives_view,
+    is_basic_index,
     is_in_c_order,
     stands_for_scalar,
 )
@@ -47,14 +49,13 @@ SCIPY_UFUNCS: dict[str, Callable[..., Any]] = {}
 # NumPy hands these to the node given as `like=`, and drops that argument on the way.
 _CREATORS = (np.arange, np.empty, np.zeros, np.ones, np.full)
 
+_FILLED_LIKE = (np.empty_like, np.zeros_like, np.ones_like, np.full_like)
+
 # Where their result has no axes, these give an array, and NumPy's other functions a scalar.
-_NEVER_SCALAR = (*_CREATORS, np.empty_like, np.zeros_like, np.ones_like, np.full_like, np.where, np.tensordot)
+_NEVER_SCALAR = (*_CREATORS, *_FILLED_LIKE, np.where, np.tensordot)
 
 # What NumPy calls the array that a function may give back, or a view of.
 _FIRST_NAMES = ("a", "A", "m", "v", "ary", "array", "val")
-
-_WRITING = (np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal)
-_BUILD_INSTEAD = "build a new value with np.where or np.concatenate"
 
 _next_order = itertools.count().__next__
 _next_level = itertools.count(1).__next__  # Graphs are level 0.
@@ -84,6 +85,14 @@ class Recorder(ABC):
     def lift(self, array: Value, like: Node) -> Value:
         """`array` in a form that ops can combine with the unknown sizes of `like`."""
 
+    def adopt(self, value: Value, like: Node) -> Value:
+        """A new array as a node, so that one such as `like` can be assigned into it."""
+        return value
+
+    def is_fixed(self, node: Node) -> bool:
+        """Whether `node` comes only from adopted arrays, so that as a plain array it loses nothing."""
+        return False
+
     def unwrap(self, value: Any) -> Any:
         """What `value` stands for, if this recorder holds that; otherwise `value` itself."""
         return value
@@ -106,7 +115,7 @@ class ScopedRecorder(Recorder):
         self.level, self.finished = _next_level(), False
 
     def check_running(self, op: Op, call: str, hint: str = "") -> None:
-        if self.finished:
+        if self.finished and not _catching_up.get():
             raise TypeError(
                 f"{op.label}: got a traced value that outlived its call of {call}, as happens when the function "
                 f"stores one in a list, a global or an attribute; return it instead{hint}"
@@ -125,6 +134,10 @@ class ScopedRecorder(Recorder):
 # The trace of the innermost branch or loop body. It records even the ops that read only nodes from outside it, which
 # would otherwise be computed whether or not the body runs.
 STAGING: ContextVar[Recorder | None] = ContextVar("stridewise_staging", default=None)
+
+
+# A write that a function made may be applied only as its result is read, after its recorder has finished.
+_catching_up = ContextVar("stridewise_catching_up", default=False)
 
 
 class NotConcrete(TypeError):
@@ -175,7 +188,12 @@ def _in_place(ufunc: np.ufunc, symbol: str) -> Callable[..., Value]:
             if not np.can_cast(result.dtype, self.dtype, "same_kind"):
                 raise TypeError(f"{ufunc.__name__}: {result.dtype} cannot be stored in place in {self.dtype}; {fix}")
             result = result.astype(self.dtype)
-        alias_of(self).write(result)
+        alias = alias_of(self)
+        if alias.head is not None and alias.head.alias.is_current():
+            self[...] = result
+            alias.settle(result)
+        else:
+            alias.write(result)
         return self
 
     return method
@@ -269,10 +287,18 @@ class Node(NDArrayOperatorsMixin):
     def __getitem__(self, index: Any) -> Value:
         return _dispatch(operator.getitem, (self, index), {})
 
-    def __setitem__(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise TypeError(f"{self!r} cannot be changed in place; {_BUILD_INSTEAD}")
+    def __setitem__(self, index: Any, value: Any) -> None:
+        _assign(self, index, value)
 
-    fill = put = __setitem__
+    @property
+    def at(self) -> At:
+        """`x.at[index].set(value)` is a new value: `x` with `value` at `index`."""
+        return At(self)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    put = _method(np.put)
 
     __iadd__ = _in_place(np.add, "+")
     __isub__ = _in_place(np.subtract, "-")
@@ -312,12 +338,17 @@ class Node(NDArrayOperatorsMixin):
         return -1
 
     def __float__(self) -> float:
-        self._refuse("a number")
+        return float(self._plain("a number"))
 
     item = __float__
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        self._refuse("a plain array")
+        return np.array(self._plain("a plain array"), dtype)
+
+    def _plain(self, kind: str) -> Any:
+        node = current(self)
+        value = node.recorder.unwrap(node)
+        return value if node.recorder.is_fixed(node) else self._refuse(kind)
 
     def _refuse(self, kind: str) -> NoReturn:
         if isinstance(unwrapped(self), Node):
@@ -326,20 +357,20 @@ class Node(NDArrayOperatorsMixin):
             reason, fix = "its gradient would be lost", "take its value with sw.stop_gradient"
         raise NotConcrete(
             f"a node cannot become {kind}, since {reason}; drop the conversion and use NumPy's functions on it "
-            f"(np.stack in place of np.array, and in place of assignment to elements), or {fix}. The node is {self!r}"
+            f"(np.stack in place of np.array, and np.zeros(shape, like=node) for an array to assign into), "
+            f"or {fix}. The node is {self!r}"
         )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         for value in (*inputs, *options.get("out", ()), options.get("where")) if options else inputs:
             if not isinstance(value, Node) and _is_foreign(type(value), "__array_ufunc__"):
                 return NotImplemented
+        if method == "at" and len(inputs) == 3:
+            return _assign(inputs[0], inputs[1], inputs[2], ufunc.__name__)
         if method in ("at", "reduceat"):
-            fix = f"; {_BUILD_INSTEAD}" if method == "at" else ""
-            raise TypeError(f"numpy.{ufunc.__name__}.{method} is not supported on nodes{fix}")
+            raise TypeError(f"numpy.{ufunc.__name__}.{method} is not supported on nodes")
         if "out" in options:
-            raise TypeError(
-                f"numpy.{ufunc.__name__}: a node cannot be written into an array; write a = a + b, not a += b or out=a"
-            )
+            return _into(getattr(ufunc, method), ufunc.__name__, inputs, options)
         if method != "__call__":
             return _dispatch(getattr(np.ufunc, method), (ufunc, *inputs), options)
         result = _dispatch(ufunc, inputs, options)
@@ -350,7 +381,60 @@ class Node(NDArrayOperatorsMixin):
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
         if any(not issubclass(kind, Node) and _is_foreign(kind, "__array_function__") for kind in types):
             return NotImplemented
-        return _dispatch(function, args, {**kwargs, "like": self} if function in _CREATORS else kwargs)
+        result = _dispatch(function, args, {**kwargs, "like": self} if function in _CREATORS else kwargs)
+        is_blank = function in _FILLED_LIKE or (function in _CREATORS and function is not np.arange)
+        return self.recorder.adopt(result, self) if is_blank and not isinstance(result, Node) else result
+
+
+class At:
+    """`x.at[index]`. Its methods give new values, in which a cell that `index` repeats is combined each time."""
+
+    def __init__(self, node: Node, index: Any = ...) -> None:
+        self._node, self._index = node, index
+
+    def __getitem__(self, index: Any) -> At:
+        return At(self._node, index)
+
+    def set(self, value: Any) -> Value:
+        return self._with(value, "replace")
+
+    def add(self, value: Any) -> Value:
+        return self._with(value, "add")
+
+    def multiply(self, value: Any) -> Value:
+        return self._with(value, "multiply")
+
+    def max(self, value: Any) -> Value:
+        return self._with(value, "maximum")
+
+    def min(self, value: Any) -> Value:
+        return self._with(value, "minimum")
+
+    def _with(self, value: Any, function: str) -> Value:
+        return NUMPY_FUNCTIONS[operator.setitem](self._node, self._index, value, function, in_place=False)
+
+
+def _assign(target: Any, index: Any, value: Any, function: str = "replace") -> None:
+    if not isinstance(target, Node):
+        raise TypeError("a node cannot be written into a plain array; make that with np.zeros(shape, like=node)")
+    if target.recorder.rebinds:
+        raise TypeError(f"{target!r} cannot be changed in place; x.at[index].set(value) and .add give a new node")
+    if target.is_scalar:
+        raise TypeError(f"{target!r} stands for a number, which cannot be assigned to")
+    NUMPY_FUNCTIONS[operator.setitem](target, index, value, function)
+
+
+def _into(method: Callable[..., Any], name: str, inputs: Sequence[Any], options: dict[str, Any]) -> Value:
+    """A method of the ufunc `name`, with `out=`."""
+    target, *others = options.pop("out")
+    if _is_changeable(target) and not others:
+        mask = options.pop("where", True) if method.__name__ == "__call__" else True
+        NUMPY_FUNCTIONS[np.copyto](target, method(*inputs, **options), where=mask)
+        return target
+    nodes = [current(value) for value in (target, *others, *inputs) if isinstance(value, Node)]
+    if not isinstance(target, Node) and all(node.recorder.is_fixed(node) for node in nodes):
+        return method(*map(unwrapped, map(current, inputs)), out=(target, *others), **options)
+    raise TypeError(f"numpy.{name}: a node cannot be written into an array; write a = a + b, not a += b or out=a")
 
 
 def _is_foreign(kind: type, protocol: str) -> bool:
@@ -373,8 +457,40 @@ def current(value: Value) -> Value:
     """What `value` stands for after any changes in place. Whatever reads a user's node asks this first."""
     if not isinstance(value, Node) or value.alias is None:
         return value
-    value.alias.check()
-    return value if value.alias.latest is None else value.alias.latest
+    alias = value.alias
+    if alias.pieces or alias.seen < len(alias.memory.writes):
+        _catch_up(alias)
+    return value if alias.latest is None else alias.latest
+
+
+def _catch_up(alias: Alias) -> None:
+    # The value outlives a branch or a loop body that happens to read it first.
+    staging, catching_up = STAGING.set(None), _catching_up.set(True)
+    try:
+        head = alias.head
+        if head is not None and head.alias.is_current():
+            views, pieces = alias.region.since(head.alias.region), head.alias.pieces
+            alias.settle(pieces.read(head, views) if pieces else followed(current(head), views))
+            return
+        alias.check()
+        if alias.pieces:
+            alias.settle(alias.pieces.applied(alias.latest))
+    finally:
+        STAGING.reset(staging)
+        _catching_up.reset(catching_up)
+
+
+def followed(value: Value, views: Iterable[Region]) -> Value:
+    """What these views give, one after another, without a note of them."""
+    for view in views:
+        value = NUMPY_FUNCTIONS[view.function](value, *view.rest, **(view.kwargs or {}))
+        value = value if view.part is None else value[view.part]
+    return value
+
+
+def head_of(node: Node) -> Node:
+    head = alias_of(node).head
+    return node if head is None else head
 
 
 def detached(value: Value) -> Value:
@@ -414,13 +530,20 @@ def _is_changeable(value: Any) -> bool:
 
 
 def _view(function: Callable[..., Any], source: Node, rest: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    alias = alias_of(source)
-    # Only the elements that are taken need be up to date, and those of a view not before it is read.
-    seen, alias.seen = alias.seen, len(alias.memory.writes)
-    try:
+    alias, head = alias_of(source), head_of(source)
+    is_current, pieces = alias_of(head).is_current(), alias_of(head).pieces
+    if is_current and pieces and function is operator.getitem and is_basic_index(rest[0]):
+        result = pieces.read(head, Region(alias.region, function, rest).since(alias_of(head).region))
+    elif is_current:
         result = _apply(function, (source, *rest), kwargs)
-    finally:
-        alias.seen = seen
+    else:
+        # Only the elements that are taken need be up to date, and those of a view not before it is read.
+        seen, alias.seen, waiting, alias.pieces = alias.seen, len(alias.memory.writes), alias.pieces, None
+        try:
+            alias.latest = waiting.applied(alias.latest) if waiting else alias.latest
+            result = _apply(function, (source, *rest), kwargs)
+        finally:
+            alias.seen = seen
     is_view, is_several = gives_view(function, source, rest, kwargs), isinstance(result, list | tuple)
     if function in (np.reshape, np.ravel):
         orders = {argument for argument in (*rest, *kwargs.values()) if isinstance(argument, str)}
@@ -434,8 +557,11 @@ def _view(function: Callable[..., Any], source: Node, rest: Sequence[Any], kwarg
             continue
         if is_view:
             part.alias = alias.view(function, rest, kwargs, position if is_several else None)
+            part.alias.head = head if function in SURELY_VIEWING else None
+            part.alias.seen = len(alias.memory.writes) if is_current else alias.seen
             continue
-        (alias.view(function, rest) if function is operator.getitem else alias).check()
+        if not is_current:
+            (alias.view(function, rest) if function is operator.getitem else alias).check()
         if isinstance(part, Node):
             part.is_scalar = not part.shape and function is not np.astype
     return result
@@ -446,8 +572,7 @@ def _apply(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, 
     if implementation is None and _is_from_scipy(function):
         implementation = SCIPY_UFUNCS.get(function.__name__)
     if implementation is None:
-        fix = f"; {_BUILD_INSTEAD}" if function in _WRITING else ""
-        raise TypeError(f"{_full_name(function)} is not supported on nodes{fix}")
+        raise TypeError(f"{_full_name(function)} is not supported on nodes")
     if kwargs:
         kwargs = {name: value for name, value in kwargs.items() if value is not None or name not in ("out", "device")}
     try:

@@ -85,6 +85,9 @@ class Batching(ScopedRecorder):
     def wrap(self, operand: Operand) -> Value:
         return Batched(self, operand.value) if operand.is_batched else operand.value
 
+    def adopt(self, value: Value, like: Node) -> Value:
+        return Batched(self, Operand(value, False).rows(self.split(like).value))
+
     def split(self, value: Value) -> Operand:
         return Operand(value.rows) if type(value) is Batched and value.recorder is self else Operand(value, False)
 

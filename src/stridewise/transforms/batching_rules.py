@@ -16,6 +16,7 @@ from stridewise.ir.tracing import Closure, trace
 from stridewise.ops.array.creation import full, positions, positions_along
 from stridewise.ops.array.gather import Gather, ScatterAdd
 from stridewise.ops.array.reshape import BroadcastTo, Reshape, Transpose, moveaxis, swapaxes
+from stridewise.ops.array.scatter import ScatterReduce
 from stridewise.ops.control.branches import Cond, branched
 from stridewise.ops.control.calls import Checkpoint, CustomVjp
 from stridewise.ops.control.loops import Loop, Resizing, Scan, While, repeated, scanned
@@ -68,6 +69,13 @@ def _scatter_add(op: ScatterAdd, inputs: list[Operand]) -> list[Operand]:
         return as_batches(ScatterAdd(op.axis + 1, (like.shape[0], *op.shape))(*[x.value for x in inputs]))
     wider = replace(op, shape=(*op.shape[: op.axis], like.shape[0], *op.shape[op.axis :]))
     return as_batches(moveaxis(wider(moveaxis(dy.rows(like), 0, op.axis), *_with_example(indices)), op.axis, 0))
+
+
+@batched.register
+def _scatter_reduce(op: ScatterReduce, inputs: list[Operand]) -> list[Operand]:
+    like, (x, updates, *indices) = first_batch(inputs), inputs
+    places = _with_example([Operand(indices[0].rows(like)), *indices[1:]])
+    return as_batches(op(x.rows(like), updates.rows(like), *places))
 
 
 def _with_example(indices: Sequence[Operand]) -> list[Value]:

@@ -86,6 +86,9 @@ class Forward(Differentiation):
         node.tangent = tangent
         return node
 
+    def adopt(self, value: Value, like: Node) -> Value:
+        return self.dual(value, zero_like(value)) if is_differentiable(value.dtype) else value
+
     def split(self, value: Value) -> Pair:
         return (value.primal, value.tangent) if self.owns(value) else (value, None)
 

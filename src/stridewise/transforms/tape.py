@@ -31,14 +31,20 @@ class Traced(Node):
         return self.copy()
 
     def __repr__(self) -> str:
-        latest = self if self.alias is None or self.alias.latest is None else self.alias.latest
-        return f"Traced({latest.primal!r})"
+        try:
+            return f"Traced({current(self).primal!r})"
+        except TypeError:  # It is stale, or its tape has finished. An error's message may be showing it.
+            return f"Traced({self.dtype} {self.shape})"
 
 
 def like_argument(node: Node, argument: Any) -> Node:
     """`node`, which now changes in place as the caller's `argument` would."""
     node.is_scalar, node.in_c_order = stands_for_scalar(argument), is_in_c_order(argument)
     return node
+
+
+# The call of the arrays that a tape adopts, which have no gradient.
+_ADOPTED = Call(None)
 
 
 class Differentiation(ScopedRecorder):
@@ -64,6 +70,19 @@ class Tape(Differentiation):
 
     def watch(self, primal: Value) -> Traced:
         return Traced(self, Call(None), 0, detached(primal))
+
+    def adopt(self, value: Value, like: Node) -> Value:
+        return Traced(self, _ADOPTED, 0, value) if is_differentiable(value.dtype) else value
+
+    def is_fixed(self, node: Node) -> bool:
+        calls, stack = set(), [node.call]
+        while stack:
+            if (call := stack.pop()).op is None and call is not _ADOPTED:
+                return False
+            if call not in calls:
+                calls.add(call)
+                stack += [edge.call for edge in call.inputs if edge is not None]
+        return not isinstance(self.unwrap(node), Node)
 
     def record(self, op: Op, inputs: Sequence[Value]) -> Any:
         self.check_running(op, "vjp or grad", ", with has_aux=True")

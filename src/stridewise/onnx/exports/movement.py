@@ -17,6 +17,7 @@ from stridewise.ops.array.random import RandomBits, random_words
 from stridewise.ops.array.reshape import BroadcastTo, Reshape, Transpose, broadcast_to, reshape
 from stridewise.ops.array.scatter import ScatterReduce
 from stridewise.ops.array.slicing import Concatenate, Slice, SliceGrad
+from stridewise.ops.array.updates import UpdateSlices
 from stridewise.ops.general import replaced
 from stridewise.ops.math.elementwise import where
 from stridewise.ops.math.reduce import SumTo
@@ -142,8 +143,19 @@ def _scatter_reduce(w: Writer, op: ScatterReduce, result: Spec, x: Value, update
     places, inner = _flat_index(w, indices, x.shape[: len(indices)]), product(x.shape[len(indices) :])
     rows, shape = reshape(x, (product(x.shape[: len(indices)]), inner)), (places.size, inner)
     spread = broadcast_to(reshape(places, (places.size, 1)), shape)
-    reduction = next(name for name, function in SCATTERS.items() if function == op.function)
+    names = {"replace": "none", "add": "add"} | {function: name for name, function in SCATTERS.items()}
+    reduction = names[op.function]
     return reshape(w.emit("ScatterElements", rows, spread, reshape(updates, shape), reduction=reduction), x.shape)
+
+
+@writes(UpdateSlices)
+def _update_slices(w: Writer, op: UpdateSlices, result: Spec, x: Value, *pieces: Value) -> Value:
+    for starts, steps, piece in zip(op.starts, op.steps, pieces, strict=True):
+        spans = list(zip(piece.shape, starts, steps, strict=True))
+        count = max((axis + 1 for axis, span in enumerate(spans) if span != (x.shape[axis], 0, 1)), default=0)
+        grids = [reshape(numbers(w, *spans[a]), replaced((1,) * count, a, piece.shape[a])) for a in range(count)]
+        x = ScatterReduce("replace")(x, piece, *grids) if grids else piece
+    return x
 
 
 @writes(RandomBits)

@@ -59,7 +59,10 @@ class Slice(ViewOp):
         return whole.sliced(known(self.starts), known(self.sizes), self.steps)
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
-        return x[_slices(self.starts, self.sizes, self.steps)]
+        return x[self.index()]
+
+    def index(self) -> tuple[slice, ...]:
+        return _slices(self.starts, self.sizes, self.steps)
 
     def grad(self, wanted: Sequence[bool], dy: Value, y: Value, x: Value) -> list[Value | None]:
         return [SliceGrad(self.starts, x.shape, self.steps)(dy)]

@@ -18,6 +18,7 @@ from stridewise.core.view import View
 from stridewise.ops.array.casts import Cast
 from stridewise.ops.array.pad import Pad
 from stridewise.ops.array.slicing import Concatenate, SliceGrad
+from stridewise.ops.array.updates import UpdateSlices
 from stridewise.ops.general import ViewOp
 from stridewise.ops.window.interpolation import Blend
 from stridewise.ops.window.resample import Resample
@@ -51,6 +52,15 @@ def cast(op: Cast, x: Spec) -> NativeKernel | None:
 def slice_grad(op: SliceGrad, dy: Spec) -> NativeKernel | None:
     target = View.whole(known(op.shape)).sliced(known(op.starts), known(dy.shape), op.steps)
     return _copy(dy, View.whole(target.shape), op.infer(dy), target)
+
+
+@lowers(UpdateSlices)
+def update_slices(op: UpdateSlices, x: Spec, *pieces: Spec) -> NativeKernel | None:
+    size = x.dtype.itemsize
+    if size not in _BY_SIZE or any(0 in piece.shape for piece in pieces):
+        return None
+    targets = [(cut.sizes, _in_bytes(x, cut.view(View.whole(known(x.shape))))) for cut in op.cuts(pieces)]
+    return _mover(native.plan_update(native.Element[_BY_SIZE[size]], targets, options()), 1 + len(pieces), x)
 
 
 @lowers(Pad)
@@ -90,11 +100,13 @@ def _copy(x: Spec, source: View, result: Spec, target: View) -> NativeKernel | N
     size = x.dtype.itemsize
     if size not in _BY_SIZE or 0 in source.shape:
         return None
-    views = [
-        (math.prod(known(spec.shape)) * size, view.offset * size, [stride * size for stride in view.strides])
-        for spec, view in ((x, source), (result, target))
-    ]
+    views = _in_bytes(x, source), _in_bytes(result, target)
     return _mover(native.plan_copy(native.Element[_BY_SIZE[size]], source.shape, *views, options()), 1, result)
+
+
+def _in_bytes(spec: Spec, view: View) -> tuple[int, int, list[int]]:
+    size = spec.dtype.itemsize
+    return math.prod(known(spec.shape)) * size, view.offset * size, [stride * size for stride in view.strides]
 
 
 def _blend(x: Spec, blends: Sequence[tuple[int, Blend]], result: Spec) -> NativeKernel:

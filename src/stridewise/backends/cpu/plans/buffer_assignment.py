@@ -1,7 +1,7 @@
 """Where a run's values lie, how long they live, and which kernels run in one call. No size decides these."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from stridewise.compiler.program import Program
@@ -48,9 +48,12 @@ class BufferAssignment:
         weights: Sequence[int],
         in_python: Sequence[bool],
     ) -> None:
-        self.program, self.roots, self.packed, self.in_python = program, roots, packed, in_python
         self.numbers, self.steps = list(steps), list(steps.values())
-        self._rooted = [Step(op, tuple([roots[slot] for slot in read]), made) for op, read, made in self.steps]
+        updates = _updates_in_place(_rooted(self.steps, roots), {roots[slot] for slot in program.outputs}, in_python)
+        roots = [updates.get(root, root) for root in roots] if updates else roots
+        self.program, self.roots, self.packed, self.in_python = program, roots, packed, in_python
+        self.overwritten = set(updates.values())
+        self._rooted = _rooted(self.steps, roots)
         native_steps = [step for step, is_python in zip(self._rooted, in_python, strict=True) if not is_python]
         stored = {*weights, *packed}.intersection(slot for step in native_steps for slot in step.inputs)
         self.pinned = {slot: number for number, slot in enumerate(sorted(stored))}
@@ -64,7 +67,7 @@ class BufferAssignment:
         self.lifetimes: list[Lifetime] = []
         for position, step in enumerate(self.steps):
             for slot in () if in_python[position] else step.outputs:
-                if slot not in leaving:
+                if slot not in leaving and roots[slot] == slot:
                     self.lifetimes.append(Lifetime(position, last_reads[slot], self._in_place(step, dead[position])))
                     self.in_arena[slot] = len(self.in_arena)
         # For each step, the arrays outside the arena that it reads last.
@@ -83,7 +86,8 @@ class BufferAssignment:
         arrays = {slot: number for number, slot in enumerate([*slots, *pins])}
         in_arena = {slot: number for number, slot in enumerate(dict.fromkeys(s for s in buffers if s in self.in_arena))}
         locations = [(arrays.get(slot, 0), in_arena.get(slot, -1)) for slot in buffers]
-        made = [slot for step in steps for slot in step.outputs if slot not in self.in_arena]
+        written = [slot for position in positions for slot in self.steps[position].outputs]
+        made = [slot for slot in written if slot not in self.in_arena and self.roots[slot] == slot]
         dropped = [slot for position in positions for slot in self.dropped[position]]
         return NativeCall(
             positions, slots, list(pins.values()), [self.in_arena[slot] for slot in in_arena], locations, made, dropped
@@ -95,3 +99,20 @@ class BufferAssignment:
             return []
         specs, dtype = self.program.specs, self.program.specs[step.outputs[0]].dtype
         return [self.in_arena[slot] for slot in dead if slot in self.in_arena and specs[slot].dtype == dtype]
+
+
+def _rooted(steps: Iterable[Step], roots: Sequence[int]) -> list[Step]:
+    return [Step(op, tuple([roots[s] for s in read]), tuple([roots[s] for s in made])) for op, read, made in steps]
+
+
+def _updates_in_place(steps: Sequence[Step], leaving: set[int], in_python: Sequence[bool]) -> dict[int, int]:
+    """For each result that can be written over its step's first input, the slot that first held those elements."""
+    if not any(step.op.overwrites for step in steps):
+        return {}
+    updates: dict[int, int] = {}
+    own: set[int] = set()  # What another kernel in Python gives may be a view of a feed.
+    for (op, read, made), is_python, dead in zip(steps, in_python, dead_after(steps, leaving), strict=True):
+        if op.overwrites and read[0] in own and read[0] in dead and read[0] not in read[1:]:
+            updates[made[0]] = updates.get(read[0], read[0])
+        own.update(made if op.overwrites or not is_python else ())
+    return updates

@@ -142,18 +142,26 @@ class CpuExecutable:
         return stage
 
     def _python_stage(self, position: int) -> Stage:
-        (_, inputs, outputs), kernel = self.buffers.steps[position], self.kernels[position]
+        (op, inputs, outputs), kernel = self.buffers.steps[position], self.kernels[position]
         array, dropped = self._array, self.buffers.dropped[position]
-        dtypes = [self._specs[slot].dtype for slot in outputs]
+        dtypes, roots = [self._specs[slot].dtype for slot in outputs], self.buffers.roots
+        changing = [ARENA, *{roots[slot] for slot in inputs} & self.buffers.overwritten - self.buffers.in_arena.keys()]
+
+        def overwrite(values: Values, _: Any) -> None:
+            op.overwrite(*[array(values, slot) for slot in inputs])
+            for slot in dropped:
+                del values[slot]
 
         def stage(values: Values, _: Any) -> None:
             results = as_tuple(kernel(*[array(values, slot) for slot in inputs]))
             for slot, dtype, result in zip(outputs, dtypes, results, strict=True):
-                values[slot] = _outside(values[ARENA], np.asarray(result, dtype))
+                values[slot] = np.asarray(result, dtype)
+                for key in changing:
+                    values[slot] = _outside(values[key], values[slot])
             for slot in dropped:
                 del values[slot]
 
-        return stage
+        return stage if roots[outputs[0]] == outputs[0] else overwrite
 
 
 def _array(
@@ -166,6 +174,6 @@ def _array(
     return values[slot] if root == slot else values[root].reshape(specs[slot].shape)
 
 
-def _outside(arena: Array, array: Any) -> Array:
-    """`array`, or a copy if it is a view of the arena, where later steps will write."""
-    return copy_into(empty(array.shape, array.dtype), array) if np.may_share_memory(array, arena) else array
+def _outside(memory: Array, array: Any) -> Array:
+    """`array`, or a copy if it is a view of `memory`, where later steps will write."""
+    return copy_into(empty(array.shape, array.dtype), array) if np.may_share_memory(array, memory) else array
