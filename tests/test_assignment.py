@@ -139,6 +139,22 @@ def test_a_value_is_cast_as_numpy_casts_it():
         assert_array_equal(found, expected, strict=True)
 
 
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_complex_numbers(dtype):
+    def f(x):
+        z = np.zeros_like(x, dtype)
+        z[1:] = x[:-1] * 1j
+        z[[0, 2], 1] = x[:2, 0]
+        np.add.at(z, [1, 1], 2j)
+        return z
+
+    assert_allclose(sw.jit(f)(X), f(X), 1e-6, strict=True)
+    slope = sw.grad(lambda x: np.sum(np.abs(f(x)) ** 2))(X)
+    assert_allclose(
+        (slope * DIRECTION).sum(), np.sum(abs(f(X + DIRECTION)) ** 2 - abs(f(X - DIRECTION)) ** 2) / 2, 1e-4
+    )
+
+
 def test_jit_assigns_to_its_arguments():
     def f(u, v):
         u[0] = 5

@@ -191,6 +191,7 @@ def test_weights_count_as_they_were():
         lambda x: ndimage.laplace(x.T) * IMAGE.T + x.min(1),
         lambda x: np.zeros_like(x) + np.ones((2, 1, 1)),
         lambda x: x,
+        lambda x: (x * 1j).mean(0) + x[::-1],
         lambda x: x[5, 3:3],
         sw.grad(lambda x: np.sum(ndimage.gaussian_filter(x, 1) ** 2)),
     ],

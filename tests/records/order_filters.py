@@ -27,7 +27,8 @@ def cases(*arguments):
 
 
 def record(name, cases, *bad):
-    return Record(f"ndimage.{name}", getattr(ndimage, name), getattr(scipy.ndimage, name), cases, bad, True, examples=6)
+    ours, theirs = getattr(ndimage, name), getattr(scipy.ndimage, name)
+    return Record(f"ndimage.{name}", ours, theirs, cases, bad, exact=True, examples=6, cpu_only=True)
 
 
 def eroded_by(package):
@@ -44,5 +45,13 @@ RECORDS = [
     record("rank_filter", cases(1), Bad(Case(X, 4, 2), "it is 4, among 4 cells", RuntimeError)),
     record("grey_erosion", STRUCTURES, Bad(Case(X, None, X), "must be an array and not a node", TypeError)),
     record("grey_dilation", STRUCTURES, Bad(Case(X, None, np.eye(2), X), "they must agree", RuntimeError)),
-    Record("ndimage.binary_erosion", eroded_by(ndimage), eroded_by(scipy.ndimage), BINARY, order=0, examples=6),
+    Record(
+        "ndimage.binary_erosion",
+        eroded_by(ndimage),
+        eroded_by(scipy.ndimage),
+        BINARY,
+        order=0,
+        examples=6,
+        cpu_only=True,
+    ),
 ]

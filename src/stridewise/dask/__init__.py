@@ -15,7 +15,7 @@ from stridewise.builder.nodes import cast
 from stridewise.core.dtypes import is_float
 from stridewise.core.messages import listing
 from stridewise.core.node import Node, Value
-from stridewise.core.values import as_value, spec_of
+from stridewise.core.values import as_numeric, spec_of
 from stridewise.dask._stages import Stages
 from stridewise.graph import Graph
 from stridewise.ir.tracing import trace
@@ -43,7 +43,7 @@ def apply_function(name: str, f: Callable[..., Any], given: list[Any]) -> Any:
     def flat_f(*inputs: Value) -> list[Value]:
         nonlocal structure
         results, structure = flatten(f(*inputs))
-        return [as_value(name, "the function's result", result) for result in results]
+        return [as_numeric(name, "the function's result", result) for result in results]
 
     function, captured = trace(flat_f, list(map(spec_of, arrays)), ["x"] * len(arrays))
     if any(isinstance(value, Node) for value in captured):
@@ -78,5 +78,5 @@ def _lazy_input(name: str, value: Any) -> da.Array:
     array = da.asanyarray(value)
     if any(map(math.isnan, array.shape)):
         raise ValueError(f"{name}: the array's chunks have unknown sizes; call its compute_chunk_sizes() first")
-    as_value(name, "each chunk", array._meta)
+    as_numeric(name, "each chunk", array._meta)
     return array

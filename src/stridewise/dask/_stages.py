@@ -9,7 +9,6 @@ import numpy as np
 from dask.utils import format_bytes
 
 from stridewise.core.dims import known
-from stridewise.core.dtypes import FLOAT64, is_float
 from stridewise.core.settings import current_settings
 from stridewise.core.threads import default_threads
 from stridewise.dask._blocks import boxes_of, large_bytes, lazy_array, read_again
@@ -20,6 +19,8 @@ from stridewise.ops.math.reduce import Reduce
 
 # A step may read or make so many times what a block needs, as over the colours of an image, whatever the size.
 _HARMLESS_EXCESS = 4
+
+_SUMMED_IN = {"f": np.float64, "V": np.float64, "c": np.complex128}  # By kind. That of bfloat16 is V.
 
 
 class Stages:
@@ -79,7 +80,7 @@ class Stages:
 
     def _reduced(self, op: Reduce, source: int, result: int) -> da.Array:
         dtype = self._specs[result].dtype
-        options = {} if op.function in ("max", "min") else {"dtype": FLOAT64 if is_float(dtype) else dtype}
+        options = {} if op.function in ("max", "min") else {"dtype": _SUMMED_IN.get(dtype.kind, dtype)}
         reduce = getattr(np, op.function)
         return reduce(self.lazy(source, reads_again=True), axis=op.axes, keepdims=op.keepdims, **options).astype(dtype)
 

@@ -26,7 +26,7 @@ from stridewise.core.node import (
 )
 from stridewise.core.op import Op, inferred_specs
 from stridewise.core.spec import Spec
-from stridewise.core.values import as_value, on_device_of, spec_of
+from stridewise.core.values import as_numeric, on_device_of, spec_of
 from stridewise.ops.array.creation import as_operand, converted, positions, positions_along
 from stridewise.ops.array.gather import Gather, as_indices
 from stridewise.ops.array.indexing import getitem
@@ -232,7 +232,7 @@ def _put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
     target, places = _target("put", a), ravel(as_indices("put", "ind", ind))
     if mode != "raise":
         places = np.take(lifted(positions(target.size, target), target), places, mode=mode)
-    values = getitem(ravel(source := as_value("put", "v", v)), positions(places.size, target) % source.size)
+    values = getitem(ravel(source := as_numeric("put", "v", v)), positions(places.size, target) % source.size)
     target[...] = reshape(_assigned(ravel(target), places, values, "replace"), target.shape)
 
 
@@ -248,7 +248,7 @@ def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
 
 @implements(np.fill_diagonal)
 def _fill_diagonal(a: Any, val: Any) -> None:
-    target, source = _target("fill_diagonal", a), as_value("fill_diagonal", "val", val)
+    target, source = _target("fill_diagonal", a), as_numeric("fill_diagonal", "val", val)
     if target.ndim < 2 or (target.ndim > 2 and len(set(target.shape)) > 1):
         raise ValueError(f"fill_diagonal: shape {target.shape} is neither a matrix nor of one size on all axes")
     places = np.arange(min(map(int, target.shape)))

@@ -14,6 +14,7 @@ from stridewise.core.facts import Groups
 from stridewise.core.node import Value
 from stridewise.core.op import register
 from stridewise.core.spec import Spec
+from stridewise.core.values import FOR_COMPLEX
 from stridewise.ops.array.casts import cast, widened
 from stridewise.ops.array.creation import full_like, positions, zeros_like
 from stridewise.ops.array.gather import Gather, ScatterAdd, check_ranges, in_ranges
@@ -31,13 +32,15 @@ class ScatterReduce(GeneralOp):
 
     function: Literal["multiply", "maximum", "minimum", "add", "replace"]
 
-    overwrites = True
+    overwrites = takes_complex = True
 
     @property
     def linear_in(self) -> Groups:
         return ((0, 1),) if self.function in ("add", "replace") else ()
 
     def infer(self, x: Spec, updates: Spec, *indices: Spec) -> Spec:
+        if x.dtype.kind == "c" and not self.linear_in:
+            raise TypeError(f"{self.function}.at: is defined for real numbers only; {FOR_COMPLEX}")
         return Spec(ScatterAdd(0, x.shape).infer(updates, *indices).shape, check_same_dtype(self.name, x, updates))
 
     def compute(self, xp: ModuleType, x: Array, updates: Array, *indices: Array) -> Array:
