@@ -8,22 +8,15 @@ import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import dask
 import dask.array as da
 import numpy as np
-from dask.core import get, get_dependencies, istask
 from dask.highlevelgraph import HighLevelGraph
-from dask.utils import parse_bytes
 
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType, native_order
+from stridewise.dask._copies import TILES, Copies, is_made_anew, large_bytes
 from stridewise.dask._rules import Box, Chunks, Extent, shape_of
-from stridewise.dask._tiles import Tiles
-
-_PREFIX = "stridewise"
-
-# So many of Dask's preferred chunks are as much as we hold unasked.
-_LARGE_CHUNKS = 4
+from stridewise.dask._tiles import Tiles, cells
 
 
 class _Run(NamedTuple):
@@ -40,79 +33,72 @@ class _Window(NamedTuple):
     moves: list[tuple[Box, Box]]  # For each array that the task is given: which part, and where it goes.
 
 
-def large_bytes() -> int:
-    return _LARGE_CHUNKS * parse_bytes(dask.config.get("array.chunk-size"))
-
-
-def read_again(array: da.Array) -> da.Array:
-    """`array` under new keys if it is large, so that Dask makes its chunks anew and need not keep them until then.
-
-    Tiles are never made anew, since a chain of them would double the work at each link.
-    """
-    has_tiles = any(str(name).startswith(_PREFIX) for name in array.dask.layers)
-    if has_tiles or array.nbytes <= large_bytes():
-        return array
-    # Dask's own `clone` leaves the old keys inside some tasks, such as those of a rechunk.
-    graph, name = dict(array.dask), f"again-{uuid.uuid4().hex}"
-    renamed = {key: (f"part-{name}", number) for number, (key, task) in enumerate(graph.items()) if istask(task)}
-    tasks: dict[Any, Any] = {}
-    for key, new_key in renamed.items():
-        read = list(get_dependencies(graph, key))
-        tasks[new_key] = (functools.partial(_run_task, key, graph[key], read), *(renamed.get(k, k) for k in read))
-    for index in np.ndindex(array.numblocks):
-        tasks[name, *index] = renamed.get((array.name, *index), (array.name, *index))
-    return da.Array(HighLevelGraph.from_collections(name, tasks, [array]), name, array.chunks, meta=array)
-
-
-def _run_task(key: Any, task: Any, read: Sequence[Any], *values: Any) -> Any:
-    given = {source: (lambda value=value: value,) for source, value in zip(read, values, strict=True)}
-    return get(given | {key: task}, [key])[0]
-
-
 def boxes_of(lengths: Sequence[int]) -> list[Extent]:
     return list(itertools.pairwise(itertools.accumulate(lengths, initial=0)))
 
 
+def typical_box(chunks: Chunks) -> Box:
+    """That of a largest block, away from the ends if it can be."""
+    rotated = [boxes[len(boxes) // 2 :] + boxes[: len(boxes) // 2] for boxes in map(boxes_of, chunks)]
+    return tuple(max(boxes, key=lambda extent: extent[1] - extent[0]) for boxes in rotated)
+
+
 def lazy_array(tiles: Tiles, sources: Sequence[da.Array], chunks: Chunks, dtype: DType, label: str) -> da.Array:
     token = uuid.uuid4().hex
-    name, program = f"{_PREFIX}-{label}-{token}", f"{_PREFIX}-program-{token}"
+    name, program = f"{TILES}-{label}-{token}", f"program-{token}"
     tasks: dict[Any, Any] = {program: tiles}
-    readers = [_Reader(source, f"rim-{number}-{token}", tasks) for number, source in enumerate(sources)]
+    typical = tiles.plan(typical_box(chunks)).boxes if all(map(sum, chunks)) else {}
+    readers = [
+        _Reader(source, f"rim-{slot}-{token}", tasks, _group_shape(chunks, source, typical.get(slot, ())))
+        for slot, source in zip(tiles.sources, sources, strict=True)
+    ]
     for block in itertools.product(*(enumerate(boxes_of(lengths)) for lengths in chunks)):
         index, box = tuple(number for number, _ in block), tuple(extent for _, extent in block)
         if 0 in shape_of(box):
             tasks[name, *index] = (functools.partial(np.empty, shape_of(box), dtype),)
             continue
         boxes, keys = tiles.plan(box).boxes, list[Any]()
-        windows = [reader.window(boxes[slot], keys) for reader, slot in zip(readers, tiles.sources, strict=True)]
+        windows = [reader.window(index, boxes[slot], keys) for reader, slot in zip(readers, tiles.sources, strict=True)]
         tasks[name, *index] = (functools.partial(_block, box, windows), program, *keys)
-    read = [array for reader in readers for array in (reader.source, reader.for_rims)]
-    graph = HighLevelGraph.from_collections(name, tasks, dependencies=read)
+    graph = HighLevelGraph.from_collections(name, tasks, dependencies=sources)
     return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
 
 
 class _Reader:
-    """A chunk waits in memory for the last task that reads it, so a rim is cut off by a task of its own."""
+    """A chunk waits in memory for the last task that reads it, so a rim is cut off by a task of its own.
 
-    def __init__(self, source: da.Array, rim_name: str, tasks: dict[Any, Any]) -> None:
-        self.source, self.for_rims = source, read_again(source)
-        self._rim_name, self._tasks = rim_name, tasks
+    Rims wait too, in an order that Dask chooses. So only the blocks of one group share the reading of a large source.
+    """
+
+    def __init__(self, source: da.Array, name: str, tasks: dict[Any, Any], group_shape: Sequence[int]) -> None:
+        self._source, self._name, self._tasks, self._group_shape = source, name, tasks, group_shape
+        self._copies = Copies(source, tasks)
         self._starts = [list(itertools.accumulate(lengths, initial=0)) for lengths in source.chunks]
 
-    def window(self, box: Box, keys: list[Any]) -> _Window:
-        """How to fill `box` from the arrays whose keys this adds to `keys`."""
+    def window(self, block: Sequence[int], box: Box, keys: list[Any]) -> _Window:
+        """How `block` fills `box`, from the arrays whose keys this adds to `keys`."""
+        group = [number // count for number, count in zip(block, self._group_shape, strict=True)]
         moves = []
         for runs in itertools.product(*map(_runs, self._starts, box)):
-            index, taken, put = (tuple(run[field] for run in runs) for field in range(3))
-            key: Any = (self.source.name, *index)
-            whole = math.prod(lengths[number] for lengths, number in zip(self.source.chunks, index, strict=True))
-            if 2 * math.prod(shape_of(taken)) <= whole:  # type: ignore[arg-type]
-                key = (self._rim_name, *index, *itertools.chain(*taken))  # type: ignore[arg-type]
-                self._tasks[key] = (functools.partial(_rim, taken), (self.for_rims.name, *index))
-                taken = tuple((0, size) for size in shape_of(taken))  # type: ignore[arg-type]
-            keys.append(key)
-            moves.append((taken, put))
-        return _Window(shape_of(box), native_order(self.source.dtype), moves)  # type: ignore[arg-type]
+            index, taken = tuple(run.chunk for run in runs), tuple(run.taken for run in runs)
+            whole = math.prod(lengths[number] for lengths, number in zip(self._source.chunks, index, strict=True))
+            if 2 * cells(taken) > whole:
+                keys.append(self._copies.chunk(index, group))
+            else:
+                keys.append((self._name, *group, *index, *itertools.chain(*taken)))
+                self._tasks[keys[-1]] = (functools.partial(_rim, taken), self._copies.chunk(index, group, 1))
+                taken = tuple((0, size) for size in shape_of(taken))
+            moves.append((taken, tuple(run.put for run in runs)))
+        return _Window(shape_of(box), native_order(self._source.dtype), moves)
+
+
+def _group_shape(chunks: Chunks, source: da.Array, window: Box) -> list[int]:
+    """The blocks of a group along each axis: as many as keep the sum of their halos from being large."""
+    halo_bytes = (cells(window) - math.prod(source.chunksize)) * source.dtype.itemsize
+    counts = list(map(len, chunks))
+    while is_made_anew(source) and math.prod(counts) > 1 and math.prod(counts) * halo_bytes > large_bytes():
+        counts[counts.index(max(counts))] = (max(counts) + 1) // 2
+    return counts
 
 
 def _runs(starts: Sequence[int], extent: Extent) -> list[_Run]:

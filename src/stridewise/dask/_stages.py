@@ -11,7 +11,8 @@ from dask.utils import format_bytes
 from stridewise.core.dims import known
 from stridewise.core.settings import current_settings
 from stridewise.core.threads import default_threads
-from stridewise.dask._blocks import boxes_of, large_bytes, lazy_array, read_again
+from stridewise.dask._blocks import lazy_array, typical_box
+from stridewise.dask._copies import large_bytes, read_again
 from stridewise.dask._rules import Chunks, Rule, rule_for
 from stridewise.dask._tiles import Tiles, cells
 from stridewise.ir.function import Function, Step, needed_steps
@@ -37,13 +38,12 @@ class Stages:
             self._add(step)
 
     def lazy(self, slot: int, reads_again: bool = False) -> da.Array:
-        """The slot's array. With `reads_again`, it shares no large input with the others."""
+        """The slot's array. With `reads_again`, a large input is not shared with its other readers."""
         steps = needed_steps(list(self._rules), [slot])
         read = sorted(self._leaves.keys() & {slot, *(source for step in steps for source in step.inputs)})
         sources = {key: self._leaves[key] for key in read if isinstance(self._leaves[key], da.Array)}
-        sources = {key: read_again(array) if reads_again else array for key, array in sources.items()}
         if slot in sources:
-            return sources[slot].copy()
+            return read_again(sources[slot]) if reads_again else sources[slot].copy()
         chunks, settings = self._chunks[slot], current_settings()
         # Dask runs a block on each core, so only fewer blocks than cores leave any for our own threads.
         threads = max((settings.threads or default_threads()) // math.prod(map(len, chunks)), 1)
@@ -86,7 +86,7 @@ class Stages:
 
     def _check_sizes(self, tiles: Tiles, chunks: Chunks) -> None:
         """Refuse a step that makes each block hold much of a large array."""
-        middle = tuple(max(boxes_of(lengths), key=lambda extent: extent[1] - extent[0]) for lengths in chunks)
+        middle = typical_box(chunks)
         if not cells(middle):
             return
         boxes, placements = tiles.plan(middle)
