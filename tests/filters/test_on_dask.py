@@ -39,7 +39,7 @@ def in_random_chunks(array, rng, most=6):
 
 def assert_same(lazy, expected, tolerance=1e-10):
     assert isinstance(lazy, da.Array) and (lazy.shape, lazy.dtype) == (expected.shape, expected.dtype)
-    assert_allclose(lazy.compute().astype(float), expected.astype(float), tolerance, tolerance)
+    assert_allclose(lazy.compute().astype(complex), expected.astype(complex), tolerance, tolerance)
 
 
 ARGUMENTS = {

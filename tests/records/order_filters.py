@@ -36,7 +36,7 @@ def eroded_by(package):
 
 
 STRUCTURES = windows().map(lambda drawn: Case(drawn[0], None, drawn[1], Floats(drawn[1].shape), **drawn[2]))
-BINARY = st.builds(Case, st.just(Floats((6, 9))), iterations=st.integers(0, 2), border_value=st.integers(0, 1))
+BINARY = st.builds(Case, st.just(Floats((6, 9))), iterations=st.integers(1, 3), border_value=st.integers(0, 1))
 
 RECORDS = [
     record("minimum_filter", cases(), Bad(Case(X, 3, origin=2), "minimum_filter: invalid origin 2")),

@@ -9,7 +9,7 @@ import numpy as np
 
 from stridewise.core.backend import Array
 from stridewise.core.dims import product
-from stridewise.core.dtypes import INT64, is_float
+from stridewise.core.dtypes import FLOAT64, INT64, is_float
 from stridewise.core.facts import Groups
 from stridewise.core.node import Value
 from stridewise.core.op import register
@@ -115,8 +115,9 @@ class ScatterReduce(GeneralOp):
         """Whether each update is the one that stays in its cell."""
         trailing = x.ndim - len(indices)
         selected = updates.shape[: updates.ndim - trailing]
-        numbers = reshape(positions(product(selected), updates), selected)
-        last = self(full_like(x, -1, INT64, shape=x.shape[: len(indices)]), numbers, *indices)
+        # With integers, a GPU would stop to check the indices.
+        numbers = reshape(cast(positions(product(selected), updates), FLOAT64), selected)
+        last = self(full_like(x, -1, FLOAT64, shape=x.shape[: len(indices)]), numbers, *indices)
         return reshape(Gather(0)(last, *indices) == numbers, (*selected, *(1,) * trailing))
 
 
