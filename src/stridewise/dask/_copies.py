@@ -49,7 +49,7 @@ class Copies:
         def renamed(key: Any) -> Any:
             return (self._name, *group, copy, self._numbers[key]) if key in self._numbers else key
 
-        stack = [wanted := (self._array.name, *index)]
+        stack: list[Any] = [wanted := (self._array.name, *index)]
         while stack:
             if (key := stack.pop()) in self._numbers and renamed(key) not in self._tasks:
                 stack += (read := list(get_dependencies(self._graph, key)))

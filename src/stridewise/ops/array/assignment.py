@@ -28,7 +28,7 @@ from stridewise.core.op import Op, inferred_specs
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_numeric, on_device_of, spec_of
 from stridewise.ops.array.creation import as_operand, converted, positions, positions_along
-from stridewise.ops.array.gather import Gather, as_indices
+from stridewise.ops.array.gather import Gather, as_indices, take
 from stridewise.ops.array.indexing import getitem
 from stridewise.ops.array.reshape import Reshape, Transpose, broadcast_to, ravel, reshape
 from stridewise.ops.array.scatter import ScatterReduce
@@ -231,7 +231,7 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
 def _put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
     target, places = _target("put", a), ravel(as_indices("put", "ind", ind))
     if mode != "raise":
-        places = np.take(lifted(positions(target.size, target), target), places, mode=mode)
+        places = take(positions(target.size, target), places, mode=mode)
     values = getitem(ravel(source := as_numeric("put", "v", v)), positions(places.size, target) % source.size)
     target[...] = reshape(_assigned(ravel(target), places, values, "replace"), target.shape)
 

@@ -74,7 +74,7 @@ class Neighbourhood(Op):
             return np.ones(self.size, bool)
         return np.frombuffer(self.footprint.encode(), "S1").reshape(self.size) == b"1"
 
-    def window(self) -> tuple[Any, ...]:
+    def window(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[str, ...], str, int | float]:
         """The fields with which another op reads the same cells."""
         return self.size, self.before, self.borders, self.footprint, self.constant
 
