@@ -106,7 +106,8 @@ def reach(stride: int, factor: int, mode: str, coordinates: str, antialias: bool
     shift = {"asymmetric": 0, "half_pixel_unshifted": stride}.get(coordinates, stride - factor)
     width = int(2 * FILTERS[mode].radius) if mode in FILTERS else 2
     radius = stride + factor if mode == "area" else width * (max(stride, factor) if antialias else factor)
-    return Reach((radius - shift - 1) // 2, (radius + shift - 1) // 2, stride, factor)
+    before = max((radius - shift - 1) // 2, factor - 1)  # An output past the end reads the last cell.
+    return Reach(before, (radius + shift - 1) // 2, stride, factor)
 
 
 def across(first: float, last: float, outputs: int, size: int) -> Floats:
