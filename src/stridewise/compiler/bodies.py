@@ -1,4 +1,4 @@
-"""Compiling the functions that branches and loops hold, once for all turns and all sizes."""
+"""Compiling the functions inside branches and loops, once for all iterations (turns) and all sizes."""
 
 import functools
 import weakref

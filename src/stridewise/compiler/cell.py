@@ -13,7 +13,7 @@ class Cell:
 
     __slots__ = ("array", "version")
 
-    # Another object after every change to any cell. While it stays, a run need not look at hundreds of versions.
+    # Replaced whenever any cell changes. While it is the same object, a run need not compare hundreds of versions.
     epoch = object()
 
     def __init__(self, array: Array) -> None:

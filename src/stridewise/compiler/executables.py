@@ -1,4 +1,4 @@
-"""What compiling gives, and the cache that keeps it."""
+"""The interfaces of a compiled program and of its executables, and the cache of executables."""
 
 import functools
 import weakref
@@ -17,7 +17,7 @@ class Executable(Protocol):
     """A program made ready for feeds of certain shapes. Threads may share it, and a kernel may call it."""
 
     table_bytes: int
-    fallbacks: Sequence[str]  # Why each better plan was passed over.
+    fallbacks: Sequence[str]  # Why each faster kind of plan could not be used.
 
     def __call__(self, feeds: Sequence[Array]) -> list[Array]:
         """The program's outputs, which belong to the caller."""

@@ -1,4 +1,4 @@
-"""Running a program whose sizes are known."""
+"""The executable that calls one kernel after another from Python. GPUs and unoptimised runs use it."""
 
 import functools
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""From a program to its executables: the passes in order, and the door to a device's own."""
+"""From a program to its executables: the order of the passes, and the hooks for a device to add its own."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

@@ -57,10 +57,10 @@ class Program:
     names: dict[int, str] = field(default_factory=dict)  # What a slot stands for, in errors and profiles.
     invariant: set[int] = field(default_factory=set)  # Leaves that change too seldom to derive from on every run.
     assumed: tuple[tuple[Shape, Shape], ...] = ()  # It only holds for sizes that make each of these pairs equal.
-    # Likewise, but other sizes need the passes to run again. With None, they may not guess.
+    # Pairs that a pass guessed to be equal. If they differ, the passes run again with None, which forbids guessing.
     guessed: tuple[tuple[Shape, Shape], ...] | None = ()
-    is_body: bool = False  # Whether a branch or a loop calls it, so that each return to Python counts.
-    bodies: tuple[object, ...] = ()  # What its steps refer to weakly.
+    is_body: bool = False  # Whether a branch or a loop calls it, so that even tiny steps should be native.
+    bodies: tuple[object, ...] = ()  # Keeps alive the compiled bodies, to which its steps hold weak references.
 
     @classmethod
     def of(cls, computation: Computation) -> Program:

@@ -59,7 +59,7 @@ class CpuCompilation(Compilation):
         return rewritten(program, _PASSES), derivation
 
     def plan(self, shapes: Sequence[Shape], given: Mapping[str, Size], fallbacks: list[str]) -> Executable:
-        """The shapes alone decide whether the shared planner serves, so earlier runs change no bit."""
+        """Only the shapes decide whether the shared planner is used, so results never depend on earlier runs."""
         if self._any_size:  # A planner of fixed sizes holds its kernels, which must go when the executable does.
             try:
                 return self._shared.executable(self.program.sizes(shapes, given))

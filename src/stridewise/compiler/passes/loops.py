@@ -1,4 +1,4 @@
-"""Taking out of branches and loops what nothing reads, and out of loops what is the same in every turn."""
+"""Removing dead code from branches and loops, and moving loop-invariant steps out of loops."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace

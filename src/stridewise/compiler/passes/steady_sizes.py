@@ -1,4 +1,4 @@
-"""A loop's body for one value of each size that it computes."""
+"""Specialising a loop's body on the assumption that the sizes it computes are the same in every iteration."""
 
 from collections.abc import Mapping
 from dataclasses import replace

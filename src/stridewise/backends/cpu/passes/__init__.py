@@ -1,1 +1,1 @@
-"""Passes for the CPU, and the ops that only they make."""
+"""Passes for the CPU. `backends.cpu.compilation` gives their order, and docs/optimisation.md describes each."""

@@ -198,4 +198,5 @@ def _pick(row: _Row, y: int) -> Step:
 
 
 def only_splits(source: Shape, target: Shape) -> bool:
+    """Whether reshaping from `source` to `target` merges no axes, apart from those of size 1."""
     return all(sum([source[axis] != 1 for axis in axes]) <= 1 for axes, _ in axis_runs(source, target))

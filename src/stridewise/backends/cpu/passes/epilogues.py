@@ -1,4 +1,4 @@
-"""Giving convolutions and matrix products their final form: weights packed, and what follows done in their store."""
+"""Packing the weights of convolutions and matrix products, and fusing the steps after them into their kernels."""
 
 from dataclasses import replace
 

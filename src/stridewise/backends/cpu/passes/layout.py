@@ -35,7 +35,7 @@ MIN_CHANNELS_LAST = 8
 
 
 def choose_layouts(program: Program) -> Program:
-    """Convolutions write channels last, later steps follow, and a transpose is only a note until a step needs it."""
+    """Convolutions write channels last, later steps follow, and a transpose is put off until a step needs it."""
     layouts = _Layouts(program)
     for step in program.steps:
         layouts.add(step)

@@ -45,6 +45,7 @@ def share_padding(program: Program) -> Program:
 
 
 def read_slices(program: Program) -> Program:
+    """Let a formula read its sliced operands straight from their source arrays."""
     specs = program.specs
     slices = {
         step.outputs[0]: step

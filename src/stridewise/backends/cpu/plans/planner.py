@@ -75,7 +75,7 @@ class Planner:
 
 
 class _Lowered:
-    """What each step leaves until the sizes are known. A reshape only names a root, which holds the elements."""
+    """Each step's checks and kernel, deferred until the sizes are known. A reshape shares its root slot's buffer."""
 
     def __init__(self, program: Program, backend: Backend) -> None:
         self.checks: list[Deferred] = []
