@@ -19,6 +19,7 @@ from stridewise.onnx import load, save
 
 NEWEST = 24  # Not ONNX's newest, which ONNX Runtime takes only some months later.
 REFUSED = {"conv_weight_grad", "cumprod", "dropout", "grey_dilation", "grey_erosion", "saturate", "spline_filter"}
+LACKING = re.compile(r"ctc_states|polyphase|correlate|(separable|box|nonflat|rank|extreme|binary)_filter")  # Ops.
 FACTORIZING = {record.name for record in linear_algebra.RECORDS if record.cpu_only}
 
 
@@ -52,8 +53,10 @@ def test_saved_ops_give_the_same_results(record, unknown, tmp_path):
             with pytest.raises(ValueError, match=f"'{record.name}.*no counterpart"):
                 save(graph, path)
             return
-        if record.name in FACTORIZING:
-            with pytest.raises(ValueError, match=r"no counterpart of (solve|cholesky|slogdet|eig|svd|pinv)"):
+        if record.name in FACTORIZING or any(LACKING.fullmatch(call.op.name) for call in graph.calls if call.op):
+            with pytest.raises(
+                ValueError, match=f"no counterpart of (solve|cholesky|slogdet|eig|svd|pinv|{LACKING.pattern})"
+            ):
                 save(graph, path)
             return
         save(graph, path)

@@ -12,6 +12,7 @@ onnx = pytest.importorskip("onnx")
 
 from stridewise.onnx import Backend  # noqa: E402
 from stridewise.onnx.operators.registry import CONSTRUCTS, TRANSLATIONS  # noqa: E402
+from stridewise.onnx.schemas import function_schema  # noqa: E402
 
 # docs/onnx.md lists these too.
 KNOWN_FAILURES = re.compile(
@@ -23,7 +24,7 @@ KNOWN_FAILURES = re.compile(
             # These want -1e-17 for our 0.
             "logsoftmax_small_log_probability_(float64_axis_-?.|float(32|64).*_expanded(_ver18)?)",
             "sce_small_loss_float64_.*",
-            "attention_4d_causal_fp16(_expanded)?",  # It rounds to float16 in other places.
+            "attention_4d_causal_fp16_expanded",  # It rounds to float16 in other places.
         ]
     )
 )
@@ -39,28 +40,26 @@ def is_ordinary(value):
 
 
 def is_translated(case):
-    return all(
-        node.op_type in {*TRANSLATIONS, *CONSTRUCTS, "Constant"} and not node.domain for node in case.model.graph.node
-    )
+    known, newest = {*TRANSLATIONS, *CONSTRUCTS, "Constant"}, onnx.defs.onnx_opset_version()
+    nodes = case.model.graph.node
+    return all(not node.domain and (node.op_type in known or function_schema(node.op_type, newest)) for node in nodes)
 
 
-def selected_cases():
+def ordinary_cases():
     from onnx.backend.test.loader import load_model_tests
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = load_model_tests(kind="node")
-    by_name = {case.name: case for case in cases}
-    return [
-        case
+    return {
+        case.name: case
         for case in cases
-        if case.model is not None
-        and (is_translated(case) or is_translated(by_name.get(f"{case.name}_expanded", case)))
-        and all(map(is_ordinary, [*case.model.graph.input, *case.model.graph.output]))
-    ]
+        if case.model is not None and all(map(is_ordinary, [*case.model.graph.input, *case.model.graph.output]))
+    }
 
 
-CASES = selected_cases()
+ORDINARY = ordinary_cases()
+CASES = list(filter(is_translated, ORDINARY.values()))
 
 
 def as_array(value):
@@ -95,6 +94,19 @@ def test_node(case):
             check(case)
     else:
         check(case)
+
+
+def test_nearly_all_pass_whatever_their_operators():
+    """Random draws, text, images and the other domains do not count."""
+    counted = {
+        name
+        for name, case in ORDINARY.items()
+        if not re.search("bernoulli|randomuniform|training_dropout(?!_zero)|tfidf|image_decoder", name)
+        and not any(node.domain for node in case.model.graph.node)
+    }
+    passed = counted & {case.name for case in CASES if not KNOWN_FAILURES.fullmatch(case.name.removeprefix("test_"))}
+    print(f"{len(passed)} of {len(counted)} pass. These do not:", *sorted(counted - passed))
+    assert len(passed) >= 0.95 * len(counted)
 
 
 def test_every_supported_operator_has_a_node_test():

@@ -95,12 +95,6 @@ def _hardmax(site: Site, x: Value, *, axis: int = -1) -> Value:
     return cast(np.argmax(x, axis, keepdims=True) == positions_along(x.shape[axis], axis, x.ndim, x), x.dtype)
 
 
-@operator("Hardmax", x="flat")
-def _hardmax_of_trailing_axes(site: Site, x: Value, *, axis: int = 1) -> Value:
-    first = parse_axis("Hardmax", axis, x.ndim)
-    return reshape(_hardmax(site, reshape(x, (*x.shape[:first], product(x.shape[first:])))), x.shape)
-
-
 @operator("EyeLike", x="shape")
 def _eye_like(site: Site, x: Value, *, dtype: int = 0, k: int = 0) -> Value:
     if len(x.shape) != 2:

@@ -8,7 +8,7 @@ from stridewise.core.dims import product
 from stridewise.core.node import Value
 from stridewise.core.op import as_tuple
 from stridewise.onnx.operators.random import drawn
-from stridewise.onnx.operators.registry import Site, as_read, operator, single
+from stridewise.onnx.operators.registry import Site, applied, as_read, operator, single
 from stridewise.onnx.tensors import dtype_of
 from stridewise.ops.array.casts import cast, narrowed, widened
 from stridewise.ops.array.reshape import ravel, reshape
@@ -111,9 +111,10 @@ def _softmax(site: Site, x: Value, *, axis: int = -1) -> Value:
 
 
 @operator("Softmax", "LogSoftmax")
-def _softmax_of_trailing_axes(site: Site, x: Value, *, axis: int = 1) -> Value:
+@operator("Hardmax", x="flat")
+def _of_trailing_axes(site: Site, x: Value, *, axis: int = 1) -> Value:
     first = parse_axis(site.operator, axis, x.ndim)
-    return reshape(_softmax(site, reshape(x, (*x.shape[:first], product(x.shape[first:])))), x.shape)
+    return reshape(applied(site, site.operator, reshape(x, (*x.shape[:first], product(x.shape[first:])))), x.shape)
 
 
 @operator("Dropout", ratio="fixed", training_mode="fixed")
