@@ -16,7 +16,7 @@ from stridewise.ops.array.creation import Arange, positions, positions_along
 from stridewise.ops.array.gather import Gather, ScatterAdd, take
 from stridewise.ops.array.reshape import expand_dims, reshape, squeeze
 from stridewise.ops.array.scatter import ScatterReduce
-from stridewise.ops.array.slicing import concatenate, slice_axis
+from stridewise.ops.array.slicing import slice_axis
 from stridewise.ops.general import parse_axis
 from stridewise.ops.math.elementwise import where
 from stridewise.ops.window.unpool import Unpool
@@ -147,10 +147,4 @@ def _scatter(x: Value, indices: list[Value], updates: Value, reduction: str) -> 
             add(np.ones_like(updates, wide), *indices) + 1,
         )
         return cast(total / count if is_float(x.dtype) else total // count, x.dtype)
-    # Unpooling is in float64, which would round a large integer, so it moves only the updates' positions.
-    size, count = product(x.shape), product(updates.shape)
-    own = positions(size, x)
-    places = Gather(0)(reshape(own, x.shape), *indices)
-    writer = placed(positions(count, updates) + 1, places, size)
-    sources = concatenate([reshape(x, (size,)), reshape(updates, (count,))])
-    return reshape(Gather(0)(sources, where(writer > 0, writer - 1 + size, own)), x.shape)
+    return ScatterReduce("replace")(x, updates, *indices)
