@@ -6,11 +6,11 @@ PAD_MODES = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wr
 
 
 def correlate(x, w, mode="reflect", cval=0.0, origin=0, *, skips_zeros=True):
-    x, w = np.asarray(x, np.float64), np.asarray(w, np.float64)
+    x, w = (np.asarray(a, complex if np.iscomplexobj(a) else float) for a in (x, np.conj(w)))
     befores = np.array(w.shape) // 2 + origin
     pads = [(before, taps - 1 - before) for before, taps in zip(befores, w.shape, strict=True)]
     padded = np.pad(x, pads, PAD_MODES[mode], **({"constant_values": cval} if mode == "constant" else {}))
-    y = np.zeros(x.shape)
+    y = np.zeros(x.shape, np.result_type(x, w))
     for tap in np.ndindex(w.shape):
         if w[tap] != 0 or not skips_zeros:
             y += w[tap] * padded[tuple(slice(t, t + size) for t, size in zip(tap, x.shape, strict=True))]
@@ -18,7 +18,7 @@ def correlate(x, w, mode="reflect", cval=0.0, origin=0, *, skips_zeros=True):
 
 
 def convolve(x, w, origin=0, **options):
-    return correlate(x, np.flip(w), origin=np.array(w.shape) % 2 - 1 - origin, **options)
+    return correlate(x, np.flip(w).conj(), origin=np.array(w.shape) % 2 - 1 - origin, **options)
 
 
 def correlate1d(x, w, axis=-1, origin=0, **options):
@@ -70,7 +70,7 @@ def laplace(x, **options):
 
 def upfirdn(h, x, up, down, axis):
     def along(cells):
-        spread = np.zeros((len(cells) - 1) * up + 1)
+        spread = np.zeros((len(cells) - 1) * up + 1, np.result_type(cells, float))
         spread[::up] = cells
         return np.convolve(spread, h)[::down]
 
