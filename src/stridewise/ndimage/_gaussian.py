@@ -189,6 +189,8 @@ def _parse_bell(op: str, sigma: Any, truncate: float, radius: Any) -> Bell:
 
 def _parse_bells(op: str, sigmas: Sequence[Any], truncate: float, radius: Any) -> dict[int, Bell]:
     """By their place among `sigmas`, those that smooth."""
+    if any(map(np.iscomplexobj, sigmas)):
+        raise TypeError(f"{op}: sigma must be real, but is complex")
     entries = enumerate(zip(sigmas, per_axis(op, "radius", radius, len(sigmas)), strict=True))
     return {
         i: _parse_bell(op, sigma, truncate, reach)
