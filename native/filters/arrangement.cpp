@@ -1,6 +1,6 @@
 #include "filters/arrangement.h"
 
-#include <cfloat>
+#include <limits>
 
 #include "filters/sums.h"
 #include "runtime/threads.h"
@@ -21,7 +21,8 @@ Range range_of(Element integers) {
 }
 
 bool fits_float(double value) {
-  return value == 0 || !std::isfinite(value) || (std::abs(value) >= FLT_MIN && std::abs(value) <= FLT_MAX);
+  using Limits = std::numeric_limits<float>;
+  return value == 0 || !std::isfinite(value) || (std::abs(value) >= Limits::min() && std::abs(value) <= Limits::max());
 }
 
 // Joins `inner` to `outer` if the two are not filtered and step through both arrays as one axis.

@@ -67,7 +67,7 @@ void truncate_to_int32(const T* from, std::int32_t* to, Index count, T nudge) {
       value += value * nudge;
     } else {
       value += at_most(at_least(value * nudge, splat(-0.25)), splat(0.25));
-      value = (value > -0x1p31) & (value < 0x1p31) ? value : splat(-0x1p31);
+      value = ((value > -0x1p31) & (value < 0x1p31)) ? value : splat(-0x1p31);
     }
     store(to + i, __builtin_convertvector(value, Whole));
   }

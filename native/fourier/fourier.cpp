@@ -118,7 +118,7 @@ void Fourier<T>::transpose(T* tile, Span span) const {
       if ((twiddles += 2 * V) == end) twiddles = table;
     }
   };
-  const auto flip = [](const T* from, T* to) SW_LAMBDA {
+  const auto flip = [&](const T* from, T* to) SW_LAMBDA {
     const T* rows[V];
     SW_EACH(l, V) rows[l] = from + l * V;
     rows_to_lanes(rows, 0, 1, V, 0, to, V);

@@ -143,7 +143,7 @@ Plan plan_for(const OrderProblem& problem, const Tiling& tiling) {
     chords = chords_of(problem, tiling);
   }
   plan.passes = passes_for(std::move(chords), last.tap_step(), kVectorBytes / tiling.bytes);
-  for (const Pass& pass : plan.passes) plan.most_terms = std::max(plan.most_terms, std::ssize(pass.terms));
+  for (const Pass& pass : plan.passes) plan.most_terms = std::max<Index>(plan.most_terms, std::ssize(pass.terms));
   return plan;
 }
 

@@ -70,7 +70,7 @@ bool needs_exact_sum(double height, const Tile& tile, Index row_keys) {
     return T(height) != height;
   } else {
     if (height == 0) return false;
-    if (height != std::trunc(height) || std::abs(height) > std::numeric_limits<T>::max() / 2) return true;
+    if (height != std::trunc(height) || std::abs(height) > double(std::numeric_limits<T>::max() / 2)) return true;
     const Summand<T> step = narrowed<T>(height);
     decltype(Vec<T>{} < Vec<T>{}) wraps = {};
     for (const Index at : tile.staged_rows)
@@ -86,7 +86,7 @@ template <class T>
 void run_nonflat(const Tiling& tiling, const std::vector<std::vector<RaisedTap>>& channels, T zero) {
   tiling.run([&](Tile& tile, Scratch& scratch) {
     Index most = 0;
-    for (const Row& row : tile.rows) most = std::max(most, std::ssize(channels[row.channel]));
+    for (const Row& row : tile.rows) most = std::max<Index>(most, std::ssize(channels[row.channel]));
     Lift<T>* const lifts = scratch.take<Lift<T>>(most);
     const Index row_keys = tile.width + tiling.axes.back().reach() * tiling.depth;
     Index channel = -1, exact = 0;

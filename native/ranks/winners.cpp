@@ -15,7 +15,7 @@ void match_row(TapNumber<T>* found, const T* results, const T* keys, const std::
   using Number = TapNumber<T>;
   using Value = std::conditional_t<std::is_integral_v<T>, Number, T>;
   constexpr Index lanes = kLanes<Number>;
-  const auto read = [](const T* source)
+  const auto read = [&](const T* source)
                         SW_LAMBDA { return __builtin_convertvector(load<lanes * sizeof(T)>(source), Vec<Value>); };
   for (Index i = 0; i < count; i += 4 * lanes) {
     Vec<Value> wanted[4];
