@@ -180,4 +180,6 @@ def spline_filter(x, order, mode):
 
 
 def rounded_shift(x):
+    if np.iscomplexobj(x):  # SciPy promotes the output to a complex type.
+        return np.roll(x, 1).astype(np.complex64)
     return np.roll(np.trunc(x + np.copysign(0.5, x)), 1).astype(np.int8)
