@@ -16,6 +16,10 @@ plugins:
           paths: [src]
           options:
             docstring_style: null
+            filters: # The second lists members that have no underscore but are not public.
+              - "!^_"
+              - "!^(add_leaf|all_or_nothing|check_groups|constant_value|default_outputs|find|forget_plans|leaves|lift|\
+                match_feeds|propose|record|recorder|resume|survey|take_over|unread|unwrap)$"
             show_bases: false
             show_if_no_docstring: true
             show_root_heading: true
