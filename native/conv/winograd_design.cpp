@@ -10,7 +10,6 @@ namespace {
 constexpr int kMaxTransformedAxes = 3;
 
 // How much a transform magnifies rounding errors, and what the product over the axes may be in each type.
-// The measurements behind them are in docs/kernels.md.
 double error_growth(Index points) { return points == 1 ? 1 : points == 4 ? 1.4 : points == 6 ? 3.5 : 9; }
 constexpr double kMaxErrorGrowth = 18, kMaxDoubleErrorGrowth = 360;
 
