@@ -33,6 +33,7 @@ NOT_REACHED = {
     **dict.fromkeys(("by_mode", "named_result", "stop_gradient"), "it hands on an input"),
     **dict.fromkeys(("isnan", "isinf", "isfinite"), "it gives bools, and is tested below with the others"),
     "as_sizes": "it refuses all but integers",
+    "resizing_loop": "only ONNX's Loop makes it, and that has no complex tensors",
     "sum_to": "it exists only for unknown sizes, and is tested below",
 }
 
