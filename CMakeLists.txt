@@ -36,7 +36,7 @@ set(isa_avx512 64 32 -mavx2 -mfma -mavx512f -mavx512vl -mavx512dq -mavx512bw -mp
 set(isa_wide 64 32 -O1)
 
 string(REPLACE "," ";" isas "${STRIDEWISE_ISAS}")
-if(isas STREQUAL "all" OR isas STREQUAL "native" AND CMAKE_CROSSCOMPILING)
+if(isas STREQUAL "all" OR (isas STREQUAL "native" AND CMAKE_CROSSCOMPILING))
   set(isas ${all_isas})
 elseif(isas STREQUAL "native")
   try_run(failed compiled "${CMAKE_BINARY_DIR}" "${CMAKE_SOURCE_DIR}/native/probe/fastest_build.cpp"
