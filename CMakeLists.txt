@@ -3,8 +3,8 @@ project(stridewise LANGUAGES CXX)
 
 if(MSVC) # Its options differ, and it has no vector extensions.
   message(FATAL_ERROR " stridewise needs GCC 11, Clang 14 or later, and cannot be built with MSVC or clang-cl.")
-elseif(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11
-   OR CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 14)
+elseif((CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+       OR (CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 14))
   message(FATAL_ERROR " stridewise needs GCC 11, Clang 14 or later, but ${CMAKE_CXX_COMPILER} is version "
                       "${CMAKE_CXX_COMPILER_VERSION}. Set CXX to a newer compiler.") # The space keeps it on one line.
 endif()

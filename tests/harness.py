@@ -82,6 +82,7 @@ class Record:
     batched_cases: Callable | None = None
     examples: int = 10  # In each test.
     cpu_only: bool = False  # A GPU refuses it.
+    waits: bool = False  # On a GPU it must read a value back, as docs/gpu.md says.
 
 
 def window_record(function, reference, cases, bad, exact=False):

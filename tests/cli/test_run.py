@@ -83,7 +83,7 @@ def test_feeds_that_do_not_match(cli):
         ("other.npz", "none is named after a placeholder"),
         ("a=absent.npy", "absent.npy: No such file"),
         ("a=v.npy b=matrix.npy", "has shape (1, 1)"),
-        ("a=v.npy b=words.npy", "real numbers"),
+        ("a=v.npy b=words.npy", "must hold numbers"),
     ]:
         assert reason in cli.refusal("run", "d.safetensors", *feeds.split())
 

@@ -34,7 +34,7 @@ def for_each_case(records, dtypes, share=1.0, batch=None):
             def one(case, dtype, seed):
                 with waits() as found:
                     comparisons = list(test(record, case, dtype, np.random.default_rng(seed)))
-                assert not found
+                assert record.waits or not found
                 for results, references, options in comparisons:
                     assert_all_close(results, references, **options)
 

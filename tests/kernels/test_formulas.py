@@ -212,10 +212,10 @@ def test_the_op_records_and_refuses_bad_formulas():
     y = Fused(HARD_SWISH, x.dtype)(graph.constant("x", x))
     np.testing.assert_allclose(y.eval(), x * np.clip(x + 3, 0, 6) / 8 + 2, rtol=1e-6)
     assert Fused(HARD_SWISH, x.dtype)(x[:0]).shape == (0,)
-    assert not can_fuse("sin", x.dtype)
+    assert not can_fuse("arcsin", x.dtype)
     assert not can_fuse("add", np.dtype(np.int32))
-    with pytest.raises(ValueError, match="cannot hold sin"):
-        Fused(Formula((Term("sin", (0,)),), (1,)), x.dtype)(x)
+    with pytest.raises(ValueError, match="cannot hold arcsin"):
+        Fused(Formula((Term("arcsin", (0,)),), (1,)), x.dtype)(x)
     with pytest.raises(ValueError, match="only 1 precede"):
         Fused(Formula((Term("add", (0, 1)),), (1,)), x.dtype)(x)
     with pytest.raises(TypeError, match="cannot compute in float32 on float64"):

@@ -42,7 +42,7 @@ def choice(cond):
         def step(x, flag):
             return cond(flag, lambda v: np.sin(v) * w, lambda v: v / 2, x), x
 
-        return (python_scan if cond is python_cond else sw.scan)(step, x, np.array(flags))[0]
+        return (python_scan if cond is python_cond else sw.scan)(step, x, flags)[0]
 
     return function
 
@@ -78,6 +78,7 @@ RECORDS = [
         st.builds(pair_case, shapes(max_rank=2), st.integers(0, 4)),
         [Bad(Case(Floats(()), Floats(()), np.arange(2)), "must be one truth value")],
         examples=5,
+        waits=True,
     ),
     Record(
         "checkpoint",
@@ -90,7 +91,8 @@ RECORDS = [
         "cond",
         choice(sw.cond),
         choice(python_cond),
-        st.builds(pair_case, shapes(max_rank=2), st.lists(st.booleans(), min_size=1, max_size=3)),
+        st.builds(pair_case, shapes(max_rank=2), st.lists(st.booleans(), min_size=1, max_size=3).map(np.array)),
         examples=5,
+        waits=True,
     ),
 ]

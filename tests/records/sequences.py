@@ -165,7 +165,7 @@ def rotary_embedding(x, cos=None, sin=None, offset=0, base=10000, interleaved=Fa
 
 def recurrent_record(function, roles, *bad):
     reference = functools.partial(recurrent, roles)
-    return Record(function.__name__, by_position(function), reference, recurrent_cases(roles), bad)
+    return Record(function.__name__, by_position(function), reference, recurrent_cases(roles), bad, waits=True)
 
 
 X, Q, TABLE = Floats((2, 4, 3)), Floats((2, 4, 3, 6)), Floats((3, 2))

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value
+from stridewise.core.values import on_device_of
 from stridewise.ndimage._arguments import (
     as_array,
     on_all_axes,
@@ -201,7 +202,7 @@ def _parse_bells(op: str, sigmas: Sequence[Any], truncate: float, radius: Any) -
 
 def _weights(sigma: Any, radius: int, order: int) -> Value:
     """For a correlation. A Gaussian's derivatives are itself times Hermite's polynomials, which a recurrence gives."""
-    offsets, curvature = np.arange(-radius, radius + 1.0), 1 / (sigma * sigma)
+    offsets, curvature = on_device_of(np.arange(-radius, radius + 1.0), sigma), 1 / (sigma * sigma)
     bell = np.exp(-0.5 * curvature * offsets**2)
     previous, current = 0, bell / bell.sum()
     for n in range(order):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stridewise.core.arguments import MAX_ARGUMENT, integer
-from stridewise.core.backend import Array
+from stridewise.core.backend import Array, array_package
 from stridewise.core.dtypes import FLOAT64, DType, is_float, native_order
 from stridewise.core.messages import quoted
 from stridewise.core.node import Node, Value
@@ -178,6 +178,8 @@ def warn_of_ignored_size(name: str, size: Any, footprint: Any) -> None:
 def as_footprint(name: str, argument: str, footprint: Any) -> Array:
     if isinstance(footprint, Node):
         raise TypeError(f"{name}: {argument} gives the window its shape, so it must be an array and not a node")
+    if array_package(footprint) == "cupy":
+        raise TypeError(f"{name} runs only on the CPU; move the arrays there with array.get()")
     return np.asarray(footprint, bool)
 
 

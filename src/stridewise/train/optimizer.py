@@ -120,7 +120,7 @@ class Optimizer(ABC):
         for number, (param, _), gradient in zip(stepped, pairs, clipped, strict=True):
             steps, slots = self._recall(paths[number], param)
             moved = self._moved(param, gradient, slots, steps + 1, rates[number])
-            leaves[number] = from_pairs(moved) if np.iscomplexobj(leaves[number]) else moved
+            leaves[number] = from_pairs(moved) if leaves[number].dtype.kind == "c" else moved
             memories[paths[number]] = Memory(steps + 1, slots)
         return structure.build(leaves), State(self.state.steps + 1, memories)
 

@@ -98,6 +98,11 @@ def zeros(shape, dtype=float):
 
 
 @offered
+def ones(shape, dtype=float):
+    return wrap(np.ones(shape, dtype))
+
+
+@offered
 def full(shape, fill_value, dtype=None):
     return wrap(np.full(shape, unwrap(fill_value), dtype))
 

@@ -87,7 +87,7 @@ def _hard_swish(apply: Callable[..., Any], x: Any) -> Any:
 
 def _hard_swish_grad(dy: Value, y: Value, x: Value) -> Value:
     # A third of the steps that the chain rule takes, and the same mean of two slopes at each corner.
-    return dy * (np.clip(x, -3, 3) * (np.sign(3 - abs(x)) + 3) / 12 + 0.5)
+    return dy * (np.minimum(np.maximum(x, -3), 3) * (np.sign(3 - abs(x)) + 3) / 12 + 0.5)
 
 
 _EXTREMUM: tuple[Rule, ...] = (_share, lambda dy, y, a, b: _share(dy, y, b, a))

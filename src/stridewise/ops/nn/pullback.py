@@ -6,7 +6,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from stridewise.core.backend import Array
+from stridewise.core.backend import Array, on_device
 from stridewise.core.dims import shapes_differ
 from stridewise.core.dtypes import is_differentiable
 from stridewise.core.node import Node, Value
@@ -89,7 +89,8 @@ class Pullback(GeneralOp):
         floats = [inputs[place] for place in places]
         function, captured = trace(derivative, list(map(spec_of, floats)))
         # Copies, since a gradient may be a cotangent itself.
-        return _unless_sole(tuple(result.copy() for result in evaluate(function, [*floats, *captured])))
+        results = evaluate(function, [*floats, *(on_device(xp, array) for array in captured)])
+        return _unless_sole(tuple(result.copy() for result in results))
 
     def _derivative(self, order: int, inputs: Sequence[Value]) -> Sequence[Value]:
         if order == 0:
