@@ -265,7 +265,7 @@ def test_a_fixed_batch_size_is_followed():
         ({"data": DATA | {"t": X[:, :1]}}, ValueError, r"'t' has shape \(22, 1\)"),
         ({"data": {"x": X[:0], "t": X[:0, 0]}}, ValueError, "0 examples"),
         ({"data": X}, TypeError, "data must be a dict"),
-        ({"data": [(X, X)]}, TypeError, "must be a dict from placeholder names"),
+        ({"data": [(X, X)]}, ValueError, "the feed for 't' has shape"),
         ({"data": []}, ValueError, "no examples"),
         ({"data": iter(cut(8)), "epochs": 2}, ValueError, "iterator.*use up"),
         ({"validation": {"x": X}}, ValueError, "no feed for placeholder 't'"),

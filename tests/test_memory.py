@@ -126,7 +126,7 @@ def test_heavy_weights_have_one_packed_form_for_all_sizes(monkeypatch, conv, cha
 
 @on_linux
 @pytest.mark.parametrize(
-    ("place", "optimize"), [("compilation.finish_products", True), ("execution.dead_after", False), ("dims.hash", True)]
+    ("place", "optimize"), [("compilation.finish_products", True), ("function.dead_after", False), ("dims.hash", True)]
 )
 def test_a_child_forked_while_another_thread_plans_can_plan(place, optimize):
     assert (
@@ -134,7 +134,7 @@ def test_a_child_forked_while_another_thread_plans_can_plan(place, optimize):
         in run_python(f"""
         import signal, threading
         from stridewise.core import dims
-        from stridewise.compiler import execution
+        from stridewise.ir import function
         from stridewise.backends.cpu import compilation
         dims.hash = hash
         def works(name):
