@@ -143,7 +143,7 @@ def test_grad_works_on_a_graphs_nodes():
         (lambda: sw.grad(lambda x, p: x, 1)(1.0, {"n": np.arange(2)}), TypeError, r"argument 1\['n'\] has dtype int64"),
         (lambda: sw.grad(np.sin)(2), TypeError, "only floats have gradients"),
         (lambda: sw.grad(np.sin)(X), ValueError, r"scalar.*\(3,\)"),
-        (lambda: sw.grad(np.argmax)(X), TypeError, "must return a float"),
+        (lambda: sw.grad(np.argmax)(X), TypeError, "must return a real float"),
         (lambda: sw.grad(lambda x: (x, x))(1.0), TypeError, "has_aux=True"),
         (lambda: sw.grad(np.sin, has_aux=True)(1.0), TypeError, "must return a pair"),
         (lambda: sw.grad(lambda x: None)(1.0), TypeError, "returned None"),

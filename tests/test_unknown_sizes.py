@@ -17,7 +17,11 @@ import records.elementwise
 import records.networks
 from harness import as_list, assert_close
 
-GENERAL_RECORDS = [*records.elementwise.RECORDS, *records.arrays.RECORDS, *records.networks.RECORDS]
+GENERAL_RECORDS = [
+    record
+    for record in (*records.elementwise.RECORDS, *records.arrays.RECORDS, *records.networks.RECORDS)
+    if record.name != "update_slices"  # Its pieces must be known not to overlap, which takes their sizes.
+]
 
 
 def placeholders(arrays):

@@ -52,7 +52,8 @@ class DirectClipped final : public ConvMethod<T> {
     const Index pieces = ceil_div(columns, task_columns_), blocks = pieces * job_.groups;
     const bool by_weights = job_.weights() > job_.source.elements;
     parallel_for(stacks * blocks, threads_, [&](Index task) {
-      const Index stack = by_weights ? task % stacks : task / blocks, block = by_weights ? task / stacks : task % blocks;
+      const Index stack = by_weights ? task % stacks : task / blocks,
+                  block = by_weights ? task / stacks : task % blocks;
       run_task(buffers, piece(stack, stack_, tiling_.boxes), block / pieces,
                piece(block % pieces, task_columns_, columns));
     });
@@ -193,9 +194,12 @@ class DirectClipped final : public ConvMethod<T> {
 
 bool suits_direct_clipped(const ConvJob& job) {
   using namespace tuning::direct_clipped;
-  double phases = 1;
-  for (const Axis& axis : job.axes) phases *= job.transposed ? double(axis.stride) : 1;
-  return job.taps > 1 && job.taps <= kMostTaps && phases <= kMostCells;
+  constexpr double kLargestWindow =
+      1 << 24;  // A tiling refuses windows that could not be staged, though these are not.
+  double phases = 1, window = 1;
+  for (const Axis& axis : job.axes)
+    phases *= job.transposed ? double(axis.stride) : 1, window *= double(axis.dilation) * double(axis.kernel - 1) + 1;
+  return job.taps > 1 && job.taps <= kMostTaps && phases <= kMostCells && window <= kLargestWindow;
 }
 
 double direct_clipped_cycles(const ConvJob& job, Index width) {

@@ -51,7 +51,7 @@ class Extremes final : public Kernel {
 
   void along_runs(const T* x, void* result, Index group) const {
     const T sign = std::copysign(T(1), flip_);
-    const auto larger = [](auto best, auto v) SW_LAMBDA { return (best < v) | (v != v) ? v : best; };
+    const auto larger = [](auto best, auto v) SW_LAMBDA { return ((best < v) | (v != v)) ? v : best; };
     T best = *x * sign;
     Vec<T> lanes = splat(best);
     for (const T* row = x; row < x + g_.rows * g_.kept * g_.run; row += g_.kept * g_.run) {

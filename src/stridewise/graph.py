@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import stridewise.transforms.control  # noqa: F401 - A file may hold its ops.
+import stridewise.ops.control.checks
+import stridewise.transforms.control  # noqa: F401 - A file may hold the ops of both.
 from stridewise.builder.graph_builder import GraphBuilder, NodeOrName, Nodes
 from stridewise.builder.nodes import GraphNode
 from stridewise.core import arguments

@@ -19,7 +19,7 @@ from stridewise.onnx import load, save
 
 NEWEST = 24  # Not ONNX's newest, which ONNX Runtime takes only some months later.
 REFUSED = {"conv_weight_grad", "cumprod", "dropout", "grey_dilation", "grey_erosion", "saturate", "spline_filter"}
-LACKING = re.compile(r"ctc_states|polyphase|correlate|(separable|box|nonflat|rank|extreme|binary)_filter")  # Ops.
+LACKING = re.compile(r"ctc_states|polyphase|correlate|(separable|box)_filter")  # Ops.
 FACTORIZING = {record.name for record in linear_algebra.RECORDS if record.cpu_only}
 
 
@@ -59,9 +59,13 @@ def test_saved_ops_give_the_same_results(record, unknown, tmp_path):
             ):
                 save(graph, path)
             return
+        if record.name == "roi_align_max" and arrays[0].ndim == 3:
+            with pytest.raises(ValueError, match="only on two spatial axes"):
+                save(graph, path)
+            return
         save(graph, path)
         compare(graph, arrays, feeds)
-        opset = min(opset, 21) if record.name == "roi_pool" else opset  # ONNX Runtime lacks the later MaxRoiPool.
+        opset = min(opset, 21) if record.name.startswith("roi_") else opset  # ONNX Runtime lacks their later versions.
         try:
             save(graph, path, opset=opset)
         except ValueError as error:

@@ -72,7 +72,7 @@ def decode(value: Any, records: dict[str, type], shared: Sequence[Size]) -> Any:
             return parse_dtype("load", name)
         case {"size": list(terms)}:
             return total([_decode_term(count, factors, shared) for count, *factors in terms])
-        case {"op": dict(entry)} if "Function" in records:
+        case {"op": dict(entry)} if "Function" in records or any(issubclass(cls, Op) for cls in records.values()):
             return decode_op(entry, shared)
         case {"record": str(name), "fields": dict(fields)} if name in records:
             return _decode_fields(records[name], fields, records, shared)

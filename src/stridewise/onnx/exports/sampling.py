@@ -66,6 +66,8 @@ def _roi_pool(w: Writer, op: RoiPool, result: Spec, x: Value, boxes: Value, imag
         raise Inexpressible(f"ONNX's counterpart of {op.label} has neither three spatial axes nor a gradient")
     dtype = accumulator(result.dtype)
     x, boxes = w.cast(x, dtype), w.cast(boxes, dtype)
+    if len(op.bins) == 1 and op.kind == "max_term":  # The weights of 0 on a second axis would win over negative cells.
+        raise Inexpressible(f"ONNX's counterpart of {op.label} takes a maximum only on two spatial axes")
     if len(op.bins) == 1:
         # An image of one row, in which a box of any small height has all of its samples.
         top = boxes[:, :1] * 0

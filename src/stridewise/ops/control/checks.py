@@ -18,7 +18,7 @@ class Require(MovementOp):
 
     message: str
 
-    is_elementwise = True
+    takes_complex = False
 
     def infer(self, flags: Spec) -> Spec:
         return Spec(flags.shape, INT64)
