@@ -40,19 +40,21 @@ def print_tables(rows: Rows) -> None:
 
 
 def draw(rows: Rows, path: Path) -> None:
-    layers = list(grouped(rows, "group", "name"))
-    figure, axes = plt.subplots(figsize=(8, 1 + 0.22 * len(layers)), layout="constrained")
-    for key, some in grouped(rows, "channels", "pass").items():
-        heights = [layers.index((row["group"], row["name"])) for row in some]
+    groups = list(grouped(rows, "group"))
+    figure, axes = plt.subplots(figsize=(8, 1.2 + 0.4 * len(groups)), layout="constrained")
+    for number, (key, some) in enumerate(grouped(rows, "channels", "pass").items()):
+        heights = [groups.index((row["group"],)) + 0.16 * (number - 1.5) for row in some]
         label = f"channels {key[0]}, {'training' if key[1] == 'train' else 'forward'}"
-        axes.scatter([row["speedup"] for row in some], heights, 22, marker=MARKERS[key], alpha=0.8, label=label)
+        axes.scatter([row["speedup"] for row in some], heights, 16, marker=MARKERS[key], alpha=0.8, label=label)
     ticks = [1, 2, 5, 10, 20, 50]
-    axes.set(xscale="log", xlabel="Speed-up over the faster of PyTorch and ONNX Runtime", ylim=(len(layers), -1))
+    axes.set(
+        xscale="log", xlabel="Speed-up over the faster of PyTorch and ONNX Runtime", ylim=(len(groups) - 0.5, -0.5)
+    )
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
-    axes.set_yticks(range(len(layers)), [f"{group}: {name}" for group, name in layers], fontsize=8)
+    axes.set_yticks(range(len(groups)), [group for (group,) in groups])
     axes.axvline(1, color="black", linewidth=1)
-    axes.grid(alpha=0.25)
-    axes.legend(fontsize=8, loc="upper right")
+    axes.grid(axis="x", alpha=0.25)
+    figure.legend(fontsize=8, loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, dpi=100)
 
 

@@ -1,42 +1,20 @@
-"""Running a graph on the user's batches, to find the range of codes that suits each value."""
+"""Running a graph on the user's batches, to find each value's range and each layer's mean input."""
 
+import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from stridewise.builder.nodes import GraphNode
 from stridewise.core.backend import Array
 from stridewise.core.messages import quoted
+from stridewise.core.node import Call
 from stridewise.core.values import to_host
 from stridewise.graph import Graph
+from stridewise.ops.window.conv import Conv
 from stridewise.train.batches import Data, Inputs, Reader
 from stridewise.train.prediction import with_progress
-
-# A bin holds the float32 values that share their top 16 bits, so one pass serves any range.
-_BINS = (np.arange(1 << 16, dtype=np.uint32) << 16 | 1 << 15).view(np.float32)
-
-# What share of the range to keep. Calibration data is few, so the tails that it shows are not cut by much.
-_SHARES = np.linspace(1, 0.6, 17)
-
-
-class Histogram:
-    def __init__(self) -> None:
-        self.low, self.high, self._counts = 0.0, 0.0, np.zeros(len(_BINS), np.int64)
-
-    def add(self, values: Array) -> None:
-        self.low, self.high = float(values.min(initial=self.low)), float(values.max(initial=self.high))
-        self._counts += np.bincount(values.ravel().view(np.uint32) >> 16, minlength=len(_BINS))
-
-    def grid(self) -> tuple[Array, Array]:
-        """The scale and the uint8 zero with the least squared error. They hold 0 exactly."""
-        seen = np.flatnonzero(self._counts)
-        values, counts = np.clip(_BINS[seen].astype(np.float64), self.low, self.high), self._counts[seen]
-        lows, highs = (bound * _SHARES[:, None] for bound in (self.low, self.high))
-        steps = (highs - lows) / 255
-        errors = np.minimum(values**2, steps**2 / 12) + (values - np.clip(values, lows, highs)) ** 2
-        best = np.argmin(errors @ counts)
-        scale = usable_scale(steps[best, 0])
-        return scale, np.uint8(np.clip(np.rint(-lows[best, 0] / scale), 0, 255))
 
 
 def usable_scale(step: Array) -> Array:
@@ -57,15 +35,35 @@ def feeds_of(
         yield feeds
 
 
-def calibrate(graph: Graph, nodes: Sequence[GraphNode], batches: Iterator[dict[str, Array]]) -> list[Histogram]:
-    histograms = [Histogram() for _ in nodes]
+class Calibration(NamedTuple):
+    grids: dict[GraphNode, tuple[Array, Array]]  # A scale and a zero for each value.
+    means: dict[Call, Array]  # Of each channel of a convolution's input.
+
+
+def calibrate(
+    graph: Graph, nodes: Sequence[GraphNode], layers: Sequence[Call], batches: Iterator[dict[str, Array]]
+) -> Calibration:
+    ranges = dict.fromkeys(nodes, (0.0, 0.0))  # Each holds 0, which padding and a ReLU need to have a code.
+    axes = {call: -1 if call.op.channels_last else 1 for call in layers if isinstance(call.op, Conv)}
+    sums, counts = dict.fromkeys(axes, np.float64(0)), dict.fromkeys(axes, 0)
     for number, feeds in enumerate(batches, 1):
-        results = graph.run(feeds, nodes, training=False)
-        for node, histogram in zip(nodes, histograms, strict=True):
-            histogram.add(to_host(results[node.name]))
-            if not np.isfinite([histogram.low, histogram.high]).all():
+        results = graph.run(feeds, list({*nodes, *(call.inputs[0] for call in axes)}), training=False)
+        for node, (low, high) in ranges.items():
+            values = to_host(results[node.name])
+            ranges[node] = float(values.min(initial=low)), float(values.max(initial=high))
+            if not np.isfinite(ranges[node]).all():
                 raise ValueError(
                     f"quantize: node {quoted(node.name)} holds NaN or an infinity on batch {number}, so it has no "
                     "range; check the data, or name the layer that reads it in keep_float"
                 )
-    return histograms
+        for call, axis in axes.items():
+            x = np.moveaxis(to_host(results[call.inputs[0].name]), axis, -1)
+            sums[call] += x.sum(tuple(range(x.ndim - 1)), np.float64)
+            counts[call] += math.prod(x.shape[:-1])
+    grids = {node: _grid(*bounds) for node, bounds in ranges.items()}
+    return Calibration(grids, {call: sums[call] / max(counts[call], 1) for call in axes})
+
+
+def _grid(low: float, high: float) -> tuple[Array, Array]:
+    scale = usable_scale(np.float64(high - low) / 255)
+    return scale, np.uint8(np.clip(np.rint(-low / scale), 0, 255))

@@ -15,7 +15,7 @@ from stridewise.ops.array.casts import cast
 from stridewise.ops.math.matmul import MatMul
 from stridewise.ops.quantized.codes import DynamicQuantize, Quantize, StraightThrough, dequantized, only_picks
 from stridewise.ops.quantized.products import IntegerMatMul
-from stridewise.quantization.calibration import calibrate, feeds_of, usable_scale
+from stridewise.quantization.calibration import Calibration, calibrate, feeds_of, usable_scale
 from stridewise.quantization.selection import Selection, channel_axis, select
 from stridewise.train.batches import Data, Inputs
 
@@ -45,15 +45,13 @@ def quantize(
     if not (selection.static or selection.dynamic or selection.tables):
         raise ValueError("quantize: the outputs need no convolution or matrix product with stored float32 weights")
     batches = feeds_of("quantize", graph, data, inputs, batch_size, progress)
-    histograms = calibrate(result, selection.values, batches)
-    grids = {node: histogram.grid() for node, histogram in zip(selection.values, histograms, strict=True)}
-    _Rewriter(result, selection, grids).rewrite()
+    _Rewriter(result, selection, calibrate(result, selection.values, selection.static, batches)).rewrite()
     return result
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, selection: Selection, grids: dict[GraphNode, tuple[Array, Array]]) -> None:
-        self.graph, self.grids = graph, grids
+    def __init__(self, graph: Graph, selection: Selection, calibration: Calibration) -> None:
+        self.graph, (self.grids, self.means) = graph, calibration
         self.static, self.dynamic, self.tables = set(selection.static), set(selection.dynamic), set(selection.tables)
         weights = [*(call.inputs[1] for call in (*selection.static, *selection.dynamic)), *selection.tables]
         self.weights = graph.run({}, weights, training=False)
@@ -69,6 +67,8 @@ class _Rewriter:
                 self.grids[call.results[0]] = self.grids[call.inputs[0]]  # Picking codes needs no second rounding.
             if call in self.static:
                 inputs[1] = dequantized(*self._weight_codes(call.inputs[1], channel_axis(call)))
+                if call in self.means:
+                    inputs[2:] = [self._corrected_bias(call)]
             elif call in self.dynamic:
                 op, inputs = StraightThrough(), self._dynamic_product(call, inputs[0])
             self.graph.calls.append(call.remade(op, inputs))
@@ -91,6 +91,14 @@ class _Rewriter:
         if not np.isfinite(sizes).all():
             raise ValueError(f"quantize: the weights {quoted(w.name)} hold NaN or an infinity")
         return usable_scale(sizes.max(tuple(set(range(w.ndim)) - set(channels)), keepdims=True) / 127)
+
+    def _corrected_bias(self, call: Call) -> Value:
+        """Rounding a filter shifts the mean of its results, which its bias can undo (Nagel et al., 2019)."""
+        w, scale = to_host(self.weights[call.inputs[1].name]), self._weight_scale(call.inputs[1], 0)
+        errors = (w - np.rint(w / scale) * scale).reshape(*w.shape[:2], -1).sum(2)
+        means = self.means[call].reshape(-1, 1, w.shape[1])  # By group.
+        shift = (errors.reshape(len(means), -1, w.shape[1]) * means).sum(2).ravel().astype(FLOAT32)
+        return call.inputs[2] + shift if call.inputs[2:] else self.graph.lift(shift)
 
     def _dynamic_product(self, call: Call, x: Value) -> list[Value]:
         """A float product for the gradient, and the integer one in the spelling that ONNX's runtimes know."""
