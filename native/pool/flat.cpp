@@ -43,7 +43,7 @@ class FlatPool final : public PoolMethod<T> {
         flat_(sweep_of(job), 1, 1, kFlatCopies),
         threads_(threads_for(flat_pool_cycles(job, V), threads)),
         is_max_(job.kind == Pooling::max || job.kind == Pooling::indexed_max) {
-    const auto& [slice, row, column] = std::tie(flat_.slice, flat_.row, flat_.column);
+    const SweepAxis &slice = flat_.slice, &row = flat_.row, &column = flat_.column;
     for (const auto& taps : column.phases) {
       auto& list = along_.emplace_back();
       for (const Tap& tap : taps) list.push_back({flat_.column_offset(tap), flat_.shift(tap), tap.offset});
@@ -142,7 +142,7 @@ class FlatPool final : public PoolMethod<T> {
   }
 
   bool run_box(const PoolBuffers<T>& buffers, Index channel, const FlatBox& box, Work& work) const {
-    const auto& [slice, row, column] = std::tie(flat_.slice, flat_.row, flat_.column);
+    const SweepAxis &slice = flat_.slice, &row = flat_.row, &column = flat_.column;
     const Index plane = flat_.plane, count = box.rows.size() * flat_.pitch;
     const bool indexed = job_.kind == Pooling::indexed_max;
     const T* const source = buffers.source + channel * flat_.source_channel();
@@ -233,7 +233,7 @@ class FlatPool final : public PoolMethod<T> {
   template <bool Along>
   __attribute__((noinline)) void find_maxima(FlatPass<T> pass, const FlatBox& box, Index z, Ahead& given) const {
     Ahead ahead = given;
-    const auto& [slice, row, column] = std::tie(flat_.slice, flat_.row, flat_.column);
+    const SweepAxis &slice = flat_.slice, &row = flat_.row, &column = flat_.column;
     const Index area = row.source * column.source;
     const Int top = Int(box.rows.begin * row.stride * column.source), front = Int(z * slice.stride * area);
     const Int first_slice = Int(std::max<Index>(0, front + slice.low * area));
