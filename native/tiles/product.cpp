@@ -39,6 +39,17 @@ SW_INLINE void add_product(Vec<T>& sum, Vec<T> a, Vec<T> b) {
 #endif
 }
 
+// The build that imitates wide vectors would take many minutes to compile their plain dot product into every tile.
+template <Dot Step>
+#if STRIDEWISE_VECTOR_BYTES == 64 && !defined(__AVX512F__)
+[[gnu::noinline]]
+#else
+SW_INLINE
+#endif
+void add_integer_product(Ints& sum, const Ints& a, const Ints& b) {
+  add_dot<Step>(sum, a, b);
+}
+
 // The columns of a product that one register tile spans, over a stretch of its depth.
 template <class T>
 struct Panel {
@@ -96,7 +107,7 @@ void run_tiles(const Product<T>& p, Panel<T>& panel, Index row, Index tiles) {
           SW_EACH(j, Columns) add_product<T, VectorA && Columns == 1>(sum[r][j], input, weights[j]);
         } else {
           const Ints input = splat(load<sizeof(T)>(a[r] + offset)[0]);  // Bytes need not be aligned as words.
-          SW_EACH(j, Columns) add_dot<Step>(sum[r][j], input, weights[j]);
+          SW_EACH(j, Columns) add_integer_product<Step>(sum[r][j], input, weights[j]);
         }
       }
     };
