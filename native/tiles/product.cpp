@@ -190,7 +190,10 @@ class TileColumn {
   Index height_ = 0, tall_ = 0, short_ = 0, step_ = 0;
 };
 
-const Index kDeepest = std::max<Index>(tuning::product::block_bytes() / (kTileColumns * kVectorBytes), kUnbrokenDepth);
+// Narrow vectors in a large cache would allow a block so deep that its float32 sum drifts.
+constexpr Index kDriftFreeDepth = 576;
+const Index kDeepest =
+    std::clamp<Index>(tuning::product::block_bytes() / (kTileColumns * kVectorBytes), kUnbrokenDepth, kDriftFreeDepth);
 
 template <class T, bool VectorA, Dot Step = Dot::none>
 void run_product(const Product<T>& p) {
