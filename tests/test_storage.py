@@ -100,7 +100,8 @@ sw.load
 at_first = set(OPS)
 for package in ("ops", "dialects"):
     for module in pkgutil.walk_packages([f"{sw.__path__[0]}/{package}"], f"stridewise.{package}."):
-        importlib.import_module(module.name)
+        if "onnxruntime" not in module.name:  # It needs an extra, and defines no op.
+            importlib.import_module(module.name)
 assert not (late := {name for name in set(OPS) - at_first if OPS[name].is_saved}), late
 """
     subprocess.run([sys.executable, "-c", code], check=True)
