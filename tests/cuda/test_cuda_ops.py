@@ -192,6 +192,14 @@ def test_cuda_empty_batches_give_empty_results_and_zero_gradients(record, case, 
     yield pullback([np.ones_like(result) for result in results]), map(np.zeros_like, arrays), {"exact": True}
 
 
+def test_cuda_indexing_an_empty_batch_does_not_wait(cupy, waits):
+    x, index = cupy.zeros((0, 3), np.float32), cupy.asarray(np.array([2, 2]))
+    with waits() as found:
+        y, pullback = sw.vjp(lambda x: np.pad(x[:, index], ((0, 0), (1, 1)), "reflect"), x)
+        (dx,) = pullback(y)
+    assert (y.shape, dx.shape, found) == ((0, 4), (0, 3), [])
+
+
 @for_each_case(WINDOW_RECORDS, (np.int8, np.uint8, np.int32, np.int64, np.bool_), share=0.3)
 def test_cuda_integers_give_float64_but_keep_their_type_in_max_pooling(record, case, dtype, rng):
     arrays = [array.astype(dtype) for array in case.draw(rng, np.int64, whole=True)]

@@ -114,13 +114,15 @@ class Optimizer(ABC):
         leaves, structure = flatten(params)
         paths, given = structure.paths("params"), structure.leaves_of(gradients, self.name, "gradients")
         stepped = [number for number, gradient in enumerate(given) if gradient is not None]
+        for number in stepped:
+            leaves[number] = as_array(self.name, paths[number], leaves[number])
         pairs = [self._checked(paths[number], leaves[number], given[number]) for number in stepped]
         memories, rates = dict(self.state.memories), self._rates_of(structure, len(leaves))
         clipped = self._clipped([gradient for _, gradient in pairs])
         for number, (param, _), gradient in zip(stepped, pairs, clipped, strict=True):
             steps, slots = self._recall(paths[number], param)
             moved = self._moved(param, gradient, slots, steps + 1, rates[number])
-            leaves[number] = from_pairs(moved) if leaves[number].dtype.kind == "c" else moved
+            leaves[number] = from_pairs(moved) if is_complex(leaves[number].dtype) else moved
             memories[paths[number]] = Memory(steps + 1, slots)
         return structure.build(leaves), State(self.state.steps + 1, memories)
 
@@ -134,8 +136,8 @@ class Optimizer(ABC):
             rates += [bounded(self.name, "lr", as_schedule(self.name, lr)(self.state.steps))] * len(child.paths(""))
         return rates
 
-    def _checked(self, path: str, param: Any, gradient: Any) -> tuple[Array, Array]:
-        param, gradient = as_array(self.name, path, param), as_array(self.name, f"the gradient of {path}", gradient)
+    def _checked(self, path: str, param: Array, gradient: Any) -> tuple[Array, Array]:
+        gradient = as_array(self.name, f"the gradient of {path}", gradient)
         common_device(self.name, devices_of((param, gradient)))
         if not is_differentiable(param.dtype):
             raise TypeError(f"{self.name}: {path} has dtype {param.dtype}, but only floats can be trained")

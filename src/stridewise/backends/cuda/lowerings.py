@@ -91,8 +91,10 @@ def _col2im(xp: ModuleType, op: Col2im, given: Spec) -> Kernel:
 @lowers(ScatterAdd)
 def _scatter_add(xp: ModuleType, op: ScatterAdd, dy: Spec, *indices: Spec) -> Kernel | None:
     shape, end = known(op.shape), op.axis + len(indices)
-    if not is_float(dy.dtype) or 0 in shape:
+    if not is_float(dy.dtype) or 0 in shape[op.axis : end]:
         return None
+    if 0 in shape:  # The plain kernel would wait for the device, to check the indices.
+        return FunctionKernel(lambda *_: xp.zeros(shape, dy.dtype))
     outer, sizes, inner = math.prod(shape[: op.axis]), shape[op.axis : end], math.prod(shape[end:])
     count = math.prod(known(broadcast_shapes(op.name, *(index.shape for index in indices))))
     kernel = pooling.scatter_add(xp, outer, count, math.prod(sizes), inner, dy.dtype)

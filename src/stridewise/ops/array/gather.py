@@ -56,7 +56,7 @@ class Gather(MovementOp):
         return AxisMap((table, *(result[end - index.ndim : end] for index in indices)), (result,))
 
     def compute(self, xp: ModuleType, x: Array, *indices: Array) -> Array:
-        if xp is np or not is_float(x.dtype) or not x.size:
+        if xp is np or not is_float(x.dtype) or 0 in x.shape[self.axis : self.axis + len(indices)]:
             check_ranges(self.axis, x.shape, indices, self.from_end)
             return self._pick(xp, x, indices)
         # An error would have to wait for the device. CuPy wraps every index, so none reads out of bounds.
