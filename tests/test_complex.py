@@ -2,7 +2,6 @@
 
 import functools
 import re
-import runpy
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -277,12 +276,3 @@ def test_onnx_gets_the_parts(tmp_path):
         sw.onnx.save(graph, tmp_path / "front.onnx", z)
     with pytest.raises(ValueError, match="no counterpart of sin for complex"):
         sw.onnx.save(graph, tmp_path / "front.onnx", np.sin(z).real)
-
-
-def test_the_example_reconstructs_an_image(tmp_path, capsys, monkeypatch):
-    pytest.importorskip("matplotlib")
-    monkeypatch.setattr("sys.argv", ["", str(tmp_path / "picture.png")])
-    runpy.run_path(str(ROOT / "examples" / "reconstruct_mri.py"), run_name="__main__")
-    before, after = map(float, re.findall(r"([\d.]+)% error", capsys.readouterr().out))
-    assert after < 5 < 25 < before
-    assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")

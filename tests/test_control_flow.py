@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import stridewise as sw
 from stridewise.backends.cpu.plans import loops
-from stridewise.compiler.pipeline import Compilation
+from stridewise.compiler.compilation import Compilation
 from stridewise.storage.graphs import describe, rebuild
 from stridewise.testing import check_gradients, validate
 from stridewise.transforms.trees import flatten

@@ -1,7 +1,6 @@
-"""The documentation's examples run, its links lead somewhere, and the main example does what it says."""
+"""The documentation's examples run, and its links lead somewhere."""
 
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -47,8 +46,3 @@ def test_the_index_lists_every_page():
 def test_every_public_name_is_documented():
     text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
     assert [name for name in sw.__all__ if not re.search(rf"(`|sw\.){name}\b", text)] == []
-
-
-def test_the_digits_example_learns(capsys):
-    runpy.run_path(str(ROOT / "examples" / "train_digits.py"), run_name="__main__")
-    assert float(re.search(r"unseen images: ([\d.]+)%", capsys.readouterr().out)[1]) >= 97

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
 import stridewise as sw
-from stridewise.core.node import NUMPY_FUNCTIONS, SCIPY_UFUNCS
+from stridewise.core.overrides import NUMPY_FUNCTIONS, SCIPY_UFUNCS
 from stridewise.testing import check_gradients
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -290,3 +290,9 @@ def test_the_table_in_the_docs_lists_exactly_the_functions_that_work():
     assert [name for function, name in documented.items() if function not in NUMPY_FUNCTIONS] == []
     working = set(NUMPY_FUNCTIONS) - {operator.getitem, operator.setitem}
     assert sorted(function.__name__ for function in working - set(documented)) == []
+
+
+def test_a_dask_array_is_converted_since_it_would_decline_a_node():
+    lazy, x = pytest.importorskip("dask.array").from_array(V), sw.Graph().constant("x", V)
+    assert_array_equal((x + lazy).eval(), 2 * V)
+    assert_array_equal(np.concatenate([x, lazy]).eval(), np.concatenate([V, V]))

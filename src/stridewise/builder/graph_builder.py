@@ -22,8 +22,9 @@ from stridewise.core.caching import lazy
 from stridewise.core.dims import Dim, Shape, Size, shapes_differ, symbol
 from stridewise.core.dtypes import is_complex, is_differentiable, native_order, parse_dtype
 from stridewise.core.messages import listing, quoted
-from stridewise.core.node import Call, Node, Recorder, Value
+from stridewise.core.node import Node, Value
 from stridewise.core.op import Op, as_tuple, inferred_specs
+from stridewise.core.recorder import Call, Recorder
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_array, as_value, spec_of
 from stridewise.ir.sizes import SizeSources, symbols_in

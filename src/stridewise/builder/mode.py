@@ -9,8 +9,9 @@ import numpy as np
 
 from stridewise.builder.nodes import GraphNode, Update
 from stridewise.core.dims import shapes_differ
-from stridewise.core.node import Call, Value
+from stridewise.core.node import Value
 from stridewise.core.op import Op, register
+from stridewise.core.recorder import Call
 from stridewise.core.spec import Spec
 from stridewise.ir.tracing import needed_calls
 from stridewise.ops.array.casts import Unrounded

@@ -11,7 +11,8 @@ from stridewise.compiler.cell import Cell
 from stridewise.core.backend import Array, device_of
 from stridewise.core.dtypes import DType, is_complex, is_differentiable, is_inexact
 from stridewise.core.messages import quoted, shortened
-from stridewise.core.node import Call, Node
+from stridewise.core.node import Node
+from stridewise.core.recorder import Call
 from stridewise.core.spec import Spec
 from stridewise.core.values import FOR_COMPLEX, as_array
 

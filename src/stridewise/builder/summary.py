@@ -11,7 +11,7 @@ from stridewise.builder.nodes import GraphNode, Update
 from stridewise.builder.tables import fixed_tables
 from stridewise.core.dims import Shape, known
 from stridewise.core.messages import listing
-from stridewise.core.node import Call
+from stridewise.core.recorder import Call
 from stridewise.ir.sizes import Substitution, bind_sizes, symbol_name
 
 HEADINGS = ("name", "op", "shape", "dtype", "parameters", "flops", "inputs")

@@ -9,7 +9,7 @@ from stridewise.cli import pictures
 from stridewise.cli.layout import lay_out
 from stridewise.cli.pictures import CHARACTER_WIDTH, FAINT, LINE_HEIGHT, MARGIN, Box, Picture, Text
 from stridewise.core.messages import shortened
-from stridewise.core.node import Call
+from stridewise.core.recorder import Call
 from stridewise.core.window import Window
 
 MOST_BOXES = 5000

@@ -1,4 +1,4 @@
-"""Turns a traced function into something that runs. Start reading at `runner`, and then `pipeline`.
+"""Turns a traced function into something that runs. Start reading at `runner`, and then `compilation`.
 
 1. A `Computation` is the function with its stored arrays. It becomes a `Program`: steps over numbered values (slots).
 2. A `Compilation` runs the passes once for all sizes. It splits off the steps that depend on no feed, and `Weights`

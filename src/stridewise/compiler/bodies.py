@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from stridewise.compiler.executables import Compiles, Executable
+from stridewise.compiler.executables import Executable, OptimizedProgram
 from stridewise.compiler.passes.hoisting import invariant_slots
 from stridewise.compiler.program import Computation, Program
 from stridewise.core.backend import Array, FunctionKernel, Kernel
@@ -27,7 +27,7 @@ Sizes: TypeAlias = tuple[tuple[str, Size], ...]
 class CompiledBodies:
     """A compilation for each function of one op, each made when it is first called."""
 
-    def __init__(self, programs: Sequence[Program], compile_body: Callable[[Program], Compiles]) -> None:
+    def __init__(self, programs: Sequence[Program], compile_body: Callable[[Program], OptimizedProgram]) -> None:
         compiled = self.compiled = functools.cache(lambda number: compile_body(programs[number]))
         self.executable = functools.lru_cache(_MAX_SIZES)(
             lambda number, shapes, sizes: compiled(number).executable(shapes, dict(sizes))
@@ -55,7 +55,7 @@ class _CompiledCallee(Callee):
 
 
 @dataclass(frozen=True)
-class Compiled(Op):
+class CompiledControl(Op):
     """A branch or a loop whose functions are compiled. They hold its constant inputs themselves.
 
     If they read variables, its last input is one of those, so that no pass takes its results for constants.
@@ -93,7 +93,7 @@ class Compiled(Op):
         return 0
 
 
-def compile_bodies(program: Program, compile_body: Callable[[Program], Compiles]) -> Program:
+def compile_bodies(program: Program, compile_body: Callable[[Program], OptimizedProgram]) -> Program:
     """Each body becomes a program of its own, which takes along the steps that derive its weights.
 
     In a program that is yet to be cut, this is done only for the steps that it will be cut at.
@@ -104,7 +104,7 @@ def compile_bodies(program: Program, compile_body: Callable[[Program], Compiles]
     invariant, result = invariant_slots(program), program.with_steps()
 
     @functools.cache
-    def compiled(op: Control, pairs: tuple[tuple[int, int], ...]) -> tuple[Compiled, list[int]]:
+    def compiled(op: Control, pairs: tuple[tuple[int, int], ...]) -> tuple[CompiledControl, list[int]]:
         stored = dict(pairs)
         shell = op.with_functions(functools.partial(_signature, stored))
         shown = {symbol_name(size) for spec in shell.functions[0].input_specs for size in spec.shape}
@@ -114,7 +114,7 @@ def compile_bodies(program: Program, compile_body: Callable[[Program], Compiles]
         result.bodies += (bodies := CompiledBodies(programs, compile_body),)
         sources = {*stored.values(), *(slot for step in derivation for slot in step.inputs)}
         variables = [] if is_cut else sorted(sources & program.variables.keys())[:1]
-        return Compiled(shell, len(variables), sizes, weakref.ref(bodies)), variables
+        return CompiledControl(shell, len(variables), sizes, weakref.ref(bodies)), variables
 
     for step in program.steps:
         if isinstance(step.op, Control) and (step.op.new_sizes if is_cut else not invariant.issuperset(step.inputs)):

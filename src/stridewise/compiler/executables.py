@@ -23,7 +23,7 @@ class Executable(Protocol):
         """The program's outputs, which belong to the caller."""
 
 
-class Compiles(Protocol):
+class OptimizedProgram(Protocol):
     """A program after the passes that hold for every size."""
 
     backend: Backend

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Sequence
 
-from stridewise.compiler.executables import MAX_PLANS, Compiles, Executable, ExecutableCache
-from stridewise.compiler.pipeline import Workspaces, compiled
+from stridewise.compiler.compilation import Workspaces, compiled
+from stridewise.compiler.executables import MAX_PLANS, Executable, ExecutableCache, OptimizedProgram
 from stridewise.compiler.program import Computation, Program
 from stridewise.compiler.weights import Store
 from stridewise.core.backend import HOST, Array, backend_on, common_device, device_of
@@ -40,7 +40,7 @@ def _compile(
     computation: Computation,
     devices: frozenset[str],
     settings: Settings,  # Kernels read the same settings while they are prepared.
-) -> Compiles:
+) -> OptimizedProgram:
     program = Program.of(computation)
     stored = (*program.constants.values(), *(cell.array for cell in program.variables.values()))
     # What is stored on the host follows the feeds to a GPU, but nothing leaves one unasked.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from stridewise.compiler.executables import MAX_PLANS, Compiles, Executable, ExecutableCache
+from stridewise.compiler.executables import MAX_PLANS, Executable, ExecutableCache, OptimizedProgram
 from stridewise.compiler.ownership import owned
 from stridewise.compiler.passes.steady_sizes import assuming
 from stridewise.compiler.program import Program
@@ -69,7 +69,7 @@ def cut(program: Program) -> list[Segment]:
 
 
 class _Whole:
-    def __init__(self, compilation: Compiles) -> None:
+    def __init__(self, compilation: OptimizedProgram) -> None:
         self.compilation = compilation
         self.executable = functools.lru_cache(MAX_PLANS)(
             lambda shapes, given: compilation.executable(shapes, dict(given))
@@ -79,7 +79,9 @@ class _Whole:
 class SegmentedCompilation:
     """Stands in for a `Compilation`. A segment is compiled when it first runs, and planned once for each size."""
 
-    def __init__(self, program: Program, backend: Backend, compile_segment: Callable[[Program], Compiles]) -> None:
+    def __init__(
+        self, program: Program, backend: Backend, compile_segment: Callable[[Program], OptimizedProgram]
+    ) -> None:
         self.program, self.backend, self.segments = program, backend, cut(program)
         segments = self.segments
         self._compiled = functools.cache(lambda number: compile_segment(segments[number].program))

@@ -79,7 +79,7 @@ class Backend(ABC):
         """What the op's lowering gives, or `op.plain_kernel` if it declines. `infer` has accepted these known sizes."""
 
     def compilation(self) -> Any:
-        """The device's subclass of `compiler.pipeline.Compilation`, if it has passes and executables of its own."""
+        """The device's subclass of `compiler.compilation.Compilation`, if it has passes and executables of its own."""
         return None
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:

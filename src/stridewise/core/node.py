@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
-import itertools
 import operator
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -26,25 +22,15 @@ from stridewise.core.aliasing import (
     is_in_c_order,
     stands_for_scalar,
 )
-from stridewise.core.backend import BACKENDS
 from stridewise.core.callers import is_calling_with
 from stridewise.core.dims import Shape, Size, product, shapes_differ
 from stridewise.core.dtypes import DType
+from stridewise.core.overrides import NUMPY_FUNCTIONS, call_override, is_foreign
+from stridewise.core.recorder import CATCHING_UP, STAGING, Call, NotConcrete, Recorder
 from stridewise.core.spec import Spec
-
-if TYPE_CHECKING:
-    from stridewise.core.op import Op
 
 # An array or a node. Ops take and return either.
 Value: TypeAlias = Any
-
-Implementation = TypeVar("Implementation", bound=Callable[..., Any])
-
-# NumPy's ufuncs and functions, and `operator.getitem`, with what each does on nodes. The ops fill it.
-NUMPY_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
-
-# The same for the ufuncs of `scipy.special`, by name.
-SCIPY_UFUNCS: dict[str, Callable[..., Any]] = {}
 
 # NumPy hands these to the node given as `like=`, and drops that argument on the way.
 _CREATORS = (np.arange, np.empty, np.zeros, np.ones, np.full)
@@ -56,114 +42,6 @@ _NEVER_SCALAR = (*_CREATORS, *_FILLED_LIKE, np.where, np.tensordot)
 
 # What NumPy calls the array that a function may give back, or a view of.
 _FIRST_NAMES = ("a", "A", "m", "v", "ary", "array", "val")
-
-_next_order = itertools.count().__next__
-_next_level = itertools.count(1).__next__  # Graphs are level 0.
-
-
-def implements(*numpy_functions: Callable[..., Any]) -> Callable[[Implementation], Implementation]:
-    """Make the decorated function what `numpy_functions` do when they are given a node."""
-
-    def enrol(function: Implementation) -> Implementation:
-        NUMPY_FUNCTIONS.update(dict.fromkeys(numpy_functions, function))
-        return function
-
-    return enrol
-
-
-class Recorder(ABC):
-    """A graph, a trace or a gradient's tape. Of the recorders among an op's inputs, the highest level records."""
-
-    level: int
-    rebinds = True  # Whether `a += b` is just `a = a + b`. In a traced function it means what it does in NumPy.
-
-    @abstractmethod
-    def record(self, op: Op, inputs: Sequence[Value]) -> Any:
-        """Apply `op`, giving one value or a tuple as the op does."""
-
-    @abstractmethod
-    def lift(self, array: Value, like: Node) -> Value:
-        """`array` in a form that ops can combine with the unknown sizes of `like`."""
-
-    def adopt(self, value: Value, like: Node) -> Value:
-        """A new array as a node, so that one such as `like` can be assigned into it."""
-        return value
-
-    def is_fixed(self, node: Node) -> bool:
-        """Whether `node` comes only from adopted arrays, so that as a plain array it loses nothing."""
-        return False
-
-    def unwrap(self, value: Any) -> Any:
-        """What `value` stands for, if this recorder holds that; otherwise `value` itself."""
-        return value
-
-    def constant_value(self, node: Node) -> Any:
-        """The array that `node` holds if it is a constant, and otherwise None."""
-        return None
-
-    def leaves(self) -> Sequence[Node]:
-        """The nodes that it keeps and that no op computes."""
-        return ()
-
-
-class ScopedRecorder(Recorder):
-    """It records during one `with` block. One that starts later is nested deeper, and so records first."""
-
-    rebinds = False
-
-    def __init__(self) -> None:
-        self.level, self.finished = _next_level(), False
-
-    def check_running(self, op: Op, call: str, hint: str = "") -> None:
-        if self.finished and not _catching_up.get():
-            raise TypeError(
-                f"{op.label}: got a traced value that outlived its call of {call}, as happens when the function "
-                f"stores one in a list, a global or an attribute; return it instead{hint}"
-            )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: Any) -> None:
-        self.finished = True
-        # On `array[0] = node`, NumPy buries the node's refusal under an error about sequences.
-        if type(error) is ValueError and isinstance(error.__cause__, NotConcrete):
-            raise error.__cause__.with_traceback(traceback) from None
-
-
-# The trace of the innermost branch or loop body. It records even the ops that read only nodes from outside it, which
-# would otherwise be computed whether or not the body runs.
-STAGING: ContextVar[Recorder | None] = ContextVar("stridewise_staging", default=None)
-
-
-# A write that a function made may be applied only as its result is read, after its recorder has finished.
-_catching_up = ContextVar("stridewise_catching_up", default=False)
-
-
-class NotConcrete(TypeError):
-    """A node was asked to become a number or a plain array."""
-
-
-class Call:
-    """One application of an op; a leaf has none.
-
-    `inputs` are the edges to follow backwards. `operands` and `results` are what the gradient rule
-    sees: in a graph the nodes themselves, and on a tape the values that they stand for.
-    """
-
-    __slots__ = ("inputs", "op", "operands", "order", "results", "sized_by")
-
-    def __init__(
-        self, op: Op | None, inputs: Sequence[Value] = (), operands: Sequence[Value] = (), results: Sequence[Value] = ()
-    ) -> None:
-        self.op, self.inputs, self.operands, self.results = op, inputs, operands, results
-        self.sized_by: Sequence[Node] = ()  # Results of the calls that decide the sizes in the op's attributes.
-        self.order = _next_order()  # Inputs are made before their readers, so this sorts topologically.
-
-    def remade(self, op: Op | None, inputs: Sequence[Value]) -> Call:
-        """This call of a graph, now the latest, with another way to results of the same specs."""
-        self.op, self.inputs, self.operands, self.order = op, tuple(inputs), tuple(inputs), _next_order()
-        return self
 
 
 def _method(function: Callable[..., Any]) -> Callable[..., Value]:
@@ -363,7 +241,7 @@ class Node(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         for value in (*inputs, *options.get("out", ()), options.get("where")) if options else inputs:
-            if not isinstance(value, Node) and _is_foreign(type(value), "__array_ufunc__"):
+            if not isinstance(value, Node) and is_foreign(type(value), "__array_ufunc__"):
                 return NotImplemented
         if method == "at" and len(inputs) == 3:
             return _assign(inputs[0], inputs[1], inputs[2], ufunc.__name__)
@@ -379,7 +257,7 @@ class Node(NDArrayOperatorsMixin):
         return result
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
-        if any(not issubclass(kind, Node) and _is_foreign(kind, "__array_function__") for kind in types):
+        if any(not issubclass(kind, Node) and is_foreign(kind, "__array_function__") for kind in types):
             return NotImplemented
         result = _dispatch(function, args, {**kwargs, "like": self} if function in _CREATORS else kwargs)
         is_blank = function in _FILLED_LIKE or (function in _CREATORS and function is not np.arange)
@@ -437,15 +315,6 @@ def _into(method: Callable[..., Any], name: str, inputs: Sequence[Any], options:
     raise TypeError(f"numpy.{name}: a node cannot be written into an array; write a = a + b, not a += b or out=a")
 
 
-def _is_foreign(kind: type, protocol: str) -> bool:
-    """Whether it is another library's type of array, to which NEP 13 and 18 give the next turn."""
-    if getattr(kind, protocol, plain := getattr(np.ndarray, protocol)) is plain:
-        return False
-    # A container such as pandas's Series only wraps the results of ufuncs, and would decline a node.
-    is_container = hasattr(kind, "__array__") and not hasattr(kind, "__array_function__")
-    return not is_container and kind.__module__.partition(".")[0] not in BACKENDS
-
-
 def unwrapped(value: Value) -> Value:
     """`value` without any gradient's tape: an array, or a graph's node."""
     while isinstance(value, Node) and (inner := value.recorder.unwrap(value)) is not value:
@@ -465,7 +334,7 @@ def current(value: Value) -> Value:
 
 def _catch_up(alias: Alias) -> None:
     # The value outlives a branch or a loop body that happens to read it first.
-    staging, catching_up = STAGING.set(None), _catching_up.set(True)
+    staging, catching_up = STAGING.set(None), CATCHING_UP.set(True)
     try:
         head = alias.head
         if head is not None and head.alias.is_current():
@@ -477,7 +346,7 @@ def _catch_up(alias: Alias) -> None:
             alias.settle(alias.pieces.applied(alias.latest))
     finally:
         STAGING.reset(staging)
-        _catching_up.reset(catching_up)
+        CATCHING_UP.reset(catching_up)
 
 
 def followed(value: Value, views: Iterable[Region]) -> Value:
@@ -568,29 +437,6 @@ def _view(function: Callable[..., Any], source: Node, rest: Sequence[Any], kwarg
 
 
 def _apply(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    implementation = NUMPY_FUNCTIONS.get(function)
-    if implementation is None and _is_from_scipy(function):
-        implementation = SCIPY_UFUNCS.get(function.__name__)
-    if implementation is None:
-        raise TypeError(f"{_full_name(function)} is not supported on nodes")
-    if kwargs:
-        kwargs = {name: value for name, value in kwargs.items() if value is not None or name not in ("out", "device")}
-    try:
-        result = implementation(*args, **kwargs)
-    except TypeError:
-        try:
-            inspect.signature(implementation).bind(*args, **kwargs)
-        except TypeError as mismatch:
-            raise TypeError(f"{_full_name(function)} does not take these arguments on nodes: {mismatch}") from None
-        raise
+    result = call_override(function, args, kwargs)
     # A call that changes nothing still gives a new node, so that naming the result does not rename the input.
     return NUMPY_FUNCTIONS[np.positive](result) if args and result is args[0] and isinstance(result, Node) else result
-
-
-def _is_from_scipy(function: Callable[..., Any]) -> bool:
-    return getattr(sys.modules.get("scipy.special"), function.__name__, None) is function
-
-
-def _full_name(function: Callable[..., Any]) -> str:
-    module = "scipy.special" if _is_from_scipy(function) else getattr(function, "__module__", "numpy")
-    return f"{module}.{function.__name__}"

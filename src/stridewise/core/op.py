@@ -27,7 +27,8 @@ from stridewise.core.caching import TABLES
 from stridewise.core.dims import Dim, known
 from stridewise.core.dtypes import native_order
 from stridewise.core.facts import ALL_INPUTS, Facts
-from stridewise.core.node import STAGING, Node, Value, current
+from stridewise.core.node import Node, Value, current
+from stridewise.core.recorder import STAGING
 from stridewise.core.settings import current_settings
 from stridewise.core.spec import Spec
 from stridewise.core.values import FOR_COMPLEX, spec_of

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 
 from stridewise.core.dims import Dim, Factor, Shape, Size, factors_in, known, substitute, symbol
 from stridewise.core.messages import quoted
-from stridewise.core.node import Call, Node, Value
+from stridewise.core.node import Node, Value
 from stridewise.core.op import Op
+from stridewise.core.recorder import Call
 from stridewise.core.spec import Spec
 
 # Anything hashable that has a `name` and a declared `shape`, such as a graph's placeholder.

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, NoReturn, Self
 import numpy as np
 
 from stridewise.core.messages import quoted, shortened
-from stridewise.core.node import STAGING, Call, Node, Recorder, ScopedRecorder, Value, current, detached
+from stridewise.core.node import Node, Value, current, detached
 from stridewise.core.op import Op, as_tuple, inferred_specs
+from stridewise.core.recorder import STAGING, Call, Recorder, ScopedRecorder
 from stridewise.core.spec import Spec
 from stridewise.core.values import spec_of
 from stridewise.ir.function import Function, Step, with_plain_symbols

@@ -17,8 +17,9 @@ from stridewise.compiler.cell import Cell
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import FLOAT32, INT64, DType, is_float, is_half
 from stridewise.core.messages import listing
-from stridewise.core.node import STAGING, Node, Value
+from stridewise.core.node import Node, Value
 from stridewise.core.op import as_tuple
+from stridewise.core.recorder import STAGING
 from stridewise.core.spec import Spec
 from stridewise.ir.sizes import symbols_in
 from stridewise.ir.tracing import staged_by

@@ -6,7 +6,8 @@ from typing import TypeAlias
 import numpy as np
 
 from stridewise.core.dtypes import is_complex, is_differentiable
-from stridewise.core.node import Call, Node, Value
+from stridewise.core.node import Node, Value
+from stridewise.core.recorder import Call
 from stridewise.core.spec import Spec
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.complex_parts import real

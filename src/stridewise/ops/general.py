@@ -14,8 +14,9 @@ from stridewise.core.dims import Dim, Shape, Size, maximum, product, symbol
 from stridewise.core.dtypes import FLOAT32, DType, complex_dtype, is_inexact, native_order
 from stridewise.core.facts import ALL_INPUTS
 from stridewise.core.messages import quoted
-from stridewise.core.node import Node, Value, implements
+from stridewise.core.node import Node, Value
 from stridewise.core.op import Op, as_tuple, inferred_specs, register
+from stridewise.core.overrides import implements
 from stridewise.core.spec import Spec
 from stridewise.core.values import on_device_of
 from stridewise.core.view import View

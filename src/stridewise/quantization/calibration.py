@@ -9,7 +9,7 @@ import numpy as np
 from stridewise.builder.nodes import GraphNode
 from stridewise.core.backend import Array
 from stridewise.core.messages import quoted
-from stridewise.core.node import Call
+from stridewise.core.recorder import Call
 from stridewise.core.values import to_host
 from stridewise.graph import Graph
 from stridewise.ops.window.conv import Conv

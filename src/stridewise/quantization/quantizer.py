@@ -8,7 +8,8 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import FLOAT32
 from stridewise.core.messages import quoted
-from stridewise.core.node import Call, Value
+from stridewise.core.node import Value
+from stridewise.core.recorder import Call
 from stridewise.core.values import to_host
 from stridewise.graph import Graph
 from stridewise.ops.array.casts import cast

@@ -10,7 +10,7 @@ from stridewise.builder.mode import ancestors, live_inputs
 from stridewise.builder.nodes import GraphNode
 from stridewise.core.dims import known
 from stridewise.core.dtypes import FLOAT64
-from stridewise.core.node import Call
+from stridewise.core.recorder import Call
 from stridewise.graph import Graph
 from stridewise.ops.math.matmul import MatMul
 from stridewise.ops.quantized.codes import Quantize

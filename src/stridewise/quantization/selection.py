@@ -8,7 +8,7 @@ from stridewise.builder.mode import ancestors, chosen_input
 from stridewise.builder.nodes import GraphNode
 from stridewise.core.dims import known
 from stridewise.core.dtypes import FLOAT32
-from stridewise.core.node import Call
+from stridewise.core.recorder import Call
 from stridewise.graph import Graph
 from stridewise.ops.array.reshape import Reshape, Transpose
 from stridewise.ops.math.elementwise import Elementwise

@@ -24,7 +24,8 @@ from stridewise.core import arguments
 from stridewise.core.arguments import PerAxis
 from stridewise.core.dims import Dim, Size, maximum
 from stridewise.core.dtypes import FLOAT32, DType, accumulator, is_inexact
-from stridewise.core.node import STAGING, Recorder, detached
+from stridewise.core.node import detached
+from stridewise.core.recorder import STAGING, Recorder
 from stridewise.core.spec import split_shape
 from stridewise.ir.function import evaluate
 from stridewise.ir.tracing import Tracer

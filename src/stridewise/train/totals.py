@@ -11,7 +11,7 @@ from stridewise.builder.nodes import GraphNode
 from stridewise.core.dims import Size
 from stridewise.core.dtypes import is_float
 from stridewise.core.messages import quoted
-from stridewise.core.node import Call
+from stridewise.core.recorder import Call
 from stridewise.ir.sizes import symbols_in
 from stridewise.ops.array.casts import Cast
 from stridewise.ops.math.elementwise import Elementwise

@@ -8,8 +8,9 @@ import numpy as np
 
 from stridewise.core.dims import Size, shapes_differ
 from stridewise.core.facts import AxisMap, AxisOrder
-from stridewise.core.node import Call, Node, NotConcrete, ScopedRecorder, Value
+from stridewise.core.node import Node, Value
 from stridewise.core.op import Op, as_tuple, inferred_specs
+from stridewise.core.recorder import Call, NotConcrete, ScopedRecorder
 from stridewise.core.spec import Spec
 from stridewise.core.values import on_device_of, spec_of
 from stridewise.ir.tracing import trace

@@ -17,7 +17,8 @@ import numpy as np
 
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import is_supported
-from stridewise.core.node import Node, Recorder
+from stridewise.core.node import Node
+from stridewise.core.recorder import Recorder
 from stridewise.core.values import to_host
 from stridewise.transforms.snapshots import SMALL_BYTES, Snapshots
 from stridewise.transforms.transformed import Transformed

@@ -11,7 +11,8 @@ from stridewise.core import arguments
 from stridewise.core.dims import Dim, Size, differ, shapes_differ, total
 from stridewise.core.dtypes import INT64, DType, is_inexact, widest
 from stridewise.core.messages import quoted, shortened
-from stridewise.core.node import STAGING, Node, Value, current, unwrapped
+from stridewise.core.node import Node, Value, current, unwrapped
+from stridewise.core.recorder import STAGING
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_numeric, spec_of
 from stridewise.ir.function import Step, evaluate

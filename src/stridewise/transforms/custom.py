@@ -10,8 +10,9 @@ from stridewise.core import arguments
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, shapes_differ
 from stridewise.core.dtypes import is_inexact
-from stridewise.core.node import STAGING, Call, Node, Value, current, unwrapped
+from stridewise.core.node import Node, Value, current, unwrapped
 from stridewise.core.op import Op, as_tuple
+from stridewise.core.recorder import STAGING, Call
 from stridewise.core.values import as_numeric, spec_of
 from stridewise.ir.function import evaluate
 from stridewise.ir.tracing import Tracer, extract, unstaged

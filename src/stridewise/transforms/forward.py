@@ -10,8 +10,9 @@ from stridewise.compiler.ownership import owned
 from stridewise.core.dims import shapes_differ
 from stridewise.core.dtypes import is_differentiable
 from stridewise.core.messages import shortened
-from stridewise.core.node import Call, Node, Value, current, detached
+from stridewise.core.node import Node, Value, current, detached
 from stridewise.core.op import Op, as_tuple, inferred_specs
+from stridewise.core.recorder import Call
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_numeric, on_device_of, spec_of
 from stridewise.ir.function import Function, evaluate

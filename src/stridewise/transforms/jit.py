@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
+from stridewise.compiler.compilation import Workspaces
 from stridewise.compiler.ownership import overlaps_another
-from stridewise.compiler.pipeline import Workspaces
 from stridewise.compiler.program import Computation
 from stridewise.compiler.runner import Runner
 from stridewise.core.aliasing import Region, StaleView, is_in_c_order, stands_for_scalar
@@ -43,7 +43,7 @@ class Write(NamedTuple):
     region: Region
 
 
-class Compiled(NamedTuple):
+class CachedTrace(NamedTuple):
     runner: Runner
     computation: Computation  # It gives the arrays among `returned`, and then a value for each of `writes`.
     returned: list[Any]  # The leaves of the result, with `_COMPUTED` for each array.
@@ -70,7 +70,9 @@ class Jitted(Transformed):
         super().__init__(f)
         self._workspaces: Workspaces = {}
         self._snapshots = Snapshots()
-        self._traces: Callable[..., dict[Hashable, Compiled]] = functools.lru_cache(MAX_TRACES)(lambda *signature: {})
+        self._traces: Callable[..., dict[Hashable, CachedTrace]] = functools.lru_cache(MAX_TRACES)(
+            lambda *signature: {}
+        )
         while isinstance(f, Transformed):
             f = f.f
         self._holders = () if is_opaque(f) else (f,)  # A model, or its method, is an argument too.
@@ -115,7 +117,7 @@ class Jitted(Transformed):
         arrays: list[Any],
         contents: Contents | None,
         in_c_order: Sequence[int] = (),
-    ) -> Compiled | None:
+    ) -> CachedTrace | None:
         """None if `f` reads a node of an enclosing `vjp` or graph, which must see the ops."""
         positions = [position for position, leaf in enumerate(given) if _is_array(leaf)]
         returned, writes, result_structure = list[Any](), list[Write](), LEAF
@@ -153,12 +155,12 @@ class Jitted(Transformed):
         if any(isinstance(value, Node) for value in captured):
             return None
         runner = Runner(self._workspaces)  # One working memory serves every signature.
-        return Compiled(
+        return CachedTrace(
             runner, Computation(function, captured), returned, result_structure, writes, in_c_order, contents
         )
 
 
-def _run(compiled: Compiled, arrays: Sequence[Any]) -> Any:
+def _run(compiled: CachedTrace, arrays: Sequence[Any]) -> Any:
     feeds = [array if array.dtype.isnative else array.astype(native_order(array.dtype)) for array in arrays]
     values = iter(compiled.runner(compiled.computation, feeds))
     result = compiled.structure.build([next(values) if leaf is _COMPUTED else leaf for leaf in compiled.returned])

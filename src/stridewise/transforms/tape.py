@@ -7,8 +7,9 @@ import numpy as np
 
 from stridewise.core.aliasing import is_in_c_order, stands_for_scalar
 from stridewise.core.dtypes import is_differentiable
-from stridewise.core.node import Call, Node, ScopedRecorder, Value, current, detached
+from stridewise.core.node import Node, Value, current, detached
 from stridewise.core.op import Op, as_tuple, inferred_specs
+from stridewise.core.recorder import Call, ScopedRecorder
 from stridewise.core.values import on_device_of, spec_of
 from stridewise.transforms.snapshots import Snapshots
 

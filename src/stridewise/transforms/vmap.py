@@ -11,7 +11,8 @@ from stridewise.compiler.ownership import owned
 from stridewise.core import arguments
 from stridewise.core.dims import Dim, differ
 from stridewise.core.messages import quoted, shortened
-from stridewise.core.node import NUMPY_FUNCTIONS, Node, Value, current, detached
+from stridewise.core.node import Node, Value, current, detached
+from stridewise.core.overrides import NUMPY_FUNCTIONS
 from stridewise.core.values import as_numeric
 from stridewise.ops.array.gather import take
 from stridewise.ops.array.reshape import moveaxis, reshape

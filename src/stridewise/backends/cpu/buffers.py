@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stridewise.backends.cpu.deferred import Deferred
 from stridewise.backends.cpu.native import native, threads
 from stridewise.core.backend import Array, Kernel
-from stridewise.core.deferred import Deferred
 from stridewise.core.dims import known
 from stridewise.core.dtypes import FLOAT32, DType, is_float
 from stridewise.core.spec import Spec

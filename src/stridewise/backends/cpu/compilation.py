@@ -15,9 +15,10 @@ from stridewise.backends.cpu.plans.arena import Arenas
 from stridewise.backends.cpu.plans.executable import CpuExecutable
 from stridewise.backends.cpu.plans.loops import repeat
 from stridewise.backends.cpu.plans.planner import Planner
+from stridewise.compiler.compilation import Compilation, Fallback
 from stridewise.compiler.executables import Executable
 from stridewise.compiler.passes.hoisting import separate
-from stridewise.compiler.pipeline import Compilation, Fallback, Passes, rewritten
+from stridewise.compiler.pipeline import Passes, rewritten
 from stridewise.compiler.program import Program
 from stridewise.core.caching import lazy
 from stridewise.core.dims import Shape, Size

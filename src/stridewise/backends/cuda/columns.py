@@ -7,8 +7,8 @@ from stridewise.backends.cuda.launch import struct
 from stridewise.backends.cuda.windows import Launcher
 from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dtypes import accumulator
-from stridewise.core.taps import columns_shape
 from stridewise.ops.window.problems import PoolProblem
+from stridewise.ops.window.taps import columns_shape
 
 
 def im2col(xp: ModuleType, problem: PoolProblem, fill: float) -> Kernel:

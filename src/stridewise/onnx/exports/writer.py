@@ -18,8 +18,9 @@ import onnx
 from stridewise.core.backend import Array, Lowerings
 from stridewise.core.dims import Dim, Factor, Size, as_size, never_negative
 from stridewise.core.dtypes import FLOAT32, FLOAT64, INT64, DType, is_complex, part_dtype
-from stridewise.core.node import Call, Node, Recorder, Value
+from stridewise.core.node import Node, Value
 from stridewise.core.op import Op, as_tuple
+from stridewise.core.recorder import Call, Recorder
 from stridewise.core.spec import Spec
 from stridewise.ir.function import needed_steps
 from stridewise.ops.array.reshape import Reshape, Transpose

@@ -12,19 +12,10 @@ import numpy as np
 
 from stridewise.core.aliasing import Region, is_basic_index
 from stridewise.core.dims import Shape, shapes_differ
-from stridewise.core.node import (
-    NUMPY_FUNCTIONS,
-    Call,
-    Node,
-    ScopedRecorder,
-    Value,
-    alias_of,
-    current,
-    followed,
-    head_of,
-    implements,
-)
+from stridewise.core.node import Node, Value, alias_of, current, followed, head_of
 from stridewise.core.op import Op, inferred_specs
+from stridewise.core.overrides import NUMPY_FUNCTIONS, implements
+from stridewise.core.recorder import Call, ScopedRecorder
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_numeric, on_device_of, spec_of
 from stridewise.ops.array.creation import as_operand, converted, positions, positions_along

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import DType, accumulator, float_result, is_complex, is_inexact, native_order, parse_dtype
 from stridewise.core.facts import ALL_INPUTS, Groups, sole_input
-from stridewise.core.node import Node, Value, current, implements, unwrapped
+from stridewise.core.node import Node, Value, current, unwrapped
 from stridewise.core.op import register
+from stridewise.core.overrides import implements
 from stridewise.core.spec import Spec
 from stridewise.core.values import FOR_COMPLEX, as_numeric
 from stridewise.ops.general import MovementOp

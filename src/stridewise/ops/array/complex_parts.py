@@ -9,8 +9,9 @@ import numpy as np
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import FLOAT32, FLOAT64, complex_dtype, is_complex, part_dtype
 from stridewise.core.facts import ALL_INPUTS
-from stridewise.core.node import Value, implements
+from stridewise.core.node import Value
 from stridewise.core.op import Op, register
+from stridewise.core.overrides import implements
 from stridewise.core.spec import Spec
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.creation import zeros_like

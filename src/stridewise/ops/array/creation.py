@@ -12,8 +12,9 @@ import numpy as np
 from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Size, ceil_div, maximum, never_negative
 from stridewise.core.dtypes import FLOAT64, INT64, DType, parse_dtype
-from stridewise.core.node import Node, Value, implements
+from stridewise.core.node import Node, Value
 from stridewise.core.op import register
+from stridewise.core.overrides import implements
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_numeric, on_device_of
 from stridewise.ops.array.casts import cast

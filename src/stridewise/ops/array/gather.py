@@ -13,8 +13,9 @@ from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, known, shapes_differ
 from stridewise.core.dtypes import FLOAT64, INT64, is_complex, is_float
 from stridewise.core.facts import AxisMap
-from stridewise.core.node import Node, Value, implements
+from stridewise.core.node import Node, Value
 from stridewise.core.op import register
+from stridewise.core.overrides import implements
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_numeric, as_pairs, as_value, from_pairs, on_device_of
 from stridewise.ops.array.casts import cast

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from stridewise.core.dims import Dim, Size, shapes_differ
-from stridewise.core.node import STAGING, Node, Value, implements
+from stridewise.core.node import Node, Value
+from stridewise.core.overrides import implements
+from stridewise.core.recorder import STAGING
 from stridewise.core.values import as_value, on_device_of
 from stridewise.ops.array.gather import Gather, as_indices, moving_slice
 from stridewise.ops.array.reshape import moveaxis, reshape

@@ -12,8 +12,9 @@ from stridewise.core.dims import Size
 from stridewise.core.dtypes import is_inexact, part_dtype
 from stridewise.core.facts import ALL_INPUTS, AxisMap, Groups, Reach, per_axis, sole_input
 from stridewise.core.messages import quoted
-from stridewise.core.node import Node, Value, implements
+from stridewise.core.node import Node, Value
 from stridewise.core.op import register
+from stridewise.core.overrides import implements
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_numeric, as_value
 from stridewise.ops.array.casts import cast

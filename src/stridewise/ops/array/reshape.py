@@ -15,8 +15,9 @@ from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Shape, Size, differ, known, product
 from stridewise.core.facts import ALL_INPUTS, AxisMap, FullShape, Reach, sole_input
 from stridewise.core.messages import quoted
-from stridewise.core.node import Node, Value, implements
+from stridewise.core.node import Node, Value
 from stridewise.core.op import register
+from stridewise.core.overrides import implements
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_numeric
 from stridewise.core.view import View

@@ -12,8 +12,9 @@ from stridewise.core.backend import Array
 from stridewise.core.dims import Size, minimum, product, shapes_differ, symbol
 from stridewise.core.dtypes import INT64, is_float
 from stridewise.core.facts import WholeAxis
-from stridewise.core.node import Node, Value, implements
+from stridewise.core.node import Node, Value
 from stridewise.core.op import register
+from stridewise.core.overrides import implements
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
 from stridewise.ops.array.casts import cast

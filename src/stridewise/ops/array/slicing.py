@@ -12,8 +12,9 @@ from stridewise.core.backend import Array
 from stridewise.core.dims import Dim, Shape, Size, differ, known, maximum, minimum, never_negative, shapes_differ
 from stridewise.core.dtypes import parse_dtype
 from stridewise.core.facts import ALL_INPUTS, AxisMap, FullShape, Reach, WholeAxis, per_axis, sole_input
-from stridewise.core.node import Value, implements
+from stridewise.core.node import Value
 from stridewise.core.op import register
+from stridewise.core.overrides import implements
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_numeric
 from stridewise.core.view import View

@@ -11,7 +11,8 @@ from stridewise.core import arguments
 from stridewise.core.dims import maximum
 from stridewise.core.dtypes import float_result, is_inexact, parse_dtype
 from stridewise.core.messages import quoted
-from stridewise.core.node import Node, Value, implements
+from stridewise.core.node import Node, Value
+from stridewise.core.overrides import implements
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.creation import converted, positions, positions_along
 from stridewise.ops.array.gather import take

@@ -9,7 +9,8 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.dims import Dim, Size, maximum, minimum
 from stridewise.core.dtypes import INT64, is_inexact
-from stridewise.core.node import Value, implements
+from stridewise.core.node import Value
+from stridewise.core.overrides import implements
 from stridewise.core.window import Window
 from stridewise.ops.array.casts import cast, narrowed, widened
 from stridewise.ops.array.complex_parts import by_parts, conjugate

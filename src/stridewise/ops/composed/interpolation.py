@@ -7,8 +7,9 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.dims import Dim, maximum
 from stridewise.core.dtypes import FLOAT64, INT64, widest
-from stridewise.core.node import Node, Value, implements
+from stridewise.core.node import Node, Value
 from stridewise.core.op import MAX_RESULT_BYTES
+from stridewise.core.overrides import implements
 from stridewise.ops.array.casts import cast, stop_gradient
 from stridewise.ops.array.gather import take
 from stridewise.ops.array.selection import argsort

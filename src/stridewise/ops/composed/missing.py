@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from stridewise.core.dtypes import is_complex, is_inexact
-from stridewise.core.node import Node, Value, implements
+from stridewise.core.node import Node, Value
+from stridewise.core.overrides import implements
 from stridewise.ops.array.casts import stop_gradient
 from stridewise.ops.array.complex_parts import Complex, parts
 from stridewise.ops.array.creation import converted, positions

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from stridewise.core.dtypes import float_result
-from stridewise.core.node import SCIPY_UFUNCS, Value
+from stridewise.core.node import Value
+from stridewise.core.overrides import SCIPY_UFUNCS
 from stridewise.ops.array.casts import narrowed, widened
 from stridewise.ops.composed.inputs import as_term
 from stridewise.ops.general import common_dtype

@@ -7,7 +7,8 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.dims import maximum
 from stridewise.core.dtypes import FLOAT64, INT64, is_complex, parse_dtype
-from stridewise.core.node import Value, implements
+from stridewise.core.node import Value
+from stridewise.core.overrides import implements
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.complex_parts import conjugate, real
 from stridewise.ops.array.creation import converted

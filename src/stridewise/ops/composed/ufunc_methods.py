@@ -9,7 +9,8 @@ import numpy as np
 from stridewise.core import arguments
 from stridewise.core.dims import Dim
 from stridewise.core.dtypes import parse_dtype
-from stridewise.core.node import Value, implements
+from stridewise.core.node import Value
+from stridewise.core.overrides import implements
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.reshape import moveaxis, reshape
 from stridewise.ops.array.slicing import concatenate, stack

@@ -10,8 +10,9 @@ from stridewise.core.backend import Array, on_device
 from stridewise.core.dims import Shape, shapes_differ, symbol, within
 from stridewise.core.dtypes import is_differentiable
 from stridewise.core.facts import Valid
-from stridewise.core.node import STAGING, Value
+from stridewise.core.node import Value
 from stridewise.core.op import Op, as_tuple
+from stridewise.core.recorder import STAGING
 from stridewise.core.spec import Spec
 from stridewise.ir.function import Function, Step, evaluate, verify
 from stridewise.ir.sizes import Substitution, holds_unknown_size, symbol_name, symbols_in, unknown_symbols

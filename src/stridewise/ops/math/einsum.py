@@ -12,7 +12,8 @@ import numpy as np
 from stridewise.core.dims import Shape, differ, product
 from stridewise.core.dtypes import parse_dtype
 from stridewise.core.messages import quoted
-from stridewise.core.node import Value, implements
+from stridewise.core.node import Value
+from stridewise.core.overrides import implements
 from stridewise.core.values import as_numeric
 from stridewise.ops.array.casts import cast
 from stridewise.ops.array.reshape import broadcast_to, reshape, transpose
@@ -61,7 +62,9 @@ def einsum(*arguments: Any, dtype: Any = None, optimize: Any = None) -> Value:
             f"einsum: {quoted(equation)} has {left.count(',') + 1} terms, but there are {len(operands)} operands"
         )
     terms = list(map(_term, left.split(","), operands))
-    spread = max(sum(map(str.isdigit, term.letters)) for term in terms)
+    pairs = zip(left.split(","), terms, strict=True)
+    spreads = {sum(map(str.isdigit, term.letters)) for text, term in pairs if "..." in text}
+    spread = max(spreads, default=0)
     once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
     right = right if arrow else "..." * ("..." in left) + "".join(once)
     wanted = _letters(right, spread)
@@ -74,8 +77,8 @@ def einsum(*arguments: Any, dtype: Any = None, optimize: Any = None) -> Value:
         needed, (b, a) = _needed(terms, pair, wanted), (terms.pop(pair[1]), terms.pop(pair[0]))
         terms.insert(pair[0], _contracted(a, b, needed))
     result = cast(terms[0].keeping(wanted).ordered(wanted), dtype)
-    # ONNX Runtime takes no capitals, and does not sum over an ellipsis.
-    is_portable = left == left.lower() and ("..." in right or not spread)
+    # ONNX Runtime takes no capitals, and does not sum over an ellipsis. ONNX's ellipses are all of one length.
+    is_portable = left == left.lower() and ("..." in right or not spread) and len(spreads) < 2
     return named_result(result, "einsum", operands, f"{left}->{right}") if is_portable else result
 
 

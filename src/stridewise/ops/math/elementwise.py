@@ -12,8 +12,9 @@ from stridewise.core.backend import Array
 from stridewise.core.dtypes import FLOAT32, FLOAT64, DType, float_result, is_complex, is_float, is_inexact
 from stridewise.core.facts import ALL_INPUTS, Groups
 from stridewise.core.messages import quoted
-from stridewise.core.node import Node, Value, implements
+from stridewise.core.node import Node, Value
 from stridewise.core.op import register
+from stridewise.core.overrides import implements
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_value
 from stridewise.ops.array.casts import cast, narrowed, stop_gradient, widened

@@ -12,8 +12,9 @@ from stridewise.core.backend import Array, Kernel
 from stridewise.core.dims import Size, differ, known, maximum, minimum
 from stridewise.core.dtypes import FLOAT64, INT32, float_result, is_complex, part_dtype, widest
 from stridewise.core.facts import Valid
-from stridewise.core.node import Value, implements
+from stridewise.core.node import Value
 from stridewise.core.op import register
+from stridewise.core.overrides import implements
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_numeric
 from stridewise.ops.array.casts import cast

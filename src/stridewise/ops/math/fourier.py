@@ -15,8 +15,9 @@ from stridewise.core.dims import Size, ceil_div, differ, known, maximum, minimum
 from stridewise.core.dtypes import accumulator, complex_dtype, float_result, is_complex, part_dtype
 from stridewise.core.facts import ALL_INPUTS, WholeAxis
 from stridewise.core.messages import quoted
-from stridewise.core.node import Value, implements
+from stridewise.core.node import Value
 from stridewise.core.op import register
+from stridewise.core.overrides import implements
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_numeric, on_device_of
 from stridewise.ops.array.casts import cast

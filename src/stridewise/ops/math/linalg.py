@@ -10,8 +10,9 @@ import numpy as np
 from stridewise.core.backend import Array
 from stridewise.core.dims import differ, known, maximum, minimum
 from stridewise.core.dtypes import FLOAT64, float_result
-from stridewise.core.node import Value, implements
+from stridewise.core.node import Value
 from stridewise.core.op import register
+from stridewise.core.overrides import implements
 from stridewise.core.spec import Spec
 from stridewise.ops.array.creation import positions
 from stridewise.ops.array.gather import Gather

@@ -12,8 +12,9 @@ from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dims import Size, differ, known, product, shapes_differ
 from stridewise.core.dtypes import is_complex, is_float
 from stridewise.core.facts import AxisMap
-from stridewise.core.node import Value, implements
+from stridewise.core.node import Value
 from stridewise.core.op import register
+from stridewise.core.overrides import implements
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_numeric
 from stridewise.ops.array.casts import cast

@@ -12,8 +12,9 @@ from stridewise.core.backend import Array
 from stridewise.core.dims import Shape, Size, product
 from stridewise.core.dtypes import INT64, DType, float_result, is_float, is_inexact, parse_dtype, widest
 from stridewise.core.facts import ALL_INPUTS, AxisMap, FullShape, Groups, WholeAxes, WholeAxis, sole_input
-from stridewise.core.node import Value, implements
+from stridewise.core.node import Value
 from stridewise.core.op import register
+from stridewise.core.overrides import implements
 from stridewise.core.spec import Spec
 from stridewise.core.values import as_numeric, on_device_of
 from stridewise.ops.array.casts import cast, widened

@@ -10,7 +10,8 @@ import numpy as np
 
 from stridewise.core.backend import Array
 from stridewise.core.dtypes import native_order
-from stridewise.core.node import NUMPY_FUNCTIONS, Value
+from stridewise.core.node import Value
+from stridewise.core.overrides import NUMPY_FUNCTIONS
 from stridewise.ops.math.division import floor_divide, fmod, remainder
 from stridewise.ops.math.erf import erf, erfc
 

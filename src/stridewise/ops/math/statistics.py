@@ -10,7 +10,8 @@ from stridewise.core import arguments
 from stridewise.core.dims import maximum
 from stridewise.core.dtypes import FLOAT64, float_result, parse_dtype, part_dtype
 from stridewise.core.messages import quoted
-from stridewise.core.node import Node, Value, implements
+from stridewise.core.node import Node, Value
+from stridewise.core.overrides import implements
 from stridewise.core.values import as_numeric, as_value
 from stridewise.ops.array.casts import cast, narrowed, stop_gradient, widened
 from stridewise.ops.array.complex_parts import parts

@@ -15,11 +15,11 @@ from stridewise.core.facts import ALL_INPUTS, Groups
 from stridewise.core.node import Value
 from stridewise.core.op import as_tuple, inferred_specs, register
 from stridewise.core.spec import Spec, join_shape, split_shape
-from stridewise.core.taps import channels_first, columns_first, columns_shape, real_taps
 from stridewise.core.values import as_numeric, spec_of
 from stridewise.core.window import PaddingArgument, Window
 from stridewise.ops.array.complex_parts import by_parts
 from stridewise.ops.window.pooling import PoolOp, parse_sliding_window
+from stridewise.ops.window.taps import channels_first, columns_first, columns_shape, real_taps
 
 
 @register("im2col")

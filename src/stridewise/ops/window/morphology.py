@@ -18,12 +18,12 @@ from stridewise.core.facts import AxisMap
 from stridewise.core.node import Value
 from stridewise.core.op import Op, register
 from stridewise.core.spec import Spec, split_shape
-from stridewise.core.taps import Tap, channels_first, real_taps
 from stridewise.core.values import as_value
 from stridewise.core.window import Axis, PaddingArgument, Window
 from stridewise.ops.array.casts import widened
 from stridewise.ops.math.reduce import Reduce
 from stridewise.ops.window.pooling import PoolOp, parse_sliding_window
+from stridewise.ops.window.taps import Tap, channels_first, real_taps
 from stridewise.ops.window.unpool import Unpool
 
 

@@ -12,8 +12,8 @@ a case that needs the sizes, a `Deferred` call of a function of the first kind.
 
 from collections.abc import Callable
 
+from stridewise.backends.cpu.deferred import Deferred
 from stridewise.core.backend import Lowering, Lowerings
-from stridewise.core.deferred import Deferred
 
 lowers_any_size = Lowerings()
 

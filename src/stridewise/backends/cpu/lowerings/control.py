@@ -5,7 +5,7 @@ import math
 from stridewise.backends.cpu.buffers import NativeKernel
 from stridewise.backends.cpu.lowerings import lowers
 from stridewise.backends.cpu.native import native
-from stridewise.compiler.pipeline import Workspaces, compiled
+from stridewise.compiler.compilation import Workspaces, compiled
 from stridewise.compiler.program import Computation, Program
 from stridewise.compiler.weights import Store
 from stridewise.core.backend import HOST, Array, FunctionKernel, Kernel, backend_on

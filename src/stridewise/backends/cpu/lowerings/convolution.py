@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from stridewise.backends.cpu.buffers import DeferredKernel, contiguous, element
+from stridewise.backends.cpu.deferred import Deferred
 from stridewise.backends.cpu.lowerings import lowers, lowers_any_size
 from stridewise.backends.cpu.lowerings.fused import epilogue
 from stridewise.backends.cpu.native import native, options
 from stridewise.backends.cpu.ops import DenseMatMul, LayoutConv, WithEpilogue
 from stridewise.core.backend import Array, FunctionKernel, Kernel
-from stridewise.core.deferred import Deferred
 from stridewise.core.dims import Dim, Shape, product
 from stridewise.core.dtypes import FLOAT64, DType, accumulator
 from stridewise.core.settings import override

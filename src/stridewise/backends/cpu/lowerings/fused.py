@@ -5,12 +5,12 @@ import math
 from collections.abc import Sequence
 
 from stridewise.backends.cpu.buffers import DeferredKernel, NativeKernel, element
+from stridewise.backends.cpu.deferred import Deferred
 from stridewise.backends.cpu.lowerings import lowers, lowers_any_size
 from stridewise.backends.cpu.lowerings.activation import Activation, as_activation
 from stridewise.backends.cpu.lowerings.assembler import Assembly, Rounding, assemble
 from stridewise.backends.cpu.native import native, options
 from stridewise.backends.cpu.ops import SlicedFormula
-from stridewise.core.deferred import Deferred
 from stridewise.core.dims import known
 from stridewise.core.dtypes import FLOAT32, FLOAT64, DType
 from stridewise.core.formula import Formula, Term

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from stridewise.backends.cpu.buffers import DeferredKernel, NativeKernel, element
+from stridewise.backends.cpu.deferred import Deferred
 from stridewise.backends.cpu.lowerings import lowers, lowers_any_size
 from stridewise.backends.cpu.lowerings.morphology import integer_max_pool
 from stridewise.backends.cpu.lowerings.quantized import greatest_codes, window_cells
 from stridewise.backends.cpu.lowerings.reductions import reduce
 from stridewise.backends.cpu.native import native, options
 from stridewise.core.backend import Array, FunctionKernel, Kernel
-from stridewise.core.deferred import Deferred
 from stridewise.core.dims import known
 from stridewise.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, accumulator, is_float
 from stridewise.core.op import as_tuple

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stridewise.backends.cpu.buffers import DeferredKernel, NativeKernel, element
+from stridewise.backends.cpu.deferred import Deferred
 from stridewise.backends.cpu.lowerings import lowers, lowers_any_size
 from stridewise.backends.cpu.lowerings.convolution import Packer
 from stridewise.backends.cpu.native import native, options
 from stridewise.core.backend import Array, FunctionKernel, Kernel
-from stridewise.core.deferred import Deferred
 from stridewise.core.dims import known, product
 from stridewise.core.dtypes import FLOAT32, INT32
 from stridewise.core.spec import Spec, join_shape, split_shape

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from stridewise.backends.cpu.buffers import DeferredKernel, NativeKernel, element
+from stridewise.backends.cpu.deferred import Deferred
 from stridewise.backends.cpu.lowerings import lowers, lowers_any_size
 from stridewise.backends.cpu.lowerings.fused import epilogue
 from stridewise.backends.cpu.native import native, options
 from stridewise.backends.cpu.ops import WithEpilogue
 from stridewise.core.backend import Array, FunctionKernel, Kernel
-from stridewise.core.deferred import Deferred
 from stridewise.core.dtypes import INT64, accumulator, is_float
 from stridewise.core.op import as_tuple
 from stridewise.core.spec import Spec

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Mapping, Sequence
 
 from stridewise.backends.cpu.buffers import DeferredKernel, NativeKernel
+from stridewise.backends.cpu.deferred import Deferred
 from stridewise.backends.cpu.lowerings import lowers_any_size
 from stridewise.backends.cpu.lowerings.control import bookkeeping
 from stridewise.backends.cpu.lowerings.movement import cast, copy_of_view
@@ -14,12 +15,11 @@ from stridewise.backends.cpu.plans.arena import Arenas
 from stridewise.backends.cpu.plans.buffer_assignment import BufferAssignment
 from stridewise.backends.cpu.plans.executable import CpuExecutable
 from stridewise.backends.cpu.plans.shape_function import ShapeFunction
+from stridewise.compiler.compilation import Fallback
 from stridewise.compiler.passes.simplification import constant_results, size_if_known
-from stridewise.compiler.pipeline import Fallback
 from stridewise.compiler.program import Program
 from stridewise.compiler.weights import Weights
 from stridewise.core.backend import Backend
-from stridewise.core.deferred import Deferred
 from stridewise.core.dims import Shape, Size
 from stridewise.core.op import MAX_RESULT_BYTES, Op, as_tuple
 from stridewise.core.spec import Spec

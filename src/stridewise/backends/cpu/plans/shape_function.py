@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.core.deferred import Deferred
+from stridewise.backends.cpu.deferred import Deferred
 from stridewise.core.dims import Dim, Factor, Size, factors_in, float_quotient
 from stridewise.ir.sizes import holds_unknown_size
 
