@@ -3,10 +3,9 @@
 
 #include "runtime/memory.h"
 #include "runtime/threads.h"
-#include "sequences/numbers.h"
+#include "tiles/block_product.h"
 #include "tiles/grid.h"
 #include "tiles/long_sum.h"
-#include "tiles/product.h"
 #include "tiles/transpose.h"
 
 namespace stridewise {
@@ -15,26 +14,23 @@ namespace {
 template <class T>
 class Matmul final : public Kernel {
   static constexpr Index V = kLanes<T>;
-  static constexpr Index kDepth = tuning::matmul::kBlockDepth;
 
  public:
-  Matmul(const MatmulProblem& m, Index a_pitch, int threads) : m_(m), a_pitch_(a_pitch) {
-    using namespace tuning::matmul;
-    const double vectors = double(m.batch) * m.depth * ceil_div(m.columns, V);
-    threads_ = threads_for(vectors * (m.rows / tuning::kMultiplyAddsPerCycle + tuning::packing::kCycles), threads);
-    rows_ = even_piece(m.rows, kBlockRows);
-    const Index panel_bytes = m.a_transposed ? transposed_panel_bytes() : tuning::product::kPanelBytes;
-    columns_ = round_up(even_piece(m.columns, panel_bytes / Index(sizeof(T))), kTileColumns * V);
-    while (tasks() < tuning::threads::kFewTasks * threads_ && tasks() % threads_) {
-      if (columns_ > kTileColumns * V && (columns_ >= rows_ || rows_ <= kFewRows))
-        columns_ = round_up(columns_ / 2, kTileColumns * V);
-      else if (rows_ > kFewestRows)
-        rows_ = ceil_div(rows_, 2);
-      else
-        break;
+  Matmul(const MatmulProblem& m, Index a_pitch, const Options& options) : m_(m), a_pitch_(a_pitch) {
+    const Index vectors = ceil_div(m.columns, V);
+    threads_ = threads_for(double(m.batch) * m.depth * vectors * (m.rows / tuning::kMultiplyAddsPerCycle + tuning::packing::kCycles), options.threads);
+    // A transposed a must give the same bits, so its higher cost is left out.
+    const bool in_blocks = blocks_factor(allowed_blocks(m.element, options), Neighbours::in_depth(true), m.rows, m.depth, vectors) < 1;
+    if (in_blocks) {
+      const BlockShare share(m.batch, m.rows, vectors, threads_);
+      blocks_ = m.a_transposed ? Neighbours::in_rows(true) : Neighbours::in_depth(true);
+      rows_ = share.rows, columns_ = V * round_up(even_piece(share.columns, tuning::blocks::kPackedColumns), 2);
+      depth_ = std::min(m.depth, round_up(even_piece(m.depth, tuning::blocks::kPackedDepth), 2 * V));
+    } else {
+      split_work();
     }
     constexpr Index bytes = sizeof(T);
-    algorithm = "matmul";
+    algorithm = in_blocks ? "matmul-blocks" : "matmul";
     input_bytes = {m.batch * m.rows * m.depth * bytes, m.batch * m.depth * m.columns * bytes};
     output_bytes = {m.batch * m.rows * m.columns * bytes};
   }
@@ -52,10 +48,25 @@ class Matmul final : public Kernel {
   }
 
  private:
+  void split_work() {
+    using namespace tuning::matmul;
+    rows_ = even_piece(m_.rows, kBlockRows), depth_ = even_piece(m_.depth, kBlockDepth);
+    const Index panel_bytes = m_.a_transposed ? transposed_panel_bytes() : tuning::product::kPanelBytes;
+    columns_ = round_up(even_piece(m_.columns, panel_bytes / Index(sizeof(T))), kTileColumns * V);
+    while (tasks() < tuning::threads::kFewTasks * threads_ && tasks() % threads_) {
+      if (columns_ > kTileColumns * V && (columns_ >= rows_ || rows_ <= kFewRows))
+        columns_ = round_up(columns_ / 2, kTileColumns * V);
+      else if (rows_ > kFewestRows)
+        rows_ = ceil_div(rows_, 2);
+      else
+        break;
+    }
+  }
+
   Index tasks() const { return m_.batch * ceil_div(m_.rows, rows_) * ceil_div(m_.columns, columns_); }
 
   void run_block(const T* a, const T* b, T* c, Span rows, Span columns) const {
-    const Index vectors = ceil_div(columns.size(), V), depth = even_piece(m_.depth, kDepth);
+    const Index vectors = ceil_div(columns.size(), V), depth = depth_;
     const Index panel = odd_lines<T>(depth * V);
     const bool ragged = columns.size() % V;
     // With few rows, each vector of b is used too seldom to be worth packing.
@@ -83,7 +94,8 @@ class Matmul final : public Kernel {
                  .c = ragged ? c_padded : c + rows.begin * m_.columns + columns.begin,
                  .c_rows = multiples(rows.size(), ragged ? vectors * V : m_.columns),
                  .c_column = V,
-                 .c_is_far = !ragged};
+                 .c_is_far = !ragged,
+                 .blocks = blocks_};
     LongSum<T> sum(ceil_div(m_.depth, depth));
     for (Index k = 0, block = 0; k < m_.depth; k += depth, ++block) {
       p.accumulate = sum.accumulates(block, [&](auto&& visit) { p.for_each_sum(visit); });
@@ -126,7 +138,8 @@ class Matmul final : public Kernel {
   MatmulProblem m_;
   Index a_pitch_;
   int threads_;
-  Index rows_, columns_;
+  Index rows_, depth_, columns_;
+  Neighbours blocks_;
 };
 
 }  // namespace
@@ -137,7 +150,7 @@ KernelPtr plan_matmul(const MatmulProblem& problem, const Options& options) {
 
 KernelPtr plan_pitched_matmul(const MatmulProblem& problem, Index a_pitch, const Options& options) {
   return with_float(problem.element, [&]<class T>(T) -> KernelPtr {
-    return arithmetic(std::make_shared<Matmul<T>>(problem, a_pitch, options.threads), options);
+    return arithmetic(std::make_shared<Matmul<T>>(problem, a_pitch, options), options);
   });
 }
 

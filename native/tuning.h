@@ -7,6 +7,8 @@
 
 #include "runtime/memory.h"
 
+#include <cstdlib>
+#define KNOB(name, usual) ([] { static const double v = getenv(#name) ? atof(getenv(#name)) : usual; return decltype(usual)(v); }())
 namespace stridewise::tuning {
 
 constexpr Index kCacheLineBytes = 64, kPageBytes = 4096;
@@ -30,6 +32,19 @@ constexpr Index kLeadRows = 32;      // ...so it fetches the rows that come so m
 constexpr Index kPanelBytes = 512;   // Across the columns that share one staging of the rows.
 inline Index block_bytes() { return caches().l1 * 3 / 4; }  // Of b, which every tile below it reads again.
 }  // namespace product
+
+// Float32 products on the matrix unit.
+namespace blocks {
+constexpr double kProductCycles = 0.175;                 // For as much as one multiply-add of vectors does.
+constexpr double kSplitCycles = 6.5, kTurnCycles = 11;   // Splitting a vector, and one that is transposed first.
+constexpr double kFinishCycles = 7.5, kSetupCycles = 600;
+// While its core's other hardware thread is busy, the matrix unit is slower than the vectors. So it must win clearly.
+constexpr double kSharedCoreFactor = 1.4;
+constexpr Index kRowRuns = 18, kDepth = 512, kColumns = 32;  // In one product, whose thirds then stay in L2.
+constexpr Index kPackedDepth = 384, kPackedColumns = 24;     // The same beside a packed copy of its factors.
+constexpr Index kGradientColumns = 16, kMostSteps = 32;      // The last bounds the taps of a kernel.
+constexpr double kLeastTaskSums = 128 * 128, kTasksEach = 3, kTallness = 1.3;  // Each task splits its factors anew.
+}  // namespace blocks
 
 namespace staging {
 constexpr double kCopyCycles = 1.5, kTransposeCycles = 2.5;                  // From channels last, and from planes.
@@ -213,7 +228,26 @@ inline double sums_bytes() { return 4 * caches().l2; }  // Of the spectra that o
 namespace matmul {
 constexpr Index kBlockDepth = 256, kBlockRows = 288;  // Enough rows to repay packing a panel that stays in L2.
 constexpr Index kFewRows = 48, kFewestRows = 12;      // For the threads, columns are halved first below the one.
+constexpr Index kRowsAhead = 3;  // Of the one that is packed. They are too short for the processor to fetch by itself.
+// A transposed a is packed too, so more columns share that, as far as all three blocks stay in L2.
+inline Index transposed_panel_bytes() { return caches().l2 < (1 << 20) ? 512 : 1024; }
 }  // namespace matmul
+
+namespace recurrence {
+constexpr double kNearBytesPerCycle = 28, kFarBytesPerCycle = 14;  // Of weights that fit L2, and of larger ones.
+constexpr double kGateCycles = 15;                                 // A gate's function, and the moves round it.
+constexpr double kMeetingCycles = 2500;                            // Threads hand each other their units of a state.
+constexpr Index kMostSequences = 96;                               // In a chain, whose states then stay in the cache.
+constexpr Index kProjectedRows = 144;                              // Of x in one product, which reads all of w.
+constexpr Index kPlaneBytes = 4096, kWidestTileBytes = 512;        // A tile's planes stay near L1 between its passes.
+}  // namespace recurrence
+
+// A tile's scores stay in L1 between its two products. Its queries are whole register tiles, as rows and as lanes.
+namespace attention {
+constexpr Index kTileQueries = 48, kBlockKeyBytes = 512;
+constexpr Index kGradTileQueries = 96, kGradBlockKeyBytes = 384;  // The queries are the depth of two more products.
+constexpr Index kFewestGradTasks = 8;                             // With fewer heads, their queries are split.
+}  // namespace attention
 
 namespace walked_pool {
 constexpr double kSumTapCycles = 0.8, kMaxTapCycles = 1.2, kIndexedTapCycles = 2.2;  // Channels in vectors.

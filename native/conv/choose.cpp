@@ -32,7 +32,8 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
     return true;
   };
   for (const Lanes lanes : {Lanes::channels, Lanes::groups, Lanes::boxes})
-    if (wins(Method::direct, direct_cycles(job, lanes, width), forced == std::string("direct-") + name_of(lanes)))
+    if (wins(Method::direct, direct_cycles(job, lanes, width, weight_grad),
+             forced == std::string("direct-") + name_of(lanes) || (forced == "direct-blocks" && lanes == Lanes::channels)))
       choice.lanes = lanes;
   const bool is_light = weight_grad || job.taps <= kUnstagedTaps;
   if (least >= 0 && suits_depthwise(job, width))
@@ -47,7 +48,7 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
   if (least >= 0 && !weight_grad && suits_direct_flat(job))
     wins(Method::flat, direct_flat_cycles(job, width), forced == "direct-flat");
   if (least >= 0 && !weight_grad && suits_direct_clipped(job))
-    wins(Method::clipped, direct_clipped_cycles(job, width), forced == "direct-clipped");
+    wins(Method::clipped, direct_clipped_cycles(job, width), forced.starts_with("direct-clipped"));
   if (options.exact || forced.starts_with("direct-") || forced.starts_with("depthwise")) return choice;
   // "winograd-6" allows at most 6 points on an axis.
   const bool wants_winograd = forced.starts_with("winograd-");
@@ -62,11 +63,6 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
 
 // Offsets for each tap of each input, or the FFT's roots of unity.
 Index table_bytes_of(const ConvJob& job) { return job.taps * (job.inputs + 4) * Index(sizeof(Index)); }
-
-Index windows_of(const ConvJob& job) {
-  const Layout& y = job.transposed ? job.source : job.target;
-  return y.elements / y.channels;
-}
 
 // The same layer on one square image of `standard` windows.
 ConvJob with_standard_size(ConvJob job, double standard) {
@@ -102,7 +98,7 @@ Index packed_taps(const Choice& choice, const ConvJob& job) {
 Choice choose_for_packing(const ConvJob& job, Index width, const Options& options, bool any_size) {
   using namespace tuning::packing;
   const Choice own = choose(job, width, options, false, true);
-  const Index tap_bytes = job.inputs * job.outputs * kVectorBytes / width, windows = windows_of(job);
+  const Index tap_bytes = job.inputs * job.outputs * kVectorBytes / width, windows = job.windows();
   const bool is_heavy = tap_bytes * job.taps > heavy_bytes();
   const bool is_padded = std::ranges::any_of(job.axes, [](const Axis& axis) { return axis.before + axis.after > 0; });
   const bool has_one_form = any_size && tap_bytes * job.taps >= kOneFormBytes;
@@ -311,7 +307,7 @@ class WeightGrad final : public Kernel {
 
 }  // namespace
 
-ConvJob::ConvJob(const ConvProblem& problem, bool transposed)
+ConvJob::ConvJob(const ConvProblem& problem, bool transposed, const Options& options)
     : axes(merge_axes(problem.axes)),
       transposed(transposed),
       batch(problem.batch),
@@ -320,14 +316,15 @@ ConvJob::ConvJob(const ConvProblem& problem, bool transposed)
       outputs(transposed ? problem.x_channels : problem.y_channels),
       taps(1),
       source(batch, groups * problem.x_channels, axes, &Axis::size, problem.x_last),
-      target(batch, groups * problem.y_channels, axes, &Axis::out, problem.y_last) {
+      target(batch, groups * problem.y_channels, axes, &Axis::out, problem.y_last),
+      blocks(allowed_blocks(problem.element, options)) {
   if (transposed) std::swap(source, target);
   for (const Axis& axis : axes) taps *= axis.kernel;
   w_input = transposed ? outputs * taps : taps, w_output = transposed ? taps : inputs * taps;
 }
 
 std::shared_ptr<ConvKernel> plan_conv(const ConvProblem& problem, const ConvForm& form, const Options& options) {
-  const ConvJob job(problem, form.transposed);
+  const ConvJob job(problem, form.transposed, options);
   return with_float(problem.element, [&]<class T>(T) -> std::shared_ptr<ConvKernel> {
     const Choice choice = form.prepacked ? choose_for_packing(job, kLanes<T>, options, form.any_size)
                                          : choose(job, kLanes<T>, options, false, false);
@@ -336,7 +333,7 @@ std::shared_ptr<ConvKernel> plan_conv(const ConvProblem& problem, const ConvForm
 }
 
 KernelPtr plan_conv_weight_grad(const ConvProblem& problem, const Options& options) {
-  const ConvJob job(problem, false);
+  const ConvJob job(problem, false, options);
   return with_float(problem.element, [&]<class T>(T) -> KernelPtr {
     const Choice choice = choose(job, kLanes<T>, options, true, false);
     return arithmetic(std::make_shared<WeightGrad<T>>(job, choice, options.threads), options);

@@ -26,6 +26,7 @@ class Direct final : public ConvMethod<T> {
         source_{job.source, {}, job.source_slots(lanes, V)},
         target_{job.target, {}, job.target_slots(lanes, V)},
         threads_(threads_for(direct_cycles(job, lanes, V), threads)),
+        in_blocks_(direct_blocks_factor(job, lanes, V, false) < 1),
         sliding_(lanes != Lanes::channels && can_slide(job, sweep_.axes.back())) {
     const auto whole_steps = [](const SweepAxis& a) { return a.target % a.pitch == 0; };
     const bool read_in_place = !sliding_ && !sweep_.reads_padding() &&
@@ -35,7 +36,7 @@ class Direct final : public ConvMethod<T> {
     const bool write_in_place = (can_overlap || fills_whole_vectors(job.target, target_.slots)) &&
                                 std::all_of(sweep_.axes.begin(), sweep_.axes.end(), whole_steps);
     if (write_in_place && can_overlap) target_.slots.overlap = round_up(job.outputs, V) - job.outputs;
-    split_work();
+    in_blocks_ ? split_blocks() : split_work();
     source_.frame = tiling_.source, target_.frame = tiling_.target;
     const Index stacked = lanes == Lanes::boxes ? 1 : stack_;
     from_ = Addressing::of(source_, stacked, read_in_place), to_ = Addressing::of(target_, stacked, write_in_place);
@@ -54,6 +55,7 @@ class Direct final : public ConvMethod<T> {
               [&](int axis, Index phase) { return phase * to_.cell[axis]; }}};
     this->name = std::string("direct-") + name_of(lanes);
     this->packing = this->name + (target_.slots.overlap ? " overlapped" : "") + taps_.packing;
+    if (in_blocks_) this->name = "direct-blocks";
     this->packs_on_the_fly = lanes == Lanes::channels && units_ == 1 && tiling_.boxes <= 2 * stack_;
     this->packed_size = target_.slots.count() * taps_.depth * V;
   }
@@ -140,6 +142,19 @@ class Direct final : public ConvMethod<T> {
         splits ? std::max<Index>(2, ceil_div(columns, threads_ / std::gcd<Index>(tasks, threads_))) : columns;
   }
 
+  void split_blocks() {
+    const Index columns = target_.slots.per_unit();
+    const BlockShare share(job_.groups, tiling_.boxes * tiling_.box_steps(), columns, threads_);
+    if (sweep_.rank() == 1) tiling_ = {sweep_, job_.batch, {V}, {sweep_.axes[0].box_reach()}};
+    tiling_.shrink(tuning::staging::kRowSteps, [&](const Tiling& t) {
+      const Index bytes = t.source.volume() * source_.slots.per_unit() * kVectorBytes;
+      return t.box_steps() <= share.rows && bytes <= tuning::direct::kMostBudgets * tuning::staging::box_bytes();
+    });
+    stack_ = even_piece(tiling_.boxes, share.rows / tiling_.box_steps());
+    units_ = 1, task_columns_ = share.columns;
+    chunk_columns_ = round_up(even_piece(share.columns, tuning::blocks::kColumns), 2);
+  }
+
   void run_task(const ConvBuffers<T>& buffers, Index task) const {
     const auto& [source, w, packed, bias, target, post_ops, non_finite] = buffers;
     const auto [boxes, units, columns] = share_of(task);
@@ -148,7 +163,7 @@ class Direct final : public ConvMethod<T> {
     stack.locate(tiling_, boxes);
     const Index inputs = source_.slots.per_unit(), outputs = target_.slots.per_unit();
     const Index column_size = taps_.depth * V;
-    const Index fitting = round_up(ceil_div(caches().l1, std::max<Index>(column_size, 1) * sizeof(T)), kTileColumns);
+    const Index fitting = round_up(ceil_div(in_blocks_ ? tuning::staging::box_bytes() : caches().l1, std::max<Index>(column_size, 1) * sizeof(T)), kTileColumns);
     const Index chunk = std::min({chunk_columns_, columns.size(), packed ? chunk_columns_ : fitting});
     T* const own_weights = scratch.take<T>(packed ? 0 : (chunk + 1) * column_size);
     T* const tile_in = scratch.take<T>(from_.in_place ? 0 : units.size() * inputs * from_.slot);
@@ -188,9 +203,11 @@ class Direct final : public ConvMethod<T> {
                    .overlap = first + count == outputs ? target_.slots.overlap : 0,
                    .bias = bias ? biases + u * count * V : nullptr,
                    .c_is_far = to_.in_place && (residual || is_far || is_deep),
+                   .b_next = packed && in_blocks_ ? packed + (slot + count) % target_.slots.count() * column_size : nullptr,
                    .prefetcher = &prefetcher,
                    .activation = activates ? &activation : nullptr,
-                   .residual = residual ? residual + target_.slots.at(slot).channel : nullptr},
+                   .residual = residual ? residual + target_.slots.at(slot).channel : nullptr,
+                   .blocks = Neighbours::in_depth(in_blocks_)},
                   steps);
       }
       if (!to_.in_place) target_.store(target, stack.target_places(), slots, tile_out, to_.slot);
@@ -230,7 +247,7 @@ class Direct final : public ConvMethod<T> {
   Tiling tiling_;
   Stage<T> source_, target_;
   int threads_;
-  bool sliding_;
+  bool in_blocks_, sliding_;
   Index stack_, units_, task_columns_;  // What one task takes.
   Index chunk_columns_;                 // What it computes before it stores.
   Addressing from_, to_;
@@ -241,7 +258,17 @@ class Direct final : public ConvMethod<T> {
 
 }  // namespace
 
-double direct_cycles(const ConvJob& job, Lanes lanes, Index width) {
+double direct_blocks_factor(const ConvJob& job, Lanes lanes, Index width, bool weight_grad) {
+  if (job.blocks == Blocks::never || lanes != Lanes::channels || job.inputs < width) return 1;
+  const Index columns = ceil_div(job.outputs, width);
+  if (weight_grad) return blocks_factor(job.blocks, Neighbours::in_rows(true, job.taps), job.inputs, job.windows(), columns);
+  Index taps = 1;  // Of the fullest phase.
+  for (const Axis& axis : job.axes)
+    taps *= job.transposed ? ceil_div(axis.kernel, axis.stride / std::gcd(axis.stride, axis.dilation)) : axis.kernel;
+  return blocks_factor(job.blocks, Neighbours::in_depth(true, taps), job.windows(), job.inputs, columns);
+}
+
+double direct_cycles(const ConvJob& job, Lanes lanes, Index width, bool weight_grad) {
   using namespace tuning::direct;
   const Slots from = job.source_slots(lanes, width), to = job.target_slots(lanes, width);
   double sources = job.batch, targets = job.batch, windows = job.batch;
@@ -257,7 +284,7 @@ double direct_cycles(const ConvJob& job, Lanes lanes, Index width) {
   const double gathered = is_gathered ? kGatherFactor : 1;
   const double staged =
       has_thin_source(job, lanes, width) ? kPlaneCopyCycles * job.inputs / width : staging_cycles(job.source, from);
-  double cycles = windows * weights / tuning::kMultiplyAddsPerCycle /
+  double cycles = direct_blocks_factor(job, lanes, width, weight_grad) * windows * weights / tuning::kMultiplyAddsPerCycle /
                       product_efficiency(lanes == Lanes::channels ? to.per_unit() : 2) +
                   sources * from.count() * staged * gathered +
                   targets * to.count() * (staging_cycles(job.target, to) * gathered + 1);

@@ -18,20 +18,21 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
         tiling_(sweep_, job.batch),
         x_{job.source, {}, job.source_slots(lanes, V)},
         dy_{job.target, {}, job.target_slots(lanes, V)},
-        slot_channels_(lanes == Lanes::channels ? V : 1) {
-    const double cycles = direct_cycles(job, lanes, V);
+        slot_channels_(lanes == Lanes::channels ? V : 1),
+        in_blocks_(direct_blocks_factor(job, lanes, V, true) < 1) {
+    const double cycles = direct_cycles(job, lanes, V, true);
     threads_ = threads_for(cycles, threads);
     split_work(cycles);
     x_.frame = tiling_.source, dy_.frame = tiling_.target;
     const Index stacked = lanes == Lanes::boxes ? 1 : stack_;
     // The steps then run along memory. With channels last they would stride over whole cells.
     const bool in_place =
-        lanes == Lanes::channels && !sweep_.reads_padding() && (job.source.planar || job.source.channels < V);
+        lanes == Lanes::channels && !in_blocks_ && !sweep_.reads_padding() && (job.source.planar || job.source.channels < V);
     from_ = Addressing::of(x_, stacked, in_place), dy_slot_ = odd_lines<T>(stacked * tiling_.box_steps() * V);
     if (!in_place && has_thin_source(job, lanes, V))
       from_ = thin_.emplace(job.source, tiling_.source).addressing(stacked);
     list_rows();
-    this->name = std::string("direct-") + name_of(lanes);
+    this->name = std::string("direct-") + (in_blocks_ ? "blocks" : name_of(lanes));
     // Boxes in neighbouring lanes end at different steps, and the surplus steps multiply x by zero.
     this->may_spread_nan = lanes == Lanes::boxes;
   }
@@ -54,7 +55,7 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
     units_ = job_.units_per_task(lanes_, V), inputs_ = x_.slots.per_unit(), columns_ = dy_.slots.per_unit();
     if (units_ == 1) {
       columns_ =
-          std::min(columns_, round_up(even_piece(columns_, tuning::product::kPanelBytes / kVectorBytes), kTileColumns));
+          std::min(columns_, round_up(even_piece(columns_, in_blocks_ ? tuning::blocks::kGradientColumns : tuning::product::kPanelBytes / kVectorBytes), kTileColumns));
       inputs_ =
           even_piece(inputs_, std::min(kBlockWeights / (slot_channels_ * job_.taps), kBlockInputs / slot_channels_));
     }
@@ -140,7 +141,8 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
                            .c_rows = c_rows_.data(),
                            .c_column = sum_slot,
                            .accumulate = accumulates,
-                           .prefetcher = &prefetcher};
+                           .prefetcher = &prefetcher,
+                           .blocks = Neighbours::in_rows(in_blocks_, job_.taps)};
         lanes_ == Lanes::channels ? multiply(p) : multiply_lanes(p);
       }
     }
@@ -179,6 +181,7 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
   Tiling tiling_;
   Stage<T> x_, dy_;
   Index slot_channels_;
+  bool in_blocks_;
   int threads_;
   Index stack_, units_, inputs_, columns_;  // What one task takes at a time, the last two in slots.
   Addressing from_;

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "runtime/threads.h"
+#include "tiles/block_product.h"
 #include "tiles/long_sum.h"
 #include "tiles/stage.h"
 #include "tiles/transpose.h"
@@ -13,13 +14,19 @@ namespace stridewise {
 
 // A convolution in the direction in which it is run, from `inputs` to `outputs` channels in each group.
 struct ConvJob {
-  ConvJob(const ConvProblem&, bool transposed);
+  ConvJob(const ConvProblem&, bool transposed, const Options&);
 
   std::vector<Axis> axes;
   bool transposed;
   Index batch, groups, inputs, outputs, taps;
   Index w_input, w_output;  // Strides in the weights; that of a tap is 1.
   Layout source, target;
+  Blocks blocks;
+
+  Index windows() const {
+    const Layout& y = transposed ? source : target;
+    return y.elements / y.channels;
+  }
 
   Sweep sweep(bool aligned = false) const { return transposed ? Sweep::adjoint(axes, aligned) : Sweep::forward(axes); }
   Sweep plain_sweep(Lanes lanes, Index width) const {
@@ -196,7 +203,10 @@ inline double crowding(Index channels, double weight_bytes) {
 }
 
 // The estimates are in cycles of one core, and never depend on the number of threads.
-double direct_cycles(const ConvJob&, Lanes, Index width);
+double direct_cycles(const ConvJob&, Lanes, Index width, bool weight_grad = false);
+
+// The `blocks_factor` of its products.
+double direct_blocks_factor(const ConvJob&, Lanes, Index width, bool weight_grad);
 
 template <class T>
 std::unique_ptr<ConvMethod<T>> plan_direct(const ConvJob&, Lanes, int threads);

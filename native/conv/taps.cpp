@@ -117,6 +117,7 @@ void TapTable<T>::sum(Product<T> p, const Steps& steps, std::span<const Upcoming
   p.rows = steps.count, p.a_rows = steps.sources, p.c_rows = steps.targets, p.b_depth = V, p.b_column = depth * V;
   for (const Phase& phase : phases_) {
     p.b = b + phase.first * V, p.c = c + phase.target, p.residual = residual ? residual + phase.target : nullptr;
+    p.blocks.period = phase.taps;
     for (const Part& part : phase.parts) {
       p.a_depth = a_depth_.data() + part.first, p.depth = part.count, p.accumulate = &part != phase.parts.data();
       if (!slide_stride_) slots_.lanes == Lanes::channels ? multiply(p) : multiply_lanes(p);

@@ -1,51 +1,7 @@
 #include "quantized/blocks.h"
 
-#ifdef __AVX512F__
-#include <cpuid.h>
-#endif
-
-#include "runtime/system.h"
-
 namespace stridewise {
 namespace {
-
-// Registers 0 to 3 hold sums, 4 and 5 rows of a, and 6 and 7 columns of b. Steps are in words.
-#ifdef __AVX512F__
-struct Registers {
-  template <int R>
-  SW_INLINE void read(const std::int32_t* from, Index step) {
-    asm volatile("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(step), "i"(R) : "memory");
-  }
-  template <int R>
-  SW_INLINE void write(std::int32_t* to, Index step) {
-    asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(to), "r"(step), "i"(R) : "memory");
-  }
-  template <int C, int A, int B>
-  SW_INLINE void add_product() {
-    asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(C), "i"(A), "i"(B));
-  }
-};
-#else
-struct Registers {
-  template <int R>
-  void read(const std::int32_t* from, Index step) {
-    for (Index r = 0; r < kBlock; ++r) std::memcpy(rows[R][r], from + r * step, 4 * width(R));
-  }
-  template <int R>
-  void write(std::int32_t* to, Index step) {
-    for (Index r = 0; r < kBlock; ++r) std::memcpy(to + r * step, rows[R][r], 4 * width(R));
-  }
-  template <int C, int A, int B>
-  void add_product() {
-    for (Index r = 0; r < kBlock; ++r)
-      for (Index k = 0; k < kBlock; ++k)
-        store(rows[C][r], plain_dot<Dot::bytes>(load(rows[C][r]), splat(rows[A][r][k]), load(rows[B][k])));
-  }
-  static constexpr Index width(int r) { return r == 4 || r == 5 ? kBlock : kLanes<std::int32_t>; }
-
-  std::int32_t rows[8][kBlock][kBlock];
-};
-#endif
 
 // The next rows of a product that one block holds. Between them may lie cells that start no window.
 struct RowBlock {
@@ -56,9 +12,9 @@ struct RowBlock {
 };
 
 template <bool TwoBlocks, bool TwoColumns>
-void multiply_blocks(const Product<std::int32_t>& p, const RowBlock* blocks, Index row_step, Index column) {
+void multiply_bytes(const Product<std::int32_t>& p, const RowBlock* blocks, Index row_step, Index column) {
   constexpr Index V = kLanes<std::int32_t>;
-  Registers registers;
+  MatrixRegisters<std::int32_t, kBlock> registers;
   const std::int32_t *const bias = p.bias + column * V, *b = p.b + column * p.b_column;
   const std::int32_t *const upper = p.a + blocks[0].start, *const lower = p.a + blocks[1].start;
   const Index b_column = p.b_column, pitch = p.c_rows[1] - p.c_rows[0];
@@ -87,36 +43,6 @@ void multiply_blocks(const Product<std::int32_t>& p, const RowBlock* blocks, Ind
 
 }  // namespace
 
-bool has_matrix_unit() {
-#ifdef __AVX512F__
-  static const bool found = [] {
-    unsigned a = 0, b = 0, c = 0, d = 0;
-    __get_cpuid_count(7, 0, &a, &b, &c, &d);
-    return (d >> 24 & 3) == 3 && os::allow_matrix_unit();  // AMX-TILE and AMX-INT8.
-  }();
-  return found;
-#else
-  return false;
-#endif
-}
-
-BlockMultiplier::BlockMultiplier(Index row_step, Index last_start) : row_step_(row_step), last_start_(last_start) {
-#ifdef __AVX512F__
-  alignas(64) static constexpr struct {
-    std::uint8_t palette = 1, reserved[15] = {};
-    std::uint16_t bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
-    std::uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
-  } shapes;
-  asm volatile("ldtilecfg %0" ::"m"(shapes));
-#endif
-}
-
-BlockMultiplier::~BlockMultiplier() {
-#ifdef __AVX512F__
-  asm volatile("tilerelease");  // Otherwise every switch of threads would save the registers.
-#endif
-}
-
 Index BlockMultiplier::multiply(const Product<std::int32_t>& p) const {
   RowBlock blocks[2];
   Index done = 0;
@@ -126,9 +52,9 @@ Index BlockMultiplier::multiply(const Product<std::int32_t>& p) const {
     for (Index i = 0; i < kBlock && done < p.rows; ++i)
       if (p.a_rows[done] == block.start + i * row_step_) block.places[block.count++] = std::uint8_t(i), ++done;
   }
-  static constexpr decltype(&multiply_blocks<false, false>) functions[2][2] = {
-      {multiply_blocks<false, false>, multiply_blocks<false, true>},
-      {multiply_blocks<true, false>, multiply_blocks<true, true>}};
+  static constexpr decltype(&multiply_bytes<false, false>) functions[2][2] = {
+      {multiply_bytes<false, false>, multiply_bytes<false, true>},
+      {multiply_bytes<true, false>, multiply_bytes<true, true>}};
   for (Index column = 0; column < p.columns; column += 2)
     functions[blocks[1].count > 0][column + 1 < p.columns](p, blocks, row_step_, column);
   return done;

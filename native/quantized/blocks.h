@@ -7,27 +7,18 @@ namespace stridewise {
 
 constexpr Index kBlock = 16;
 
-#ifdef __AVX512F__
-constexpr bool kNeedsMatrixUnit = true;
-#else
-constexpr bool kNeedsMatrixUnit = false;  // This build runs a plain twin.
-#endif
-
-bool has_matrix_unit();
-
 // While one lives, its thread may multiply.
 class BlockMultiplier {
  public:
   // A block's rows lie `row_step` apart in `a`, and none starts after `last_start`.
-  BlockMultiplier(Index row_step, Index last_start);
-  BlockMultiplier(const BlockMultiplier&) = delete;
-  ~BlockMultiplier();
+  BlockMultiplier(Index row_step, Index last_start) : row_step_(row_step), last_start_(last_start) {}
 
   // Does the first rows of a product, at most 2 * kBlock, and returns how many. It may write that many rows of c, which
   // are evenly spaced. Each kBlock entries of `a_depth` are consecutive.
   Index multiply(const Product<std::int32_t>&) const;
 
  private:
+  MatrixUnit unit_;
   Index row_step_, last_start_;
 };
 

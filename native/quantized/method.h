@@ -1,6 +1,7 @@
 // What the methods of an integer convolution share: the problem, a call's buffers, and the way from sums to results.
 #pragma once
 
+#include "tiles/matrix_unit.h"
 #include "quantized/codes.h"
 #include "tiles/sweep.h"
 
@@ -78,9 +79,6 @@ class IntegerMethod {
   std::string name;
   Index packed_size = 0;
 };
-
-// Whether a dense product is cut into the blocks of quantized/blocks.h.
-enum class Blocks { never, if_faster, always };
 
 // Each keeps a reference to the job. Winograd's is null where it does not apply, or would be slower.
 std::unique_ptr<IntegerMethod> plan_winograd_integers(const IntegerJob&, int threads);

@@ -5,7 +5,6 @@
 #include "sequences/functions.h"
 #include "runtime/threads.h"
 #include "sequences/scores.h"
-#include "sequences/numbers.h"
 
 namespace stridewise {
 namespace {

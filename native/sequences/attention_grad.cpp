@@ -2,7 +2,6 @@
 #include "fused/fused.h"
 #include "runtime/threads.h"
 #include "sequences/scores.h"
-#include "sequences/numbers.h"
 
 namespace stridewise {
 namespace {

@@ -3,7 +3,6 @@
 #include <numeric>
 #include <stdexcept>
 
-#include "sequences/numbers.h"
 
 namespace stridewise {
 

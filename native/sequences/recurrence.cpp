@@ -5,7 +5,6 @@
 #include "sequences/cells.h"
 #include "sequences/chains.h"
 #include "sequences/panels.h"
-#include "sequences/numbers.h"
 
 namespace stridewise {
 namespace {

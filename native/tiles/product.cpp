@@ -4,6 +4,7 @@
 #include <array>
 
 #include "runtime/memory.h"
+#include "tiles/block_product.h"
 #include "tiles/long_sum.h"
 
 namespace stridewise {
@@ -242,6 +243,8 @@ void run_product(const Product<T>& p) {
 
 template <class T>
 void multiply(const Product<T>& p) {
+  if constexpr (std::is_same_v<T, float>)
+    if (p.blocks.along != Neighbours::Along::none && p.depth) return multiply_blocks(p);
   run_product<T, false>(p);
 }
 

@@ -7,6 +7,7 @@
 
 #include "tiles/activation.h"
 #include "tiles/dot.h"
+#include "tiles/matrix_unit.h"
 #include "tiles/prefetcher.h"
 
 namespace stridewise {
@@ -17,6 +18,16 @@ constexpr int kTileColumns = kRegisters >= 32 ? 4 : 2;
 constexpr int tile_rows(int columns) {
   return std::min((kRegisters - columns - 1) / columns, columns == 1 ? 10 : 10 - columns);
 }
+
+// Which of a's two tables steps through neighbouring elements, as the matrix unit needs. Entries i and i + period of
+// that table are neighbours, in runs of a vector's length that start at multiples of a vector's length times `period`.
+struct Neighbours {
+  enum class Along { none, depth, rows } along = Along::none;
+  Index period = 1;
+
+  static Neighbours in_depth(bool used, Index period = 1) { return {used ? Along::depth : Along::none, period}; }
+  static Neighbours in_rows(bool used, Index period = 1) { return {used ? Along::rows : Along::none, period}; }
+};
 
 // For every row r and column j, with b and c in vectors:
 //   c[c_rows[r] + j * c_column] = start + sum over k of a[a_rows[r] + a_depth[k]] * b[k * b_depth + j * b_column]
@@ -38,6 +49,7 @@ struct Product {
   Prefetcher* prefetcher = nullptr;  // Called once for each tile.
   const ActivationVectors<T>* activation = nullptr;
   const T* residual = nullptr;  // The activation's, laid out as c is.
+  Neighbours blocks = {};       // If there are any, a float32 product runs in the matrix unit's blocks.
 
   // Calls `visit(T*)` for each vector of c.
   template <class Visit>

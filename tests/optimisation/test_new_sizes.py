@@ -7,11 +7,11 @@ import pytest
 from optimisation.networks import Network, assert_optimising_changes_nothing
 
 import stridewise as sw
+from stridewise.backends.cpu.deferred import Deferred
 from stridewise.backends.cpu.native import native
 from stridewise.backends.cpu.plans.planner import Planner
 from stridewise.backends.cpu.plans.shape_function import ShapeFunction
 from stridewise.cli.profile import profile
-from stridewise.backends.cpu.deferred import Deferred
 from stridewise.core.dims import maximum, substitute, symbol
 from stridewise.core.spec import Spec
 from stridewise.ops.array.pad import Pad
