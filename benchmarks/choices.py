@@ -23,7 +23,7 @@ from stridewise.core.values import spec_of
 
 CONVOLUTIONS = ["direct-channels", "direct-groups", "direct-boxes", "direct-rows", "direct-clipped"]
 CONVOLUTIONS += ["direct-flat", "depthwise", "depthwise-ring", "winograd-4", "winograd-6", "winograd-8", "fft"]
-CONVOLUTIONS += ["direct-blocks", "direct-clipped-blocks"]
+CONVOLUTIONS += ["direct-blocks"]
 POOLS = ["walked", "rows", "flat", "tiled-groups", "tiled-boxes"]
 
 # An algorithm whose first call takes so many times the chosen one's is not raced.

@@ -1,6 +1,9 @@
 // The matrix product, on the convolutions' register tile and thread pool.
 #include "matmul.h"
 
+#include <bit>
+
+#include "fused/fused.h"
 #include "runtime/memory.h"
 #include "runtime/threads.h"
 #include "tiles/block_product.h"
@@ -18,14 +21,18 @@ class Matmul final : public Kernel {
  public:
   Matmul(const MatmulProblem& m, Index a_pitch, const Options& options) : m_(m), a_pitch_(a_pitch) {
     const Index vectors = ceil_div(m.columns, V);
-    threads_ = threads_for(double(m.batch) * m.depth * vectors * (m.rows / tuning::kMultiplyAddsPerCycle + tuning::packing::kCycles), options.threads);
+    threads_ = threads_for(
+        double(m.batch) * m.depth * vectors * (m.rows / tuning::kMultiplyAddsPerCycle + tuning::packing::kCycles),
+        options.threads);
     // A transposed a must give the same bits, so its higher cost is left out.
-    const bool in_blocks = blocks_factor(allowed_blocks(m.element, options), Neighbours::in_depth(true), m.rows, m.depth, vectors) < 1;
+    const bool in_blocks =
+        blocks_factor(allowed_blocks(m.element, options), Neighbours::in_depth(true), m.rows, m.depth, vectors) < 1;
+    cut_depth(options);
     if (in_blocks) {
-      const BlockShare share(m.batch, m.rows, vectors, threads_);
+      const BlockShare share(m.batch * chunks_, m.rows, vectors, threads_);
       blocks_ = m.a_transposed ? Neighbours::in_rows(true) : Neighbours::in_depth(true);
       rows_ = share.rows, columns_ = V * round_up(even_piece(share.columns, tuning::blocks::kPackedColumns), 2);
-      depth_ = std::min(m.depth, round_up(even_piece(m.depth, tuning::blocks::kPackedDepth), 2 * V));
+      depth_ = std::min(chunk_depth_, round_up(even_piece(chunk_depth_, tuning::blocks::kPackedDepth), 2 * V));
     } else {
       split_work();
     }
@@ -37,20 +44,34 @@ class Matmul final : public Kernel {
 
   void run(void* const* buffers) const override {
     const Index row_blocks = ceil_div(m_.rows, rows_), column_blocks = ceil_div(m_.columns, columns_);
+    const Block partials(chunks_ > 1 ? chunks_ * output_bytes[0] : 0);
+    void* const sums[] = {chunks_ > 1 ? partials.data() : buffers[2], buffers[2]};
     parallel_for(tasks(), threads_, [&](Index task) {
-      const Index item = task / column_blocks / row_blocks;
+      const Index part = task / column_blocks / row_blocks, item = part % m_.batch;
       run_block(static_cast<const T*>(buffers[0]) + item * m_.rows * m_.depth,
                 static_cast<const T*>(buffers[1]) + item * m_.depth * m_.columns,
-                static_cast<T*>(buffers[2]) + item * m_.rows * m_.columns,
+                static_cast<T*>(sums[0]) + part * m_.rows * m_.columns,
                 piece(task / column_blocks % row_blocks, rows_, m_.rows),
-                piece(task % column_blocks, columns_, m_.columns));
+                piece(part / m_.batch, chunk_depth_, m_.depth), piece(task % column_blocks, columns_, m_.columns));
     });
+    if (chunks_ > 1) chunk_sum_->run(sums);
   }
 
  private:
+  // Threads that shared out a small result would each pack most of both factors. So a deep product, such as a weight
+  // gradient, is summed in chunks. These depend on the shapes alone.
+  void cut_depth(const Options& options) {
+    using namespace tuning::matmul;
+    const Index results = m_.batch * m_.rows * m_.columns;
+    const Index wanted = std::min({m_.depth / kLeastChunkDepth, kMostPartialSums / results, kMostChunks});
+    chunks_ = Index(std::bit_floor(std::uint64_t(std::max<Index>(wanted, 1))));
+    chunk_depth_ = ceil_div(m_.depth, chunks_);
+    if (chunks_ > 1) chunk_sum_ = plan_sum({m_.element, 1, chunks_, results, 1}, false, options);
+  }
+
   void split_work() {
     using namespace tuning::matmul;
-    rows_ = even_piece(m_.rows, kBlockRows), depth_ = even_piece(m_.depth, kBlockDepth);
+    rows_ = even_piece(m_.rows, kBlockRows), depth_ = even_piece(chunk_depth_, kBlockDepth);
     const Index panel_bytes = m_.a_transposed ? transposed_panel_bytes() : tuning::product::kPanelBytes;
     columns_ = round_up(even_piece(m_.columns, panel_bytes / Index(sizeof(T))), kTileColumns * V);
     while (tasks() < tuning::threads::kFewTasks * threads_ && tasks() % threads_) {
@@ -63,9 +84,9 @@ class Matmul final : public Kernel {
     }
   }
 
-  Index tasks() const { return m_.batch * ceil_div(m_.rows, rows_) * ceil_div(m_.columns, columns_); }
+  Index tasks() const { return m_.batch * chunks_ * ceil_div(m_.rows, rows_) * ceil_div(m_.columns, columns_); }
 
-  void run_block(const T* a, const T* b, T* c, Span rows, Span columns) const {
+  void run_block(const T* a, const T* b, T* c, Span rows, Span terms, Span columns) const {
     const Index vectors = ceil_div(columns.size(), V), depth = depth_;
     const Index panel = odd_lines<T>(depth * V);
     const bool ragged = columns.size() % V;
@@ -96,10 +117,10 @@ class Matmul final : public Kernel {
                  .c_column = V,
                  .c_is_far = !ragged,
                  .blocks = blocks_};
-    LongSum<T> sum(ceil_div(m_.depth, depth));
-    for (Index k = 0, block = 0; k < m_.depth; k += depth, ++block) {
+    LongSum<T> sum(ceil_div(terms.size(), depth));
+    for (Index k = terms.begin, block = 0; k < terms.end; k += depth, ++block) {
       p.accumulate = sum.accumulates(block, [&](auto&& visit) { p.for_each_sum(visit); });
-      p.depth = std::min(depth, m_.depth - k);
+      p.depth = std::min(depth, terms.end - k);
       if (m_.a_transposed)
         pack_rows(a, a_pitch_, {k, k + p.depth}, rows, a_packed, panel);
       else
@@ -139,6 +160,8 @@ class Matmul final : public Kernel {
   Index a_pitch_;
   int threads_;
   Index rows_, depth_, columns_;
+  Index chunks_, chunk_depth_;
+  KernelPtr chunk_sum_;
   Neighbours blocks_;
 };
 

@@ -163,8 +163,10 @@ SW_INLINE auto shuffle(Vector a, Vector b) {
 #else  // GCC 11, whose own shuffle cannot change a vector's length.
     using T = std::remove_cvref_t<decltype(a[0])>;
     constexpr int given = sizeof(Vector) / sizeof(T);
-    if constexpr (Lanes == given) return __builtin_shuffle(a, b, decltype(a == b){Pick(I)...});
-    else return Vec<T, Lanes * sizeof(T)>{(Pick(I) < given ? a : b)[Pick(I) % given]...};
+    if constexpr (Lanes == given)
+      return __builtin_shuffle(a, b, decltype(a == b){Pick(I)...});
+    else
+      return Vec<T, Lanes * sizeof(T)>{(Pick(I) < given ? a : b)[Pick(I) % given]...};
 #endif
   }(std::make_integer_sequence<int, Lanes>{});
 }
@@ -201,13 +203,18 @@ SW_INLINE Vec<T> square_root(Vec<T> v) {
   return load(lanes);
 }
 
-template <class T>
-SW_INLINE T sum_lanes(Vec<T> v) {
-  T lanes[kLanes<T>];
-  store(lanes, v);
-  for (Index half = kLanes<T> / 2; half; half /= 2)
-    for (Index l = 0; l < half; ++l) lanes[l] += lanes[l + half];
-  return lanes[0];
+template <int First>
+constexpr int lane_from(int lane) {
+  return First + lane;
+}
+
+template <class T, int Bytes = kVectorBytes>
+SW_INLINE T sum_lanes(Vec<T, Bytes> v) {
+  constexpr int half = Bytes / sizeof(T) / 2;
+  if constexpr (half == 1)
+    return v[0] + v[1];
+  else
+    return sum_lanes<T, Bytes / 2>(shuffle<half, lane_from<0>>(v, v) + shuffle<half, lane_from<half>>(v, v));
 }
 
 // Notices an inf or a NaN among the vectors that it is shown.

@@ -7,8 +7,6 @@
 
 #include "runtime/memory.h"
 
-#include <cstdlib>
-#define KNOB(name, usual) ([] { static const double v = getenv(#name) ? atof(getenv(#name)) : usual; return decltype(usual)(v); }())
 namespace stridewise::tuning {
 
 constexpr Index kCacheLineBytes = 64, kPageBytes = 4096;
@@ -35,11 +33,11 @@ inline Index block_bytes() { return caches().l1 * 3 / 4; }  // Of b, which every
 
 // Float32 products on the matrix unit.
 namespace blocks {
-constexpr double kProductCycles = 0.175;                 // For as much as one multiply-add of vectors does.
-constexpr double kSplitCycles = 6.5, kTurnCycles = 11;   // Splitting a vector, and one that is transposed first.
+constexpr double kProductCycles = 0.175;                // For as much as one multiply-add of vectors does.
+constexpr double kSplitCycles = 6.5, kTurnCycles = 11;  // Splitting a vector, and one that is transposed first.
 constexpr double kFinishCycles = 7.5, kSetupCycles = 600;
 // While its core's other hardware thread is busy, the matrix unit is slower than the vectors. So it must win clearly.
-constexpr double kSharedCoreFactor = 1.4;
+constexpr double kSharedCoreFactor = 1.7;
 constexpr Index kRowRuns = 18, kDepth = 512, kColumns = 32;  // In one product, whose thirds then stay in L2.
 constexpr Index kPackedDepth = 384, kPackedColumns = 24;     // The same beside a packed copy of its factors.
 constexpr Index kGradientColumns = 16, kMostSteps = 32;      // The last bounds the taps of a kernel.
@@ -228,6 +226,7 @@ inline double sums_bytes() { return 4 * caches().l2; }  // Of the spectra that o
 namespace matmul {
 constexpr Index kBlockDepth = 256, kBlockRows = 288;  // Enough rows to repay packing a panel that stays in L2.
 constexpr Index kFewRows = 48, kFewestRows = 12;      // For the threads, columns are halved first below the one.
+constexpr Index kLeastChunkDepth = 512, kMostChunks = 4, kMostPartialSums = 1 << 18;
 constexpr Index kRowsAhead = 3;  // Of the one that is packed. They are too short for the processor to fetch by itself.
 // A transposed a is packed too, so more columns share that, as far as all three blocks stay in L2.
 inline Index transposed_panel_bytes() { return caches().l2 < (1 << 20) ? 512 : 1024; }

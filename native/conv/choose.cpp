@@ -33,7 +33,8 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
   };
   for (const Lanes lanes : {Lanes::channels, Lanes::groups, Lanes::boxes})
     if (wins(Method::direct, direct_cycles(job, lanes, width, weight_grad),
-             forced == std::string("direct-") + name_of(lanes) || (forced == "direct-blocks" && lanes == Lanes::channels)))
+             forced == std::string("direct-") + name_of(lanes) ||
+                 (forced == "direct-blocks" && lanes == Lanes::channels)))
       choice.lanes = lanes;
   const bool is_light = weight_grad || job.taps <= kUnstagedTaps;
   if (least >= 0 && suits_depthwise(job, width))
@@ -48,7 +49,7 @@ Choice choose(const ConvJob& job, Index width, const Options& options, bool weig
   if (least >= 0 && !weight_grad && suits_direct_flat(job))
     wins(Method::flat, direct_flat_cycles(job, width), forced == "direct-flat");
   if (least >= 0 && !weight_grad && suits_direct_clipped(job))
-    wins(Method::clipped, direct_clipped_cycles(job, width), forced.starts_with("direct-clipped"));
+    wins(Method::clipped, direct_clipped_cycles(job, width), forced == "direct-clipped");
   if (options.exact || forced.starts_with("direct-") || forced.starts_with("depthwise")) return choice;
   // "winograd-6" allows at most 6 points on an axis.
   const bool wants_winograd = forced.starts_with("winograd-");
@@ -67,6 +68,7 @@ Index table_bytes_of(const ConvJob& job) { return job.taps * (job.inputs + 4) * 
 // The same layer on one square image of `standard` windows.
 ConvJob with_standard_size(ConvJob job, double standard) {
   const auto long_axes = std::count_if(job.axes.begin(), job.axes.end(), [](const Axis& axis) { return axis.out > 1; });
+  job.blocks = Blocks::never;  // Whether they pay depends on the size, and they need no form of their own.
   if (long_axes == 0) return job;
   job.batch = 1;
   for (Axis& axis : job.axes) {

@@ -163,7 +163,9 @@ class Direct final : public ConvMethod<T> {
     stack.locate(tiling_, boxes);
     const Index inputs = source_.slots.per_unit(), outputs = target_.slots.per_unit();
     const Index column_size = taps_.depth * V;
-    const Index fitting = round_up(ceil_div(in_blocks_ ? tuning::staging::box_bytes() : caches().l1, std::max<Index>(column_size, 1) * sizeof(T)), kTileColumns);
+    const Index fitting = round_up(
+        ceil_div(in_blocks_ ? tuning::staging::box_bytes() : caches().l1, std::max<Index>(column_size, 1) * sizeof(T)),
+        kTileColumns);
     const Index chunk = std::min({chunk_columns_, columns.size(), packed ? chunk_columns_ : fitting});
     T* const own_weights = scratch.take<T>(packed ? 0 : (chunk + 1) * column_size);
     T* const tile_in = scratch.take<T>(from_.in_place ? 0 : units.size() * inputs * from_.slot);
@@ -179,7 +181,7 @@ class Direct final : public ConvMethod<T> {
       const Span slots{units.begin * outputs + columns.begin, (units.end - 1) * outputs + columns.end};
       if (!to_.in_place) target_.list_lines(target, stack.target_places(), slots, prefetcher);
       if (task + 1 < tasks()) list_source_lines(source, share_of(task + 1), prefetcher, scratch);
-      prefetcher.spread_over(units.size() * count_tiles(steps.count, taps_.depth, columns.size()));
+      prefetcher.spread_over(units.size() * count_tiles(steps.count, taps_.depth, columns.size(), in_blocks_));
     }
     const bool is_far = job_.target.elements * Index(sizeof(T)) > tuning::direct::near_target_bytes();
     const bool is_deep = taps_.depth > tuning::product::kShallowDepth;
@@ -193,22 +195,23 @@ class Direct final : public ConvMethod<T> {
       if (bias) gather_bias(bias, target_.slots, slots, biases);
       for (Index u = 0; u < units.size(); ++u) {
         const Index slot = slots.begin + u * outputs;
-        taps_.sum({.columns = count,
-                   .a = from_.in_place
-                            ? source + source_.slots.at((units.begin + u) * inputs).channel * job_.source.channel_stride
-                            : tile_in + u * inputs * from_.slot,
-                   .b = packed ? packed + slot * column_size : own_weights,
-                   .c = to_.in_place ? target + target_.slots.at(slot).channel : tile_out + u * count * to_.slot,
-                   .c_column = to_.slot,
-                   .overlap = first + count == outputs ? target_.slots.overlap : 0,
-                   .bias = bias ? biases + u * count * V : nullptr,
-                   .c_is_far = to_.in_place && (residual || is_far || is_deep),
-                   .b_next = packed && in_blocks_ ? packed + (slot + count) % target_.slots.count() * column_size : nullptr,
-                   .prefetcher = &prefetcher,
-                   .activation = activates ? &activation : nullptr,
-                   .residual = residual ? residual + target_.slots.at(slot).channel : nullptr,
-                   .blocks = Neighbours::in_depth(in_blocks_)},
-                  steps);
+        taps_.sum(
+            {.columns = count,
+             .a = from_.in_place
+                      ? source + source_.slots.at((units.begin + u) * inputs).channel * job_.source.channel_stride
+                      : tile_in + u * inputs * from_.slot,
+             .b = packed ? packed + slot * column_size : own_weights,
+             .c = to_.in_place ? target + target_.slots.at(slot).channel : tile_out + u * count * to_.slot,
+             .c_column = to_.slot,
+             .overlap = first + count == outputs ? target_.slots.overlap : 0,
+             .bias = bias ? biases + u * count * V : nullptr,
+             .c_is_far = to_.in_place && (residual || is_far || is_deep),
+             .b_next = packed && in_blocks_ ? packed + (slot + count) % target_.slots.count() * column_size : nullptr,
+             .prefetcher = &prefetcher,
+             .activation = activates ? &activation : nullptr,
+             .residual = residual ? residual + target_.slots.at(slot).channel : nullptr,
+             .blocks = Neighbours::in_depth(in_blocks_)},
+            steps);
       }
       if (!to_.in_place) target_.store(target, stack.target_places(), slots, tile_out, to_.slot);
       if (post_ops && !activates) target_.for_each_run(stack.target_places(), slots, post_ops);
@@ -261,7 +264,8 @@ class Direct final : public ConvMethod<T> {
 double direct_blocks_factor(const ConvJob& job, Lanes lanes, Index width, bool weight_grad) {
   if (job.blocks == Blocks::never || lanes != Lanes::channels || job.inputs < width) return 1;
   const Index columns = ceil_div(job.outputs, width);
-  if (weight_grad) return blocks_factor(job.blocks, Neighbours::in_rows(true, job.taps), job.inputs, job.windows(), columns);
+  if (weight_grad)
+    return blocks_factor(job.blocks, Neighbours::in_rows(true, job.taps), job.inputs, job.windows(), columns);
   Index taps = 1;  // Of the fullest phase.
   for (const Axis& axis : job.axes)
     taps *= job.transposed ? ceil_div(axis.kernel, axis.stride / std::gcd(axis.stride, axis.dilation)) : axis.kernel;
@@ -284,8 +288,8 @@ double direct_cycles(const ConvJob& job, Lanes lanes, Index width, bool weight_g
   const double gathered = is_gathered ? kGatherFactor : 1;
   const double staged =
       has_thin_source(job, lanes, width) ? kPlaneCopyCycles * job.inputs / width : staging_cycles(job.source, from);
-  double cycles = direct_blocks_factor(job, lanes, width, weight_grad) * windows * weights / tuning::kMultiplyAddsPerCycle /
-                      product_efficiency(lanes == Lanes::channels ? to.per_unit() : 2) +
+  double cycles = direct_blocks_factor(job, lanes, width, weight_grad) * windows * weights /
+                      tuning::kMultiplyAddsPerCycle / product_efficiency(lanes == Lanes::channels ? to.per_unit() : 2) +
                   sources * from.count() * staged * gathered +
                   targets * to.count() * (staging_cycles(job.target, to) * gathered + 1);
   const double unit_bytes = weights / to.units() * kVectorBytes;

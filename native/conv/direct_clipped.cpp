@@ -14,14 +14,6 @@ struct ClippedTap {
   Coord offset;                // From the first source cell of a box.
 };
 
-// A tap lies inside the image at about a third of the steps.
-double clipped_blocks_factor(const ConvJob& job, Index width) {
-  if (job.source.planar) return 1;
-  const Index rows = std::min(job.windows(), tuning::direct_clipped::kMostCells) / 3 + 1;
-  return blocks_factor(job.blocks, Neighbours::in_depth(true), rows, even_piece(job.inputs, kUnbrokenDepth),
-                       std::min<Index>(ceil_div(job.outputs, width), tuning::product::kPanelBytes / kVectorBytes));
-}
-
 template <class T>
 class DirectClipped final : public ConvMethod<T> {
   static constexpr Index V = kLanes<T>;
@@ -33,14 +25,12 @@ class DirectClipped final : public ConvMethod<T> {
         tiling_(sweep_, job.batch),
         target_{job.target, {}, job.target_slots(Lanes::channels, V)},
         threads_(threads_for(direct_cycles(job, Lanes::channels, V), threads)),
-        block_(even_piece(job.inputs, kUnbrokenDepth)),
-        in_blocks_(clipped_blocks_factor(job, V) < 1) {
+        block_(even_piece(job.inputs, kUnbrokenDepth)) {
     split_work();
     target_.frame = tiling_.target;
     list_taps();
     this->name = "direct-clipped";
     this->packing = this->name + (job.transposed ? " transposed" : "");
-    if (in_blocks_) this->name += "-blocks";
     this->packed_size = ceil_div(job.inputs, block_) * target_.slots.count() * slot_size();
     this->packs_on_the_fly = tiling_.boxes <= stack_;
   }
@@ -97,7 +87,7 @@ class DirectClipped final : public ConvMethod<T> {
     stack_ = even_piece(tiling_.boxes, fitting);
     task_columns_ = round_up(even_piece(columns, tuning::product::kPanelBytes / kVectorBytes), kTileColumns);
     const Index stacks = ceil_div(tiling_.boxes, stack_) * job_.groups;
-    if (stacks * ceil_div(columns, task_columns_) < (in_blocks_ ? 1 : tuning::threads::kFewTasks) * threads_) task_columns_ = kTileColumns;
+    if (stacks * ceil_div(columns, task_columns_) < tuning::threads::kFewTasks * threads_) task_columns_ = kTileColumns;
   }
 
   void list_taps() {
@@ -181,8 +171,7 @@ class DirectClipped final : public ConvMethod<T> {
                      .c_rows = targets,
                      .c_column = slot_stride,
                      .accumulate = true,
-                     .b_next = &tap == &taps_.back() ? nullptr : weights + (&tap)[1].position * block_ * V,
-                     .blocks = Neighbours::in_depth(in_blocks_)});
+                     .b_next = &tap == &taps_.back() ? nullptr : weights + (&tap)[1].position * block_ * V});
       }
     }
     target_.store(target, stack.target_places(), slots, sums, slot_stride);
@@ -195,7 +184,6 @@ class DirectClipped final : public ConvMethod<T> {
   Stage<T> target_;
   int threads_;
   Index block_;                 // The inputs that are multiplied at a time.
-  bool in_blocks_;
   Index stack_, task_columns_;  // What one task takes.
   Coord source_steps_{}, target_steps_{};
   std::vector<ClippedTap> taps_;
@@ -226,7 +214,7 @@ double direct_clipped_cycles(const ConvJob& job, Index width) {
   }
   if (share > kMostShare) return HUGE_VAL;
   const double targets = double(job.target.elements / job.target.channels);
-  const double cycles = clipped_blocks_factor(job, width) * products * to.count() * (job.inputs + kStartInputs) / tuning::kMultiplyAddsPerCycle /
+  const double cycles = products * to.count() * (job.inputs + kStartInputs) / tuning::kMultiplyAddsPerCycle /
                             product_efficiency(to.per_unit()) * (job.source.planar ? kPlanarFactor : kFactor) +
                         targets * to.count() * (staging_cycles(job.target, to) + 2);
   return cycles + kWeightCycles * to.count() * job.inputs * job.taps;

@@ -26,8 +26,8 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
     x_.frame = tiling_.source, dy_.frame = tiling_.target;
     const Index stacked = lanes == Lanes::boxes ? 1 : stack_;
     // The steps then run along memory. With channels last they would stride over whole cells.
-    const bool in_place =
-        lanes == Lanes::channels && !in_blocks_ && !sweep_.reads_padding() && (job.source.planar || job.source.channels < V);
+    const bool in_place = lanes == Lanes::channels && !in_blocks_ && !sweep_.reads_padding() &&
+                          (job.source.planar || job.source.channels < V);
     from_ = Addressing::of(x_, stacked, in_place), dy_slot_ = odd_lines<T>(stacked * tiling_.box_steps() * V);
     if (!in_place && has_thin_source(job, lanes, V))
       from_ = thin_.emplace(job.source, tiling_.source).addressing(stacked);
@@ -55,7 +55,9 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
     units_ = job_.units_per_task(lanes_, V), inputs_ = x_.slots.per_unit(), columns_ = dy_.slots.per_unit();
     if (units_ == 1) {
       columns_ =
-          std::min(columns_, round_up(even_piece(columns_, in_blocks_ ? tuning::blocks::kGradientColumns : tuning::product::kPanelBytes / kVectorBytes), kTileColumns));
+          std::min(columns_, round_up(even_piece(columns_, in_blocks_ ? tuning::blocks::kGradientColumns
+                                                                      : tuning::product::kPanelBytes / kVectorBytes),
+                                      kTileColumns));
       inputs_ =
           even_piece(inputs_, std::min(kBlockWeights / (slot_channels_ * job_.taps), kBlockInputs / slot_channels_));
     }
@@ -124,7 +126,7 @@ class DirectWeightGrad final : public WeightGradMethod<T> {
       prefetcher.clear();
       x_.list_lines(x, stack.source_places(), x_slots, prefetcher);
       dy_.list_lines(dy, stack.target_places(), dy_slots, prefetcher);
-      prefetcher.spread_over(units.size() * count_tiles(rows, depth, columns.size()));
+      prefetcher.spread_over(units.size() * count_tiles(rows, depth, columns.size(), in_blocks_));
       for (Index u = 0; u < units.size(); ++u) {
         const Product<T> p{.rows = rows,
                            .depth = depth,

@@ -59,6 +59,9 @@ struct Grouping {
 // x -> each group's sum, or its mean
 KernelPtr plan_sum(const Grouping&, bool mean, const Options&);
 
+// (x, y) -> the same of x * y
+KernelPtr plan_sum_of_products(const Grouping&, bool mean, const Options&);
+
 // x -> y, within each group. Either `rows` or `run` is 1.
 KernelPtr plan_softmax(const Grouping&, bool log, const Options&);
 

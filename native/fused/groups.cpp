@@ -8,6 +8,8 @@ namespace {
 constexpr Index kWide = kLanes<double>;
 using Wide = Vec<double>;
 
+constexpr bool is_pair(Summed what) { return what == Summed::moments || what == Summed::products; }
+
 // One element, or a vector's worth of them, in float64.
 template <class Number, class T>
 SW_INLINE Number read(const T* source) {
@@ -21,6 +23,8 @@ template <Summed What, class Number, class T>
 SW_INLINE void accumulate(Number& first, Number& second, const T* x, const T* dy, Index at, Number center) {
   if constexpr (What == Summed::values) {
     first += read<Number>(x + at);
+  } else if constexpr (What == Summed::dot) {
+    first += read<Number>(x + at) * read<Number>(dy + at);
   } else {
     const Number u = read<Number>(x + at) - center, weight = What == Summed::moments ? u : read<Number>(dy + at);
     first += weight, second += weight * u;
@@ -53,11 +57,11 @@ SW_INLINE void add_rows(const T* x, const T* dy, const Runs runs, const double* 
                         double* seconds) {
   const auto add = [&]<class Number>(Number, Index k) SW_LAMBDA {
     Number first = read<Number>(firsts + k), second{}, center{};
-    if constexpr (What != Summed::values) second = read<Number>(seconds + k), center = read<Number>(centers + k);
+    if constexpr (is_pair(What)) second = read<Number>(seconds + k), center = read<Number>(centers + k);
     unroll<Rows>([&](auto row)
                      SW_LAMBDA { accumulate<What>(first, second, x, dy, runs.first + row * runs.pitch + k, center); });
     std::memcpy(firsts + k, &first, sizeof first);
-    if constexpr (What != Summed::values) std::memcpy(seconds + k, &second, sizeof second);
+    if constexpr (is_pair(What)) std::memcpy(seconds + k, &second, sizeof second);
   };
   const Index whole = runs.count / kWide * kWide;
   for (Index k = 0; k < whole; k += kWide) add(Wide{}, k);
@@ -68,7 +72,7 @@ SW_INLINE void add_rows(const T* x, const T* dy, const Runs runs, const double* 
 template <Summed What, class T>
 void sum_tile(const Tiles& tiles, const Tile& tile, const T* x, const T* dy, const double* centers, double* firsts,
               double* seconds) {
-  constexpr bool kPair = What != Summed::values;
+  constexpr bool kPair = is_pair(What);
   const Index pitch = tiles.kept * tiles.run;
   if (tiles.run > 1) {
     for (Index k = tile.kept.begin; k < tile.kept.end; ++k) {
@@ -93,20 +97,22 @@ void sum_tile(const Tiles& tiles, const Tile& tile, const T* x, const T* dy, con
 template <class T>
 class Sum final : public Kernel {
  public:
-  Sum(const Grouping& grouping, bool mean, int threads)
-      : tiles_(grouping, threads), divisor_(mean ? double(grouping.members()) : 1) {
+  Sum(const Grouping& grouping, bool mean, bool of_products, int threads)
+      : tiles_(grouping, threads), divisor_(mean ? double(grouping.members()) : 1), of_products_(of_products) {
     algorithm = "group-sum";
-    input_bytes = {grouping.bytes()}, output_bytes = {grouping.groups() * Index(sizeof(T))};
+    input_bytes.assign(1 + of_products, grouping.bytes()), output_bytes = {grouping.groups() * Index(sizeof(T))};
   }
 
   void run(void* const* buffers) const override {
-    const GroupSums sums(tiles_, Summed::values, static_cast<const T*>(buffers[0]));
-    for (Index g = 0; g < tiles_.groups(); ++g) static_cast<T*>(buffers[1])[g] = T(sums.first[g] / divisor_);
+    T* const* const arrays = reinterpret_cast<T* const*>(buffers);
+    const GroupSums sums(tiles_, of_products_ ? Summed::dot : Summed::values, arrays[0], arrays[of_products_]);
+    for (Index g = 0; g < tiles_.groups(); ++g) arrays[1 + of_products_][g] = T(sums.first[g] / divisor_);
   }
 
  private:
   Tiles tiles_;
   double divisor_;
+  bool of_products_;
 };
 
 }  // namespace
@@ -139,10 +145,11 @@ Tile Tiles::tile(Index number) const {
 
 template <class T>
 GroupSums::GroupSums(const Tiles& tiles, Summed what, const T* x, const T* dy, const double* centers) {
-  const Index groups = round_up(tiles.groups(), 8), width = (what == Summed::values ? 1 : 2) * groups;
+  const Index groups = round_up(tiles.groups(), 8), width = (is_pair(what) ? 2 : 1) * groups;
   block_ = Block(tiles.parts() * width * Index(sizeof(double)));
   double* const sums = block_.data<double>();
   const auto sum = what == Summed::values    ? sum_tile<Summed::values, T>
+                   : what == Summed::dot     ? sum_tile<Summed::dot, T>
                    : what == Summed::moments ? sum_tile<Summed::moments, T>
                                              : sum_tile<Summed::products, T>;
   tiles.for_each(tuning::groups::kPassCycles, [&](const Tile& tile) {
@@ -181,9 +188,15 @@ template void sum_products(const Tiles&, const Tile&, const double*, const doubl
 template double sum_run(const float*, Index);
 template double sum_run(const double*, Index);
 
+KernelPtr plan_sum_of_products(const Grouping& grouping, bool mean, const Options& options) {
+  return with_float(grouping.element, [&]<class T>(T) -> KernelPtr {
+    return arithmetic(std::make_shared<Sum<T>>(grouping, mean, true, options.threads), options);
+  });
+}
+
 KernelPtr plan_sum(const Grouping& grouping, bool mean, const Options& options) {
   return with_float(grouping.element, [&]<class T>(T) -> KernelPtr {
-    return arithmetic(std::make_shared<Sum<T>>(grouping, mean, options.threads), options);
+    return arithmetic(std::make_shared<Sum<T>>(grouping, mean, false, options.threads), options);
   });
 }
 

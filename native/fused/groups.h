@@ -43,6 +43,7 @@ class Tiles : public Grouping {
 // Each group's sums, in float64. With u = x - center for the group, they are of:
 enum class Summed {
   values,    // x
+  dot,       // x * dy
   moments,   // u, and u * u
   products,  // dy, and dy * u
 };

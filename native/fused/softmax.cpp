@@ -57,7 +57,7 @@ class Softmax final : public Kernel {
     double* totals;
   };
 
-  T factor(double total) const { return T(log_ ? std::log(total) : total); }
+  T factor(double total) const { return T(log_ ? std::log(total) : 1 / total); }
 
   void along_runs(const Work& work) const {
     const Index n = tiles_.run;
@@ -77,7 +77,7 @@ class Softmax final : public Kernel {
       if (log_)
         map_run(work.y + g * n, n, [&](auto at) SW_LAMBDA { return at(x) - peak - by; });
       else
-        map_run(work.y + g * n, n, [&](auto at) SW_LAMBDA { return at(powers) / by; });
+        map_run(work.y + g * n, n, [&](auto at) SW_LAMBDA { return at(powers) * by; });
     }
   }
 
@@ -97,7 +97,7 @@ class Softmax final : public Kernel {
       if (log_)
         map_run(y, n, [&](auto at) SW_LAMBDA { return at(work.x + row * pitch) - at(work.peaks) - at(work.factors); });
       else
-        map_run(y, n, [&](auto at) SW_LAMBDA { return at(work.powers + row * n) / at(work.factors); });
+        map_run(y, n, [&](auto at) SW_LAMBDA { return at(work.powers + row * n) * at(work.factors); });
     }
   }
 

@@ -114,6 +114,7 @@ void bind_groups(nb::module_& module) {
       .value("fixed", Normalization::fixed)
       .value("batch_grad", Normalization::batch_grad);
   module.def("plan_sum", plan_sum);
+  module.def("plan_sum_of_products", plan_sum_of_products);
   module.def(
       "plan_normalization",
       [](const Grouping& grouping, Normalization kind, double eps, std::shared_ptr<Epilogue> epilogue,

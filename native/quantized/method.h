@@ -1,8 +1,8 @@
 // What the methods of an integer convolution share: the problem, a call's buffers, and the way from sums to results.
 #pragma once
 
-#include "tiles/matrix_unit.h"
 #include "quantized/codes.h"
+#include "tiles/matrix_unit.h"
 #include "tiles/sweep.h"
 
 namespace stridewise {

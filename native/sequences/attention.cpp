@@ -2,8 +2,8 @@
 // gathered when a block of keys raises that peak. So the scores never leave the cache.
 #include <limits>
 
-#include "sequences/functions.h"
 #include "runtime/threads.h"
+#include "sequences/functions.h"
 #include "sequences/scores.h"
 
 namespace stridewise {
@@ -22,21 +22,21 @@ class Attention final : public Kernel {
     const Index heads = p_.heads, queries = p_.group * p_.queries;
     tile_queries_ = even_tile<T>(queries, kTileQueries), tiles_ = ceil_div(queries, tile_queries_);
     block_keys_ = std::min(p_.keys, kBlockKeyBytes / Index(sizeof(T)));
-    threads_ = threads_for(double(heads * ceil_div(queries, V)) * double(p_.keys * (p_.depth + p_.value_depth)), threads);
+    threads_ =
+        threads_for(double(heads * ceil_div(queries, V)) * double(p_.keys * (p_.depth + p_.value_depth)), threads);
     const bool is_even = heads % threads_ == 0 || heads >= tuning::threads::kBalancedTasks * threads_;
     parts_ = is_even ? 1 : std::min<Index>(tiles_, threads_);
   }
 
   void run(void* const* buffers) const override {
-    parallel_for(p_.heads * parts_, threads_, [&](Index task) {
-      run_part(buffers, task / parts_, task % parts_);
-    });
+    parallel_for(p_.heads * parts_, threads_, [&](Index task) { run_part(buffers, task / parts_, task % parts_); });
   }
 
  private:
   // Packing pays once several tiles read a matrix. A product needs it where the rows are not whole vectors.
   Panels<T> keyed(Scratch& scratch, const T* matrix, Index pitch, Index depth, bool is_b) const {
-    if (tiles_ <= parts_ && !(is_b && (depth % V || tile_queries_ > tile_rows(kTileColumns)))) return {matrix, pitch, V};
+    if (tiles_ <= parts_ && !(is_b && (depth % V || tile_queries_ > tile_rows(kTileColumns))))
+      return {matrix, pitch, V};
     return pack_panels(scratch.take<T>(Panels<T>::size_for(p_.keys, depth)), matrix, pitch, p_.keys, depth);
   }
 
@@ -46,8 +46,8 @@ class Attention final : public Kernel {
     T* const* const results = reinterpret_cast<T* const*>(buffers) + input_bytes.size();
     Scratch scratch;
     ScoreTile<T> tile(p_, buffers + 3, scratch, tile_queries_, block_keys_, false);
-    const KeyRows<T> k(scratch, keyed(scratch, input(1) + p_.k.start(head), p_.k.row, p_.depth, false),
-                       p_.depth, block_keys_);
+    const KeyRows<T> k(scratch, keyed(scratch, input(1) + p_.k.start(head), p_.k.row, p_.depth, false), p_.depth,
+                       block_keys_);
     const Panels<T> v = keyed(scratch, input(2) + p_.v.start(head), p_.v.row, p_.value_depth, true);
     const Index lanes = round_up(tile_queries_, V), pitch = round_up(p_.value_depth, V);
     T* const q_lanes = scratch.take<T>(Panels<T>::size_for(p_.depth, lanes));
@@ -100,7 +100,8 @@ class Attention final : public Kernel {
     const Index first = vector * V;
     const Vec<T> old_peak = load(running.peaks + first);
     Vec<T> a = old_peak, b = a, c = a, d = a;
-    for (const T *score = tile.scores + vector * tile.step, *const end = score + keys * V; score < end; score += B::kSize) {
+    for (const T *score = tile.scores + vector * tile.step, *const end = score + keys * V; score < end;
+         score += B::kSize) {
       const B four = B::from(score);
       a = at_least(a, four.a), b = at_least(b, four.b), c = at_least(c, four.c), d = at_least(d, four.d);
     }

@@ -90,8 +90,7 @@ class AttentionGrad final : public Kernel {
 
     void fill(const ScoreTile<T>& tile, const T* array, const Index* offsets, T lane_factor) {
       lanes = tile.to_lanes(transposed, array, offsets, depth, lane_factor);
-      for (Index i = 0; i < tile.queries; ++i)
-        load_row(plain + i * V, array + offsets[i], depth, rows.column_step);
+      for (Index i = 0; i < tile.queries; ++i) load_row(plain + i * V, array + offsets[i], depth, rows.column_step);
     }
 
     Index depth;
@@ -123,7 +122,8 @@ class AttentionGrad final : public Kernel {
         dv(scratch, p_.keys, p_.value_depth, block_keys_);
     QueryRows q(scratch, tile_queries_, p_.depth), dy(scratch, tile_queries_, p_.value_depth);
     const Index lanes = round_up(tile_queries_, V);
-    T *const peaks = scratch.take<T>(lanes), *const shares = scratch.take<T>(lanes), *const means = scratch.take<T>(lanes);
+    T *const peaks = scratch.take<T>(lanes), *const shares = scratch.take<T>(lanes),
+             *const means = scratch.take<T>(lanes);
     T* const d_scores = scratch.take<T>(lanes / V * tile.step);
 
     for (Index t = part; t < tiles_; t += parts_) {

@@ -3,7 +3,6 @@
 #include <numeric>
 #include <stdexcept>
 
-
 namespace stridewise {
 
 Chain::Chain(const RecurrentProblem& problem, Index direction, Span span, const std::int64_t* lengths)
@@ -36,7 +35,8 @@ Sharing::Sharing(const RecurrentProblem& problem, bool projects, int threads)
   const auto product_cycles = [&](Index product_rows, Index units, Index depth) {
     const Index weight_bytes = problem.gates() * units * depth * bytes;
     const double reading = kVectorBytes / (weight_bytes <= caches().l2 ? kNearBytesPerCycle : kFarBytesPerCycle);
-    return double(weight_bytes) / kVectorBytes * std::max(double(product_rows) / tuning::kMultiplyAddsPerCycle, reading);
+    return double(weight_bytes) / kVectorBytes *
+           std::max(double(product_rows) / tuning::kMultiplyAddsPerCycle, reading);
   };
   const auto chain_cycles = [&](Index sequences, Index units) {
     const double cells = double(sequences * units * bytes * problem.gates()) / kVectorBytes * kGateCycles;

@@ -5,6 +5,7 @@
 #include "sequences/cells.h"
 #include "sequences/chains.h"
 #include "sequences/panels.h"
+#include "tiles/block_product.h"
 
 namespace stridewise {
 namespace {
@@ -47,6 +48,9 @@ class Recurrence final : public Kernel {
   Recurrence(const RecurrentProblem& problem, bool saves, bool prepacked, const Options& options)
       : p_(problem), sharing_(problem, true, options.threads), saves_(saves), prepacked_(prepacked) {
     algorithm = sharing_.algorithm;
+    const Index rows = std::min(p_.positions(), tuning::recurrence::kProjectedRows);
+    projection_ = Neighbours::in_depth(blocks_factor(allowed_blocks(p_.element, options), Neighbours::in_depth(true),
+                                                     rows, p_.features, ceil_div(p_.units, V)) < 1);
     input_bytes = input_bytes_of(p_), output_bytes = result_bytes_of(p_);
     if (!saves) output_bytes.pop_back();
     for (const Index i : {0, 1}) {
@@ -122,7 +126,8 @@ class Recurrence final : public Kernel {
     };
 
     Panels<T> own_weights(const void* packed, Index depth) const {
-      return Panels<T>::packed(static_cast<const T*>(packed), depth).from(0, chain_.direction * p_.gates() * padded_ / V);
+      return Panels<T>::packed(static_cast<const T*>(packed), depth)
+          .from(0, chain_.direction * p_.gates() * padded_ / V);
     }
     Index state_offset(Index row) const { return (chain_.direction * p_.batch + chain_.sequences[row]) * p_.units; }
     T* saved(Index plane) const {
@@ -164,7 +169,8 @@ class Recurrence final : public Kernel {
                          .a_depth = kernel_.counting_.data(),
                          .c_rows = multiples(scratch, rows, gates_pitch_),
                          .c_column = V,
-                         .c_is_far = true};
+                         .c_is_far = true,
+                         .blocks = kernel_.projection_};
       for (Index g = 0; g < p_.gates(); ++g) {
         const Index column = g * padded_ + units.begin;
         w_.from(0, column / V).set_as_b(product);
@@ -255,6 +261,7 @@ class Recurrence final : public Kernel {
   RecurrentProblem p_;
   Sharing sharing_;
   bool saves_, prepacked_;
+  Neighbours projection_;
   KernelPtr packings_[2];  // Of w and of r.
   std::vector<Index> counting_;
 };

@@ -17,7 +17,8 @@ struct Run {
   Index first, count;
 };
 
-// A stretch of the rows times a stretch of the depth. A step is two runs of the depth, which share the words of a block.
+// A stretch of the rows times a stretch of the depth. A step is two runs of the depth, which share the words of a
+// block.
 class BlockPass {
   static constexpr Index V = kLanes<float>, kWords = V * V, kStepWords = 3 * kWords;
   static constexpr Index kSplitRows = 4, kFinishRows = std::min<Index>(V, 8);  // In one slice of the work on the side.
@@ -51,7 +52,8 @@ class BlockPass {
         const Index runs = std::min<Index>(2, row_runs_ - row_run_);
         while (next_a_.run < row_run_ + runs) drain(), start_a();
         if (row_run_ == 0 || pair_ == 0) drain();
-        const float *const a = a_ + row_run_ * size, *const b = b_of(columns.begin), *const right = b_of(columns.end - 1);
+        const float *const a = a_ + row_run_ * size, *const b = b_of(columns.begin),
+                           *const right = b_of(columns.end - 1);
         if (runs == 2)
           columns.size() == 2 ? sum<true, true>(a, b, right) : sum<true, false>(a, b, right);
         else
@@ -103,6 +105,7 @@ class BlockPass {
       };
       add(2, 0), add(1, -1), add(-1, 1), add(0, -1), add(-1, 2), add(-1, 0);
       credit_ += 4;
+      if (p_.prefetcher) p_.prefetcher->fetch_some();
     }
     while (unfinished_) finish();
     r.write<0>(sums_[0][0], 2 * V);
@@ -166,16 +169,19 @@ class BlockPass {
     if (p_.blocks.along == Neighbours::Along::rows) {
       for (int half = 0; half < 2; ++half) {
         const float* cells[V];
-        for (Index k = 0; k < V; ++k) cells[k] = p_.a + p_.a_depth[depths[half].first + (k < depths[half].count ? k : 0)];
+        for (Index k = 0; k < V; ++k)
+          cells[k] = p_.a + p_.a_depth[depths[half].first + (k < depths[half].count ? k : 0)];
         rows_to_lanes(cells, *a_rows, 1, rows.count, 0, spare_[half], V);
       }
       split_ = {spare_[0], spare_[1], spare_rows_, spare_rows_, 0, target, round_up(rows.count, kSplitRows)};
       if (depths[1].count == V && rows.count == V) return;
-      return start_spare(target, rows.count, [&](int half, Index r) { return load_first(spare_[half] + r * V, depths[half].count); });
+      return start_spare(target, rows.count,
+                         [&](int half, Index r) { return load_first(spare_[half] + r * V, depths[half].count); });
     }
     const float* const starts[] = {p_.a + p_.a_depth[depths[0].first], p_.a + p_.a_depth[depths[1].first]};
     if (depths[1].count < V || rows.count < V)
-      return start_spare(target, rows.count, [&](int half, Index r) { return load_first(starts[half] + a_rows[r], depths[half].count); });
+      return start_spare(target, rows.count,
+                         [&](int half, Index r) { return load_first(starts[half] + a_rows[r], depths[half].count); });
     split_ = {starts[0], starts[1], a_rows, p_.a_rows + std::min(rows.first + 2 * V, p_.rows - V), 0, target, V};
   }
 
@@ -183,11 +189,13 @@ class BlockPass {
     const auto [column, step] = take(next_b_);
     const Run* const depths = depths_ + 2 * step;
     float* const target = b_of(column) + step * kStepWords;
-    const float *const b = p_.b + column * p_.b_column,
-                       *const starts[] = {b + depths[0].first * p_.b_depth, b + depths[1].first * p_.b_depth};
+    const float *const b = p_.b + column * p_.b_column, *const starts[] = {b + depths[0].first * p_.b_depth,
+                                                                           b + depths[1].first * p_.b_depth};
     split_ = {starts[0], starts[1], b_rows_, b_rows_, lead_of(column), target, V};
     if (depths[1].count < V)
-      start_spare(target, V, [&](int half, Index k) { return k < depths[half].count ? load(starts[half] + b_rows_[k]) : Vec<float>{}; });
+      start_spare(target, V, [&](int half, Index k) {
+        return k < depths[half].count ? load(starts[half] + b_rows_[k]) : Vec<float>{};
+      });
   }
 
   // The bytes from a column of b to the one that is split two later.
@@ -203,7 +211,6 @@ class BlockPass {
   // Moves a few rows from `sums_` to c. The last row and a lone column are repeated to fill the registers.
   void finish() {
     unfinished_ -= kFinishRows;
-    if (p_.prefetcher) p_.prefetcher->fetch_some();
     const Index half = unfinished_ / V, top = unfinished_ % V;
     const Run rows = rows_[summed_.row_run + half];
     if (top >= rows.count) return;
@@ -226,7 +233,8 @@ class BlockPass {
       }
       return is_finite(all);
     };
-    if (!read()) mend({rows.first + top * row_period_, std::min(kFinishRows, rows.count - top)}, sums_[half] + top), read();
+    if (!read())
+      mend({rows.first + top * row_period_, std::min(kFinishRows, rows.count - top)}, sums_[half] + top), read();
     const bool finishes = depth_.end == p_.depth;
     float* const c = p_.c;
     const float* const residual = finishes && p_.activation ? p_.residual : nullptr;
@@ -296,9 +304,11 @@ double blocks_factor(Blocks blocks, Neighbours neighbours, Index rows, Index dep
   const bool is_turned = neighbours.along == Neighbours::Along::rows;
   const Index row_period = is_turned ? neighbours.period : 1, depth_period = is_turned ? 1 : neighbours.period;
   if (blocks == Blocks::never || depth_period > kMostSteps) return 1;
-  const double height = double(round_up(rows, V)) * row_period, length = round_up(round_up(depth, V) * depth_period, 2 * V);
+  const double height = double(round_up(rows, V)) * row_period,
+               length = round_up(round_up(depth, V) * depth_period, 2 * V);
   const double each = kProductCycles + (is_turned ? kTurnCycles : kSplitCycles) / (V * std::min(columns, kColumns)) +
-                      kSplitCycles / std::min<double>(height, kRowRuns * V) + kFinishCycles / std::min<double>(length, kDepth);
+                      kSplitCycles / std::min<double>(height, kRowRuns * V) +
+                      kFinishCycles / std::min<double>(length, kDepth);
   const double plain = double(rows) * double(depth) * neighbours.period / tuning::kMultiplyAddsPerCycle;
   const double factor = kSharedCoreFactor * (each * height * length + kSetupCycles / columns) / plain;
   return std::min(factor, blocks == Blocks::always ? 0.5 : 1);
@@ -322,12 +332,14 @@ void multiply_blocks(const Product<float>& p) {
   const MatrixUnit unit;
   BlockPass pass(p);
   const Index runs = pass.row_runs(), height = round_up(even_piece(runs, tuning::blocks::kRowRuns), 2);
-  const Index least = pass.step_depth(), block = least * even_piece(ceil_div(p.depth, least), tuning::blocks::kDepth / least);
+  const Index least = pass.step_depth(),
+              block = least * even_piece(ceil_div(p.depth, least), tuning::blocks::kDepth / least);
   LongSum<float> total(ceil_div(p.depth, block));
   for (Index done = 0; done * block < p.depth; ++done) {
     const bool accumulates =
         total.accumulates(done, [&](auto&& visit) { p.for_each_sum(visit); }) || (p.accumulate && done == 0);
-    for (Index i = 0; i * height < runs; ++i) pass.run(piece(i, height, runs), piece(done, block, p.depth), accumulates);
+    for (Index i = 0; i * height < runs; ++i)
+      pass.run(piece(i, height, runs), piece(done, block, p.depth), accumulates);
   }
 }
 

@@ -62,8 +62,9 @@ struct Product {
 // A product of more terms may be summed in blocks, each of which adds to c.
 constexpr Index kUnbrokenDepth = 256;
 
-// About how many tiles such a product takes.
-inline Index count_tiles(Index rows, Index depth, Index columns) {
+// About how many tiles such a product takes, or steps of the matrix unit.
+inline Index count_tiles(Index rows, Index depth, Index columns, bool in_blocks = false) {
+  if (in_blocks) return ceil_div(rows, 2 * kLanes<float>) * ceil_div(depth, 2 * kLanes<float>) * ceil_div(columns, 2);
   return ceil_div(rows, tile_rows(kTileColumns)) * ceil_div(columns, kTileColumns) *
          ceil_div(depth, 3 * kUnbrokenDepth / 2);
 }

@@ -65,11 +65,6 @@ SW_INLINE void store_woven(T* target, Vec<T> even, Vec<T> odd) {
   store(target, shuffle<V, woven_lane<V, 0>>(even, odd)), store(target + V, shuffle<V, woven_lane<V, 1>>(even, odd));
 }
 
-template <int First>
-constexpr int lane_from(int lane) {
-  return First + lane;
-}
-
 // A vector whose blocks come from rows `First`, `First + kBlock` and so on.
 template <class T, int Bytes, int First>
 SW_INLINE Vec<T, Bytes> load_blocks(const T* const* rows, Index at) {

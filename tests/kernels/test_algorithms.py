@@ -11,7 +11,7 @@ from stridewise.core.settings import override
 import reference
 
 DIRECT = ["direct-channels", "direct-groups", "direct-boxes", "direct-rows", "direct-clipped"]
-DIRECT += ["direct-flat", "depthwise", "depthwise-ring", "direct-blocks", "direct-clipped-blocks"]
+DIRECT += ["direct-flat", "depthwise", "depthwise-ring", "direct-blocks"]
 WINOGRAD = ["winograd-4", "winograd-6", "winograd-8"]
 POOLING = ["walked", "tiled-groups", "tiled-boxes", "rows", "flat", "box"]
 CASES = max(4, round(60 * float(os.environ.get("STRIDEWISE_EXAMPLES", "1"))))

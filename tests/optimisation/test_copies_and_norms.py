@@ -1,4 +1,4 @@
-"""Copies that are merged, and layer norms that are found, against NumPy."""
+"""Copies and sums that are merged, and layer norms that are found, against NumPy."""
 
 import numpy as np
 import pytest
@@ -119,3 +119,31 @@ def test_what_only_resembles_a_layer_norm_stays(change):
 def test_a_common_power_joins_a_formula(exponent):
     (label,) = check(lambda x: [(np.tanh(x) + 2) ** exponent / 8], (50,), tolerance=1e-5)
     assert "power" not in label
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("axes", [0, 1, 2, 3, (1, 2), (0, 2), (1, 3), None])
+def test_a_sum_multiplies_for_itself(axes, dtype):
+    def sums(a, b):
+        return np.sum(a * b, axes), np.mean(np.square(b), axes, keepdims=True)
+
+    assert check(sums, (5, 3, 37), (5, 3, 37), dtype=dtype, tolerance=1e-4) == ["multiply+sum", "multiply+mean"]
+
+
+def test_a_product_stays_if_it_broadcasts_is_read_again_or_ends_a_longer_formula():
+    assert check(lambda a, b: [np.sum(a * b, 1), a, b], (4, 6), (4, 1), tolerance=1e-5) == ["multiply", "sum"]
+    assert check(lambda a: [np.sum(y := a * a, 1), y, a], (4, 6), tolerance=1e-5) == ["multiply", "sum"]
+    assert check(lambda a, b: [np.sum(abs(a) * abs(b), 1)], (4, 6), (4, 6), tolerance=1e-5)[-1] == "sum"
+
+
+@pytest.mark.parametrize("window", [{"kernel": 2}, {"kernel": 3, "stride": 2, "padding": 1, "channels_last": True}])
+def test_a_relu_gradient_is_taken_before_unpooling(window):
+    def loss(x):
+        return np.sum(np.sin(sw.max_pool(sw.relu(x), **window)))
+
+    x, g = np.random.default_rng(0).integers(-6, 3, (2, 9, 8, 10)).astype(np.float32), sw.Graph()
+    x[0, 2, 3, 4] = np.nan
+    fed = g.placeholder("x", x.shape)
+    (gradient,) = g.gradients(loss(fed), [fed])
+    np.testing.assert_allclose(gradient.eval({fed: x}), sw.grad(loss)(x), atol=1e-6)
+    assert profile([gradient], {fed: x}, runs=1).steps[-1].label == "max_unpool"

@@ -6,6 +6,7 @@ from typing import TypeAlias
 from stridewise.compiler.passes.folding import expand_batch_norm, fold_padding, fold_scales
 from stridewise.compiler.passes.loops import tidy_bodies
 from stridewise.compiler.passes.norms import find_layer_norms
+from stridewise.compiler.passes.pooling import mask_before_unpooling
 from stridewise.compiler.passes.simplification import drop_broadcasts, share_forward_steps, simplify
 from stridewise.compiler.program import Program
 from stridewise.core.op import Op
@@ -17,6 +18,7 @@ from stridewise.ops.nn.normalization import BatchNormFixed
 from stridewise.ops.nn.pullback import Expandable
 from stridewise.ops.window.conv import Conv, ConvTranspose
 from stridewise.ops.window.max_pool import MaxPool
+from stridewise.ops.window.unpool import Unpool
 
 # Each pass, with the ops of which it needs one to find any work.
 Passes: TypeAlias = dict[Callable[[Program], Program], tuple[type[Op], ...]]
@@ -25,6 +27,7 @@ FOR_ANY_DEVICE: Passes = {
     tidy_bodies: (Control,),
     share_forward_steps: (MaxPool, Expandable),
     simplify: (Op,),
+    mask_before_unpooling: (Unpool,),
     drop_broadcasts: (BroadcastTo,),
     find_layer_norms: (Reduce,),
     fold_padding: (Pad,),

@@ -11,6 +11,7 @@ from stridewise.backends.cpu.passes.integers import use_integers
 from stridewise.backends.cpu.passes.layout import choose_layouts
 from stridewise.backends.cpu.passes.recurrent_weights import pack_recurrent_weights
 from stridewise.backends.cpu.passes.stencils import read_slices, share_padding
+from stridewise.backends.cpu.passes.sums import sum_products
 from stridewise.backends.cpu.plans.arena import Arenas
 from stridewise.backends.cpu.plans.executable import CpuExecutable
 from stridewise.backends.cpu.plans.loops import repeat
@@ -30,6 +31,7 @@ from stridewise.ops.control.bodies import Progress, Turns, take_turns
 from stridewise.ops.general import ViewOp
 from stridewise.ops.math.elementwise import Elementwise
 from stridewise.ops.math.matmul import MatMul
+from stridewise.ops.math.reduce import Reduce
 from stridewise.ops.nn.activations import Softmax
 from stridewise.ops.nn.attention import Attention
 from stridewise.ops.nn.recurrence import Recurrence
@@ -50,6 +52,7 @@ _PASSES: Passes = {
     postpone_reshapes: (Reshape,),
     absorb_biases: (MatMul,),
     share_padding: (SliceGrad,),
+    sum_products: (Reduce,),
     fuse_elementwise: (Elementwise, Cast),
 }
 

@@ -18,6 +18,7 @@ from stridewise.ops.array.slicing import Slice
 from stridewise.ops.general import MovementOp, ViewOp, can_broadcast
 from stridewise.ops.math.fused import Fused
 from stridewise.ops.math.matmul import MatMul
+from stridewise.ops.math.reduce import Reduce
 from stridewise.ops.window.conv import ConvOp, ConvWeightGrad
 
 
@@ -168,6 +169,30 @@ class Views(DeviceOp, ViewOp):
 
     def compute(self, xp: ModuleType, x: Array) -> Array:
         return functools.reduce(lambda array, op: op.compute(xp, array), self.ops, x)
+
+
+@dataclass(frozen=True, eq=False)
+class SumOfProducts(DeviceOp):
+    """(x, y) -> `op` of x * y, a sum or a mean. Both have one shape, and are float32 or float64."""
+
+    name = "sum_of_products"
+
+    op: Reduce
+
+    @property
+    def label(self) -> str:
+        return f"multiply+{self.op.label}"
+
+    def infer(self, x: Spec, y: Spec) -> Spec:
+        if shapes_differ(x.shape, y.shape):
+            raise ValueError(f"{self.label}: shapes {x.shape} and {y.shape} differ")
+        return self.op.infer(x)
+
+    def compute(self, xp: ModuleType, x: Array, y: Array) -> Array:
+        return self.op(x * y)
+
+    def flops(self, x: Spec, y: Spec) -> int:
+        return 2 * self.op.flops(x)
 
 
 def _relaid(image: Spec, is_last: bool) -> Spec:

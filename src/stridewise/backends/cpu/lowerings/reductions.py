@@ -12,7 +12,7 @@ from stridewise.backends.cpu.deferred import Deferred
 from stridewise.backends.cpu.lowerings import lowers, lowers_any_size
 from stridewise.backends.cpu.lowerings.fused import epilogue
 from stridewise.backends.cpu.native import native, options
-from stridewise.backends.cpu.ops import WithEpilogue
+from stridewise.backends.cpu.ops import SumOfProducts, WithEpilogue
 from stridewise.core.backend import Array, FunctionKernel, Kernel
 from stridewise.core.dtypes import INT64, accumulator, is_float
 from stridewise.core.op import as_tuple
@@ -44,6 +44,14 @@ def reduce(op: Reduce, inputs: Sequence[Spec], results: Sequence[Spec]) -> Defer
     else:
         plan = Deferred(native.plan_extremes, grouping, op.function == "max", False, Deferred(options))
     return DeferredKernel(plan, [dtype], results, [dtype])
+
+
+@lowers_any_size(SumOfProducts)
+def sum_of_products(op: SumOfProducts, inputs: Sequence[Spec], results: Sequence[Spec]) -> DeferredKernel | None:
+    if (grouping := _grouping(inputs[0], op.op.axes)) is None:
+        return None
+    plan = Deferred(native.plan_sum_of_products, grouping, op.op.function == "mean", Deferred(options))
+    return DeferredKernel(plan, [x.dtype for x in inputs], results, [results[0].dtype])
 
 
 @lowers(ArgReduce)
