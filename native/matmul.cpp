@@ -87,8 +87,8 @@ class Matmul final : public Kernel {
   Index tasks() const { return m_.batch * chunks_ * ceil_div(m_.rows, rows_) * ceil_div(m_.columns, columns_); }
 
   void run_block(const T* a, const T* b, T* c, Span rows, Span terms, Span columns) const {
-    const Index vectors = ceil_div(columns.size(), V), depth = depth_;
-    const Index panel = odd_lines<T>(depth * V);
+    const Index vectors = ceil_div(columns.size(), V);
+    const Index panel = odd_lines<T>(depth_ * V);
     const bool ragged = columns.size() % V;
     // With few rows, each vector of b is used too seldom to be worth packing.
     const bool b_in_place = !m_.b_transposed && !ragged && rows.size() <= tile_rows(kTileColumns);
@@ -108,7 +108,7 @@ class Matmul final : public Kernel {
                  .columns = vectors,
                  .a = a_packed,
                  .a_rows = a_rows,
-                 .a_depth = multiples(depth, m_.a_transposed ? V : 1),
+                 .a_depth = multiples(depth_, m_.a_transposed ? V : 1),
                  .b = b_packed,
                  .b_depth = b_in_place ? m_.columns : V,
                  .b_column = b_in_place ? V : panel,
@@ -117,10 +117,10 @@ class Matmul final : public Kernel {
                  .c_column = V,
                  .c_is_far = !ragged,
                  .blocks = blocks_};
-    LongSum<T> sum(ceil_div(terms.size(), depth));
-    for (Index k = terms.begin, block = 0; k < terms.end; k += depth, ++block) {
+    LongSum<T> sum(ceil_div(terms.size(), depth_));
+    for (Index k = terms.begin, block = 0; k < terms.end; k += depth_, ++block) {
       p.accumulate = sum.accumulates(block, [&](auto&& visit) { p.for_each_sum(visit); });
-      p.depth = std::min(depth, terms.end - k);
+      p.depth = std::min(depth_, terms.end - k);
       if (m_.a_transposed)
         pack_rows(a, a_pitch_, {k, k + p.depth}, rows, a_packed, panel);
       else

@@ -146,11 +146,12 @@ class Direct final : public ConvMethod<T> {
     const Index columns = target_.slots.per_unit();
     const BlockShare share(job_.groups, tiling_.boxes * tiling_.box_steps(), columns, threads_);
     if (sweep_.rank() == 1) tiling_ = {sweep_, job_.batch, {V}, {sweep_.axes[0].box_reach()}};
-    tiling_.shrink(tuning::staging::kRowSteps, [&](const Tiling& t) {
-      const Index bytes = t.source.volume() * source_.slots.per_unit() * kVectorBytes;
-      return t.box_steps() <= share.rows && bytes <= tuning::direct::kMostBudgets * tuning::staging::box_bytes();
-    });
-    stack_ = even_piece(tiling_.boxes, share.rows / tiling_.box_steps());
+    const auto fitting = [&](const Tiling& t) {
+      const Index budget = tuning::direct::kMostBudgets * tuning::staging::box_bytes() / kVectorBytes;
+      return std::min(share.rows / t.box_steps(), budget / source_.slots.per_unit() / t.source.volume());
+    };
+    tiling_.shrink(tuning::staging::kRowSteps, fitting);
+    stack_ = even_piece(tiling_.boxes, fitting(tiling_));
     units_ = 1, task_columns_ = share.columns;
     chunk_columns_ = round_up(even_piece(share.columns, tuning::blocks::kColumns), 2);
   }
@@ -163,9 +164,8 @@ class Direct final : public ConvMethod<T> {
     stack.locate(tiling_, boxes);
     const Index inputs = source_.slots.per_unit(), outputs = target_.slots.per_unit();
     const Index column_size = taps_.depth * V;
-    const Index fitting = round_up(
-        ceil_div(in_blocks_ ? tuning::staging::box_bytes() : caches().l1, std::max<Index>(column_size, 1) * sizeof(T)),
-        kTileColumns);
+    const Index cache = in_blocks_ ? tuning::staging::box_bytes() : caches().l1;
+    const Index fitting = round_up(ceil_div(cache, std::max<Index>(column_size, 1) * sizeof(T)), kTileColumns);
     const Index chunk = std::min({chunk_columns_, columns.size(), packed ? chunk_columns_ : fitting});
     T* const own_weights = scratch.take<T>(packed ? 0 : (chunk + 1) * column_size);
     T* const tile_in = scratch.take<T>(from_.in_place ? 0 : units.size() * inputs * from_.slot);
@@ -195,23 +195,23 @@ class Direct final : public ConvMethod<T> {
       if (bias) gather_bias(bias, target_.slots, slots, biases);
       for (Index u = 0; u < units.size(); ++u) {
         const Index slot = slots.begin + u * outputs;
-        taps_.sum(
-            {.columns = count,
-             .a = from_.in_place
-                      ? source + source_.slots.at((units.begin + u) * inputs).channel * job_.source.channel_stride
-                      : tile_in + u * inputs * from_.slot,
-             .b = packed ? packed + slot * column_size : own_weights,
-             .c = to_.in_place ? target + target_.slots.at(slot).channel : tile_out + u * count * to_.slot,
-             .c_column = to_.slot,
-             .overlap = first + count == outputs ? target_.slots.overlap : 0,
-             .bias = bias ? biases + u * count * V : nullptr,
-             .c_is_far = to_.in_place && (residual || is_far || is_deep),
-             .b_next = packed && in_blocks_ ? packed + (slot + count) % target_.slots.count() * column_size : nullptr,
-             .prefetcher = &prefetcher,
-             .activation = activates ? &activation : nullptr,
-             .residual = residual ? residual + target_.slots.at(slot).channel : nullptr,
-             .blocks = Neighbours::in_depth(in_blocks_)},
-            steps);
+        const Index next_slot = (slot + count) % target_.slots.count();
+        taps_.sum({.columns = count,
+                   .a = from_.in_place
+                            ? source + source_.slots.at((units.begin + u) * inputs).channel * job_.source.channel_stride
+                            : tile_in + u * inputs * from_.slot,
+                   .b = packed ? packed + slot * column_size : own_weights,
+                   .c = to_.in_place ? target + target_.slots.at(slot).channel : tile_out + u * count * to_.slot,
+                   .c_column = to_.slot,
+                   .overlap = first + count == outputs ? target_.slots.overlap : 0,
+                   .bias = bias ? biases + u * count * V : nullptr,
+                   .c_is_far = to_.in_place && (residual || is_far || is_deep),
+                   .b_next = packed && in_blocks_ ? packed + next_slot * column_size : nullptr,
+                   .prefetcher = &prefetcher,
+                   .activation = activates ? &activation : nullptr,
+                   .residual = residual ? residual + target_.slots.at(slot).channel : nullptr,
+                   .blocks = Neighbours::in_depth(in_blocks_)},
+                  steps);
       }
       if (!to_.in_place) target_.store(target, stack.target_places(), slots, tile_out, to_.slot);
       if (post_ops && !activates) target_.for_each_run(stack.target_places(), slots, post_ops);

@@ -17,8 +17,7 @@ struct Run {
   Index first, count;
 };
 
-// A stretch of the rows times a stretch of the depth. A step is two runs of the depth, which share the words of a
-// block.
+// A stretch of the rows times a stretch of the depth. A step is two runs of the depth, which share a block's words.
 class BlockPass {
   static constexpr Index V = kLanes<float>, kWords = V * V, kStepWords = 3 * kWords;
   static constexpr Index kSplitRows = 4, kFinishRows = std::min<Index>(V, 8);  // In one slice of the work on the side.
@@ -52,12 +51,12 @@ class BlockPass {
         const Index runs = std::min<Index>(2, row_runs_ - row_run_);
         while (next_a_.run < row_run_ + runs) drain(), start_a();
         if (row_run_ == 0 || pair_ == 0) drain();
-        const float *const a = a_ + row_run_ * size, *const b = b_of(columns.begin),
-                           *const right = b_of(columns.end - 1);
+        const float* const a = a_ + row_run_ * size;
+        const float *const left = b_of(columns.begin), *const right = b_of(columns.end - 1);
         if (runs == 2)
-          columns.size() == 2 ? sum<true, true>(a, b, right) : sum<true, false>(a, b, right);
+          columns.size() == 2 ? sum<true, true>(a, left, right) : sum<true, false>(a, left, right);
         else
-          columns.size() == 2 ? sum<false, true>(a, b, right) : sum<false, false>(a, b, right);
+          columns.size() == 2 ? sum<false, true>(a, left, right) : sum<false, false>(a, left, right);
         summed_ = {row_run_, columns}, unfinished_ = runs * V;
       }
     }
@@ -104,7 +103,7 @@ class BlockPass {
         meanwhile();
       };
       add(2, 0), add(1, -1), add(-1, 1), add(0, -1), add(-1, 2), add(-1, 0);
-      credit_ += 4;
+      credit_ += 4;  // A pair of columns takes two splits for each step, and is summed for row_runs_ / 2 pairs of runs.
       if (p_.prefetcher) p_.prefetcher->fetch_some();
     }
     while (unfinished_) finish();
@@ -189,8 +188,8 @@ class BlockPass {
     const auto [column, step] = take(next_b_);
     const Run* const depths = depths_ + 2 * step;
     float* const target = b_of(column) + step * kStepWords;
-    const float *const b = p_.b + column * p_.b_column, *const starts[] = {b + depths[0].first * p_.b_depth,
-                                                                           b + depths[1].first * p_.b_depth};
+    const float* const b = p_.b + column * p_.b_column;
+    const float* const starts[] = {b + depths[0].first * p_.b_depth, b + depths[1].first * p_.b_depth};
     split_ = {starts[0], starts[1], b_rows_, b_rows_, lead_of(column), target, V};
     if (depths[1].count < V)
       start_spare(target, V, [&](int half, Index k) {
@@ -297,35 +296,6 @@ class BlockPass {
 };
 
 }  // namespace
-
-double blocks_factor(Blocks blocks, Neighbours neighbours, Index rows, Index depth, Index columns) {
-  using namespace tuning::blocks;
-  constexpr Index V = kLanes<float>;
-  const bool is_turned = neighbours.along == Neighbours::Along::rows;
-  const Index row_period = is_turned ? neighbours.period : 1, depth_period = is_turned ? 1 : neighbours.period;
-  if (blocks == Blocks::never || depth_period > kMostSteps) return 1;
-  const double height = double(round_up(rows, V)) * row_period,
-               length = round_up(round_up(depth, V) * depth_period, 2 * V);
-  const double each = kProductCycles + (is_turned ? kTurnCycles : kSplitCycles) / (V * std::min(columns, kColumns)) +
-                      kSplitCycles / std::min<double>(height, kRowRuns * V) +
-                      kFinishCycles / std::min<double>(length, kDepth);
-  const double plain = double(rows) * double(depth) * neighbours.period / tuning::kMultiplyAddsPerCycle;
-  const double factor = kSharedCoreFactor * (each * height * length + kSetupCycles / columns) / plain;
-  return std::min(factor, blocks == Blocks::always ? 0.5 : 1);
-}
-
-BlockShare::BlockShare(Index products, Index all_rows, Index all_columns, int threads) {
-  using namespace tuning::blocks;
-  constexpr Index V = kLanes<float>;
-  const double width = all_columns * V, each = products * width * all_rows / threads;
-  const double area = threads == 1 ? each : std::min(each, std::max(kLeastTaskSums, each / kTasksEach));
-  const double height = std::max(std::sqrt(area) * kTallness, area / width);
-  rows = V * even_piece(ceil_div(all_rows, V), std::min(kRowRuns, Index(height / V) + 1));
-  const Index stacks = products * ceil_div(all_rows, rows), pairs = ceil_div(all_columns, 2);
-  Index pieces = std::clamp<Index>(std::llround(width * rows / area), 1, pairs);
-  while (pieces * stacks < kTasksEach * threads && pieces * stacks % threads && pieces < pairs) ++pieces;
-  columns = 2 * ceil_div(pairs, pieces);
-}
 
 void multiply_blocks(const Product<float>& p) {
   if (p.rows == 0) return;
