@@ -223,13 +223,37 @@ def test_reading_what_changed_through_another_view_is_refused(run, view, changes
 
 
 @each_value
-def test_an_update_that_numpy_refuses_is_refused(run):
+def test_an_update_that_does_not_fit_makes_a_new_array(run):
     def f(x):
-        u = x * 1
-        u += np.ones((2, 4))
+        wider = x
+        wider += np.ones((2, 4))
+        wider @= np.ones((4, 1))
+        return wider * x
 
-    with pytest.raises(ValueError, match=r"\(2, 4\) does not fit.*write a = a \+ b"):
-        run(f, X)
+    assert_array_equal(run(f, X), [14 * X, 14 * X])
+
+
+def test_an_update_of_another_kind_makes_a_new_array():
+    def f(pixels, x):
+        mask = x > 2
+        mask *= x
+        pixels /= 2
+        return pixels + mask
+
+    pixels = np.uint8([1, 2, 3, 4])
+    assert_array_equal(sw.jit(f)(pixels, X), [0.5, 1, 4.5, 6])
+    assert_array_equal(pixels, X)
+
+
+@pytest.mark.parametrize("index", [slice(2), [0, 1]])
+@pytest.mark.parametrize(("step", "error"), [(0.5, TypeError), (np.ones((1, 2), int), ValueError)])
+def test_an_update_of_elements_that_does_not_fit_is_refused(index, step, error):
+    def f(counts):
+        counts[index] += step
+        return counts
+
+    with pytest.raises(error, match="does not fit in place"):
+        sw.jit(f)(np.arange(4))
 
 
 def test_jit_changes_its_arguments_as_the_function_does():

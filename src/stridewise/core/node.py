@@ -54,17 +54,18 @@ def _method(function: Callable[..., Any]) -> Callable[..., Value]:
     return method
 
 
-def _in_place(ufunc: np.ufunc, symbol: str) -> Callable[..., Value]:
+def _in_place(ufunc: np.ufunc) -> Callable[..., Value]:
     def method(self: Node, other: Any) -> Value:
         if self.recorder.rebinds or self.is_scalar:
             return NotImplemented  # Python then reads `a += b` as `a = a + b`.
         result = _dispatch(ufunc, (self, other), {})
-        fix = f"write a = a {symbol} b instead of a {symbol}= b"
-        if result.shape != self.shape and shapes_differ(result.shape, self.shape):
-            raise ValueError(f"{ufunc.__name__}: shape {result.shape} does not fit in place into {self.shape}; {fix}")
+        is_larger = result.shape != self.shape and shapes_differ(result.shape, self.shape)
+        if is_larger or (result.dtype != self.dtype and not np.can_cast(result.dtype, self.dtype, "same_kind")):
+            # NumPy refuses this, but programs written for 0.1 rely on its meaning `a = a + b`.
+            if isinstance(result, Node):
+                result.outgrew = self.spec
+            return result
         if result.dtype != self.dtype:
-            if not np.can_cast(result.dtype, self.dtype, "same_kind"):
-                raise TypeError(f"{ufunc.__name__}: {result.dtype} cannot be stored in place in {self.dtype}; {fix}")
             result = result.astype(self.dtype)
         alias = alias_of(self)
         if alias.head is not None and alias.head.alias.is_current():
@@ -80,13 +81,14 @@ def _in_place(ufunc: np.ufunc, symbol: str) -> Callable[..., Value]:
 class Node(NDArrayOperatorsMixin):
     """Result number `index` of a call. It behaves as an array does."""
 
-    __slots__ = ("alias", "call", "in_c_order", "index", "is_scalar", "recorder", "spec")
+    __slots__ = ("alias", "call", "in_c_order", "index", "is_scalar", "outgrew", "recorder", "spec")
 
     def __init__(self, recorder: Recorder, call: Call, index: int, spec: Spec) -> None:
         self.recorder, self.call, self.index, self.spec = recorder, call, index, spec
         self.alias: Alias | None = None  # Once it is, or has, a view, or has been changed in place.
         self.is_scalar = False  # Whether NumPy would give a number here, and not an array with no axes.
         self.in_c_order = False  # Whether NumPy would surely give a C-contiguous array here.
+        self.outgrew: Spec | None = None  # Of `a`, if this is a result of `a += b` that did not fit there.
 
     __hash__ = object.__hash__
 
@@ -166,6 +168,12 @@ class Node(NDArrayOperatorsMixin):
         return _dispatch(operator.getitem, (self, index), {})
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        if isinstance(value, Node) and (part := value.outgrew) is not None:
+            # `a[i] += b` ends here, where an assignment's cast would drop fractions unseen.
+            raise (TypeError if value.shape == part.shape else ValueError)(
+                f"assignment: {value.dtype} of shape {value.shape} does not fit in place into {part.dtype} of shape "
+                f"{part.shape}; to cast it, write a[i] = a[i] + b instead of a[i] += b"
+            )
         _assign(self, index, value)
 
     @property
@@ -178,19 +186,19 @@ class Node(NDArrayOperatorsMixin):
 
     put = _method(np.put)
 
-    __iadd__ = _in_place(np.add, "+")
-    __isub__ = _in_place(np.subtract, "-")
-    __imul__ = _in_place(np.multiply, "*")
-    __imatmul__ = _in_place(np.matmul, "@")
-    __itruediv__ = _in_place(np.divide, "/")
-    __ifloordiv__ = _in_place(np.floor_divide, "//")
-    __imod__ = _in_place(np.remainder, "%")
-    __ipow__ = _in_place(np.power, "**")
-    __iand__ = _in_place(np.bitwise_and, "&")
-    __ior__ = _in_place(np.bitwise_or, "|")
-    __ixor__ = _in_place(np.bitwise_xor, "^")
-    __ilshift__ = _in_place(np.left_shift, "<<")
-    __irshift__ = _in_place(np.right_shift, ">>")
+    __iadd__ = _in_place(np.add)
+    __isub__ = _in_place(np.subtract)
+    __imul__ = _in_place(np.multiply)
+    __imatmul__ = _in_place(np.matmul)
+    __itruediv__ = _in_place(np.divide)
+    __ifloordiv__ = _in_place(np.floor_divide)
+    __imod__ = _in_place(np.remainder)
+    __ipow__ = _in_place(np.power)
+    __iand__ = _in_place(np.bitwise_and)
+    __ior__ = _in_place(np.bitwise_or)
+    __ixor__ = _in_place(np.bitwise_xor)
+    __ilshift__ = _in_place(np.left_shift)
+    __irshift__ = _in_place(np.right_shift)
 
     def __len__(self) -> int:
         if not self.shape:
