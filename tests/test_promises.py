@@ -5,6 +5,7 @@ The lists in fixtures/ only grow. Add a line there for a new name, op or field, 
 
 import dataclasses
 import importlib
+import inspect
 import json
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import stridewise.graph  # noqa: F401  It registers every op that a file can name.
+from stridewise.callbacks import Training
 from stridewise.core.op import OPS
 from stridewise.core.window import Bins, Window
 
@@ -37,6 +39,10 @@ def test_the_fields_of_a_saved_op_keep_their_names_and_defaults(name):
     assert {field.name for field in fields if field.default is dataclasses.MISSING} == set(FIELDS[name]["required"])
     defaults = {field.name: list(field.default) if type(field.default) is tuple else field.default for field in fields}
     assert defaults.items() >= FIELDS[name]["defaults"].items()
+
+
+def test_training_needs_only_the_released_arguments():
+    inspect.signature(Training).bind("graph", "figures", "optimizer", "ranks", "start")
 
 
 # An op as the release's guide wrote it. Its annotations are text, and one of them names nothing.

@@ -59,7 +59,7 @@ class Training:
         optimizer: Optimizer,
         ranks: Ranks,
         start: Position,
-        sync_batch_norm: bool,
+        sync_batch_norm: bool = False,
     ) -> None:
         loss, *metrics = figures.values()
         self.graph, self.optimizer, self.rank = graph, optimizer, ranks.rank
