@@ -91,7 +91,7 @@ class MatrixRegisters {
       if constexpr (std::is_integral_v<T>)
         store(rows_[c][r], load(rows_[c][r]) + Words(sum));
       else
-        store(rows_[c][r], Vec<T>(load(rows_[c][r])) + sum);
+        store(rows_[c][r], Words(Vec<T>(load(rows_[c][r])) + sum));
     }
   }
 

@@ -123,7 +123,7 @@ def test_a_common_power_joins_a_formula(exponent):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("axes", [0, 1, 2, 3, (1, 2), (0, 2), (1, 3), None])
-def test_a_sum_multiplies_for_itself(axes, dtype):
+def test_products_are_summed_without_being_stored(axes, dtype):
     def sums(a, b):
         return np.sum(a * b, axes), np.mean(np.square(b), axes, keepdims=True)
 
