@@ -338,7 +338,7 @@ def test_automatic_names_say_what_was_done():
     ("function", "message"),
     [
         (np.histogram, "numpy.histogram is not supported"),
-        (np.emath.sqrt, r"numpy\..*math.sqrt is not supported"),
+        (np.emath.sqrt, r"numpy\..*math.*\.sqrt is not supported"),
         (np.spacing, "spacing is not supported"),
         (lambda x: np.add.reduceat(x, [0]), "numpy.add.reduceat is not supported"),
         (lambda x: np.sort(x, order="a"), "numpy.sort does not take these arguments"),

@@ -157,6 +157,8 @@ def test_values_types_and_gradients(name):
 
 @pytest.mark.parametrize("name", VALUES)
 def test_other_types_and_special_values(name):
+    if name == "closest_observation" and np.__version__ == "2.0.0":
+        pytest.skip("NumPy breaks this method's ties the wrong way until 2.0.1")
     function, *arrays = VALUES[name]
     assert_as_numpy(function, arrays)
 

@@ -28,7 +28,13 @@ def normal(*shape, dtype=np.float32):
 
 class OnlyDLPack:
     def __init__(self, source):
-        self.__dlpack__, self.__dlpack_device__ = source.__dlpack__, source.__dlpack_device__
+        self._source = source
+
+    def __dlpack__(self, **options):
+        return self._source.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self._source.__dlpack_device__()
 
 
 class TestInputs:

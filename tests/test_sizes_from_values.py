@@ -17,6 +17,11 @@ def positive(x):
     return (x > 0).sum()
 
 
+def unique_rows(x):
+    rows, first, inverse, counts = np.unique((x > 0)[:, :2].astype(np.int32), True, True, True, axis=0)
+    return rows, first, inverse.ravel(), counts  # NumPy 2.0.0 alone gives the inverse a second axis.
+
+
 FUNCTIONS = {
     "mask": lambda x: np.tanh(x[x > 0]) * 2,
     "mask of rows": lambda x: x[x[:, 0] > 0] @ np.arange(5.0),
@@ -30,7 +35,7 @@ FUNCTIONS = {
     "compress": lambda x: (np.compress(x[0] > 0, x, axis=1), np.extract(x > 0, x)),
     "unique": lambda x: np.unique(x, return_index=True, return_inverse=True, return_counts=True),
     "unique of a selection": lambda x: np.unique(x[x > 0], return_counts=True),
-    "unique rows": lambda x: np.unique((x > 0)[:, :2].astype(np.int32), True, True, True, axis=0),
+    "unique rows": unique_rows,
     "slice": lambda x: (x.ravel()[: positive(x)], x.ravel()[positive(x) - 8 :], x[:, positive(x) % 5 :: -2]),
     "range": lambda x: np.arange(positive(x) - 3, like=x) * x[0, 0],
     "zeros": lambda x: np.zeros((positive(x), 2), like=x) + x[0, :2],

@@ -275,6 +275,7 @@ def test_chunks_do_not_wait_in_memory_for_their_neighbours():
         tracemalloc.stop()
         return held
 
+    (da.ones(1) + 1).store(Sink())  # The first one imports modules, which would be counted.
     assert peak("1MiB") < 8 << 20 < peak("1GiB")
 
 
