@@ -5,7 +5,7 @@ import os
 import zlib
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, find, settings, strategies
 
 # Idle threads of PyTorch and OpenBLAS would spin, and take the cores from the other tests.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -24,6 +24,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
+    # On its first use, an old Hypothesis looks for what refers to its generator, and warns if that is frozen.
+    find(strategies.none(), lambda _: True)
     gc.freeze()  # Otherwise each full collection walks the thousands of tests and all that they import.
 
 

@@ -90,4 +90,5 @@ def test_every_op_is_covered(request):
     register_every_op()
     report = coverage(no_forward=NO_FORWARD, no_gradient=NO_GRADIENT, package="stridewise")
     assert report.ok, f"{report}\nEnrol each in tests/records/, pass it to validate, or give a reason in {__file__}."
-    assert not report.gradient & NO_GRADIENT.keys(), "an op that has passed its check needs no excuse"
+    excused = report.gradient & NO_GRADIENT.keys()
+    assert not excused, f"an op that has passed its check needs no excuse: {sorted(excused)}"

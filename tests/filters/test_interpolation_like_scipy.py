@@ -18,6 +18,13 @@ MODES = ["constant", "grid-constant", "nearest", "reflect", "mirror", "wrap", "g
 X = np.random.default_rng(0).standard_normal((6, 7))
 
 
+def comparable(shapes, mirrors_edge):
+    """Before 1.18, SciPy's spline misses the cells of a short line that is mirrored about its edge."""
+    if mirrors_edge and np.lib.NumpyVersion(pytest.importorskip("scipy").__version__) < "1.18.0":
+        return [tuple(size + 18 * (size > 1) for size in shape) for shape in shapes]
+    return shapes
+
+
 def calls(rng, shape):
     """Each function with arguments for an array of `shape`. Halves make ties, and points on the ends."""
     rank = len(shape)
@@ -37,7 +44,7 @@ def calls(rng, shape):
 @pytest.mark.parametrize("order", range(6))
 def test_floats(order, mode):
     rng = np.random.default_rng([order, MODES.index(mode)])
-    for shape in (9,), (1, 2), (5, 30), (4, 3, 6):
+    for shape in comparable([(9,), (1, 2), (5, 30), (4, 3, 6)], order > 1 and mode == "reflect"):
         for name, args, options in calls(rng, shape):
             x = any_layout(rng.standard_normal(shape).astype(rng.choice(list("fdd"))), rng)
             options |= {"order": order, "mode": mode, "cval": rng.choice([0, 1.5]), "prefilter": rng.random() < 0.8}
@@ -79,11 +86,18 @@ def test_a_mask_keeps_its_inside():
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("order", range(2, 6))
 def test_spline_filter(order, mode):
-    for shape in (1, 2), (3, 150), (70, 9, 5):
+    for shape in comparable([(1, 2), (3, 150), (70, 9, 5)], mode in ("reflect", "nearest")):
         x = np.random.default_rng(0).standard_normal(shape)
         assert_close(ndimage.spline_filter(x, order, mode=mode), theirs.spline_filter(x, order, mode=mode))
         y = ndimage.spline_filter1d(x.astype("f"), order, 0, np.float32, mode)
         assert_close(y, theirs.spline_filter1d(x, order, 0, mode=mode))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "mirror", "grid-wrap"])
+@pytest.mark.parametrize("order", range(2, 6))
+def test_a_spline_passes_through_the_cells_of_a_short_line(order, mode):
+    x = np.random.default_rng(0).standard_normal((2, 3, 5))
+    assert_close(ndimage.map_coordinates(x, np.indices(x.shape), order=order, mode=mode), x)
 
 
 @pytest.mark.parametrize("border", ["reflect", "symmetric", "wrap"])

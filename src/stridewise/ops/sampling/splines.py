@@ -83,9 +83,6 @@ def _starts(z: float, size: int, border: SplineBorder) -> tuple[Start, Start]:
             (last, z / (z * z - 1)),
             (last - 1, z * z / (z * z - 1)),
         ]
-    if len(steps) == period:
-        # SciPy takes the period's last term from its running sum, not from cell 0. This shows on a short line.
-        powers *= np.where(steps == size - 1, 1, 1 + z ** (period - 1)) * (steps < period - 1)
     return [(0, 1.0), *_start(np.minimum(steps, period - 1 - steps), z * powers)], [(last, z / (z - 1))]
 
 
