@@ -42,7 +42,6 @@ NO_GRADIENT = {
     "padded_indices": GIVES_INTEGERS,
     "require": GIVES_INTEGERS,
     "resizing_loop": "it refuses to be differentiated",
-    "roi_pool_winners": "its cells and weights do not change with x",
     "saturate": GIVES_INTEGERS,
     "size_value": "it reads no value",
     "straight_through": "it disagrees with finite differences by design",
