@@ -12,7 +12,7 @@ _SQUARE = Elementwise("square")
 
 
 def sum_products(program: Program) -> Program:
-    """Move a product into the sum or mean that reads it, unless that would store two formulas' results in place of one."""
+    """Move a product into the sum or mean that reads it, unless that would store two results in place of one."""
     writers, reads, specs = {step.outputs[0]: step for step in program.steps}, program.reads(), program.specs
 
     def would_fuse(slot: int) -> bool:
