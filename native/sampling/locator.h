@@ -140,7 +140,7 @@ class Locator {
       if (at >= 0 && at <= size - 1) continue;
       const bool is_before = at < 0;
       if (period == 0) {
-        at -= at;
+        at = at - at;  // 0, or NaN for a place that is not finite.
       } else if (beyond == Beyond::wrap || beyond == Beyond::overlap) {
         if (std::abs(at) >= period) at = std::fmod(at, period);
         if (is_before) at += period;

@@ -302,8 +302,8 @@ void multiply_blocks(const Product<float>& p) {
   const MatrixUnit unit;
   BlockPass pass(p);
   const Index runs = pass.row_runs(), height = round_up(even_piece(runs, tuning::blocks::kRowRuns), 2);
-  const Index least = pass.step_depth(),
-              block = least * even_piece(ceil_div(p.depth, least), tuning::blocks::kDepth / least);
+  constexpr Index kMostDepth = std::min(tuning::blocks::kDepth, 2 * kLanes<float> * tuning::blocks::kMostSteps);
+  const Index least = pass.step_depth(), block = least * even_piece(ceil_div(p.depth, least), kMostDepth / least);
   LongSum<float> total(ceil_div(p.depth, block));
   for (Index done = 0; done * block < p.depth; ++done) {
     const bool accumulates =
