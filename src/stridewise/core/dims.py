@@ -11,13 +11,11 @@ their factors instead, and nothing here looks below one level except through `fa
 from __future__ import annotations
 
 import functools
-import hashlib
 import math
 import operator
 import sys
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from fractions import Fraction
 from numbers import Integral
 from typing import Any, Literal, NoReturn, TypeAlias
 
@@ -42,6 +40,8 @@ class Factor:
     __slots__ = ("digest", "is_abridged", "is_natural", "kind", "operands", "text")
 
     def __init__(self, kind: Kind, operands: tuple[Size, ...] = (), name: str = "") -> None:
+        import hashlib  # It loads OpenSSL, which calls on arrays do without.
+
         self.kind, self.operands = kind, operands
         parts = [[(count, *[f.digest for f in monomial]) for monomial, count in _terms(size)] for size in operands]
         self.digest: str = hashlib.blake2b(ascii((kind, name, parts)).encode(), digest_size=16).hexdigest()
@@ -232,6 +232,8 @@ def float_quotient(dividend: Size, divisor: Size, digits: int) -> Size:
     """The floor of the float nearest to the quotient, among those of that many binary digits."""
     if isinstance(dividend, Dim) or isinstance(divisor, Dim):
         return as_size(Factor("float", (dividend, divisor, digits)))
+    from fractions import Fraction  # Slow to import, and seldom needed.
+
     exact = Fraction(dividend, divisor)
     exponent = exact.numerator.bit_length() - exact.denominator.bit_length()
     last_place = Fraction(2) ** (exponent + (abs(exact) >= Fraction(2) ** exponent) - digits)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from fractions import Fraction
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -36,14 +35,15 @@ def polynomials(name: Filter, derivative: int = 0) -> NDArray[np.float64]:
     return table + 0.0  # No coefficient is -0.
 
 
-def _spline_piece(order: int, tap: int) -> list[Fraction]:
+def _spline_piece(order: int, tap: int) -> list[float]:
     """From the B-spline's sum of truncated powers. The knots that count are those at or before the tap's piece."""
-    start = order - tap + Fraction(1 - order % 2, 2)
+    start = order - tap + (1 - order % 2) / 2  # Its powers are exact, so only the division rounds.
     return [
-        Fraction(math.comb(order, power), math.factorial(order))
+        math.comb(order, power)
         * sum(
             (-1) ** knot * math.comb(order + 1, knot) * (start - knot) ** (order - power)
             for knot in range(order - tap + 1)
         )
+        / math.factorial(order)
         for power in range(order, -1, -1)
     ]
