@@ -249,7 +249,7 @@ constexpr Index kFewestGradTasks = 8;                             // With fewer 
 }  // namespace attention
 
 namespace walked_pool {
-constexpr double kSumTapCycles = 0.8, kMaxTapCycles = 1.2, kIndexedTapCycles = 2.2;  // Channels in vectors.
+constexpr double kSumTapCycles = 0.8, kMaxTapCycles = 1.2, kIndexedTapCycles = 1.5;  // Channels in vectors.
 constexpr double kStoreCycles = 2, kWindowCycles = 25;                               // The latter to clip a window.
 constexpr double kRowCycles = 20;                                                    // Reducing a vector along a row.
 constexpr double kScalarTapCycles = 3, kScalarStoreCycles = 12, kPowerCycles = 20;   // For one element.
@@ -260,7 +260,7 @@ constexpr Index kStreamedBytes = 8 << 20;  // A gradient this large would only p
 
 namespace tiled_pool {
 constexpr double kTapCycles = 1.2, kIndexedTapCycles = 2, kPassCycles = 1.5;  // The last to load and store a cell.
-constexpr double kScatteredFactor = 1.5;   // A gradient, planes with indices, or the halos of boxes in a volume.
+constexpr double kScatteredFactor = 1.5;   // A gradient, indices, or the halos of boxes in a volume.
 constexpr double kMostTapsPerStride = 12;  // Longer windows are built from shorter ones.
 constexpr double kGroupsSetupCycles = 600, kBoxesSetupCycles = 5000, kCellCycles = 5;  // The last counts threads.
 constexpr Index kMostCells = 1 << 16, kMostTaps = 2048;  // Beyond, a tile crowds out the caches and a sum could drift.
@@ -285,6 +285,7 @@ inline Index block_bytes() { return caches().l1 / 3; }       // Reduced rows sha
 
 namespace unpool {
 constexpr double kGatherTapsPerLane = 1.5;  // With no more overlap, each cell asks its windows whether it won.
+constexpr double kLeastGatherValues = 7;    // Visiting a cell takes as long as scattering so many values.
 constexpr double kClearCycles = 0.25, kScatterCycles = 2;  // For one element.
 constexpr Index kBandOverlaps = 12;                        // Rows that two bands share are read twice.
 }  // namespace unpool

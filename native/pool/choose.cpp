@@ -62,7 +62,7 @@ double tiled_cycles(const PoolJob& job, Lanes lanes, Index width) {
     cycles += cells * (std::min<double>(axis->kernel, kMostTapsPerStride * axis->stride) * per_tap + 1);
   }
   cycles /= job.channels;
-  if (job.backward || (job.x.planar && job.kind == Pooling::indexed_max)) cycles *= kScatteredFactor;
+  if (job.backward || job.kind == Pooling::indexed_max) cycles *= kScatteredFactor;
   if (lanes == Lanes::boxes && job.rank() > 2) cycles *= kScatteredFactor;
   if (lanes == Lanes::groups) return cycles * slots.units() + kGroupsSetupCycles;
   const double boxes = double(job.y.elements / job.channels) / tuning::staging::kSmallestBoxSteps;
@@ -203,8 +203,10 @@ KernelPtr plan_unpool(const PoolProblem& problem, Element index, bool accumulate
   const PoolJob job(problem, Pooling::indexed_max, true);
   const Index bytes = size_of(problem.element), lanes = kVectorBytes / bytes;
   const bool gathers = from_window && accumulate && size_of(index) == bytes && job.has_channel_vectors(lanes);
-  const double most_taps = tuning::unpool::kGatherTapsPerLane * lanes + double(job.x.elements) / job.y.elements;
-  if (gathers && (job.window_cells() <= most_taps || options.algorithm == "walked"))
+  const double shrinkage = double(job.x.elements) / job.y.elements;
+  const bool pays = job.window_cells() <= tuning::unpool::kGatherTapsPerLane * lanes + shrinkage &&
+                    job.channels >= tuning::unpool::kLeastGatherValues * shrinkage;
+  if (gathers && (pays || options.algorithm == "walked"))
     return plan(job, problem.element, {options.threads, options.exact, "walked"});
   return plan_scatter(problem, index, accumulate, from_window, options.threads);
 }

@@ -32,8 +32,8 @@ struct Reach {
 };
 
 template <class T>
-constexpr T kLowest =
-    std::numeric_limits<T>::has_infinity ? -std::numeric_limits<T>::infinity() : std::numeric_limits<T>::min();
+constexpr T kLowest = std::numeric_limits<T>::has_infinity ? -std::numeric_limits<T>::infinity()
+                                                           : std::numeric_limits<T>::min();
 
 template <class T>
 class WindowWalk {
@@ -85,45 +85,55 @@ class WindowWalk {
   }
 
  private:
-  bool shares() const { return job_.backward && job_.kind == Pooling::average; }
-
-  // Calls `reduce` for target cells, with the buffers moved to their image and cell.
+  // Calls `reduce` for target cells, with the buffers moved to their image and cell. What the inner loop reads is
+  // copied first, since the compiler would load it again after every store.
   template <class Reduce>
-  void walk(const Buffers& buffers, Index image, Span rows, Span cells, Reduce&& reduce) const {
+  void walk(const Buffers buffers, Index image, Span rows, Span cells, const Reduce reduce) const {
     const Layout &source = job_.source(), &target = job_.target();
     const Coord strides = dense_strides(job_.rank(), source.size, 1);
     const bool averages = job_.kind == Pooling::average && !job_.backward;
-    std::vector<Run> runs;
-    std::vector<Index> offsets, counts, firsts;
+    const bool shares = job_.kind == Pooling::average && job_.backward;
+    const bool merges = shares || (job_.kind == Pooling::indexed_max && job_.backward);
+    struct Stretch {
+      Run run;
+      Index repeats, counted, first_share;
+    };
+    std::vector<Stretch> stretches;
+    std::vector<Index> offsets;
     std::vector<T> row_shares, run_shares;
-    runs.reserve(cells.size());
+    stretches.reserve(cells.size());
     for (Index i = cells.begin; i < cells.end; ++i) {
-      runs.push_back(job_.source_run(last_, i));
-      if (averages) counts.push_back(job_.counted(last_, i));
-      if (!shares()) continue;
-      firsts.push_back(std::ssize(run_shares));
-      for (Index j = 0; j < runs.back().count; ++j)
-        run_shares.push_back(T(1) / T(job_.counted(last_, runs.back().first + j * runs.back().step)));
+      const Run run = job_.source_run(last_, i);
+      if (merges && i > cells.begin && run == stretches.back().run) {
+        ++stretches.back().repeats;
+        continue;
+      }
+      stretches.push_back({run, 1, averages ? job_.counted(last_, i) : 1, std::ssize(run_shares)});
+      for (Index j = 0; shares && j < run.count; ++j)
+        run_shares.push_back(T(1) / T(job_.counted(last_, run.first + j * run.step)));
     }
+    const Index from = image * source.image_stride, start = image * target.image_stride, step = target.stride[last_];
     for (Index row = rows.begin; row < rows.end; ++row) {
       const SourceRows sources(job_, row, strides);
       offsets.resize(sources.count());
       sources.write_offsets(offsets.data());
-      if (shares()) {
+      if (shares) {
         row_shares.resize(offsets.size());
         sources.write_shares(row_shares.data());
       }
-      for (Index i = 0, repeats; i < cells.size(); i += repeats) {
-        for (repeats = 1; shares() && i + repeats < cells.size() && runs[i + repeats] == runs[i];) ++repeats;
-        const Index from = image * source.image_stride;
-        const Index cell = row * target.size[last_] + cells.begin + i,
-                    to = image * target.image_stride + cell * target.stride[last_];
+      const double divisor = averages ? sources.divisor() : 1;
+      const T* const all_shares = run_shares.data();
+      Reach<T> reach{offsets.data(), std::ssize(offsets), {}, row_shares.data(), nullptr, 1, 1, 0};
+      reach.target = row * target.size[last_] + cells.begin;
+      for (const Stretch& stretch : stretches) {
+        reach.run = stretch.run, reach.repeats = stretch.repeats;
+        reach.run_shares = all_shares + stretch.first_share, reach.divisor = divisor * stretch.counted;
+        const Index to = start + reach.target * step;
         const auto moved = [](auto* pointer, Index offset) SW_LAMBDA { return pointer ? pointer + offset : pointer; };
         reduce(Buffers{buffers.source + from, buffers.target + to, moved(buffers.indices, to), moved(buffers.y, from),
                        moved(buffers.x, to), moved(buffers.winners, from)},
-               Reach<T>{offsets.data(), std::ssize(offsets), runs[i], row_shares.data(),
-                        shares() ? run_shares.data() + firsts[i] : nullptr,
-                        averages ? sources.divisor() * counts[i] : 1, repeats, cell});
+               reach);
+        reach.target += reach.repeats;
       }
     }
   }

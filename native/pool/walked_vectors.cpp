@@ -4,9 +4,6 @@
 namespace stridewise {
 namespace {
 
-template <int N>
-using Count = std::integral_constant<int, N>;
-
 template <class T>
 class WalkedVectors final : public PoolMethod<T> {
   static constexpr Index V = kLanes<T>;
@@ -27,14 +24,23 @@ class WalkedVectors final : public PoolMethod<T> {
   }
 
  private:
-  // Up to Most vectors of channels at once. The last vector overlaps the one before it.
+  // The first channels of N vectors. The last may overlap the one before it.
+  template <int N>
+  struct Vectors {
+    Index first, end;
+    SW_INLINE Index operator[](int j) const { return j + 1 < N ? first + j * V : std::min(first + j * V, end - V); }
+  };
+
+  // Up to Most vectors of channels at once.
   template <int Most, class Walk, class Reduce>
   static void walk_blocks(Walk&& walk_with, Span channels, Reduce&& reduce) {
-    walk_with([&](const Buffers& at, const Reach<T>& reach) SW_LAMBDA {
+    walk_with([=](const Buffers& at, const Reach<T>& reach) SW_LAMBDA {
       Index c = channels.begin;
-      for (; c + Most * V <= channels.end; c += Most * V) reduce(Count<Most>{}, at, reach, c);
-      for (; c + 2 * V <= channels.end; c += 2 * V) reduce(Count<2>{}, at, reach, c);
-      for (; c < channels.end; c += V) reduce(Count<1>{}, at, reach, std::min(c, channels.end - V));
+      const auto take = [&]<int n>() SW_LAMBDA {
+        for (; c + (n - 1) * V < channels.end; c += n * V) reduce(at, reach, Vectors<n>{c, channels.end});
+      };
+      if constexpr (Most > 4) take.template operator()<Most>();
+      take.template operator()<4>(), take.template operator()<2>(), take.template operator()<1>();
     });
   }
 
@@ -43,40 +49,54 @@ class WalkedVectors final : public PoolMethod<T> {
     const Index stride = job_.channels;
     if (job_.kind == Pooling::max)
       return walk_blocks<4>(walk_with, channels,
-                            [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
+                            [=]<int n>(const Buffers& at, const Reach<T>& reach, Vectors<n> c) SW_LAMBDA {
                               Maximum<T> best[n];
                               SW_EACH(j, n) best[j] = Maximum<T>(splat(kLowest<T>));
                               reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
-                                SW_EACH(j, n) best[j].add(load(at.source + cell * stride + c + j * V));
+                                SW_EACH(j, n) best[j].add(load(at.source + cell * stride + c[j]));
                               });
-                              SW_EACH(j, n) store(at.target + c + j * V, best[j].result());
+                              SW_EACH(j, n) store(at.target + c[j], best[j].result());
                             });
     if (job_.kind == Pooling::indexed_max && job_.backward)
-      return walk_blocks<8>(
-          walk_with, channels, [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
-            Vec<T> sum[n];
-            SW_EACH(j, n) sum[j] = Vec<T>{};
-            reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
-              SW_EACH(j, n) {
-                const Index i = cell * stride + c + j * V;
-                sum[j] += Vec<T>((load(at.winners + i) == IntLike<T>(reach.target)) & Mask<T>(load(at.source + i)));
-              }
-            });
-            SW_EACH(j, n) stream(at.target + c + j * V, sum[j], streams);
-          });
+      return walk_blocks<8>(walk_with, channels,
+                            [=]<int n>(const Buffers& at, const Reach<T>& reach, Vectors<n> c) SW_LAMBDA {
+                              for (Index copy = 0; copy < reach.repeats; ++copy) {
+                                const auto own = splat(IntLike<T>(reach.target + copy));
+                                Vec<T> sum[n];
+                                SW_EACH(j, n) sum[j] = Vec<T>{};
+                                reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
+                                  SW_EACH(j, n) {
+                                    const Index i = cell * stride + c[j];
+                                    sum[j] += Vec<T>((load(at.winners + i) == own) & Mask<T>(load(at.source + i)));
+                                  }
+                                });
+                                SW_EACH(j, n) stream(at.target + copy * stride + c[j], sum[j], streams);
+                              }
+                            });
     if (job_.kind == Pooling::indexed_max)
       return walk_blocks<4>(
-          walk_with, channels, [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
+          walk_with, channels, [=]<int n>(const Buffers& at, const Reach<T>& reach, Vectors<n> c) SW_LAMBDA {
             Vec<T> best[n];
             Mask<T> where[n];
             const auto first = splat(IntLike<T>(reach.cells() ? reach.rows[0] + reach.run.first : -1));
-            SW_EACH(j, n) best[j] = splat(kLowest<T>), where[j] = first;
-            reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
-              SW_EACH(j, n)
-                keep_greater<T>(best[j], where[j], load(at.source + cell * stride + c + j * V),
-                                splat(IntLike<T>(cell)));
+            const auto search = [&](auto&& offer) SW_LAMBDA {
+              SW_EACH(j, n) best[j] = splat(kLowest<T>), where[j] = first;
+              reach.for_each_cell([&](Index cell, Index, Index) SW_LAMBDA {
+                SW_EACH(j, n) offer(j, in_register(load(at.source + cell * stride + c[j])), splat(IntLike<T>(cell)));
+              });
+            };
+            // Here no comparison waits for the one before it. A NaN shows in the sums, and needs the slower rule.
+            Vec<T> sums[n] = {};
+            search([&](int j, Vec<T> next, Mask<T> cell) SW_LAMBDA {
+              const Vec<T> before = std::exchange(best[j], next > best[j] ? next : best[j]);
+              where[j] = best[j] == before ? where[j] : cell;
+              if constexpr (kFloat) sums[j] += next;
             });
-            SW_EACH(j, n) store(at.target + c + j * V, best[j]), store(at.indices + c + j * V, where[j]);
+            SW_EACH(j, n - 1) sums[n - 1] += sums[j];
+            if (any(sums[n - 1] != sums[n - 1]))
+              search([&](int j, Vec<T> next, Mask<T> cell)
+                         SW_LAMBDA { keep_greater<T>(best[j], where[j], next, cell); });
+            SW_EACH(j, n) store(at.target + c[j], best[j]), store(at.indices + c[j], where[j]);
           });
     if constexpr (kFloat) {
       if (job_.backward)
@@ -89,41 +109,40 @@ class WalkedVectors final : public PoolMethod<T> {
   template <bool Backward, class Walk>
   void walk_sums(Walk&& walk_with, Span channels, bool streams) const {
     const Index stride = job_.channels, lead = round_up(tuning::staging::kLeadBytes, stride * Index(sizeof(T)));
-    walk_blocks<8>(walk_with, channels,
-                   [=]<int n>(Count<n>, const Buffers& at, const Reach<T>& reach, Index c) SW_LAMBDA {
-                     Vec<T> sum[n];
-                     const auto clear = [&]() SW_LAMBDA {
-                       SW_EACH(j, n) sum[j] = Vec<T>{};
-                     };
-                     const auto add = [&](Index cell, Index r, Index i) SW_LAMBDA {
-                       const T share = Backward ? reach.row_shares[r] * reach.run_shares[i] : 1;
-                       SW_EACH(j, n) sum[j] += share * load(at.source + cell * stride + c + j * V);
-                     };
-                     clear();
-                     if (reach.cells() <= kShortSum) {
-                       reach.for_each_cell(add);
-                       if constexpr (!Backward) {
-                         SW_EACH(j, n) sum[j] /= T(reach.divisor);
-                       }
-                     } else {
-                       double totals[n * V] = {};
-                       T lanes[n * V];
-                       Index left = reach.cells();
-                       reach.for_each_cell([&](Index cell, Index r, Index i) SW_LAMBDA {
-                         add(cell, r, i);
-                         if (--left % kShortSum) return;
-                         SW_EACH(j, n) store(lanes + j * V, sum[j]);
-                         for (Index l = 0; l < n * V; ++l) totals[l] += lanes[l];
-                         clear();
-                       });
-                       for (Index l = 0; l < n * V; ++l) lanes[l] = T(totals[l] / reach.divisor);
-                       SW_EACH(j, n) sum[j] = load(lanes + j * V);
-                     }
-                     for (Index copy = 0; copy < (Backward ? reach.repeats : 1); ++copy) {
-                       if (!streams) prefetch_vectors<n>(at.target + copy * stride + c, lead);
-                       SW_EACH(j, n) stream(at.target + copy * stride + c + j * V, sum[j], Backward && streams);
-                     }
-                   });
+    walk_blocks<8>(walk_with, channels, [=]<int n>(const Buffers& at, const Reach<T>& reach, Vectors<n> c) SW_LAMBDA {
+      Vec<T> sum[n];
+      const auto clear = [&]() SW_LAMBDA {
+        SW_EACH(j, n) sum[j] = Vec<T>{};
+      };
+      const auto add = [&](Index cell, Index r, Index i) SW_LAMBDA {
+        const T share = Backward ? reach.row_shares[r] * reach.run_shares[i] : 1;
+        SW_EACH(j, n) sum[j] += share * load(at.source + cell * stride + c[j]);
+      };
+      clear();
+      if (reach.cells() <= kShortSum) {
+        reach.for_each_cell(add);
+        if constexpr (!Backward) {
+          SW_EACH(j, n) sum[j] /= T(reach.divisor);
+        }
+      } else {
+        double totals[n * V] = {};
+        T lanes[n * V];
+        Index left = reach.cells();
+        reach.for_each_cell([&](Index cell, Index r, Index i) SW_LAMBDA {
+          add(cell, r, i);
+          if (--left % kShortSum) return;
+          SW_EACH(j, n) store(lanes + j * V, sum[j]);
+          for (Index l = 0; l < n * V; ++l) totals[l] += lanes[l];
+          clear();
+        });
+        for (Index l = 0; l < n * V; ++l) lanes[l] = T(totals[l] / reach.divisor);
+        SW_EACH(j, n) sum[j] = load(lanes + j * V);
+      }
+      for (Index copy = 0; copy < (Backward ? reach.repeats : 1); ++copy) {
+        if (!streams) prefetch_vectors<n>(at.target + copy * stride + c.first, lead);
+        SW_EACH(j, n) stream(at.target + copy * stride + c[j], sum[j], Backward && streams);
+      }
+    });
   }
 
   PoolJob job_;
