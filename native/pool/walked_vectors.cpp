@@ -85,15 +85,14 @@ class WalkedVectors final : public PoolMethod<T> {
                 SW_EACH(j, n) offer(j, in_register(load(at.source + cell * stride + c[j])), splat(IntLike<T>(cell)));
               });
             };
-            // Here no comparison waits for the one before it. A NaN shows in the sums, and needs the slower rule.
-            Vec<T> sums[n] = {};
+            // Here no comparison waits for the one before it. A NaN needs the slower rule.
+            FiniteCheck<T> finite;
             search([&](int j, Vec<T> next, Mask<T> cell) SW_LAMBDA {
               const Vec<T> before = std::exchange(best[j], next > best[j] ? next : best[j]);
               where[j] = best[j] == before ? where[j] : cell;
-              if constexpr (kFloat) sums[j] += next;
+              finite(next);
             });
-            SW_EACH(j, n - 1) sums[n - 1] += sums[j];
-            if (any(sums[n - 1] != sums[n - 1]))
+            if (!finite.passed())
               search([&](int j, Vec<T> next, Mask<T> cell)
                          SW_LAMBDA { keep_greater<T>(best[j], where[j], next, cell); });
             SW_EACH(j, n) store(at.target + c[j], best[j]), store(at.indices + c[j], where[j]);
