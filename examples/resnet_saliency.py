@@ -4,7 +4,7 @@
 
 The weights are Ross Wightman's timm/resnet18.a1_in1k (Apache 2.0), from huggingface.co. They are published as
 safetensors, so the first run writes them into resnet18.onnx. The photograph is by Stefan van der Walt (CC0).
-Needs onnx, huggingface_hub, scikit-image and matplotlib.
+Needs onnx, huggingface_hub, safetensors, scikit-image and matplotlib.
 """
 
 import argparse
